@@ -59,7 +59,6 @@ fn assignment(line: &str) -> Option<(&str, &str)> {
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
-    use proptest::test_runner::{Config, RngSeed};
 
     use super::*;
 
@@ -78,12 +77,6 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(Config {
-            rng_seed: RngSeed::Fixed(195),
-            failure_persistence: None,
-            ..Config::default()
-        })]
-
         #[test]
         fn a_root_is_found_however_its_line_is_written(
             root in "(/[a-z0-9_-]{1,6}){1,3}",

@@ -179,7 +179,6 @@ fn address(text: &str) -> Option<String> {
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
-    use proptest::test_runner::RngSeed;
 
     use super::*;
 
@@ -262,8 +261,6 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
-
         #[test]
         fn no_text_changes_the_gpu_or_the_code(bus: u8, code: u32, text in r"(\PC|\): 79,|GPU-I:1|;)*") {
             let message = format!("NVRM: Xid (PCI:0000:{bus:02x}:00): {code}, {text}");

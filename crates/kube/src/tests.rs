@@ -1,19 +1,10 @@
 use proptest::prelude::*;
-use proptest::test_runner::{Config, RngSeed};
 
 use crate::config::Policy;
 use crate::engine::Engine;
 use crate::prefer::{Wish, prefer};
 use crate::resources::Device;
 use crate::topology::choose;
-
-pub(crate) fn seeded() -> Config {
-    Config {
-        rng_seed: RngSeed::Fixed(195),
-        failure_persistence: None,
-        ..Config::default()
-    }
-}
 
 fn worth(scores: &[Vec<u32>], group: &[usize]) -> u32 {
     let pairs = group
@@ -58,7 +49,7 @@ fn link() -> impl Strategy<Value = u32> {
 }
 
 proptest! {
-    #![proptest_config(Config { cases: 24, ..seeded() })]
+    #![proptest_config(ProptestConfig::with_cases(24))]
 
     #[test]
     fn the_choice_is_that_of_an_exhaustive_search(

@@ -1,17 +1,7 @@
 //! Values that the unit tests share.
 
-use proptest::test_runner::{Config, RngSeed};
-
 use crate::capability::Capabilities;
 use crate::inventory::*;
-
-pub(crate) fn seeded() -> Config {
-    Config {
-        rng_seed: RngSeed::Fixed(195),
-        failure_persistence: None,
-        ..Config::default()
-    }
-}
 
 /// A plain GPU, one with two MIG devices, a lost one and a DGX Display.
 pub(crate) fn inventory() -> Inventory {

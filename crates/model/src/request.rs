@@ -360,8 +360,6 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::fixture::seeded())]
-
         #[test]
         fn no_environment_gets_past_the_gate(
             env in prop::collection::vec(

@@ -142,8 +142,6 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::fixture::seeded())]
-
         #[test]
         fn a_space_is_or_and_a_comma_is_and(
             a in "(cuda|driver|arch)(=|!=|<|<=|>|>=)(9|12|550)(\\.[0-9]{1,2})?",

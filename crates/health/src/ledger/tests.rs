@@ -1,7 +1,6 @@
 //! The rules that depend on time and on reboots. The end-to-end tests have the rest.
 
 use proptest::prelude::*;
-use proptest::test_runner::RngSeed;
 
 use super::*;
 use crate::kernel_log::{Record, Report};
@@ -115,7 +114,7 @@ fn loading_the_driver_cures_only_what_came_before() {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { cases: 64, rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+    #![proptest_config(ProptestConfig::with_cases(64))]
 
     #[test]
     fn sources_that_tell_of_the_same_errors_in_any_order_count_them_once(

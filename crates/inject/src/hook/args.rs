@@ -318,12 +318,6 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig {
-            rng_seed: proptest::test_runner::RngSeed::Fixed(1),
-            failure_persistence: None,
-            ..ProptestConfig::default()
-        })]
-
         #[test]
         fn the_hook_reads_back_the_edits_that_were_planned(edits in edits()) {
             let request = parsed(&edits.hook_args()[1..]).unwrap();

@@ -4,7 +4,6 @@
 use gpukit_model::toml;
 use proptest::prelude::*;
 use proptest::sample::{select, subsequence};
-use proptest::test_runner::RngSeed;
 use serde_json::Value;
 
 use super::*;
@@ -94,7 +93,7 @@ fn check(mut site: Site, name: &str, requests: &[Request], parse: fn(&str) -> Va
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { cases: 150, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
+    #![proptest_config(ProptestConfig::with_cases(150))]
 
     #[test]
     fn any_daemon_json(

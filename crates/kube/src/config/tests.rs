@@ -2,7 +2,6 @@ use proptest::prelude::*;
 
 use super::file::parse;
 use super::*;
-use crate::tests::seeded;
 
 const FULL: &str = "\
 # As the GPU Operator's users write it.
@@ -158,8 +157,6 @@ fn an_error_names_its_line_and_key() {
 }
 
 proptest! {
-    #![proptest_config(seeded())]
-
     #[test]
     fn a_damaged_file_is_read_or_refused_with_a_remedy(
         at in 0..FULL.len(),

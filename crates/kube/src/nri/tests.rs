@@ -1,7 +1,6 @@
 use proptest::prelude::*;
 
 use super::*;
-use crate::tests::seeded;
 
 fn devices(rules: &Rules, namespace: &str, annotations: &[(&str, &str)]) -> Option<String> {
     let annotations = annotations
@@ -89,8 +88,6 @@ fn what_is_not_nri_is_refused_before_it_is_read() {
 }
 
 proptest! {
-    #![proptest_config(seeded())]
-
     #[test]
     fn packets_survive_being_cut_into_frames(sizes in prop::collection::vec((1..=2_u32, 0..10_000_usize), 0..5)) {
         let packet = |(call, (connection, size))| Packet { connection, call, kind: wire::REQUEST, body: vec![7; size] };

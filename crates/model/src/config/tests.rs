@@ -100,8 +100,6 @@ fn misspelt_and_misplaced_keys_are_ignored_and_get_a_suggestion() {
 }
 
 proptest! {
-    #![proptest_config(crate::fixture::seeded())]
-
     #[test]
     fn any_damage_gives_a_runtime_or_an_error_with_a_line(
         start in 0..SITE.len(),

@@ -1,5 +1,4 @@
 use proptest::prelude::*;
-use proptest::test_runner::RngSeed;
 use serde_json::json;
 
 use super::*;
@@ -195,10 +194,6 @@ fn the_definition_agrees_with_itself_and_with_the_runtime() {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig {
-        rng_seed: RngSeed::Fixed(5), failure_persistence: None, ..ProptestConfig::default()
-    })]
-
     #[test]
     fn whatever_is_accepted_survives_being_printed_and_applied(
         key in prop::sample::select(KEYS),

@@ -1,6 +1,5 @@
 use gpukit_model::toml::Editor;
 use proptest::prelude::*;
-use proptest::test_runner::RngSeed;
 use serde_json::{Value, json};
 
 use super::config::{self, Held};
@@ -149,10 +148,6 @@ const PAIRS: [&str; 9] = [
 ];
 
 proptest! {
-    #![proptest_config(ProptestConfig {
-        rng_seed: RngSeed::Fixed(5), failure_persistence: None, ..ProptestConfig::default()
-    })]
-
     #[test]
     fn any_history_renders_its_values_and_ends_in_the_sites_bytes(
         site in prop::sample::select(&SITES[..]),

@@ -1,6 +1,5 @@
 use gpukit_model::edits::NetDevice;
 use proptest::prelude::*;
-use proptest::test_runner::{Config, RngSeed};
 
 use super::*;
 
@@ -92,8 +91,6 @@ fn foreign_json() -> impl Strategy<Value = String> {
 }
 
 proptest! {
-    #![proptest_config(Config { rng_seed: RngSeed::Fixed(195), failure_persistence: None, ..Config::default() })]
-
     #[test]
     fn unknown_fields_keep_their_bytes_at_every_level(foreign in foreign_json()) {
         let field = format!("\"newThing\":{foreign}");
