@@ -4,6 +4,7 @@ use std::path::{Component, Path, PathBuf};
 
 use gpukit_linux::Root;
 use gpukit_linux::file::KIB;
+use gpukit_model::without_bom;
 
 use crate::host::Host;
 
@@ -26,7 +27,7 @@ impl DriverReady {
     }
 
     fn parse(text: &str) -> Self {
-        let lines = text.trim_start_matches('\u{feff}').lines().rev();
+        let lines = without_bom(text).lines().rev();
         let settings: Vec<_> = lines.filter_map(assignment).collect();
         let paths = |wanted| {
             let values = settings.iter().filter(move |(name, _)| *name == wanted);

@@ -22,6 +22,11 @@ use std::path::{Path, PathBuf};
 pub use problem::{Problem, Remedy, Result};
 pub use version::Version;
 
+/// `text` without the byte order mark that some editors put first.
+pub fn without_bom(text: &str) -> &str {
+    text.trim_start_matches('\u{feff}')
+}
+
 /// The trimmed, non-empty items.
 pub fn comma_list(list: &str) -> impl Iterator<Item = &str> {
     list.split(',')

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use gpukit_linux::file::MIB;
 use gpukit_model::toml::Editor;
-use gpukit_model::{Problem, Result};
+use gpukit_model::{Problem, Result, without_bom};
 use serde_json::{Map, Value};
 
 use crate::Settings;
@@ -48,10 +48,7 @@ impl Edit {
     /// From a TOML or JSON file, which must have an outer `settings`.
     pub fn from_document(text: &str) -> Result<Self> {
         // No TOML document starts with a brace, so each format can have its own errors.
-        let is_json = text
-            .trim_start_matches('\u{feff}')
-            .trim_start()
-            .starts_with('{');
+        let is_json = without_bom(text).trim_start().starts_with('{');
         let toml = (!is_json).then(|| Editor::parse(text)).transpose()?;
         let mut document = match &toml {
             Some(toml) => toml.values().as_object().cloned().unwrap_or_default(),
@@ -160,7 +157,7 @@ fn leaves(object: &Map<String, Value>) -> Vec<(Vec<&str>, &Value)> {
 }
 
 fn json_object(text: &str) -> Result<Map<String, Value>> {
-    serde_json::from_str(text.trim_start_matches('\u{feff}')).map_err(|error| {
+    serde_json::from_str(without_bom(text)).map_err(|error| {
         Problem::new(
             format!("this is not a JSON object: {error}"),
             r#"write it like {"settings": {"nvidia-container-runtime": {"mode": "cdi"}}}"#,

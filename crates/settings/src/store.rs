@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use gpukit_linux::file::{self, MIB};
-use gpukit_model::{Problem, Remedy, Result};
+use gpukit_model::{Problem, Remedy, Result, without_bom};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
@@ -54,8 +54,7 @@ impl Stored {
 
     fn parse<T: DeserializeOwned>(&self, text: &str) -> Result<T> {
         let mut fields: Map<String, Value> =
-            serde_json::from_str(text.trim_start_matches('\u{feff}'))
-                .map_err(|error| self.damaged(error))?;
+            serde_json::from_str(without_bom(text)).map_err(|error| self.damaged(error))?;
         match fields
             .shift_remove("format")
             .and_then(|format| format.as_u64())

@@ -14,7 +14,7 @@ use gpukit_health::{Device, Monitor, Options, Snapshot, State};
 use gpukit_linux::file::{self, MIB};
 use gpukit_model::cdi::Spec;
 use gpukit_model::inventory::Inventory;
-use gpukit_model::{Problem, Remedy, Result};
+use gpukit_model::{Problem, Remedy, Result, without_bom};
 use gpukit_node::config::Location;
 use gpukit_node::specs::Format;
 
@@ -213,10 +213,7 @@ impl Upkeep {
 fn spec_is_ours(inventory: &Inventory) -> bool {
     let roots = &inventory.driver.roots;
     let settings = file::read_text(REFRESH_SETTINGS, MIB).unwrap_or_default();
-    let is_comment = |line: &str| {
-        line.trim_start_matches(['\u{feff}', ' ', '\t'])
-            .starts_with(['#', ';'])
-    };
+    let is_comment = |line: &str| without_bom(line).trim_start().starts_with(['#', ';']);
     *roots == roots.clone().as_seen_here()
         && !settings
             .lines()

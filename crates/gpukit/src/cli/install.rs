@@ -13,7 +13,7 @@ use gpukit_install::toolkit::{DEFAULT_FOLDER, Toolkit, Wanted};
 use gpukit_install::{Run, change, links, register};
 use gpukit_linux::program;
 use gpukit_model::config::{Config, keys};
-use gpukit_model::{Problem, Result};
+use gpukit_model::{Problem, Result, without_bom};
 use gpukit_node::config::SITE_CONFIG;
 use gpukit_node::fingerprint::Fingerprint;
 use serde_json::json;
@@ -197,7 +197,7 @@ impl Args {
         }
         // The settings are laid over the toolkit apart, so that unsetting one has its effect.
         let body = gpukit_settings::without_settings(site)?;
-        let body = body.trim_start_matches('\u{feff}');
+        let body = without_bom(&body);
         overrides::apply(
             &format!("{HEADER}\n# {SITE_CONFIG} and run `gpukit install`.\n{body}"),
             &keys,

@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
 use gpukit_model::rootfs::{CUDA_COMPAT_FOLDER, CudaCompat, HOOK_COMMAND, Link, RootfsEdits};
-use gpukit_model::{Problem, Result, Version};
+use gpukit_model::{Problem, Result, Version, parse_bool};
 use lexopt::{Arg, Parser, ValueExt};
 
 use crate::log::{Level, Log};
@@ -75,17 +75,9 @@ fn with_two_dashes(arg: OsString) -> OsString {
     }
 }
 
-fn boolean(text: &str) -> Option<bool> {
-    match text.to_ascii_lowercase().as_str() {
-        "1" | "t" | "true" => Some(true),
-        "0" | "f" | "false" => Some(false),
-        _ => None,
-    }
-}
-
 fn variable_is_true(names: [&str; 2]) -> bool {
     let value = names.iter().find_map(|name| std::env::var(name).ok());
-    value.as_deref().and_then(boolean) == Some(true)
+    value.as_deref().and_then(parse_bool) == Some(true)
 }
 
 type Parsed<T> = Result<T, lexopt::Error>;
@@ -234,7 +226,7 @@ impl Reader<'_> {
             return Ok(true);
         };
         let error = || format!("--{flag} is true or false, not {value:?}").into();
-        value.to_str().and_then(boolean).ok_or_else(error)
+        value.to_str().and_then(parse_bool).ok_or_else(error)
     }
 
     /// NVIDIA's hooks split at commas. Ours does not, so that any path can be given.

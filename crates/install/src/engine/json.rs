@@ -4,14 +4,13 @@ use std::fmt::{self, Display};
 use std::ops::Range;
 
 use gpukit_model::toml::newline_of;
-use gpukit_model::{Problem, Result};
+use gpukit_model::{Problem, Result, without_bom};
 use serde::Serialize;
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
 use super::document::{Document, at, is_hollow};
 
-const BOM: char = '\u{feff}';
 const SPACE: [char; 4] = [' ', '\t', '\r', '\n'];
 const USUAL_INDENT: &str = "    ";
 
@@ -29,12 +28,7 @@ struct Member {
 
 impl Editor {
     fn root(&self) -> Range<usize> {
-        let start = self.text.len()
-            - self
-                .text
-                .trim_start_matches(BOM)
-                .trim_start_matches(SPACE)
-                .len();
+        let start = self.text.len() - without_bom(&self.text).trim_start_matches(SPACE).len();
         start..self.text.trim_end_matches(SPACE).len()
     }
 
@@ -115,10 +109,10 @@ impl Editor {
 impl Document for Editor {
     fn parse(text: &str) -> Result<Self> {
         let mut text = text.to_owned();
-        if text.trim_start_matches(BOM).trim_matches(SPACE).is_empty() {
+        if without_bom(&text).trim_matches(SPACE).is_empty() {
             text = "{}\n".to_owned();
         }
-        let values: Value = serde_json::from_str(text.trim_start_matches(BOM)).map_err(|error| {
+        let values: Value = serde_json::from_str(without_bom(&text)).map_err(|error| {
             let (line, message) = (error.line(), error.to_string());
             let cause = message.rsplit_once(" at line ").map_or(&*message, |(cause, _)| cause);
             Problem::new(

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use gpukit_linux::file::{self, MIB};
 use gpukit_linux::program;
-use gpukit_model::{Problem, Result, beneath};
+use gpukit_model::{Problem, Result, beneath, without_bom};
 use rustix::time::{ClockId, clock_gettime};
 use serde_json::{Value, json};
 
@@ -90,11 +90,7 @@ pub(crate) fn spelled_out(target: &Target, request: &Request) -> Result<Option<F
         return Ok(None);
     };
     let old = change::read(&target.engine.config)?;
-    let text = old
-        .as_deref()
-        .unwrap_or_default()
-        .trim_start_matches('\u{feff}')
-        .trim();
+    let text = without_bom(old.as_deref().unwrap_or_default()).trim();
     let Ok(Value::Object(mut file)) =
         serde_json::from_str(if text.is_empty() { "{}" } else { text })
     else {

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use gpukit_model::problem::closest;
-use gpukit_model::{Problem, Result};
+use gpukit_model::{Problem, Result, without_bom};
 use serde::de::{Deserialize, Deserializer, MapAccess, SeqAccess, Visitor};
 use serde_saphyr::Spanned;
 
@@ -19,7 +19,7 @@ pub(super) enum Value {
 
 impl Value {
     pub(super) fn parse(text: &str) -> Result<Self> {
-        let text = text.trim_start_matches('\u{feff}');
+        let text = without_bom(text);
         let options = serde_saphyr::options! { with_snippet: false };
         serde_saphyr::from_str_with_options(text, options).map_err(|error| {
             let cause = error.to_string().replace('\n', "; ");

@@ -4,7 +4,7 @@ use toml_edit::{Document, Item, TableLike};
 
 use super::keys::{KEYS, Key, Kind, MAX_SECONDS};
 use crate::problem::closest;
-use crate::{Problem, Result};
+use crate::{Problem, Result, without_bom};
 
 pub(super) struct Values<'a> {
     text: &'a str,
@@ -29,7 +29,7 @@ impl<'a> Values<'a> {
     }
 
     pub(super) fn parse(text: &'a str) -> Result<Self> {
-        let text = text.trim_start_matches('\u{feff}');
+        let text = without_bom(text);
         match Document::parse(text) {
             Ok(document) => Ok(Self {
                 text,

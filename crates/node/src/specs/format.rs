@@ -4,7 +4,7 @@ use std::path::Path;
 
 use gpukit_linux::file::MIB;
 use gpukit_model::cdi::Spec;
-use gpukit_model::{Problem, Remedy, Result};
+use gpukit_model::{Problem, Remedy, Result, without_bom};
 
 pub const MAX_SIZE: u64 = 16 * MIB;
 
@@ -26,7 +26,7 @@ impl Format {
 
     /// Engines read either format under either extension, so the text decides.
     pub fn guess(text: &str) -> Self {
-        if without_mark(text).trim_start().starts_with('{') {
+        if without_bom(text).trim_start().starts_with('{') {
             Self::Json
         } else {
             Self::Yaml
@@ -48,7 +48,7 @@ impl Format {
 
 /// Errors name the line; the caller adds the file.
 pub fn parse(text: &str) -> Result<Spec> {
-    let text = without_mark(text);
+    let text = without_bom(text);
     let parsed = match Format::guess(text) {
         // JSON is many times faster to read. What it refuses may still be YAML in flow style.
         Format::Json => serde_json::from_str(text)
@@ -66,10 +66,6 @@ fn parse_yaml(text: &str) -> Result<Spec, String> {
     let options = serde_saphyr::options! { legacy_octal_numbers: true, with_snippet: false };
     serde_saphyr::from_str_with_options(text, options)
         .map_err(|error| error.to_string().replace('\n', "; "))
-}
-
-fn without_mark(text: &str) -> &str {
-    text.trim_start_matches('\u{feff}')
 }
 
 #[cfg(test)]

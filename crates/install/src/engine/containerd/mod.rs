@@ -12,7 +12,7 @@ mod takeover;
 
 use std::path::Path;
 
-use gpukit_model::{Problem, Result, toml};
+use gpukit_model::{Problem, Result, toml, without_bom};
 use serde_json::Value;
 
 use self::files::Files;
@@ -252,7 +252,7 @@ impl<'a> Config<'a> {
         };
         let text = drop_in.document.to_string();
         if !text.starts_with(MARK) {
-            let (newline, text) = (toml::newline_of(&text), text.trim_start_matches('\u{feff}'));
+            let (newline, text) = (toml::newline_of(&text), without_bom(&text));
             drop_in.document = toml::Editor::parse(&format!("{MARK}{newline}{text}"))?;
         }
         drop_in.document.set(&["version"], &self.version.0.into())?;
