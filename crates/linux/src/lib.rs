@@ -18,6 +18,7 @@ pub mod mount_table;
 pub mod namespace;
 pub mod program;
 pub mod root;
+pub mod systemd;
 
 pub use error::Context;
 pub use root::Root;

@@ -6,7 +6,7 @@
 use std::path::Path;
 
 use gpukit_install::change::{self, FileChange};
-use gpukit_linux::atomic;
+use gpukit_linux::{atomic, systemd};
 use gpukit_model::{Problem, Remedy, Result};
 use gpukit_node::config::{Location, State};
 use gpukit_node::record::Record;
@@ -36,7 +36,7 @@ impl Journal {
             restart: false,
         };
         journal.restart = journal.concerns_plugin()
-            && service::systemd_runs()
+            && systemd::is_running("/")
             && service::unit_text()?.is_some()
             && service::is_running()?;
         Ok(journal)
@@ -47,7 +47,7 @@ impl Journal {
         let reason = match self.restart {
             _ if !self.concerns_plugin() => return None,
             true => return Some(format!("{restarted} {UNIT}")),
-            false if !service::systemd_runs() => "systemd is not running",
+            false if !systemd::is_running("/") => "systemd is not running",
             false => "that unit is not running",
         };
         Some(format!("Not restarted: {UNIT}, as {reason}"))
@@ -154,10 +154,10 @@ impl Journal {
     }
 
     fn follow_with_service(&self) -> Result<()> {
-        if service::systemd_runs() && self.changes(plugin::DROP_IN) {
+        if systemd::is_running("/") && self.changes(plugin::DROP_IN) {
             service::reload_units()?;
         }
-        if service::systemd_runs() && self.restart {
+        if systemd::is_running("/") && self.restart {
             service::restart()?;
         }
         Ok(())

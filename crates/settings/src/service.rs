@@ -1,11 +1,10 @@
 //! The systemd unit of a device plugin that runs on the host.
 
 use std::path::Path;
-use std::process::Command;
 use std::time::{Duration, Instant};
 
 use gpukit_install::change;
-use gpukit_linux::program;
+use gpukit_linux::{program, systemd};
 use gpukit_model::{Problem, Remedy, Result};
 
 pub(crate) const UNIT: &str = "nvidia-k8s-device-plugin.service";
@@ -37,11 +36,6 @@ pub fn unit_text() -> Result<Option<String>> {
     }
 }
 
-/// The test that `sd_booted` makes.
-pub(crate) fn systemd_runs() -> bool {
-    Path::new("/run/systemd/system").is_dir()
-}
-
 /// A unit that waits to be started again after a crash counts as running.
 pub(crate) fn is_running() -> Result<bool> {
     let state = property("ActiveState")?;
@@ -53,7 +47,7 @@ pub(crate) fn is_running() -> Result<bool> {
 
 /// A drop-in of the site's that sorts after ours, as `systemctl edit` makes, has the last word.
 pub(crate) fn ignores(config: &str) -> Option<String> {
-    let command = systemd_runs().then(|| property("ExecStart").ok())??;
+    let command = systemd::is_running("/").then(|| property("ExecStart").ok())??;
     (!command.is_empty() && !command.contains(config)).then(|| {
         format!(
             "{UNIT} does not read {config}, as another drop-in sets its command. To fix: remove \
@@ -98,10 +92,8 @@ fn property(name: &str) -> Result<String> {
 }
 
 fn systemctl(arguments: &[&str]) -> Result<String> {
-    let systemctl = program::find("systemctl").unwrap_or_else(|| "systemctl".into());
-    let mut command = Command::new(systemctl);
-    // With the agent's socket, systemctl would report its own exit as the agent's.
-    command.args(arguments).env_remove("NOTIFY_SOCKET");
+    let mut command = systemd::systemctl("/");
+    command.args(arguments);
     let unwell = "check that `systemctl status` answers, and try again";
     let output = match arguments {
         ["restart", ..] => program::run(&mut command, TIMEOUT).remedy(remedy()),

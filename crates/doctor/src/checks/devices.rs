@@ -4,6 +4,7 @@
 use std::path::{Path, PathBuf};
 
 use gpukit_discover::nodes::Nodes;
+use gpukit_linux::systemd;
 use gpukit_model::inventory::Node;
 use gpukit_node::devices::{self, CHAR_LINKS};
 
@@ -57,7 +58,7 @@ pub(super) fn nodes(facts: &Facts) -> Findings {
 
 pub(super) fn links(facts: &Facts) -> Findings {
     let (host, roots) = (&facts.setup().host, &facts.located()?.roots);
-    if !seen(host, "/run/systemd/system").is_dir() {
+    if !systemd::is_running(&host.view) {
         return Err(Finding::skip(
             "only systemd needs them, and it is not running",
         ));

@@ -4,11 +4,11 @@ pub(crate) mod docker;
 mod socket;
 
 use std::io::{self, ErrorKind};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use gpukit_linux::{Context, program};
-use gpukit_model::{Problem, Remedy, Result, beneath};
+use gpukit_linux::{Context, program, systemd};
+use gpukit_model::{Problem, Remedy, Result};
 use gpukit_node::kernel;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
@@ -246,15 +246,13 @@ impl Target {
 
     /// The first of its units for which `systemctl QUESTION` says yes.
     fn unit(&self, question: &str) -> Option<&String> {
-        let has_systemd = beneath(&self.engine.host_root, "/run/systemd/system").is_dir();
+        let has_systemd = systemd::is_running(&self.engine.host_root);
         let mut units = self.service.units.iter();
         units.find(|unit| has_systemd && self.systemctl(question, unit).is_ok())
     }
 
     fn systemctl(&self, verb: &str, unit: &str) -> io::Result<()> {
-        let mut command = program::command_in(&self.engine.host_root, Path::new("systemctl"));
-        // A pod's view of the host is a chroot, in which systemctl would do nothing and succeed.
-        command.env("SYSTEMD_IGNORE_CHROOT", "1");
+        let mut command = systemd::systemctl(&self.engine.host_root);
         program::run(command.args([verb, unit]), self.service.timeout()).map(drop)
     }
 

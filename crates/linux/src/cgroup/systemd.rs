@@ -2,12 +2,11 @@
 //! applies its own list again and so takes away the devices that it does not know.
 
 use std::io;
-use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use super::CharDevice;
-use crate::program;
+use crate::{program, systemd};
 
 /// A reload keeps systemd from answering, and takes seconds on a large node.
 const TIMEOUT: Duration = Duration::from_secs(30);
@@ -17,7 +16,7 @@ pub(super) struct Scope<'a>(pub(super) &'a str);
 impl Scope<'_> {
     /// Returns the pinned device programs that systemd attaches besides, as newer crun asks it to.
     pub(super) fn allow(&self, devices: &[CharDevice]) -> io::Result<Vec<PathBuf>> {
-        if !Path::new("/run/systemd/system").is_dir() || devices.is_empty() {
+        if !systemd::is_running("/") || devices.is_empty() {
             return Ok(Vec::new());
         }
         let shown = self.systemctl(
@@ -44,8 +43,7 @@ impl Scope<'_> {
     }
 
     fn systemctl(&self, verb: &[&str], values: &[String]) -> io::Result<Vec<u8>> {
-        let path = program::find("systemctl").ok_or(io::Error::other("cannot find systemctl"))?;
-        let mut command = Command::new(path);
+        let mut command = systemd::systemctl("/");
         command.env_clear().arg("--no-ask-password").args(verb);
         program::run(command.args(["--", self.0]).args(values), TIMEOUT)
     }
