@@ -5,10 +5,10 @@ use std::path::{Path, PathBuf};
 use gpukit_discover::host::Host;
 use gpukit_install::engine::State;
 use gpukit_install::target::Target;
-use gpukit_install::toolkit::{DEFAULT_FOLDER, RUNTIME, Toolkit};
+use gpukit_install::toolkit::{RUNTIME, Toolkit};
 use gpukit_linux::{installed, program};
 use gpukit_model::Result;
-use gpukit_node::config::{INSTALLED_PATH, Loaded, Location};
+use gpukit_node::config::{INSTALLED_PATH, Loaded, Location, default_toolkit};
 
 const OUR_RUNTIME: &str = "gpukit-runtime";
 
@@ -106,7 +106,7 @@ fn runtime(
     let folders = toolkits
         .iter()
         .map(|toolkit| on_host(host, &toolkit.path()));
-    let usual = Path::new(DEFAULT_FOLDER).join(installed::LINK);
+    let usual = default_toolkit();
     candidates.extend(folders.chain([usual]).map(|folder| folder.join(RUNTIME)));
     candidates.push(RUNTIME.into());
     candidates.extend(program::beside_this_one(OUR_RUNTIME).filter(|_| host.is_here()));

@@ -14,6 +14,8 @@ pub const PATH_VARIABLE: &str = "NVIDIA_CTK_CONFIG_FILE_PATH";
 pub const MAX_SIZE: u64 = MIB;
 /// The node's own config, whatever this process's variables say.
 pub const SITE_CONFIG: &str = "/etc/nvidia-container-runtime/config.toml";
+/// Where a toolkit is installed unless another folder is named.
+pub const DEFAULT_INSTALL_FOLDER: &str = "/usr/local/nvidia";
 /// Within an installed toolkit.
 pub const INSTALLED_PATH: &str = ".config/nvidia-container-runtime/config.toml";
 const RELATIVE_PATH: &str = "nvidia-container-runtime/config.toml";
@@ -40,6 +42,11 @@ pub enum State {
     /// Nothing is at the default path.
     Absent,
     Damaged(Problem),
+}
+
+/// The toolkit in [`DEFAULT_INSTALL_FOLDER`].
+pub fn default_toolkit() -> PathBuf {
+    Path::new(DEFAULT_INSTALL_FOLDER).join(installed::LINK)
 }
 
 impl Location {

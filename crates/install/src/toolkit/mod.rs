@@ -26,7 +26,7 @@ pub use self::switch::Wanted;
 use crate::lock::{self, Lock};
 use crate::target::Target;
 
-pub const DEFAULT_FOLDER: &str = "/usr/local/nvidia";
+pub const DEFAULT_FOLDER: &str = gpukit_node::config::DEFAULT_INSTALL_FOLDER;
 pub const RUNTIME: &str = "nvidia-container-runtime";
 pub const HOOK: &str = "nvidia-container-runtime-hook";
 

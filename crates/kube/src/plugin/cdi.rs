@@ -9,7 +9,9 @@ use gpukit_discover::host::Host;
 use gpukit_linux::{Context, atomic, program};
 use gpukit_model::cdi::Spec;
 use gpukit_model::request::Extra;
+use gpukit_model::rootfs::HOOK_NAME;
 use gpukit_model::{Problem, Remedy, Result, plan};
+use gpukit_node::config::default_toolkit;
 use gpukit_node::specs::Format;
 
 use super::offer::Terms;
@@ -18,12 +20,8 @@ use crate::host::seen;
 
 pub(super) const VENDOR: &str = "k8s.device-plugin.nvidia.com";
 const FOLDER: &str = "/var/run/cdi";
-/// Where a package and the installer put the hook.
-const USUAL_HOOKS: [&str; 3] = [
-    "/usr/bin/nvidia-cdi-hook",
-    "/usr/bin/nvidia-ctk",
-    "/usr/local/nvidia/toolkit/nvidia-cdi-hook",
-];
+/// Where a package puts the hook.
+const PACKAGED_HOOKS: [&str; 2] = ["/usr/bin/nvidia-cdi-hook", "/usr/bin/nvidia-ctk"];
 
 /// Writes what has changed, and returns the names of the devices other than GPUs.
 ///
@@ -105,12 +103,13 @@ impl Hooks {
     /// Where the host cannot be seen, nothing can be checked.
     pub(super) fn find(&mut self, named: Option<&Path>, host: Option<&Host>) -> Result<PathBuf> {
         let Some(host) = host else {
-            return Ok(named.unwrap_or(Path::new(USUAL_HOOKS[1])).to_owned());
+            return Ok(named.unwrap_or(Path::new(PACKAGED_HOOKS[1])).to_owned());
         };
         let candidates: Vec<PathBuf> = match named {
             Some(path) => vec![path.to_owned()],
             None => (host.is_here().then(cdi::default_hook).into_iter())
-                .chain(USUAL_HOOKS.map(PathBuf::from))
+                .chain(PACKAGED_HOOKS.map(PathBuf::from))
+                .chain([default_toolkit().join(HOOK_NAME)])
                 .collect(),
         };
         let mut foreign = None;

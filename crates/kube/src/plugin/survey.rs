@@ -9,7 +9,7 @@ use gpukit_health::Snapshot;
 use gpukit_model::config::keys;
 use gpukit_model::inventory::{Inventory, Node};
 use gpukit_model::{Problem, Result};
-use gpukit_node::config::{Location, SITE_CONFIG};
+use gpukit_node::config::{INSTALLED_PATH, Location, SITE_CONFIG, default_toolkit};
 use gpukit_node::extras;
 
 use super::Options;
@@ -19,11 +19,6 @@ use crate::config::{Config, DEFAULT_ANNOTATION_PREFIX, ListStrategy, ResourceNam
 use crate::engine::Engine;
 use crate::resources::resources;
 
-/// The installer's, and else a package's.
-const RUNTIME_CONFIGS: [&str; 2] = [
-    "/usr/local/nvidia/toolkit/.config/nvidia-container-runtime/config.toml",
-    SITE_CONFIG,
-];
 /// A file that is written in place is empty or partial for a moment, and may be valid even so.
 const WRITE_TIME: Duration = Duration::from_millis(200);
 
@@ -163,10 +158,12 @@ impl Surveyor {
         let Some(host) = self.options.host.as_ref().filter(|_| matters) else {
             return;
         };
-        let found = RUNTIME_CONFIGS
+        // The installer's, and else a package's.
+        let configs = [default_toolkit().join(INSTALLED_PATH), SITE_CONFIG.into()];
+        let found = configs
             .iter()
-            .find_map(|path| crate::host::seen(host, Path::new(path)));
-        let path = found.unwrap_or_else(|| host.seen(RUNTIME_CONFIGS[1]));
+            .find_map(|path| crate::host::seen(host, path));
+        let path = found.unwrap_or_else(|| host.seen(SITE_CONFIG));
         let loaded = Location {
             path,
             required: false,
