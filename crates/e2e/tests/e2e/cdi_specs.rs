@@ -230,13 +230,13 @@ fn an_outgrown_spec_never_gives_a_gpu_that_the_name_did_not_mean() {
         node.change(|node| node.gpus[0].set_mig(&[7]));
         refused("nvidia.com/gpu=all");
 
-        // Two GPUs come up in the other order after a reboot.
+        // Two GPUs come up in the other order after the module is loaded again.
         generate(&format!("--output={spec}"));
-        sh(&format!("touch -d 2001-01-01 {spec}")).ok();
+        node.change(|node| node.modules.clear());
         node.change(|node| {
             (node.gpus[1].minor, node.gpus[2].minor) = (node.gpus[2].minor, node.gpus[1].minor);
         });
-        node.reboot();
+        node.change(|node| node.modules = Module::ALL.into());
         let starts = node.nvml_starts();
         for (index, moved) in [(1, true), (3, false)] {
             let name = format!("nvidia.com/gpu={}", node.gpus[index].uuid);

@@ -14,7 +14,7 @@ use gpukit_model::version::parse_number;
 
 use super::{Failure, Grant, Wants, live};
 use crate::specs::{SpecFile, Specs};
-use crate::{cache, devices, extras, kernel, stale};
+use crate::{devices, extras, stale};
 
 /// The kinds of spec that describe NVIDIA GPUs.
 pub const OUR_KINDS: [&str; 3] = [GPU_KIND, DEVICE_PLUGIN_KIND, MANAGEMENT_KIND];
@@ -96,8 +96,8 @@ pub(super) fn grant(
     Ok(grant)
 }
 
-/// Minors are handed out at boot, so the node that an older spec lists for a UUID may by now be
-/// another tenant's GPU.
+/// Minors are handed out each time the driver takes the GPUs, so the node that a spec lists for a
+/// UUID may by now be another tenant's GPU.
 fn moved_device<'a>(
     file: &SpecFile,
     listed: impl Iterator<Item = &'a SpecDevice>,
@@ -108,13 +108,7 @@ fn moved_device<'a>(
     if by_uuid.is_empty() {
         return Ok(None);
     }
-    let inventory = match cache::current(&config.driver) {
-        Some(cached) => cached.inventory,
-        None if kernel::is_from_earlier_boot(&file.path) => {
-            live::inventory(&[], &config.driver, warnings)?
-        }
-        None => return Ok(None),
-    };
+    let inventory = live::inventory(&[], &config.driver, warnings)?;
     Ok(why_moved(file, by_uuid, &inventory))
 }
 
