@@ -57,6 +57,11 @@ impl FileChange {
 
     /// Applies it atomically and durably, unless the file has changed since it was read.
     pub fn apply(&self) -> Result<()> {
+        self.apply_with_mode(NEW_FILE_MODE)
+    }
+
+    /// `mode` is for a file that is not there yet.
+    pub fn apply_with_mode(&self, mode: u32) -> Result<()> {
         let now = read(&self.path)?;
         if now == self.new {
             return Ok(());
@@ -69,7 +74,7 @@ impl FileChange {
             return Err(Problem::new(cause, "run the command again"));
         }
         match &self.new {
-            Some(text) => atomic::write(&self.path, text.as_bytes(), NEW_FILE_MODE),
+            Some(text) => atomic::write(&self.path, text.as_bytes(), mode),
             // A link is the site's, so only the file behind it goes.
             None => atomic::remove(self.path.canonicalize().as_ref().unwrap_or(&self.path)),
         }

@@ -18,6 +18,8 @@ use crate::service::{self, UNIT};
 use crate::store::{self, JOURNAL};
 
 pub(crate) const WRITABLE: &str = "run as root, and check that /var/lib is writable and has space";
+/// For what holds copies of the site's files, whose modes may be strict.
+const PRIVATE: u32 = 0o600;
 
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -26,6 +28,14 @@ pub(crate) struct Journal {
     store: Option<FileChange>,
     /// The plugin's unit was running, and must be left running.
     restart: bool,
+}
+
+fn apply(change: &FileChange) -> Result<()> {
+    if change.path == store::DISPLACED.path() {
+        change.apply_with_mode(PRIVATE)
+    } else {
+        change.apply()
+    }
 }
 
 impl Journal {
@@ -55,8 +65,7 @@ impl Journal {
 
     /// Makes the whole change, or undoes what it has made.
     pub(crate) fn run(&self, report: &mut Report) -> Result<()> {
-        // It holds copies of the site's files, whose modes may be strict.
-        atomic::write(JOURNAL.path(), store::text(self)?.as_bytes(), 0o600).remedy(WRITABLE)?;
+        atomic::write(JOURNAL.path(), store::text(self)?.as_bytes(), PRIVATE).remedy(WRITABLE)?;
         let made = self.make(report);
         match (made, self.settle(report)) {
             (Ok(()), settled) => {
@@ -85,7 +94,7 @@ impl Journal {
     }
 
     fn make(&self, report: &mut Report) -> Result<()> {
-        self.files.iter().try_for_each(FileChange::apply)?;
+        self.files.iter().try_for_each(apply)?;
         self.keep_record(report);
         self.follow_with_service()?;
         match &self.store {
@@ -141,7 +150,7 @@ impl Journal {
                 continue;
             };
             let (path, old, new) = (path.clone(), now, restored);
-            FileChange { path, old, new }.apply()?;
+            apply(&FileChange { path, old, new })?;
         }
         self.keep_record(report);
         // A unit that fails on its old files too must not block every later command.

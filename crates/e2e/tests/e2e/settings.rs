@@ -163,6 +163,11 @@ fn the_sites_files_are_kept_and_given_back() {
              [nvidia-container-cli]\r\nroot = \"/d\"\r\n"
         );
         assert_eq!(sh(&format!("stat -c %a {CONFIG}")).ok(), "640");
+        let copies = "grep -rl migStrategy.*mixed /var/lib/gpukit | xargs stat -c '%a %n'";
+        assert_eq!(
+            sh(copies).ok(),
+            "600 /var/lib/gpukit/settings/displaced.json"
+        );
         assert_eq!(
             sh(&format!("cat {STORE}")).json(),
             json!({"format": 1, "settings": {
