@@ -75,13 +75,11 @@ impl<D: Document> Draft<D> {
             .into_owned();
         let earlier = undo.files.iter().find(|file| file.name == name);
         let undo = match earlier {
-            Some(earlier) if old.as_ref().is_some_and(|text| !text.trim().is_empty()) => {
-                earlier.clone()
-            }
+            Some(earlier) if old.as_ref().is_some_and(|text| !is_blank(text)) => earlier.clone(),
             _ => FileUndo {
                 name,
                 created: old.is_none(),
-                blank: old.clone().filter(|text| text.trim().is_empty()),
+                blank: old.clone().filter(|text| is_blank(text)),
                 edits: Vec::new(),
             },
         };
@@ -234,7 +232,7 @@ impl<D: Document> Draft<D> {
     /// Gives the change to the file, if any, and adds its record to `undo`.
     pub(super) fn finish(self, undo: &mut Undo) -> Option<FileChange> {
         let text = self.document.to_string();
-        let emptied = matches!(text.trim(), "" | "{}");
+        let emptied = is_blank(&text) || text.trim() == "{}";
         let new = match &self.undo {
             _ if self.deleted => None,
             _ if !self.is_edited() => self.old.clone(),
@@ -270,6 +268,10 @@ impl Undo {
             ..self.clone()
         }
     }
+}
+
+fn is_blank(text: &str) -> bool {
+    text.trim_start_matches('\u{feff}').trim().is_empty()
 }
 
 fn owned(key: &[&str]) -> Vec<String> {

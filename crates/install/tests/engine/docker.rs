@@ -37,6 +37,7 @@ fn a_missing_or_empty_file_is_started_and_put_back() {
         Site::new(Kind::Docker, &[]),
         site(""),
         site("\n"),
+        site("\u{feff}\r\n"),
         site("{ }\n"),
     ] {
         site.round_trip(&request(false), &[("daemon.json", after)]);
