@@ -94,7 +94,7 @@ impl Reader<'_> {
         let mut paths = vec![PathBuf::from("/")];
         for part in pattern.components().filter(|c| *c != Component::RootDir) {
             let part = part.as_os_str();
-            if !part.as_bytes().iter().any(|byte| b"*?[".contains(byte)) {
+            if !part.as_bytes().iter().any(|byte| b"*?[\\".contains(byte)) {
                 paths.iter_mut().for_each(|path| path.push(part));
                 continue;
             }
@@ -124,7 +124,8 @@ fn after_keyword<'a>(line: &'a [u8], keyword: &[u8]) -> Option<&'a [u8]> {
 
 /// `*`, `?` and `[a-z]` in one file name, with one point to go back to, so never exponential.
 fn matches(mut pattern: &[u8], mut name: &[u8]) -> bool {
-    if pattern.len() > 255 || (name.starts_with(b".") && !pattern.starts_with(b".")) {
+    let names_the_dot = matches!(pattern, [b'.', ..] | [b'\\', b'.', ..]);
+    if pattern.len() > 255 || (name.starts_with(b".") && !names_the_dot) {
         return false;
     }
     let mut retry: Option<(&[u8], &[u8])> = None;
@@ -150,24 +151,34 @@ fn matches(mut pattern: &[u8], mut name: &[u8]) -> bool {
 
 /// What is left of `pattern` if its first item matches `byte`.
 fn match_one(pattern: &[u8], byte: u8) -> Option<&[u8]> {
-    match pattern {
-        [b'?', rest @ ..] => Some(rest),
-        [b'[', set @ ..] if set.contains(&b']') => {
-            let negated = matches!(set.first(), Some(b'!' | b'^'));
-            let set = &set[usize::from(negated)..];
-            let end = 1 + set.get(1..)?.iter().position(|item| *item == b']')?;
-            let (mut items, mut found) = (&set[..end], false);
-            while let [low, rest @ ..] = items {
-                let (high, rest) = match rest {
-                    [b'-', high, rest @ ..] => (high, rest),
-                    _ => (low, rest),
-                };
-                found |= (*low..=*high).contains(&byte);
-                items = rest;
-            }
-            (found != negated).then(|| &set[end + 1..])
+    let (is_match, rest) = match pattern {
+        [b'?', rest @ ..] => (true, rest),
+        // A bracket that is never closed stands for itself.
+        [b'[', set @ ..] => match_set(set, byte).unwrap_or((byte == b'[', set)),
+        _ => literal(pattern).map(|(wanted, rest)| (wanted == byte, rest))?,
+    };
+    is_match.then_some(rest)
+}
+
+/// Whether the set has `byte`, and what follows its closing bracket.
+fn match_set(set: &[u8], byte: u8) -> Option<(bool, &[u8])> {
+    let negated = matches!(set.first(), Some(b'!' | b'^'));
+    let (mut items, mut found) = (&set[usize::from(negated)..], false);
+    loop {
+        let (low, rest) = literal(items)?;
+        let (high, rest) = match rest {
+            [b'-', high @ ..] if !high.starts_with(b"]") => literal(high)?,
+            _ => (low, rest),
+        };
+        found |= (low..=high).contains(&byte);
+        match rest {
+            [b']', rest @ ..] => return Some((found != negated, rest)),
+            _ => items = rest,
         }
-        [b'\\', literal, rest @ ..] | [literal, rest @ ..] => (*literal == byte).then_some(rest),
-        [] => None,
     }
+}
+
+fn literal(pattern: &[u8]) -> Option<(u8, &[u8])> {
+    let pattern = pattern.strip_prefix(b"\\").unwrap_or(pattern);
+    pattern.split_first().map(|(byte, rest)| (*byte, rest))
 }

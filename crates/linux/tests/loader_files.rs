@@ -134,6 +134,29 @@ fn configuration_is_read_in_ldconfigs_order_whatever_its_dress() {
     assert_eq!(ldconf::folders(&root), expected.map(PathBuf::from));
 }
 
+#[test]
+fn a_backslash_or_an_open_bracket_in_an_include_means_what_it_does_to_glibc() {
+    for (pattern, expected) in [
+        (r"[\]a]*", &["/]b", "/a-b"][..]),
+        (r"a\-b", &["/a-b"]),
+        (r"\.*", &["/.c"]),
+        (r"[]", &["/[]"]),
+        (r"a[+\-z]b", &["/a-b"]),
+        (r"*\", &[]),
+    ] {
+        let (_dir, root) = root_with(&[
+            ("etc/ld.so.conf", format!("include /d/{pattern}").as_bytes()),
+            ("d/.c", b"/.c"),
+            ("d/[]", b"/[]"),
+            ("d/]b", b"/]b"),
+            ("d/a-b", b"/a-b"),
+            ("d/e\\", b"/e"),
+        ]);
+        let expected: Vec<_> = expected.iter().map(PathBuf::from).collect();
+        assert_eq!(ldconf::folders(&root), expected, "{pattern}");
+    }
+}
+
 type Row = (String, String, u32, Option<String>);
 
 fn rows() -> impl Strategy<Value = Vec<Row>> {
