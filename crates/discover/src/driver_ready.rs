@@ -13,10 +13,10 @@ const MAX_SIZE: u64 = 64 * KIB;
 
 /// Paths on the host.
 #[derive(Debug, Default, PartialEq, Eq)]
-pub(crate) struct DriverReady {
+pub struct DriverReady {
     /// Without `/`. The last line comes first, since that is the one a shell would keep.
-    pub(crate) roots: Vec<PathBuf>,
-    pub(crate) dev_root: Option<PathBuf>,
+    pub roots: Vec<PathBuf>,
+    pub dev_root: Option<PathBuf>,
 }
 
 impl DriverReady {
@@ -26,7 +26,7 @@ impl DriverReady {
         Self::parse(&String::from_utf8_lossy(&bytes.unwrap_or_default()))
     }
 
-    fn parse(text: &str) -> Self {
+    pub fn parse(text: &str) -> Self {
         let lines = without_bom(text).lines().rev();
         let settings: Vec<_> = lines.filter_map(assignment).collect();
         let paths = |wanted| {

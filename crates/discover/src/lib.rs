@@ -2,7 +2,7 @@
 
 mod catalog;
 pub mod cdi;
-mod driver_ready;
+pub mod driver_ready;
 mod files;
 mod gpus;
 pub mod host;

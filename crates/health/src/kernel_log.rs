@@ -21,15 +21,15 @@ const MAX_RECORD: usize = 16 << 10;
 const PAUSE_AT_END: Duration = Duration::from_millis(500);
 
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub(crate) struct Record {
+pub struct Record {
     /// The kernel counts its records from 0 in each boot.
-    pub(crate) number: u64,
+    pub number: u64,
     pub(crate) at: Uptime,
-    pub(crate) report: Report,
+    pub report: Report,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub(crate) enum Report {
+pub enum Report {
     Xid(Xid),
     Sxid {
         address: String,
@@ -105,7 +105,7 @@ fn unreadable(error: io::Error) -> Problem {
 }
 
 /// A record is `PRIORITY,NUMBER,MICROSECONDS,FLAGS;MESSAGE`.
-fn parse(line: &str) -> Option<Record> {
+pub fn parse(line: &str) -> Option<Record> {
     let (head, message) = line.split_once(';')?;
     let mut fields = head.split(',').skip(1).map(|field| field.parse().ok());
     Some(Record {

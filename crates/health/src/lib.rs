@@ -9,7 +9,7 @@
 
 mod catalogue;
 mod follower;
-mod kernel_log;
+pub mod kernel_log;
 mod ledger;
 mod look;
 mod monitor;

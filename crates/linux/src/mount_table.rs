@@ -28,7 +28,7 @@ pub fn read() -> io::Result<Vec<MountLine>> {
     Ok(table.lines().filter_map(parse).collect())
 }
 
-fn parse(line: &str) -> Option<MountLine> {
+pub fn parse(line: &str) -> Option<MountLine> {
     let (mount, file_system) = line.split_once(" - ")?;
     let mount: Vec<_> = mount.split(' ').collect();
     let [id, _parent, device, root, point, _flags, tags @ ..] = &mount[..] else {

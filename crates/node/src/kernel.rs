@@ -2,7 +2,6 @@
 
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 
 use gpukit_linux::file::{self, MIB};
 use gpukit_model::Version;
@@ -42,16 +41,6 @@ pub fn number_field(text: &str, name: &str) -> Option<u32> {
     parse_number(field(text, name)?)
 }
 
-/// Whether the file was last written before the machine started.
-pub fn is_from_earlier_boot(path: &Path) -> bool {
-    let older = || {
-        let age = path.metadata().ok()?.modified().ok()?.elapsed().ok()?;
-        let uptime = parse_number(read("/proc/uptime").split('.').next()?)?;
-        Some(age > Duration::from_secs(uptime.into()))
-    };
-    older().unwrap_or(false)
-}
-
 /// `None` while the module is not loaded.
 pub fn module_version() -> Option<Version> {
     read(SYS_VERSION)
@@ -62,14 +51,14 @@ pub fn module_version() -> Option<Version> {
 }
 
 /// The words around the version differ between the open and the proprietary module.
-fn version_in_banner(banner: &str) -> Option<Version> {
+pub fn version_in_banner(banner: &str) -> Option<Version> {
     let mut words = field(banner, "NVRM version")?.split_whitespace();
     words.find_map(|word| word.parse().ok().filter(|_| word.contains('.')))
 }
 
 /// The character majors in /proc/devices. Those of UVM and the capabilities change between boots.
 #[derive(Debug)]
-pub struct Majors(String);
+pub struct Majors(pub String);
 
 impl Majors {
     pub fn read() -> Self {
@@ -94,7 +83,7 @@ impl Majors {
 
 /// The minors of the capabilities of MIG instances.
 #[derive(Debug)]
-pub struct MigMinors(String);
+pub struct MigMinors(pub String);
 
 impl MigMinors {
     pub fn read() -> Self {

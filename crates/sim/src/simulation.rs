@@ -176,6 +176,14 @@ impl Simulation {
         }
     }
 
+    /// Makes `modprobe` wait until the result is dropped. A change that other processes run
+    /// alongside needs it, as the kernel too loads or unloads one module at a time.
+    pub fn hold_modprobe(&self) -> fs::File {
+        let lock = must("modprobe.log", fs::File::open(state("modprobe.log")));
+        must("modprobe.log", lock.lock());
+        lock
+    }
+
     /// Gives a new boot id, an empty `/run` and kernel log, fresh device nodes, and modules of the installed
     /// version. No process is stopped, so systemd and D-Bus keep their folders.
     pub fn reboot(&mut self) {

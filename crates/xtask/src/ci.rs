@@ -96,6 +96,7 @@ fn check_sources() -> Result {
             "--locked",
             "--workspace",
             "--all-targets",
+            "--features=gpukit-fuzz/driver",
             "--",
             "-D",
             "warnings",
@@ -146,10 +147,13 @@ pub(crate) fn run() -> Result {
     })?;
     test()?;
     check_runtime_size()?;
-    step(
-        "demo",
-        Command::new(env::current_exe()?)
-            .arg("demo")
-            .env(PROGRAMS_VARIABLE, build_product()),
-    )
+    for task in [&["demo"][..], &["soak", "--starts=200"]] {
+        step(
+            task[0],
+            Command::new(env::current_exe()?)
+                .args(task)
+                .env(PROGRAMS_VARIABLE, build_product()),
+        )?;
+    }
+    Ok(())
 }

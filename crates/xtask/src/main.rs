@@ -3,8 +3,10 @@
 mod bench;
 mod ci;
 mod demo;
+mod fuzz;
 mod image;
 mod sim;
+mod soak;
 
 use std::process::ExitCode;
 
@@ -23,10 +25,14 @@ enum Task {
     Ci,
     /// Start a container with two GPUs on a simulated node, and show what it sees
     Demo,
+    /// Fuzz the parsers with libFuzzer; needs a C++ compiler
+    Fuzz(fuzz::Options),
     /// Make the container image as an OCI archive, without Docker or a registry
     Image(image::Options),
     /// Run a command, or a shell, on a simulated node that ends with it
     Sim(sim::Options),
+    /// Start many containers while the driver, the settings and the toolkit change
+    Soak(soak::Options),
 }
 
 /// Starts this same command line again inside a sandbox.
@@ -49,8 +55,10 @@ fn main() -> ExitCode {
         Task::Bench(options) => bench::run(&options),
         Task::Ci => ci::run().map(|()| ExitCode::SUCCESS),
         Task::Demo => demo::run(),
+        Task::Fuzz(options) => fuzz::run(&options).map(|()| ExitCode::SUCCESS),
         Task::Image(options) => image::run(options).map(|()| ExitCode::SUCCESS),
         Task::Sim(options) => sim::run(options),
+        Task::Soak(options) => soak::run(&options),
     };
     result.unwrap_or_else(|error| {
         eprintln!("xtask: {error}");

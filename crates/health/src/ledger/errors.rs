@@ -17,10 +17,10 @@ const ECHO_WITHIN: Duration = Duration::from_secs(2);
 const MAX_SOURCES: usize = 8;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub(crate) struct Xid {
-    pub(crate) address: String,
-    pub(crate) instance: Option<u32>,
-    pub(crate) code: u32,
+pub struct Xid {
+    pub address: String,
+    pub instance: Option<u32>,
+    pub code: u32,
     pub(crate) text: String,
     pub(crate) source: Source,
 }
