@@ -113,7 +113,7 @@ pub(super) struct State {
     /// In NVML's order.
     pub(super) gpus: Vec<Gpu>,
     pub(super) settings: Settings,
-    /// The UUIDs in the CDI spec, if there is one.
+    /// The UUIDs that the CDI spec is sure to have, whenever the agent last renewed it.
     pub(super) spec: Option<Vec<String>>,
 }
 
@@ -234,6 +234,9 @@ impl World {
                 .for_each(|(minor, gpu)| gpu.minor = minor);
             rng.shuffle(&mut gpus);
             gpus.truncate(gpus.len() - usize::from(rng.u8(..4) == 0));
+        }
+        if let Some(listed) = &mut self.spec {
+            listed.retain(|uuid| gpus.iter().any(|gpu| gpu.uuid == *uuid));
         }
         self.change_driver(|node| {
             node.change(|node| node.modules.clear());

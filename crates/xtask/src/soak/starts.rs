@@ -126,10 +126,7 @@ impl Start {
             return Seen::NoGpu;
         }
         let is_shut_out = match &self.request {
-            Request::UuidByCdi(uuid) => {
-                let is_unlisted = state.spec.as_ref().is_some_and(|all| !all.contains(uuid));
-                settings.mode == "legacy" || is_unlisted
-            }
+            Request::UuidByCdi(_) => settings.mode == "legacy",
             _ => self.route == Route::Hook && settings.mode == "jit-cdi",
         };
         let version = match &state.driver {
@@ -165,8 +162,13 @@ impl Start {
     ) -> Result<(), String> {
         let expected = states.map(|state| self.expected(state));
         let may_fail = driver_is_changing && self.request != Request::Nothing;
+        let may_be_unlisted = match (&self.request, &states[1].spec) {
+            (Request::UuidByCdi(uuid), Some(listed)) => !listed.contains(uuid),
+            _ => false,
+        };
         let is_right = |expected: &Seen| match (seen, expected) {
             (Seen::Refused(_), _) if may_fail => true,
+            (Seen::Refused(words), _) if may_be_unlisted && words.contains("unresolvable") => true,
             (Seen::Refused(words), Seen::Refused(_)) => words.contains("To fix: "),
             (Seen::NoGpu, _) if may_fail && states[0].settings.start_without_gpu => true,
             (Seen::Gpus { minors, .. }, Seen::Gpus { minors: right, .. }) if may_fail => {
