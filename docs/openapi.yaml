@@ -215,7 +215,7 @@ components:
         reason: { type: [string, "null"], description: For people; its wording may change. }
         since: { type: [string, "null"], format: date-time }
         action:
-          enum: [wait, check-cooling, check-driver, check-fabric-manager, reset-gpu, reboot, inspect-hardware, null]
+          enum: [wait, check-cooling, check-access, check-driver, check-fabric-manager, reset-gpu, reboot, inspect-hardware, null]
     Event:
       type: object
       properties:

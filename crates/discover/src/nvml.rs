@@ -1,5 +1,8 @@
 //! Asks NVML for the GPUs. Any call may hang in the driver, so all run under a deadline.
 
+pub mod calls;
+mod errors;
+
 use std::path::{Path, PathBuf};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
@@ -7,8 +10,10 @@ use std::time::Duration;
 use gpukit_model::inventory::{LostGpu, MigDevice, Peer, normal_bus_id};
 use gpukit_model::{Problem, Remedy, Result, Version};
 use nvml_wrapper::enum_wrappers::device::Brand;
-use nvml_wrapper::error::{NvmlError, nvml_sym, nvml_try};
+use nvml_wrapper::error::NvmlError;
 use nvml_wrapper::{Device, Nvml};
+
+pub use self::errors::is_forbidden;
 
 #[derive(Debug, Default)]
 pub(crate) struct Answer {
@@ -40,21 +45,10 @@ pub fn start(path: &Path) -> Result<Nvml> {
         .lib_path(path.as_os_str())
         .init()
         .map_err(|error| {
-            let remedy = match error {
-                NvmlError::LibRmVersionMismatch => "reboot, or reload the NVIDIA modules",
-                NvmlError::LibloadingError(_) | NvmlError::FailedToLoadSymbol(_) => {
-                    "reinstall the driver"
-                }
-                NvmlError::NoPermission | NvmlError::OperatingSystem => {
-                    "run as a user, and in a cgroup, that may open /dev/nvidiactl"
-                }
-                _ => "see `dmesg | grep NVRM`; the GPUs may need a reset or a reboot",
-            };
-            let cause =
-                std::error::Error::source(&error).map_or(error.to_string(), ToString::to_string);
+            let cause = errors::cause(&error);
             Problem::new(
                 format!("cannot start NVML from {}: {cause}", path.display()),
-                remedy,
+                errors::remedy_for_start(&error),
             )
         })
 }
@@ -88,8 +82,7 @@ pub(crate) fn ask(path: PathBuf, timeout: Duration) -> Result<Answer> {
 fn describe_all(nvml: &Nvml) -> Result<Answer> {
     let count = nvml.device_count().remedy("see `dmesg | grep NVRM`");
     let count = count.map_err(|problem| problem.within("NVML cannot count the GPUs"))?;
-    let cuda = nvml
-        .sys_cuda_driver_version()
+    let cuda = calls::cuda_version(nvml)
         .ok()
         .and_then(|number| u32::try_from(number).ok());
     let cuda_version = cuda.map(|number| Version::major_minor(number / 1000, number % 1000 / 10));
@@ -102,7 +95,8 @@ fn describe_all(nvml: &Nvml) -> Result<Answer> {
             Ok(gpu) => answer.gpus.push(gpu),
             Err(error) => answer.lost.push(LostGpu {
                 index,
-                reason: reason(&error),
+                reason: errors::cause(&error),
+                forbidden: is_forbidden(&error),
             }),
         }
     }
@@ -110,31 +104,22 @@ fn describe_all(nvml: &Nvml) -> Result<Answer> {
     Ok(answer)
 }
 
-fn reason(error: &NvmlError) -> String {
-    match error {
-        NvmlError::GpuLost => "it has fallen off the bus".to_owned(),
-        other => other.to_string(),
-    }
-}
-
 fn describe(nvml: &Nvml, index: u32, warnings: &mut Vec<String>) -> Result<GpuFacts, NvmlError> {
     let device = nvml.device_by_index(index)?;
     let mig_enabled = match device.mig_mode() {
         Ok(mode) => mode.current == 1,
-        Err(
-            NvmlError::NotSupported
-            | NvmlError::FailedToLoadSymbol(_)
-            | NvmlError::FunctionNotFound,
-        ) => false,
+        Err(NvmlError::NotSupported) => false,
+        Err(error) if calls::is_missing(&error) => false,
         Err(error) => return Err(error),
     };
     let mut mig_devices = Vec::new();
     // The count is that of the slots, of which any may be empty.
-    for slot in 0..if mig_enabled {
+    let slots = if mig_enabled {
         device.mig_device_count()?
     } else {
         0
-    } {
+    };
+    for slot in 0..slots {
         match device
             .mig_device_by_index(slot)
             .and_then(|mig| describe_mig(&mig, slot))
@@ -155,7 +140,7 @@ fn describe(nvml: &Nvml, index: u32, warnings: &mut Vec<String>) -> Result<GpuFa
         compute_capability: capability.map(|found| {
             Version::major_minor(found.major.unsigned_abs(), found.minor.unsigned_abs())
         }),
-        memory_mib: device.memory_info().ok().map(|memory| memory.total >> 20),
+        memory_mib: calls::memory(&device).ok().map(|memory| memory.total >> 20),
         mig_enabled,
         mig_devices,
         peers: Vec::new(),
@@ -163,21 +148,7 @@ fn describe(nvml: &Nvml, index: u32, warnings: &mut Vec<String>) -> Result<GpuFa
 }
 
 fn describe_mig(device: &Device<'_>, index: u32) -> Result<MigDevice, NvmlError> {
-    let library = device.nvml().lib();
-    let (mut gpu_instance, mut compute_instance) = (0, 0);
-    for (function, id) in [
-        (&library.nvmlDeviceGetGpuInstanceId, &mut gpu_instance),
-        (
-            &library.nvmlDeviceGetComputeInstanceId,
-            &mut compute_instance,
-        ),
-    ] {
-        let function = nvml_sym(function.as_ref())?;
-        #[expect(unsafe_code, reason = "nvml-wrapper does not wrap these two")]
-        // SAFETY: `device` borrows the started NVML, so its handle is live and the library stays
-        // loaded. Both functions write one `unsigned int` through the pointer and keep neither.
-        nvml_try(unsafe { function(device.handle(), id) })?;
-    }
+    let (gpu_instance, compute_instance) = calls::instance_ids(device)?;
     // The name ends in the profile: "NVIDIA A100-SXM4-40GB MIG 1g.5gb".
     let name = device.name().unwrap_or_default();
     let profile = name

@@ -4,10 +4,7 @@ use gpukit_model::inventory::{PciePath, Peer, normal_bus_id};
 use nvml_wrapper::Nvml;
 use nvml_wrapper::enum_wrappers::device::TopologyLevel;
 
-use crate::nvml::GpuFacts;
-
-/// `NVML_NVLINK_MAX_LINKS`
-const MAX_LINKS: u32 = 18;
+use crate::nvml::{GpuFacts, calls};
 
 pub(crate) fn add_peers(nvml: &Nvml, gpus: &mut [GpuFacts]) {
     if gpus.len() < 2 {
@@ -34,19 +31,23 @@ pub(crate) fn add_peers(nvml: &Nvml, gpus: &mut [GpuFacts]) {
 }
 
 /// For each active link, the place in `gpus` of its far end. `None` is a switch, which need not
-/// have a PCI address here.
+/// have a PCI address here. A link to a GPU that is lost or not ours is left out.
 fn far_ends(nvml: &Nvml, gpu: &GpuFacts, gpus: &[GpuFacts]) -> Vec<Option<usize>> {
     let Ok(device) = nvml.device_by_index(gpu.index) else {
         return Vec::new();
     };
-    (0..MAX_LINKS)
-        .map(|number| device.link_wrapper_for(number))
-        .filter(|link| link.is_active().unwrap_or(false))
-        .map(|link| {
-            let address = normal_bus_id(&link.remote_pci_info().ok()?.bus_id)?;
-            gpus.iter().position(|other| other.pci_bus_id == address)
-        })
-        .collect()
+    let peer = |link| {
+        let far_end = device.link_wrapper_for(link).remote_pci_info().ok()?;
+        let address = normal_bus_id(&far_end.bus_id)?;
+        gpus.iter().position(|other| other.pci_bus_id == address)
+    };
+    let may_be_switch = |link| calls::leads_to_switch(&device, link).unwrap_or(true);
+    let up = calls::nvlinks(&device).into_iter().filter(|(_, up)| *up);
+    up.filter_map(|(link, _)| match peer(link) {
+        None => may_be_switch(link).then_some(None),
+        place => Some(place),
+    })
+    .collect()
 }
 
 fn pcie_path(nvml: &Nvml, a: u32, b: u32) -> Option<PciePath> {

@@ -183,7 +183,11 @@ impl Follower {
         let readings = self
             .ask_worker(addresses)
             .inspect_err(|_| self.stop_worker())?;
-        let silent = readings.iter().filter(|reading| reading.failure.is_some());
+        // A listed GPU that only we may not open must stay in the inventory, for the shim's sake.
+        let is_unlisted = |address: &str| driver.unlisted.iter().any(|gpu| gpu.address == *address);
+        let silent = readings.iter().filter(|reading| {
+            reading.failure.is_some() || (reading.forbidden && is_unlisted(&reading.pci_bus_id))
+        });
         let mut silent: Vec<_> = silent.map(|reading| reading.pci_bus_id.clone()).collect();
         silent.sort();
         // The fingerprint cannot tell that a GPU was lost or is back, so the shim must be told. If

@@ -49,6 +49,17 @@ impl Look {
         (self.inventory.as_ref().err()).or_else(|| self.probe.as_ref()?.as_ref().err())
     }
 
+    /// Whether nothing kept us from looking at any GPU.
+    pub(crate) fn is_whole(&self) -> bool {
+        self.trouble().is_none() && !self.readings().iter().any(|reading| reading.forbidden)
+    }
+
+    /// Other monitors that share the ledger may be allowed, so this is never stored as a fault.
+    pub(crate) fn forbids(&self, address: &str) -> bool {
+        let mut readings = self.readings().iter();
+        readings.any(|reading| reading.forbidden && reading.pci_bus_id == address)
+    }
+
     pub(crate) fn readings(&self) -> &[Reading] {
         match &self.probe {
             Some(Ok(readings)) => readings,

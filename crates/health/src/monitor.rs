@@ -171,16 +171,17 @@ impl Keeper {
                 .take(MAX_BATCH)
                 .collect();
             let mut trouble = self.look.as_ref().and_then(Look::trouble).cloned();
+            let mut was_whole = self.look.as_ref().is_none_or(Look::is_whole);
             let stored = self.store.update(|ledger| {
                 for input in &batch {
                     enter(ledger, input, self.options.quiet_period);
-                    if let Input::Look(look) = input
-                        && look.trouble() != trouble.as_ref()
-                    {
+                    let Input::Look(look) = input else { continue };
+                    if look.trouble() != trouble.as_ref() {
                         note_trouble(ledger, look.trouble());
-                        if std::mem::replace(&mut trouble, look.trouble().cloned()).is_none() {
-                            self.trouble_since = Time::now();
-                        }
+                        trouble = look.trouble().cloned();
+                    }
+                    if std::mem::replace(&mut was_whole, look.is_whole()) && !was_whole {
+                        self.trouble_since = Time::now();
                     }
                 }
             });

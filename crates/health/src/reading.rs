@@ -6,6 +6,8 @@ use serde::{Deserialize, Serialize};
 pub struct Reading {
     pub pci_bus_id: String,
     pub(crate) failure: Option<Failure>,
+    /// This process may not open the GPU, and so knows nothing of it.
+    pub(crate) forbidden: bool,
     pub celsius: Option<u32>,
     /// The most that the GPU is meant to run at.
     pub limit_celsius: Option<u32>,
@@ -33,4 +35,5 @@ pub(crate) enum Failure {
     Lost,
     ResetRequired,
     NoPower,
+    NoInterrupts,
 }

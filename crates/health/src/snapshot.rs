@@ -3,7 +3,7 @@
 use std::fmt::{self, Display};
 
 use gpukit_model::Problem;
-use gpukit_model::inventory::Inventory;
+use gpukit_model::inventory::{Inventory, LostGpu};
 use serde::{Deserialize, Serialize};
 
 use crate::Time;
@@ -76,6 +76,7 @@ impl Display for State {
 pub enum Action {
     Wait,
     CheckCooling,
+    CheckAccess,
     CheckDriver,
     CheckFabricManager,
     ResetGpu,
@@ -89,6 +90,7 @@ impl Action {
         match self {
             Self::Wait => "wait: it clears by itself unless it comes again".into(),
             Self::CheckCooling => "check the GPU's cooling and power supply".into(),
+            Self::CheckAccess => LostGpu::FORBIDDEN_REMEDY.into(),
             Self::CheckDriver => "run `gpukit doctor`, and see `dmesg | grep NVRM`".into(),
             Self::CheckFabricManager => "see `systemctl status nvidia-fabricmanager`".into(),
             Self::ResetGpu => format!(

@@ -77,7 +77,7 @@ impl View<'_> {
                 self.effect(fault, gpu, instance),
                 fault.action,
                 fault.since,
-                &fault.reason,
+                &*fault.reason,
             )
         });
         let trouble = self.look.trouble().map(|problem| {
@@ -85,18 +85,25 @@ impl View<'_> {
                 self.filter.apply(None, State::Unhealthy),
                 Action::CheckDriver,
                 self.trouble_since,
-                &problem.cause,
+                &*problem.cause,
             )
         });
+        let forbidden = self.look.forbids(&gpu.address).then_some((
+            State::Unhealthy,
+            Action::CheckAccess,
+            self.trouble_since,
+            "this process may not open the GPU",
+        ));
         // Of equals, the first is likeliest to be the cause of the others.
         let worst = faults
             .chain(trouble)
+            .chain(forbidden)
             .min_by_key(|(state, action, ..)| Reverse((*state, *action)));
         match worst {
             None | Some((State::Healthy, ..)) => device,
             Some((state, action, since, reason)) => Device {
                 state,
-                reason: Some(reason.clone()),
+                reason: Some(reason.to_owned()),
                 since: Some(since),
                 action: Some(action),
                 ..device

@@ -52,6 +52,7 @@ pub(crate) fn inventory() -> Inventory {
     let lost_gpus = vec![LostGpu {
         index: 2,
         reason: "fell off the bus".into(),
+        forbidden: false,
     }];
     Inventory {
         driver,

@@ -183,6 +183,13 @@ pub struct MigDevice {
 pub struct LostGpu {
     pub index: u32,
     pub reason: String,
+    /// Nothing need be wrong with it: the process that asked may not open it.
+    #[serde(default)]
+    pub forbidden: bool,
+}
+
+impl LostGpu {
+    pub const FORBIDDEN_REMEDY: &str = "run as a user, and in a cgroup, that may open /dev/nvidia*";
 }
 
 /// Writes a PCI address as sysfs does. NVML pads the domain to eight digits.

@@ -1,6 +1,6 @@
 //! Turns the names of devices into GPUs and MIG devices of an inventory.
 
-use crate::inventory::{Gpu, Inventory, MigDevice, normal_bus_id};
+use crate::inventory::{Gpu, Inventory, LostGpu, MigDevice, normal_bus_id};
 use crate::version::parse_number;
 use crate::{Problem, Result};
 
@@ -109,10 +109,20 @@ impl Inventory {
         let known = if known.is_empty() { "no GPU" } else { &known };
         let mut cause = format!("unknown device {name:?}; this node has {known}");
         for lost in &self.lost_gpus {
-            cause.push_str(&format!("; GPU {} is lost ({})", lost.index, lost.reason));
+            let state = if lost.forbidden { "forbidden" } else { "lost" };
+            cause.push_str(&format!(
+                "; GPU {} is {state} ({})",
+                lost.index, lost.reason
+            ));
         }
         let mut remedy = "ask for one of those by index or UUID, or for all".to_owned();
-        if !self.lost_gpus.is_empty() {
+        if self.lost_gpus.iter().any(|lost| lost.forbidden) {
+            remedy.push_str(&format!(
+                "; for a forbidden GPU, {}",
+                LostGpu::FORBIDDEN_REMEDY
+            ));
+        }
+        if self.lost_gpus.iter().any(|lost| !lost.forbidden) {
             remedy.push_str("; a lost GPU needs a reset or a reboot (see `dmesg | grep Xid`)");
         }
         Problem::new(cause, remedy)

@@ -13,8 +13,12 @@ pub(crate) const NOT_FOUND: Code = 6;
 pub(crate) const INSUFFICIENT_SIZE: Code = 7;
 pub(crate) const DRIVER_NOT_LOADED: Code = 9;
 pub(crate) const TIMEOUT: Code = 10;
+pub(crate) const LIBRARY_NOT_FOUND: Code = 12;
+pub(crate) const FUNCTION_NOT_FOUND: Code = 13;
 pub(crate) const GPU_IS_LOST: Code = 15;
 pub(crate) const LIB_RM_VERSION_MISMATCH: Code = 18;
+pub(crate) const ARGUMENT_VERSION_MISMATCH: Code = 25;
+pub(crate) const DEPRECATED: Code = 26;
 pub(crate) const UNKNOWN: Code = 999;
 
 /// A pointer through which a result is returned. It may be null.
@@ -23,6 +27,12 @@ pub(crate) type Out<'a, T> = Option<&'a mut MaybeUninit<T>>;
 pub(crate) fn put<T>(out: Out<T>, value: T) -> Result {
     out.ok_or(INVALID_ARGUMENT)?.write(value);
     Ok(())
+}
+
+/// A versioned struct starts with its size, and its version in the top byte.
+pub(crate) fn check_version<T>(given: u32, version: u32) -> Result {
+    let is_right = given as usize == size_of::<T>() | (version as usize) << 24;
+    is_right.then_some(()).ok_or(ARGUMENT_VERSION_MISMATCH)
 }
 
 /// Memory that the C caller offers for a list or a string. Only C makes these.

@@ -56,6 +56,10 @@ fn memory_bytes(state: &State, device: Handle) -> Result<u64> {
     Ok(state.of::<u64>(device, "memory_mib")? << 20)
 }
 
+fn used_bytes(state: &State, device: Handle) -> u64 {
+    state.of::<u64>(device, "memory_used_mib").unwrap_or(0) << 20
+}
+
 #[unsafe(no_mangle)]
 extern "C" fn nvmlDeviceGetCount_v2(out: Out<u32>) -> Code {
     call(|state| put(out, state.get("count")?))
@@ -63,7 +67,7 @@ extern "C" fn nvmlDeviceGetCount_v2(out: Out<u32>) -> Code {
 
 #[unsafe(no_mangle)]
 extern "C" fn nvmlDeviceGetHandleByIndex_v2(index: u32, out: Out<Handle>) -> Code {
-    call(|state| put(out, state.check(Handle::new(index, None, None))?))
+    call(|state| put(out, state.open(Handle::new(index, None, None))?))
 }
 
 #[unsafe(no_mangle)]
@@ -74,7 +78,7 @@ extern "C" fn nvmlDeviceGetHandleByUUID(uuid: Text, out: Out<Handle>) -> Code {
             .gpus()
             .flat_map(|gpu| state.mig_devices(gpu).chain([gpu]));
         let found = devices.find(|&device| state.recorded(device, "uuid") == uuid);
-        put(out, state.check(found.ok_or(NOT_FOUND)?)?)
+        put(out, state.open(found.ok_or(NOT_FOUND)?)?)
     })
 }
 
@@ -84,7 +88,7 @@ extern "C" fn nvmlDeviceGetHandleByPciBusId_v2(bus_id: Text, out: Out<Handle>) -
         let wanted = Ok(parse_bus_id(bus_id.get()?)?);
         let address = |gpu| parse_bus_id(&state.recorded::<String>(gpu, "bus_id")?);
         let found = state.gpus().find(|&gpu| address(gpu) == wanted);
-        put(out, state.check(found.ok_or(NOT_FOUND)?)?)
+        put(out, state.open(found.ok_or(NOT_FOUND)?)?)
     })
 }
 
@@ -142,8 +146,8 @@ extern "C" fn nvmlDeviceGetCudaComputeCapability(
 #[unsafe(no_mangle)]
 extern "C" fn nvmlDeviceGetMemoryInfo(device: Handle, out: Out<[u64; 3]>) -> Code {
     call(|state| {
-        let total = memory_bytes(state, device)?;
-        put(out, [total, total, 0])
+        let (total, used) = (memory_bytes(state, device)?, used_bytes(state, device));
+        put(out, [total, total - used, used])
     })
 }
 
@@ -151,7 +155,9 @@ extern "C" fn nvmlDeviceGetMemoryInfo(device: Handle, out: Out<[u64; 3]>) -> Cod
 extern "C" fn nvmlDeviceGetMemoryInfo_v2(device: Handle, out: Option<&mut MemoryV2>) -> Code {
     call(|state| {
         let (out, total) = (out.ok_or(INVALID_ARGUMENT)?, memory_bytes(state, device)?);
-        let used = state.of::<u64>(device, "memory_used_mib").unwrap_or(0) << 20;
+        state.since(11060)?;
+        check_version::<MemoryV2>(out.version, 2)?;
+        let used = used_bytes(state, device);
         *out = MemoryV2 {
             version: out.version,
             total,

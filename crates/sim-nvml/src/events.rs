@@ -53,6 +53,7 @@ struct EventSet {
     watch: Option<Watch>,
     seen: usize,
     gpus: Vec<Handle>,
+    is_spoilt: bool,
 }
 
 #[repr(C)]
@@ -93,6 +94,7 @@ extern "C" fn nvmlEventSetCreate(out: Out<Box<EventSet>>) -> Code {
                 watch: Watch::new(),
                 seen: raised().len(),
                 gpus: Vec::new(),
+                is_spoilt: false,
             }),
         )
     })
@@ -119,6 +121,10 @@ extern "C" fn nvmlDeviceRegisterEvents(
         if kinds & !SUPPORTED != 0 || gpu != gpu.gpu() {
             return Err(NOT_SUPPORTED);
         }
+        if state.of(gpu, "spoils_events")? {
+            set.is_spoilt = true;
+            return Err(UNKNOWN);
+        }
         set.gpus.extend((kinds & XID_ERROR != 0).then_some(gpu));
         Ok(())
     })
@@ -133,6 +139,9 @@ extern "C" fn nvmlEventSetWait_v2(
     let deadline = Instant::now() + Duration::from_millis(timeout_ms.into());
     call(|_| {
         let set = set.ok_or(INVALID_ARGUMENT)?;
+        if set.is_spoilt {
+            return Err(UNKNOWN);
+        }
         loop {
             for event in raised().into_iter().skip(set.seen) {
                 set.seen += 1;

@@ -101,12 +101,8 @@ extern "C" fn nvmlDeviceGetMigMode(gpu: Handle, current: Out<u32>, pending: Out<
 #[unsafe(no_mangle)]
 extern "C" fn nvmlDeviceGetMaxMigDeviceCount(gpu: Handle, out: Out<u32>) -> Code {
     call(|state| {
-        put(
-            out,
-            state
-                .recorded::<bool>(state.check(gpu)?, "mig")
-                .map_or(0, |_| 7),
-        )
+        let is_on = state.recorded(state.check(gpu)?, "mig") == Ok(true);
+        put(out, if is_on { 7 } else { 0 })
     })
 }
 

@@ -14,9 +14,42 @@ struct FabricInfo {
     state: u8,
 }
 
+#[repr(C)]
+struct FabricInfoV3 {
+    version: u32,
+    cluster_uuid: [u8; 16],
+    status: Code,
+    clique: u32,
+    state: u8,
+    health_mask: u32,
+    health_summary: u8,
+}
+
+#[repr(C)]
+struct Temperature {
+    version: u32,
+    sensor: u32,
+    celsius: i32,
+}
+
 #[unsafe(no_mangle)]
 extern "C" fn nvmlDeviceGetTemperature(gpu: Handle, _sensor: u32, out: Out<u32>) -> Code {
-    call(|state| put(out, state.of(gpu, "celsius")?))
+    call(|state| {
+        state
+            .deprecated()
+            .and_then(|()| put(out, state.of(gpu, "celsius")?))
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn nvmlDeviceGetTemperatureV(gpu: Handle, out: Option<&mut Temperature>) -> Code {
+    call(|state| {
+        state.since(12080)?;
+        let out = out.ok_or(INVALID_ARGUMENT)?;
+        check_version::<Temperature>(out.version, 1)?;
+        out.celsius = state.of(gpu, "celsius")?;
+        Ok(())
+    })
 }
 
 #[unsafe(no_mangle)]
@@ -45,7 +78,20 @@ extern "C" fn nvmlDeviceGetUtilizationRates(gpu: Handle, out: Out<[u32; 2]>) -> 
 
 #[unsafe(no_mangle)]
 extern "C" fn nvmlDeviceGetCurrentClocksThrottleReasons(gpu: Handle, out: Out<u64>) -> Code {
-    call(|state| put(out, state.of(gpu, "throttle_reasons")?))
+    call(|state| {
+        state
+            .deprecated()
+            .and_then(|()| put(out, state.of(gpu, "throttle_reasons")?))
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn nvmlDeviceGetCurrentClocksEventReasons(gpu: Handle, out: Out<u64>) -> Code {
+    call(|state| {
+        state
+            .since(12020)
+            .and_then(|()| put(out, state.of(gpu, "throttle_reasons")?))
+    })
 }
 
 #[unsafe(no_mangle)]
@@ -72,6 +118,9 @@ extern "C" fn nvmlDeviceGetRemappedRows(
     failed: Out<u32>,
 ) -> Code {
     call(|state| {
+        if state.mig_devices(gpu).next().is_some() {
+            return Err(NOT_SUPPORTED);
+        }
         put(pending, state.of::<bool>(gpu, "remap_pending")?.into())?;
         put(failed, state.of::<bool>(gpu, "remap_failed")?.into())?;
         put(corrected, 0).and(put(uncorrected, 0))
@@ -81,6 +130,7 @@ extern "C" fn nvmlDeviceGetRemappedRows(
 #[unsafe(no_mangle)]
 extern "C" fn nvmlDeviceGetGpuFabricInfo(gpu: Handle, out: Out<FabricInfo>) -> Code {
     call(|state| {
+        state.since(12000).and(state.deprecated())?;
         let state = state.of(gpu, "fabric")?;
         put(
             out,
@@ -91,5 +141,16 @@ extern "C" fn nvmlDeviceGetGpuFabricInfo(gpu: Handle, out: Out<FabricInfo>) -> C
                 state,
             },
         )
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn nvmlDeviceGetGpuFabricInfoV(gpu: Handle, out: Option<&mut FabricInfoV3>) -> Code {
+    call(|state| {
+        state.since(12040)?;
+        let out = out.ok_or(INVALID_ARGUMENT)?;
+        check_version::<FabricInfoV3>(out.version, 3)?;
+        (out.status, out.state) = (0, state.of(gpu, "fabric")?);
+        Ok(())
     })
 }

@@ -111,6 +111,25 @@ impl State {
         }
     }
 
+    /// Like `check`, for a caller that does not have the handle yet.
+    pub(crate) fn open(&self, handle: Handle) -> Result<Handle> {
+        match self.recorded(self.check(handle)?.gpu(), "refusal")? {
+            0 => Ok(handle),
+            code => Err(code),
+        }
+    }
+
+    /// For a function that came with this CUDA version. The real library would lack the symbol.
+    pub(crate) fn since(&self, cuda: u32) -> Result {
+        let has_it = self.get::<u32>("cuda")? >= cuda;
+        has_it.then_some(()).ok_or(FUNCTION_NOT_FOUND)
+    }
+
+    pub(crate) fn deprecated(&self) -> Result {
+        let is_gone: bool = self.get("without_deprecated")?;
+        (!is_gone).then_some(()).ok_or(DEPRECATED)
+    }
+
     pub(crate) fn gpus(&self) -> impl Iterator<Item = Handle> {
         (0..self.get("count").unwrap_or(0)).map(|index| Handle::new(index, None, None))
     }

@@ -1,6 +1,6 @@
 //! Starting and stopping, and versions.
 
-use std::ffi::{CStr, c_char};
+use std::ffi::{CStr, c_char, c_int, c_void};
 use std::io::Write;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
@@ -8,6 +8,12 @@ use std::{fs, hint, thread};
 
 use crate::abi::*;
 use crate::state::{self, State, USERS, call};
+
+const RTLD_LAZY: c_int = 1;
+
+unsafe extern "C" {
+    fn dlopen(name: *const c_char, flags: c_int) -> *mut c_void;
+}
 
 /// The simulator overwrites this in each copy with that copy's file name.
 static IDENTITY: [u8; 48] = *b"libnvidia-ml.so.VERSION-OF-THIS-COPY-GOES-HERE\0\0";
@@ -84,5 +90,9 @@ extern "C" fn nvmlSystemGetCudaDriverVersion(out: Out<i32>) -> Code {
 
 #[unsafe(no_mangle)]
 extern "C" fn nvmlSystemGetCudaDriverVersion_v2(out: Out<i32>) -> Code {
+    // SAFETY: the name ends in NUL.
+    if unsafe { dlopen(c"libcuda.so.1".as_ptr(), RTLD_LAZY) }.is_null() {
+        return LIBRARY_NOT_FOUND;
+    }
     nvmlSystemGetCudaDriverVersion(out)
 }

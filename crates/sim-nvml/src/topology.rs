@@ -7,6 +7,7 @@ use crate::state::{Handle, State, call};
 const SAME_SWITCH: u32 = 10;
 const SAME_NUMA_NODE: u32 = 40;
 const SAME_SYSTEM: u32 = 50;
+/// A driver knows of more if it has a GPU with more.
 const MAX_LINKS: u32 = 18;
 
 fn common_ancestor(state: &State, a: Handle, b: Handle) -> Result<u32> {
@@ -20,7 +21,7 @@ fn common_ancestor(state: &State, a: Handle, b: Handle) -> Result<u32> {
 }
 
 fn of_link<T: std::str::FromStr>(state: &State, gpu: Handle, link: u32, name: &str) -> Result<T> {
-    if link >= MAX_LINKS {
+    if link >= MAX_LINKS.max(state.of(gpu, "links").unwrap_or(0)) {
         return Err(INVALID_ARGUMENT);
     }
     state.of(gpu, &format!("link{link}.{name}"))
@@ -54,7 +55,7 @@ extern "C" fn nvmlDeviceGetTopologyCommonAncestor(a: Handle, b: Handle, out: Out
 
 #[unsafe(no_mangle)]
 extern "C" fn nvmlDeviceGetNvLinkState(gpu: Handle, link: u32, out: Out<u32>) -> Code {
-    call(|state| put(out, of_link::<bool>(state, gpu, link, "up")?.into()))
+    call(|state| put(out, of_link(state, gpu, link, "state")?))
 }
 
 #[unsafe(no_mangle)]

@@ -20,6 +20,8 @@ pub enum Link {
     /// The NVSwitch of this number.
     Switch(u32),
     Down,
+    /// The GPU has no link of this number.
+    Absent,
 }
 
 /// A compute instance in a GPU instance. Slices are 1, 2, 3, 4 or 7.
@@ -48,6 +50,8 @@ pub struct Gpu {
     /// GPUs with the same number sit behind one PCIe switch.
     pub pcie_switch: u32,
     pub nvlinks: Vec<Link>,
+    /// Its links that are up are saving power.
+    pub nvlinks_asleep: bool,
     pub mig_capable: bool,
     /// `None` while MIG mode is off.
     pub mig: Option<Vec<MigDevice>>,
@@ -55,6 +59,10 @@ pub struct Gpu {
     pub drm: Option<u32>,
     /// It has fallen off the bus: NVML still counts it, but answers nothing about it.
     pub lost: bool,
+    /// NVML's return code for whoever asks for this GPU's handle, such as 4 for no permission.
+    pub refusal: Option<u32>,
+    /// Registering it for events fails, and spoils the event set.
+    pub spoils_events: bool,
     pub sensors: Sensors,
 }
 
@@ -75,10 +83,13 @@ impl Gpu {
             numa_node: index / 4,
             pcie_switch: index / 2,
             nvlinks: Vec::new(),
+            nvlinks_asleep: false,
             mig_capable: true,
             mig: None,
             drm: Some(index),
             lost: false,
+            refusal: None,
+            spoils_events: false,
             sensors: Sensors::default(),
         }
     }

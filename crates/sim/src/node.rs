@@ -32,6 +32,8 @@ pub enum Nvml {
     Slow(Duration),
     /// Every call blocks, until the node is changed.
     Hung,
+    /// The functions that NVML 13.0 deprecates are gone.
+    WithoutDeprecated,
 }
 
 /// The default is a sound node: eight GPUs, and a loaded driver installed on the host.

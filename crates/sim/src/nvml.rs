@@ -106,7 +106,12 @@ impl State {
     fn add_links(&mut self, owner: &str, gpu: &Gpu, node: &Node) {
         for (number, link) in gpu.nvlinks.iter().enumerate() {
             let owner = format!("{owner}.link{number}.");
-            self.set(&owner, &[("up", &(*link != Link::Down)), ("version", &3)]);
+            let state = match link {
+                Link::Absent => continue,
+                Link::Down => 0,
+                _ => 1 + u32::from(gpu.nvlinks_asleep),
+            };
+            self.set(&owner, &[("state", &state), ("version", &3)]);
             let (kind, bus_id, pci_device) = match *link {
                 Link::Gpu(index) => (
                     0,
@@ -114,7 +119,7 @@ impl State {
                     node.gpus[index].pci_device,
                 ),
                 Link::Switch(number) => (2, nvswitch_bus_id(number), NVSWITCH_PCI_DEVICE),
-                Link::Down => continue,
+                Link::Down | Link::Absent => continue,
             };
             self.set(
                 &owner,
@@ -136,6 +141,10 @@ pub(crate) fn state(node: &Node) -> String {
             ("count", &node.gpus.len()),
             ("cuda", &node.driver.cuda_version()),
             ("hung", &(node.nvml == Nvml::Hung)),
+            (
+                "without_deprecated",
+                &(node.nvml == Nvml::WithoutDeprecated),
+            ),
         ],
     );
     if let Nvml::Slow(delay) = node.nvml {
@@ -147,6 +156,9 @@ pub(crate) fn state(node: &Node) -> String {
             &format!("{owner}."),
             &[
                 ("lost", &gpu.lost),
+                ("refusal", &gpu.refusal.unwrap_or(0)),
+                ("spoils_events", &gpu.spoils_events),
+                ("links", &gpu.nvlinks.len()),
                 ("index", &index),
                 ("uuid", &gpu.uuid),
                 ("minor", &gpu.minor),

@@ -37,6 +37,7 @@ mod kubernetes;
 mod kubernetes_image;
 mod kubernetes_operator;
 mod nri;
+mod nvml;
 mod plugin;
 mod plugin_agent;
 mod plugin_kubelet;

@@ -47,7 +47,12 @@ fn nvml_and_the_kernel_agree_on_eight_gpus_whose_minors_are_not_their_indices() 
         let nvml = start_nvml(&node).unwrap();
         assert_eq!(nvml.sys_driver_version().unwrap(), "570.124.06");
         assert_eq!(read("/sys/module/nvidia/version"), "570.124.06\n");
-        assert_eq!(nvml.sys_cuda_driver_version().unwrap(), 12080);
+        assert_eq!(nvml.sys_nvml_version().unwrap(), "12.570.124.06");
+        // This one loads libcuda, which is not on the loader's path.
+        assert!(matches!(
+            nvml.sys_cuda_driver_version(),
+            Err(NvmlError::LibraryNotFound)
+        ));
         assert_eq!(nvml.device_count().unwrap(), 8);
         assert!(matches!(
             nvml.device_by_index(8),
@@ -291,11 +296,8 @@ fn an_upgrade_is_a_mismatch_until_the_reboot() {
         assert!(!exists("/run/left") && !exists("/dev/char") && exists("/dev/nvidia0"));
         assert!(read("/proc/driver/nvidia/version").contains("  580.65.06  "));
         assert_eq!(
-            start_nvml(&node)
-                .unwrap()
-                .sys_cuda_driver_version()
-                .unwrap(),
-            13000
+            start_nvml(&node).unwrap().sys_nvml_version().unwrap(),
+            "13.580.65.06"
         );
 
         node.change(|node| node.uvm_major = 505);

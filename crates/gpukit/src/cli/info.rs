@@ -106,7 +106,7 @@ fn gpu_table(inventory: &Inventory) -> String {
         let mut row: [String; 7] = Default::default();
         (row[0], row[1], row[2]) = (
             lost.index.to_string(),
-            "LOST".to_owned(),
+            if lost.forbidden { "FORBIDDEN" } else { "LOST" }.to_owned(),
             lost.reason.clone(),
         );
         rows.push((lost.index, row));
@@ -138,7 +138,7 @@ fn as_json(attempts: &[Attempt], found: &Result<Inventory>) -> Value {
         "driver": driver,
         "roots_tried": roots.collect::<Value>(),
         "gpus": inventory.iter().flat_map(|inventory| &inventory.gpus).map(gpu_json).collect::<Value>(),
-        "lost_gpus": lost.map(|gpu| json!({"index": gpu.index, "reason": gpu.reason})).collect::<Value>(),
+        "lost_gpus": lost.map(|gpu| json!(gpu)).collect::<Value>(),
         "error": found.as_ref().err().map(|error| json!({"cause": error.cause, "remedy": error.remedy})),
     })
 }
@@ -163,6 +163,7 @@ fn gpu_json(gpu: &Gpu) -> Value {
         "compute_capability": gpu.compute_capability,
         "memory_mib": gpu.memory_mib,
         "numa_node": gpu.numa_node,
+        "peers": gpu.peers,
         "mig_enabled": gpu.mig_enabled,
         "mig_devices": mig_devices.collect::<Value>(),
     })

@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use gpukit_model::inventory::LostGpu;
+
 use super::{Cause, Ends, Fault, Ledger};
 use crate::look::Look;
 use crate::reading::{Failure, Reading};
@@ -17,6 +19,13 @@ impl Ledger {
             return;
         };
         for address in self.learn(inventory, &look.unlisted) {
+            let is_forbidden = |lost: &LostGpu| lost.forbidden;
+            let none_is_lost = look.readings().is_empty()
+                && !inventory.lost_gpus.is_empty()
+                && inventory.lost_gpus.iter().all(is_forbidden);
+            if look.forbids(&address) || none_is_lost {
+                continue;
+            }
             let reading = look
                 .readings()
                 .iter()
@@ -26,7 +35,7 @@ impl Ledger {
                 .unwrap_or(Failure::Lost);
             self.enter_finding(&address, no_answer(failure));
         }
-        for reading in look.readings() {
+        for reading in look.readings().iter().filter(|reading| !reading.forbidden) {
             let address = &reading.pci_bus_id;
             let Some(gpu) = inventory.gpus.iter().find(|gpu| gpu.pci_bus_id == *address) else {
                 continue;
@@ -179,6 +188,10 @@ fn no_answer(failure: Failure) -> Finding {
             "the driver will not use the GPU before a reset",
         ),
         Failure::NoPower => (Action::InspectHardware, "the GPU lacks power"),
+        Failure::NoInterrupts => (
+            Action::InspectHardware,
+            "the GPU's interrupts do not arrive",
+        ),
     };
     (Cause::NoAnswer, State::Unhealthy, action, reason.to_owned())
 }

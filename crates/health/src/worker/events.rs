@@ -22,17 +22,11 @@ const PAUSE_AFTER_ERROR: Duration = Duration::from_secs(1);
 /// Answers a request to listen, and then sends XIDs for ever. A GPU or driver that has no events is
 /// no fault.
 pub(super) fn listen(nvml: &Nvml) {
-    let Ok(set) = nvml.create_event_set() else {
-        return send(&Message::Listening);
-    };
-    let indices = 0..nvml.device_count().unwrap_or(0);
-    let gpus: Vec<_> = indices
-        .filter_map(|index| register(nvml, index, &set))
-        .collect();
+    let registered = register_all(nvml);
     send(&Message::Listening);
-    if gpus.is_empty() {
+    let Some((set, gpus)) = registered.filter(|(_, gpus)| !gpus.is_empty()) else {
         return;
-    }
+    };
     loop {
         match wait(nvml, &set) {
             Ok(event) => {
@@ -52,17 +46,38 @@ pub(super) fn listen(nvml: &Nvml) {
     }
 }
 
-/// Returns the GPU's handle and its address, which it would not tell once it is lost.
-fn register(nvml: &Nvml, index: u32, set: &EventSet<'_>) -> Option<(nvmlDevice_t, String)> {
-    let gpu = nvml.device_by_index(index).ok()?;
-    let address = normal_bus_id(&gpu.pci_info().ok()?.bus_id)?;
-    let function = nvml_sym(nvml.lib().nvmlDeviceRegisterEvents.as_ref()).ok()?;
+/// A GPU's handle, and its address, which it would not tell once it is lost.
+type Source = (nvmlDevice_t, String);
+
+fn register_all(nvml: &Nvml) -> Option<(EventSet<'_>, Vec<Source>)> {
+    let mut indices: Vec<_> = (0..nvml.device_count().ok()?).collect();
+    'anew: loop {
+        let (set, mut gpus) = (nvml.create_event_set().ok()?, Vec::new());
+        for (at, index) in indices.iter().enumerate() {
+            match register(nvml, *index, &set) {
+                Ok(gpu) => gpus.push(gpu),
+                // This one error leaves the set in an undefined state.
+                Err(NvmlError::Unknown) => {
+                    indices.remove(at);
+                    continue 'anew;
+                }
+                Err(_) => {}
+            }
+        }
+        return Some((set, gpus));
+    }
+}
+
+fn register(nvml: &Nvml, index: u32, set: &EventSet<'_>) -> Result<Source, NvmlError> {
+    let gpu = nvml.device_by_index(index)?;
+    let address = normal_bus_id(&gpu.pci_info()?.bus_id).ok_or(NvmlError::GetPciInfoFailed)?;
+    let function = nvml_sym(nvml.lib().nvmlDeviceRegisterEvents.as_ref())?;
     // SAFETY: `gpu` and `set` borrow the started NVML, so both handles are live. The GPU's is kept
     // only to be compared.
     unsafe {
         let kinds = EventTypes::CRITICAL_XID_ERROR.bits();
-        nvml_try(function(gpu.handle(), kinds, set.handle())).ok()?;
-        Some((gpu.handle(), address))
+        nvml_try(function(gpu.handle(), kinds, set.handle()))?;
+        Ok((gpu.handle(), address))
     }
 }
 
