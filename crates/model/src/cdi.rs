@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashSet};
 
 use serde::{Deserialize, Serialize};
 
-use crate::edits::{Edits, or_empty};
+use crate::edits::{Edits, NetDevice, or_empty};
 use crate::{Problem, Result, Version};
 
 /// The kind under which users name GPUs.
@@ -104,9 +104,8 @@ impl Spec {
     pub fn lowest_version(&self) -> &'static str {
         let uses = |feature: fn(&Edits) -> bool| self.all_edits().any(feature);
         let new_rdt = |edits: &Edits| {
-            let keys = edits.intel_rdt.iter().flat_map(serde_json::Map::keys);
-            keys.into_iter()
-                .any(|key| key == "schemata" || key == "enableMonitoring")
+            (edits.intel_rdt.as_ref())
+                .is_some_and(|rdt| rdt.schemata.is_some() || rdt.enable_monitoring == Some(true))
         };
         let annotated = !self.annotations.is_empty()
             || self
@@ -127,10 +126,21 @@ impl Spec {
             "0.7.0"
         } else if annotated || dotted_class {
             "0.6.0"
-        } else if numbered || uses(|edits| edits.device_nodes.iter().any(|n| n.host_path.is_some()))
+        } else if numbered
+            || uses(|edits| {
+                edits
+                    .device_nodes
+                    .iter()
+                    .any(|n| n.named_source().is_some())
+            })
         {
             "0.5.0"
-        } else if uses(|edits| edits.mounts.iter().any(|mount| mount.kind.is_some())) {
+        } else if uses(|edits| {
+            edits
+                .mounts
+                .iter()
+                .any(|mount| mount.file_system().is_some())
+        }) {
             "0.4.0"
         } else {
             "0.3.0"
@@ -178,9 +188,14 @@ impl Spec {
         Ok(())
     }
 
-    /// Stricter than [`Spec::validate`]: a one-letter vendor or class is valid, but it crashes
-    /// podman, and dockerd at its start.
+    /// Stricter than [`Spec::validate`]: engines load these specs, but cannot use them.
     pub fn validate_for_writing(&self) -> Result<()> {
+        let mut hooks = self.all_edits().flat_map(|edits| &edits.hooks);
+        if let Some(hook) = hooks.find(|hook| hook.path.is_relative()) {
+            let cause = format!("the hook {:?} has a relative path", hook.path);
+            return Err(Problem::new(cause, "name it by its absolute path"));
+        }
+        // A one-letter vendor or class crashes podman, and dockerd at its start.
         if self.kind.split('/').any(|part| part.len() == 1) {
             let cause = format!("the kind {:?} would crash Docker and podman", self.kind);
             return Err(Problem::new(
@@ -245,6 +260,32 @@ fn validate_edits(edits: &Edits) -> Result<()> {
         let remedy = format!("make it one of {}", HOOK_STAGES.join(", "));
         return refuse(format!("{:?} is not a hookName", hook.hook_name), &remedy);
     }
+    let (mut outside, mut inside) = (HashSet::from([""]), HashSet::from([""]));
+    for NetDevice {
+        host_interface_name: host,
+        name,
+    } in &edits.net_devices
+    {
+        if !outside.insert(host) || !inside.insert(name) {
+            return refuse(
+                format!("the interface {host:?}, as {name:?}, has an empty or repeated name"),
+                "give each of the netDevices two names of its own",
+            );
+        }
+    }
+    let class = edits
+        .intel_rdt
+        .as_ref()
+        .and_then(|rdt| rdt.clos_id.as_deref());
+    // A lone slash is the default class.
+    if let Some(class) = class.filter(|class| *class != "/")
+        && (class.len() >= 4096 || [".", ".."].contains(&class) || class.contains(['/', '\n']))
+    {
+        return refuse(
+            format!("{class:?} is not a closID"),
+            "make it a folder's name",
+        );
+    }
     let mut paths = (edits.device_nodes.iter().map(|node| &node.path))
         .chain(edits.hooks.iter().map(|hook| &hook.path))
         .chain(
@@ -280,6 +321,11 @@ mod tests {
         let mount = json!({"mounts": [{"hostPath": "a", "containerPath": "/a", "type": "tmpfs"}]});
         let moved_node = json!({"deviceNodes": [{"path": "/a", "hostPath": "/b"}]});
         let interface = json!({"netDevices": [{"hostInterfaceName": "a", "name": "b"}]});
+        let unset = json!({
+            "deviceNodes": [{"path": "/a", "hostPath": ""}],
+            "mounts": [{"hostPath": "a", "containerPath": "/a", "type": ""}],
+        });
+        let rdt = |key: &str, value: Value| json!({"intelRdt": {key: value}});
         for (kind, name, edits, expected) in [
             ("a.com/nic", "one", env.clone(), "0.3.0"),
             ("a.com/nic", "one", mount, "0.4.0"),
@@ -288,6 +334,22 @@ mod tests {
             ("a.com/nic.fast", "one", env, "0.6.0"),
             ("a.com/nic", "one", json!({"additionalGids": [44]}), "0.7.0"),
             ("a.com/nic", "one", interface, "1.1.0"),
+            ("a.com/nic", "one", unset, "0.3.0"),
+            (
+                "a.com/nic",
+                "one",
+                rdt("enableMonitoring", json!(false)),
+                "0.7.0",
+            ),
+            ("a.com/nic", "one", rdt("enableCMT", json!(true)), "0.7.0"),
+            ("a.com/nic", "one", rdt("closID", json!("/")), "0.7.0"),
+            (
+                "a.com/nic",
+                "one",
+                rdt("enableMonitoring", json!(true)),
+                "1.1.0",
+            ),
+            ("a.com/nic", "one", rdt("schemata", json!([])), "1.1.0"),
         ] {
             let mut spec = spec(kind, name, edits);
             assert_eq!(spec.lowest_version(), expected);
@@ -299,6 +361,27 @@ mod tests {
                 format!("set it to {expected}")
             );
         }
+    }
+
+    #[test]
+    fn refuses_what_a_runtime_cannot_apply() {
+        let interfaces = |names: &[[&str; 2]]| {
+            let entry = |[host, name]: &[&str; 2]| json!({"hostInterfaceName": host, "name": name});
+            json!({"netDevices": names.iter().map(entry).collect::<Value>()})
+        };
+        let hook = json!({"hooks": [{"hookName": "poststop", "path": "hook"}]});
+        for (edits, words) in [
+            (interfaces(&[["a", ""]]), "empty or repeated"),
+            (interfaces(&[["a", "b"], ["a", "c"]]), "empty or repeated"),
+            (interfaces(&[["a", "c"], ["b", "c"]]), "empty or repeated"),
+            (json!({"intelRdt": {"closID": ".."}}), "not a closID"),
+            (json!({"intelRdt": {"closID": "a/b"}}), "not a closID"),
+            (hook, "relative path"),
+        ] {
+            let checked = spec("a.com/nic", "one", edits).validate_for_writing();
+            assert!(checked.unwrap_err().cause.contains(words), "{words}");
+        }
+        assert!(serde_json::from_value::<Edits>(json!({"intelRdt": {"clos": "a"}})).is_err());
     }
 
     #[test]

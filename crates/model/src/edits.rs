@@ -22,9 +22,8 @@ pub struct Edits {
     pub hooks: Vec<Hook>,
     #[serde(skip_serializing_if = "Vec::is_empty", deserialize_with = "or_empty")]
     pub mounts: Vec<Mount>,
-    /// The same object as `linux.intelRdt` of an OCI config.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub intel_rdt: Option<serde_json::Map<String, serde_json::Value>>,
+    pub intel_rdt: Option<IntelRdt>,
     #[serde(skip_serializing_if = "Vec::is_empty", deserialize_with = "or_empty")]
     // CDI's own text spells it so, and Go reads either.
     #[serde(alias = "additionalGIDs")]
@@ -97,6 +96,27 @@ pub struct Mount {
     pub kind: Option<String>,
 }
 
+/// The same object as `linux.intelRdt` of an OCI config.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub struct IntelRdt {
+    #[serde(rename = "closID", skip_serializing_if = "Option::is_none")]
+    pub clos_id: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub l3_cache_schema: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub mem_bw_schema: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub schemata: Option<Vec<String>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub enable_monitoring: Option<bool>,
+    /// CDI 1.1.0 has dropped this and the next.
+    #[serde(rename = "enableCMT", skip_serializing_if = "Option::is_none")]
+    pub enable_cmt: Option<bool>,
+    #[serde(rename = "enableMBM", skip_serializing_if = "Option::is_none")]
+    pub enable_mbm: Option<bool>,
+}
+
 /// Go writes an empty list or map as `null`.
 pub fn or_empty<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(
     deserializer: D,
@@ -157,10 +177,13 @@ impl DeviceNode {
     }
 
     pub fn source(&self) -> &Path {
+        self.named_source().unwrap_or(&self.path)
+    }
+
+    /// To Go, an empty string is an absent one.
+    pub(crate) fn named_source(&self) -> Option<&Path> {
         let host_path = self.host_path.as_deref();
-        host_path
-            .filter(|path| *path != Path::new(""))
-            .unwrap_or(&self.path)
+        host_path.filter(|path| *path != Path::new(""))
     }
 
     /// The group that a process needs, if the node is not open to everyone.
@@ -195,6 +218,10 @@ impl Mount {
             options,
             kind: None,
         }
+    }
+
+    pub fn file_system(&self) -> Option<&str> {
+        self.kind.as_deref().filter(|kind| !kind.is_empty())
     }
 
     pub fn is_bind(&self) -> bool {

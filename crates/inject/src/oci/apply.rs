@@ -141,7 +141,7 @@ fn replace_mounts(config: &mut Json<'_>, bundle: &Bundle, new: &[&Mount]) -> Res
             .then(|| mounts.iter().position(|(old, _)| old.starts_with(path)));
         let entry = without_nulls(json!({
             "destination": path.to_string_lossy(),
-            "type": mount.kind.as_deref().or(mount.is_bind().then_some("bind")),
+            "type": mount.file_system().or(mount.is_bind().then_some("bind")),
             "source": mount.host_path.to_string_lossy(),
             "options": mount.options,
         }));
