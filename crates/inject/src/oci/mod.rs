@@ -109,9 +109,19 @@ impl Bundle {
     }
 
     fn parse(folder: &Path, text: String) -> serde_json::Result<Self> {
+        let mut spec: Spec = serde_json::from_str(&text)?;
+        // A destination may be relative to the container's root, and what is bound to the bundle.
+        for mount in &mut spec.mounts {
+            if mount.destination.is_relative() {
+                mount.destination = Path::new("/").join(&mount.destination);
+            }
+            if mount.is_bind() {
+                mount.source = mount.source.take().map(|source| folder.join(source));
+            }
+        }
         Ok(Self {
             folder: folder.to_owned(),
-            spec: serde_json::from_str(&text)?,
+            spec,
             text,
         })
     }
@@ -173,6 +183,10 @@ impl Bundle {
 }
 
 impl MountSpec {
+    fn is_bind(&self) -> bool {
+        self.has_any(&["bind", "rbind"]) || self.kind.as_deref() == Some("bind")
+    }
+
     fn has_any(&self, options: &[&str]) -> bool {
         self.options
             .iter()

@@ -166,8 +166,7 @@ impl<'a> Survey<'a> {
             let blocked = self.read_only && !beneath(&self.image.rootfs, &path).exists();
             return if blocked { Place::Blocked } else { Place::Free };
         };
-        let is_bind = volume.has_any(&["bind", "rbind"]) || volume.kind.as_deref() == Some("bind");
-        let Some(source) = volume.source.as_deref().filter(|_| is_bind) else {
+        let Some(source) = volume.source.as_deref().filter(|_| volume.is_bind()) else {
             return if volume.has_any(&["ro"]) {
                 Place::Blocked
             } else {
@@ -229,5 +228,23 @@ impl Image {
         };
         self.resolved.insert(path, place.clone());
         place
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_volumes_relative_source_is_in_the_bundle() {
+        let folder = tempfile::tempdir().unwrap();
+        fs::create_dir(folder.path().join("tools")).unwrap();
+        fs::write(folder.path().join("tools/smi"), "").unwrap();
+        let config = r#"{"root": {"path": "rootfs"},
+            "mounts": [{"destination": "/usr/bin", "source": "tools", "options": ["bind", "ro"]}]}"#;
+        let bundle = Bundle::parse(folder.path(), config.into()).unwrap();
+        let places = ["/usr/bin/smi", "/usr/bin/other"]
+            .map(|path| Survey::new(&bundle).place(&Mount::read_only(path.into(), path.into())));
+        assert_eq!(places, [Place::Free, Place::Blocked]);
     }
 }

@@ -71,6 +71,16 @@ fn edits_replace_what_is_at_their_paths_and_leave_the_rest_in_order() {
 }
 
 #[test]
+fn a_relative_destination_is_beneath_the_root() {
+    let before =
+        json!({"mounts": [{"destination": "usr/bin/smi"}, {"destination": "./run/udev/data"}]});
+    let after = value(&apply(&before.to_string(), &gpu(), false));
+    let mounts = after["mounts"].as_array().unwrap().iter();
+    let paths: Vec<_> = mounts.map(|mount| &mount["destination"]).collect();
+    assert_eq!(paths, ["/run/udev", "./run/udev/data", "/usr/bin/smi"]);
+}
+
+#[test]
 fn a_user_namespace_gets_the_node_of_another_dev_root_as_a_mount() {
     let after = value(&apply("{}", &gpu(), true));
     assert_eq!(after["mounts"][2]["source"], "/driver/dev/nvidia0");
