@@ -8,11 +8,13 @@ mod api;
 mod tests;
 mod wire;
 
+use std::collections::HashSet;
 use std::io;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use gpukit_discover::host::Host;
+use gpukit_model::cdi::MANAGEMENT_KIND;
 use gpukit_model::{Problem, Result, comma_list};
 use prost::Message;
 use tokio::io::AsyncWriteExt;
@@ -28,7 +30,6 @@ use crate::{Log, grpc, host};
 pub const DEFAULT_SOCKET: &str = "/var/run/nri/nri.sock";
 pub const DEFAULT_INDEX: u8 = 10;
 const ANNOTATION: &str = "nvidia.cdi.k8s.io";
-const MANAGEMENT_KIND: &str = "management.nvidia.com/gpu";
 const RETRY: Duration = Duration::from_secs(1);
 
 #[derive(Debug, Clone)]
@@ -60,9 +61,12 @@ impl Rules {
             ANNOTATION.to_owned(),
         ];
         let value = keys.iter().find_map(|key| pod.annotations.get(key));
+        // The engine fails a container if a plugin names one device twice.
+        let mut seen = HashSet::new();
         let names: Vec<_> = value
             .into_iter()
             .flat_map(|value| comma_list(value))
+            .filter(|name| seen.insert(*name))
             .collect();
         if names.is_empty() || self.management_namespaces.contains(&pod.namespace) {
             Ok(names)

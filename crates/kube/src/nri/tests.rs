@@ -37,6 +37,15 @@ fn the_most_specific_annotation_wins_even_if_it_is_empty() {
 }
 
 #[test]
+fn a_device_that_is_named_twice_is_claimed_once() {
+    let twice = [("", "a.com/x=2,a.com/x=1, a.com/x=2")];
+    assert_eq!(
+        devices(&Rules::default(), "any", &twice).unwrap(),
+        "a.com/x=2 a.com/x=1"
+    );
+}
+
+#[test]
 fn namespaces_confine_annotations() {
     let open = Rules {
         management_namespaces: vec!["operator".into()],
