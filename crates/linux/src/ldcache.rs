@@ -80,6 +80,8 @@ const fn flags_for(machine: u16, is_64_bit: bool, elf_flags: u32) -> Option<u32>
         (abi::EM_X86_64, false) => 0x0800,
         (abi::EM_PPC64, true) => 0x0500,
         (abi::EM_AARCH64, true) => 0x0a00,
+        // Before version 5 of the ABI, the bits for floats meant something else.
+        (abi::EM_ARM, false) if elf_flags & abi::EF_ARM_EABIMASK != abi::EF_ARM_EABI_VER5 => 0,
         (abi::EM_ARM, false) if elf_flags & abi::EF_ARM_ABI_FLOAT_HARD != 0 => 0x0900,
         (abi::EM_ARM, false) if elf_flags & abi::EF_ARM_ABI_FLOAT_SOFT != 0 => 0x0b00,
         (abi::EM_ARM, false) => 0,

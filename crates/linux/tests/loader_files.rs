@@ -65,6 +65,51 @@ fn reads_each_cache_format_that_ldconfig_writes() {
 }
 
 #[test]
+fn our_order_is_ldconfigs_in_each_format_that_has_subfolders() {
+    let (dir, _) = root_with(&[("etc/ld.so.conf", b"/opt\n")]);
+    let mut library = fs::read(libc()).unwrap();
+    let soname = library
+        .windows(11)
+        .position(|text| text == b"\0libc.so.6\0")
+        .unwrap()
+        + 1;
+    let names = [
+        "libé.so", "liba.so", "lib9.so", "lib10.so", "lib-.so", "lib.so", "lib.so.1",
+    ];
+    let in_subfolders = ["glibc-hwcaps/b/liba.so", "glibc-hwcaps/a/liba.so"];
+    for path in names.into_iter().chain(in_subfolders) {
+        let name = path.rsplit('/').next().unwrap();
+        library[soname..][..9].fill(0);
+        library[soname..][..name.len()].copy_from_slice(name.as_bytes());
+        let path = dir.path().join("opt").join(path);
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        fs::write(path, &library).unwrap();
+    }
+    for format in ["compat", "new"] {
+        let mut ldconfig = Command::new("/sbin/ldconfig");
+        let ldconfig = ldconfig.args(["-c", format, "-r"]).arg(dir.path());
+        assert!(ldconfig.status().unwrap().success());
+        let bytes = fs::read(dir.path().join("etc/ld.so.cache")).unwrap();
+        let theirs = ldcache::parse(&bytes).unwrap();
+        let subfolders: Vec<_> = theirs.iter().filter_map(|entry| entry.subfolder).collect();
+        assert_eq!(
+            (theirs.len(), &subfolders[..]),
+            (9, &[&b"a"[..], b"b"][..]),
+            "{format}"
+        );
+        let mut ours: Vec<_> = theirs.iter().rev().copied().collect();
+        ldcache::sort(&mut ours);
+        assert_eq!(ours, theirs, "{format}");
+    }
+}
+
+#[test]
+fn a_byte_above_127_sorts_by_the_sign_of_this_machines_char() {
+    let order = ldcache::compare_names("libé.so".as_bytes(), b"liba.so");
+    assert_eq!(order.is_lt(), cfg!(target_arch = "x86_64"));
+}
+
+#[test]
 fn ldconfig_reads_our_flags_as_the_right_machines() {
     for (machine, is_64_bit, flags, label) in [
         (3, false, 0, "libc6"),
@@ -72,7 +117,9 @@ fn ldconfig_reads_our_flags_as_the_right_machines() {
         (62, false, 0, "libc6,x32"),
         (183, true, 0, "libc6,AArch64"),
         (21, true, 0, "libc6,64bit"),
-        (40, false, 0x400, "libc6,hard-float"),
+        (40, false, 0x500_0400, "libc6,hard-float"),
+        (40, false, 0x500_0200, "libc6,soft-float"),
+        (40, false, 0x400_0400, "libc6"),
     ] {
         let library = Library {
             soname: None,
