@@ -6,6 +6,8 @@ use gpukit_linux::file::MIB;
 use gpukit_model::cdi::Spec;
 use gpukit_model::{Problem, Remedy, Result, without_bom};
 
+use super::yaml;
+
 pub const MAX_SIZE: u64 = 16 * MIB;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -62,10 +64,7 @@ pub fn parse(text: &str) -> Result<Spec> {
 }
 
 fn parse_yaml(text: &str) -> Result<Spec, String> {
-    // Engines read YAML 1.1, where `fileMode: 0666` is octal.
-    let options = serde_saphyr::options! { legacy_octal_numbers: true, with_snippet: false };
-    serde_saphyr::from_str_with_options(text, options)
-        .map_err(|error| error.to_string().replace('\n', "; "))
+    yaml::parse(text).map_err(|error| error.to_string())
 }
 
 #[cfg(test)]

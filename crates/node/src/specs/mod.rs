@@ -1,6 +1,7 @@
 //! The CDI specs on disk, of any vendor, with CDI's rules on which one names a device.
 
 mod format;
+mod yaml;
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
