@@ -10,13 +10,14 @@ use std::cell::OnceCell;
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
 use std::io::{self, ErrorKind, Write};
+use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
-use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use rustix::fs::{
-    AtFlags, FileType, Mode, OFlags, StatxFlags, fchmod, fstatfs, mkdirat, openat, readlinkat,
+    AtFlags, FileType, Mode, OFlags, StatxFlags, fchmod, fstatfs, mkdirat, openat, readlinkat_raw,
     renameat, statat, statx, symlinkat, unlinkat,
 };
 use rustix::io::Errno;
@@ -159,8 +160,9 @@ impl Folder {
     }
 
     pub fn read_link(&self, name: &OsStr) -> Option<OsString> {
-        let target = readlinkat(self, single(name).ok()?, Vec::new()).ok()?;
-        Some(OsString::from_vec(target.into_bytes()))
+        let mut buffer = [MaybeUninit::uninit(); libc::PATH_MAX as usize];
+        let (target, _) = readlinkat_raw(self, single(name).ok()?, &mut buffer).ok()?;
+        Some(OsStr::from_bytes(target).to_owned())
     }
 
     /// Opens what [`list`](Self::list) called a regular file, and gives its size.

@@ -4,7 +4,7 @@
 //! loader since glibc 2.2 reads.
 
 use std::cmp::Ordering;
-use std::collections::{BTreeSet, HashSet};
+use std::collections::HashSet;
 use std::ffi::{OsStr, c_char};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -231,8 +231,9 @@ pub fn encode(entries: &[Entry<'_>]) -> Option<Vec<u8>> {
         bytes.extend(u32::try_from(number).ok()?.to_ne_bytes());
         Some(())
     }
-    let subfolders: BTreeSet<&[u8]> = entries.iter().filter_map(|e| e.subfolder).collect();
-    let subfolders = Vec::from_iter(subfolders);
+    let mut subfolders: Vec<&[u8]> = entries.iter().filter_map(|e| e.subfolder).collect();
+    subfolders.sort_unstable();
+    subfolders.dedup();
     let strings_start = NEW_HEADER + NEW_ENTRY * entries.len();
     let paths: usize = entries.iter().map(|entry| entry.path.len() + 1).sum();
     let mut strings = Vec::with_capacity(paths);

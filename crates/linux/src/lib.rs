@@ -16,8 +16,10 @@ pub mod ldconf;
 pub mod lock;
 pub mod mount_table;
 pub mod namespace;
+pub mod parallel;
 pub mod program;
 pub mod root;
+pub mod startup;
 pub mod systemd;
 
 pub use error::Context;

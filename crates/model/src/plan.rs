@@ -211,7 +211,7 @@ impl Plan {
             mut rootfs,
             ..
         } = self;
-        rootfs.links.sort();
+        rootfs.links.sort_unstable();
         rootfs.links.dedup();
         let version_only = RootfsEdits {
             driver_version: rootfs.driver_version.clone(),

@@ -135,10 +135,12 @@ impl Container {
         if disabled == Some(true) {
             return Vec::new();
         }
-        let variables: BTreeMap<_, _> = (self.env.iter())
-            .filter_map(|entry| entry.strip_prefix("NVIDIA_REQUIRE_")?.split_once('='))
-            .filter(|(name, _)| !name.starts_with("JETPACK"))
-            .collect();
+        let mut variables = BTreeMap::new();
+        variables.extend(
+            (self.env.iter())
+                .filter_map(|entry| entry.strip_prefix("NVIDIA_REQUIRE_")?.split_once('='))
+                .filter(|(name, _)| !name.starts_with("JETPACK")),
+        );
         let mut expressions: Vec<_> = variables.into_values().map(str::to_owned).collect();
         if self.is_legacy_image() {
             expressions.extend(self.variable("CUDA_VERSION").map(legacy_requirement));

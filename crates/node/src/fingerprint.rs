@@ -96,7 +96,7 @@ fn describe_tree(folder: &Path, depth: usize, description: &mut String) {
     let mut folders: Vec<_> = entries
         .filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()))
         .collect();
-    folders.sort_by_key(fs::DirEntry::file_name);
+    folders.sort_unstable_by_key(fs::DirEntry::file_name);
     for entry in folders {
         let name = entry.file_name();
         // The driver makes `gpu0/mig` when a GPU is first opened, which discovery itself may do.

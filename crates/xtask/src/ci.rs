@@ -121,7 +121,7 @@ fn test() -> Result {
 
 /// Every container start pays for the runtime's size, and a new dependency can double it unseen.
 fn check_runtime_size() -> Result {
-    const LIMIT: u64 = 3_400_000;
+    const LIMIT: u64 = 2_500_000;
     let size = crate::bench::build_static_runtime()?.metadata()?.len();
     if size > LIMIT {
         return Err(format!("the static gpukit-runtime has {size} bytes, over {LIMIT}").into());

@@ -307,3 +307,28 @@ fn nothing_of_ours_has_to_be_sound_or_writable() {
             .fails(&["cannot find the program gpukit", "same folder"]);
     });
 }
+
+#[test]
+fn a_closed_or_unread_output_does_not_stop_the_hand_over() {
+    sandboxed(Sandbox::plain(), || {
+        let script =
+            "#!/bin/sh\n(grep SigIgn /proc/$$/status; readlink /proc/$$/fd/2) >/run/seen\n";
+        write("/usr/bin/low-level", script);
+        sh("chmod +x /usr/bin/low-level").ok();
+        write(CONFIG, "nvidia-container-runtime.runtimes = ['low-level']");
+        // With no bundle there, the shim warns.
+        let shim = ["nvidia-container-runtime", "create", "-b", "/absent", "id"];
+
+        let (reader, writer) = std::io::pipe().unwrap();
+        drop(reader);
+        let mut command = std::process::Command::new(shim[0]);
+        let status = command.args(&shim[1..]).stderr(writer).status().unwrap();
+        assert!(status.success(), "{status}");
+        let seen = read("/run/seen");
+        let ignored = u64::from_str_radix(seen.split_whitespace().nth(1).unwrap(), 16).unwrap();
+        assert_eq!(ignored >> 12 & 1, 0, "the runtime ignores SIGPIPE");
+
+        sh(&format!("{} <&- >&- 2>&-", shim.join(" "))).ok();
+        assert!(read("/run/seen").contains("/dev/null"));
+    });
+}

@@ -3,6 +3,7 @@
 use gpukit_e2e::*;
 
 use crate::common::*;
+use crate::hook::run_hook;
 
 /// The system calls of the shim and its children, up to the hand-over.
 fn calls(bundle: &Bundle) -> Vec<String> {
@@ -71,5 +72,50 @@ fn a_gpu_container_costs_runc_one_hook() {
             read("/run/trace").matches(" execve(").count()
         };
         assert_eq!(programs("all"), programs("void") + 1);
+    });
+}
+
+#[test]
+fn the_hook_reads_one_link_for_a_known_library_with_or_without_threads() {
+    const LIBRARIES: usize = 500;
+    sandboxed(Sandbox::plain().needs(Part::Tools), || {
+        let add = |image: Image, number| {
+            image.library("/usr/lib", Library::new(format!("libfill{number}.so.1.0")))
+        };
+        let image = (0..LIBRARIES).fold(Image::debian(), add).run_ldconfig();
+        // Only the link tells that the cache no longer knows the file.
+        sh(&format!(
+            "cd {}; mv libfill7.so.1.0 libfill7.so.1.1",
+            image.path("/usr/lib").display()
+        ))
+        .ok();
+        let traced = |flags: &[&str]| {
+            let root = scratch("copy").join("root");
+            sh(&format!(
+                "cp -a {} {}",
+                image.root().display(),
+                root.display()
+            ))
+            .ok();
+            let strace = [
+                &["env", "-uLD_LIBRARY_PATH", "strace", "-fqq", "-o/run/trace"],
+                flags,
+            ]
+            .concat();
+            run_hook(&strace, &root, &["prepare-rootfs", "--folder=/usr/lib64"]).ok();
+            let repaired = std::fs::read_link(root.join("usr/lib/libfill7.so.1")).unwrap();
+            assert_eq!(repaired.to_str(), Some("libfill7.so.1.1"));
+
+            let trace = read("/run/trace");
+            // A debug build checks each descriptor before closing it.
+            let is_call = |line: &&str| !line.contains(" resumed>") && !line.contains("F_GETFD");
+            let calls = trace.lines().filter(is_call);
+            let (links, others): (Vec<_>, Vec<_>) =
+                calls.partition(|call| call.contains("readlinkat(") && call.contains("libfill"));
+            assert!((LIBRARIES..LIBRARIES + 5).contains(&links.len()), "{trace}");
+            assert!(others.len() < 500, "{} calls\n{trace}", others.len());
+            std::fs::read(root.join("etc/ld.so.cache")).unwrap()
+        };
+        assert!(traced(&[]) == traced(&["-einject=clone,clone3:error=EAGAIN"]));
     });
 }

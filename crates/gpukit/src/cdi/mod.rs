@@ -182,7 +182,7 @@ fn warn_if_engines_will_miss(path: &Path, spec: &Spec) {
             .iter()
             .any(|usual| usual.canonicalize().ok() == folder.canonicalize().ok())
     });
-    let neighbours = Specs::load(folder.as_slice(), &[spec.kind.as_str()].into());
+    let neighbours = Specs::load(folder.as_slice(), &[&spec.kind]);
     if let Some(conflict) = neighbours
         .names()
         .iter()

@@ -71,7 +71,7 @@ pub fn apply(mut plan: Plan, target: &Target, log: &Log) -> Result<()> {
         let problem = Problem::new(error, "give the container a /proc of its own");
         log.warn(problem.within("the container will see GPUs that it cannot open"));
     }
-    plan.rootfs.links.sort();
+    plan.rootfs.links.sort_unstable();
     plan.rootfs.links.dedup();
     rootfs::apply(&root, &plan.rootfs, log)
 }

@@ -9,7 +9,7 @@ use std::path::PathBuf;
 
 use gpukit_linux::confined::Folder;
 use gpukit_linux::elf::Library;
-use gpukit_linux::{Root, ldcache};
+use gpukit_linux::{Root, ldcache, parallel};
 use rustix::fs::FileType;
 
 /// Longer chains of links are left to [`Root`], which also detects loops.
@@ -97,7 +97,7 @@ impl<'a> Listing<'a> {
             let target = match kind {
                 _ if !is_library_name(name.as_bytes()) => return None,
                 FileType::RegularFile => None,
-                FileType::Symlink => Some(folder.read_link(&name)?),
+                FileType::Symlink => Some(OsString::new()),
                 _ => return None,
             };
             Some(Item {
@@ -107,10 +107,20 @@ impl<'a> Listing<'a> {
                 knowledge: Knowledge::Unknown,
             })
         };
+        let mut items = Vec::with_capacity(names.len());
+        items.extend(names.into_iter().filter_map(item));
+        // On a fresh overlay each link costs a lookup in every layer: the hook's largest cost.
+        let mut links: Vec<_> = (items.iter_mut())
+            .filter_map(|item| Some((&item.name, item.target.as_mut()?)))
+            .collect();
+        parallel::for_each(&mut links, |(name, target)| {
+            **target = folder.read_link(name).unwrap_or_default();
+        });
+        items.retain(|item| item.target.as_ref().is_none_or(|target| !target.is_empty()));
         Ok(Self {
             root,
             folder,
-            items: names.into_iter().filter_map(item).collect(),
+            items,
             has_hwcaps,
         })
     }
@@ -121,6 +131,18 @@ impl<'a> Listing<'a> {
 
     pub(super) fn position(&self, name: &OsStr) -> Option<usize> {
         self.search(name).ok()
+    }
+
+    /// Spares the search for most names: a SONAME link sorts just before its file.
+    pub(super) fn position_near(&self, name: &OsStr, near: usize) -> Option<usize> {
+        let is_named = |at: &usize| self.items.get(*at).is_some_and(|item| item.name == name);
+        let neighbours = [near + 1, near.wrapping_sub(1)];
+        (neighbours.into_iter().find(is_named)).or_else(|| self.position(name))
+    }
+
+    /// The item that a link names, if that is in this folder.
+    fn target_of(&self, at: usize) -> Option<usize> {
+        self.position_near(self.items[at].target.as_deref()?, at)
     }
 
     /// Records a link that was made, or should have been. It moves the positions after it.
@@ -140,8 +162,7 @@ impl<'a> Listing<'a> {
     /// Follows links within the folder, up to a file or to a link that leads elsewhere.
     pub(super) fn follow(&self, mut at: usize) -> usize {
         for _ in 0..MAX_HOPS {
-            let target = self.items[at].target.as_deref();
-            match target.and_then(|target| self.position(target)) {
+            match self.target_of(at) {
                 Some(next) => at = next,
                 None => break,
             }
@@ -152,9 +173,8 @@ impl<'a> Listing<'a> {
     /// Whether the item and the links it leads through are all really there.
     pub(super) fn is_written(&self, mut at: usize) -> bool {
         for _ in 0..MAX_HOPS {
-            let item = &self.items[at];
-            match item.target.as_deref().and_then(|name| self.position(name)) {
-                _ if item.is_unwritten => return false,
+            match self.target_of(at) {
+                _ if self.items[at].is_unwritten => return false,
                 Some(next) => at = next,
                 None => break,
             }

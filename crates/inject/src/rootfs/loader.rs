@@ -208,7 +208,7 @@ fn entries<'a>(search: &'a Search<'a>, winners: &Winners<'a>, order: &[Place]) -
         entries.map(|(entry, _)| *entry)
     };
     let mut positions: Vec<usize> = (0..search.folders.len()).collect();
-    positions.sort_by_key(|at| order[*at]);
+    positions.sort_unstable_by_key(|at| (order[*at], *at));
 
     let mut entries: Vec<_> = winners.values().map(|(won, _)| won.entry(None)).collect();
     entries.extend(unsearched(true));

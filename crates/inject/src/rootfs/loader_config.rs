@@ -1,6 +1,6 @@
 //! The files that tell ldconfig and musl's loader where to search.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{HashMap, HashSet};
 use std::env::consts::ARCH;
 use std::ffi::OsStr;
 use std::io::{self, ErrorKind};
@@ -82,7 +82,7 @@ fn pin_in(container: &Container<'_>, place: &Path, pins: &[&Found]) -> io::Resul
     let mut folders = Vec::new();
     for (abi_folder, is_native) in ABI_FOLDERS.into_iter().zip([true, false]) {
         let path = place.join(abi_folder);
-        let links: BTreeMap<&OsStr, &Path> = (pins.iter())
+        let links: HashMap<&OsStr, &Path> = (pins.iter())
             .filter(|pin| (pin.flags == ldcache::NATIVE_FLAGS) == is_native)
             .filter_map(|pin| Some((OsStr::from_bytes(&pin.name), pin.file.as_deref()?)))
             .collect();

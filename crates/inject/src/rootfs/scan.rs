@@ -67,7 +67,7 @@ pub(super) fn scan(listing: &Listing<'_>, path: &Path, is_hwcaps: bool) -> Vec<F
     let mut candidates: Vec<_> = (0..listing.items.len())
         .filter_map(|at| candidate(listing, at))
         .collect();
-    candidates.sort_by_key(|candidate| candidate.key);
+    candidates.sort_unstable_by_key(|candidate| (candidate.key, candidate.at));
     let choose = |rivals: &[Candidate<'_>]| {
         let by_origin = |a: &Candidate<'_>, b: &Candidate<'_>| a.facts.origin.cmp(&b.facts.origin);
         let best = (rivals.iter()).max_by(|a, b| by_origin(a, b).then(a.cmp_as_ldconfig(b)))?;
@@ -113,7 +113,7 @@ fn candidate<'a>(listing: &'a Listing<'_>, at: usize) -> Option<Candidate<'a>> {
 
 /// Makes the link that ldconfig would, and tells whether the folder has the key as a name.
 fn link_soname(listing: &Listing<'_>, best: &Candidate<'_>) -> bool {
-    let Some(at) = listing.position(best.key) else {
+    let Some(at) = listing.position_near(best.key, best.at) else {
         return listing.folder.add_link(best.key, best.name).is_ok();
     };
     let is_file = listing.items[at].target.is_none();

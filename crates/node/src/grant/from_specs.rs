@@ -35,7 +35,7 @@ pub(super) fn grant(
 ) -> Result<Grant, Failure> {
     let specs = Specs::load(
         &config.spec_dirs,
-        &wanted.iter().map(|(kind, _)| *kind).collect(),
+        &wanted.iter().map(|(kind, _)| *kind).collect::<Vec<_>>(),
     );
     let mut live_names = Vec::new();
     let mut found = Vec::new();

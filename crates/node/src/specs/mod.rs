@@ -47,7 +47,7 @@ impl Specs {
     }
 
     /// Parses only files that mention one of `kinds`, so that other vendors' specs cost little.
-    pub fn load(folders: &[PathBuf], kinds: &BTreeSet<&str>) -> Self {
+    pub fn load(folders: &[PathBuf], kinds: &[&str]) -> Self {
         Self::load_if(folders, |text| {
             kinds.iter().any(|kind| mentions(text, kind))
         })

@@ -122,12 +122,6 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig {
-            rng_seed: proptest::test_runner::RngSeed::Fixed(195),
-            failure_persistence: None,
-            ..ProptestConfig::default()
-        })]
-
         #[test]
         fn what_our_writer_writes_reads_back(value in values()) {
             let text = serde_saphyr::to_string(&value).unwrap();
