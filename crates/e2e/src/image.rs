@@ -4,24 +4,13 @@ use std::env::consts::ARCH;
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use gpukit_dist::Arch;
+use gpukit_dist::image::LIBRARIES as GLIBC_LIBRARIES;
 use gpukit_sim::{Library, TRIPLET, must, patched};
 
 use crate::{PROBE, Part, read, run, scratch, symlink, write, write_program};
 
-pub(crate) const GLIBC_LOADER: &str = if cfg!(target_arch = "aarch64") {
-    "/lib/ld-linux-aarch64.so.1"
-} else {
-    "/lib64/ld-linux-x86-64.so.2"
-};
-/// Enough for NVIDIA's libraries, and for programs written in Rust.
-pub(crate) const GLIBC_LIBRARIES: [&str; 6] = [
-    "libc.so.6",
-    "libdl.so.2",
-    "libgcc_s.so.1",
-    "libm.so.6",
-    "libpthread.so.0",
-    "librt.so.1",
-];
+const GLIBC_LOADER: &str = Arch::HOST.loader();
 
 /// A folder from which bundles and engine images are copied. Each has the probe.
 ///

@@ -6,13 +6,12 @@ mod cluster;
 mod crash;
 mod engine;
 mod files;
+mod first_use;
 mod image;
-mod oci_archive;
 mod outcome;
 mod power;
 mod probe;
 mod product;
-mod product_image;
 mod sandbox;
 mod testbed;
 
@@ -21,6 +20,9 @@ pub use cluster::{Cluster, chart_folder, helm};
 pub use crash::{Call, Signal, at_each_call, traced};
 pub use engine::Engine;
 pub use files::{read, scratch, symlink, write, write_program};
+pub use first_use::install_from;
+pub use gpukit_dist::image::NAME as PRODUCT_IMAGE;
+pub use gpukit_dist::repository;
 pub use gpukit_sim::{
     Brand, Driver, Fabric, Files, Gpu, Layout, Library, Link, MigDevice, Module, Node, Nvml,
     Sensors, Simulation, TRIPLET, in_sandbox,
@@ -29,8 +31,7 @@ pub use image::Image;
 pub use outcome::{Outcome, eventually, run, sh};
 pub use power::{Snapshot, after_each_power_cut};
 pub use probe::{Access, Loaded, PROBE, Report};
-pub use product::{PROGRAMS_VARIABLE, build_product, install_product};
-pub use product_image::{PRODUCT_IMAGE, product_image};
+pub use product::{PROGRAMS_VARIABLE, build_product, install_product, product_image};
 pub use sandbox::{Sandbox, sandboxed};
 pub use serde_json::{Value, json};
-pub use testbed::{Part, cache, repository};
+pub use testbed::{Part, cache};

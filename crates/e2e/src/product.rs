@@ -3,39 +3,16 @@
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::OnceLock;
-use std::{env, fs};
+use std::{env, fs, io};
 
+use gpukit_dist::{Arch, PROGRAMS, image, licences};
 use gpukit_sim::must;
 use serde_json::Value;
 
-use crate::{Outcome, repository, symlink, write_program};
+use crate::{Outcome, Part, cache, repository, symlink, write_program};
 
 /// Names a folder that holds both executables. If it is set, nothing is built.
 pub const PROGRAMS_VARIABLE: &str = "GPUKIT_E2E_PROGRAMS";
-
-pub(crate) const PROGRAMS: [(&str, &[&str]); 2] = [
-    (
-        "gpukit",
-        &[
-            "nvidia-ctk",
-            "nvidia-ctk-installer",
-            "nvidia-toolkit",
-            "nvidia-container-cli",
-            "nvidia-device-plugin",
-        ],
-    ),
-    (
-        "gpukit-runtime",
-        &[
-            "nvidia-container-runtime",
-            "nvidia-container-runtime.cdi",
-            "nvidia-container-runtime.legacy",
-            "nvidia-container-runtime-hook",
-            "nvidia-container-toolkit",
-            "nvidia-cdi-hook",
-        ],
-    ),
-];
 
 fn build() -> PathBuf {
     // The same packages as a plain `cargo build`, so that the two share their results.
@@ -79,4 +56,17 @@ pub fn install_product(folder: impl AsRef<Path>) {
             symlink(name, folder.as_ref().join(alias));
         }
     }
+}
+
+/// The product's image with this machine's glibc, which programs that were built here need, and the
+/// busybox of [`Part::Base`], which must have been fetched.
+pub fn product_image(programs: &Path, name: &str) -> io::Result<Vec<u8>> {
+    let sources = image::Sources {
+        arch: Arch::HOST,
+        programs,
+        libraries: Path::new("/"),
+        busybox: &cache().join(Part::Base.name()),
+        licences: licences::LEFT_OUT,
+    };
+    image::build(&sources, name)
 }

@@ -73,6 +73,15 @@ impl Sandbox {
         }
     }
 
+    /// A fresh Debian system in place of this machine's, with systemd, and the product not installed.
+    pub fn clean_root(self) -> Self {
+        let root = cache().join(Part::Clean.name()).display().to_string();
+        Self {
+            installs_product: false,
+            ..self.needs(Part::Clean).set("TESTBED_ROOT", root).systemd()
+        }
+    }
+
     /// Mounts only cgroup2.
     pub fn cgroup_v2(self) -> Self {
         self.set("TESTBED_CGROUP", "v2")

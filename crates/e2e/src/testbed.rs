@@ -1,10 +1,10 @@
 //! The scripts in `testbed/`, and the cache that they fill.
 
 use std::env;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::Command;
 
-use crate::Outcome;
+use crate::{Outcome, repository};
 
 /// Something that `testbed/get` fetches.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -31,17 +31,20 @@ pub enum Part {
     Prometheus,
     /// strace, newuidmap, systemd and D-Bus.
     Tools,
+    /// rpmbuild.
+    Rpm,
+    /// A minimal Debian system with systemd, apt, rpm and dnf.
+    Clean,
+    /// The files of Debian's that a release holds, in `amd64` and `arm64`, and their `sources`.
+    Shipped,
+    /// Rust and linkers for both architectures.
+    Cross,
+    /// qemu-user.
+    Qemu,
 }
 
 /// Names the parts that a sandbox asked for.
 pub(crate) const PARTS_VARIABLE: &str = "GPUKIT_E2E_PARTS";
-
-pub fn repository() -> &'static Path {
-    Path::new(env!("CARGO_MANIFEST_DIR"))
-        .ancestors()
-        .nth(2)
-        .unwrap_or(Path::new("/"))
-}
 
 pub(crate) fn script(name: &str) -> PathBuf {
     repository().join("testbed").join(name)
@@ -58,7 +61,8 @@ pub fn cache() -> PathBuf {
 }
 
 impl Part {
-    pub const ALL: [Self; 12] = [
+    /// All but those that only a release needs.
+    pub const FOR_TESTS: [Self; 15] = [
         Self::Base,
         Self::Bookworm,
         Self::Trixie,
@@ -71,6 +75,9 @@ impl Part {
         Self::Driver,
         Self::Prometheus,
         Self::Tools,
+        Self::Rpm,
+        Self::Clean,
+        Self::Shipped,
     ];
 
     pub fn name(self) -> String {

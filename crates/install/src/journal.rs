@@ -13,6 +13,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::change::FileChange;
+use crate::choices::Choices;
 use crate::engine::{Request, Undo};
 use crate::service::Instance;
 use crate::target::Target;
@@ -35,6 +36,11 @@ pub struct Journal {
     pub engines: Vec<Entry>,
     /// Files and links that are ours alone, by the host's paths.
     pub files: BTreeSet<PathBuf>,
+    #[serde(default)]
+    pub(crate) choices: Choices,
+    /// The engines that named the package's runtime before `gpukit install` came to them.
+    #[serde(default)]
+    pub(crate) set_up_by_site: BTreeSet<String>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]

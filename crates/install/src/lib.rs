@@ -1,14 +1,17 @@
 //! Toolkit generations and engine configs.
 //!
 //! [`toolkit`] puts the programs and their config in place. [`register`] then makes an engine use
-//! them, and [`uninstall`] undoes both, in the opposite order.
+//! them, and [`uninstall`] undoes both, in the opposite order. Where a deb or an rpm has put the
+//! programs in place, [`package`] does the rest.
 
 pub mod change;
+pub mod choices;
 pub mod engine;
 mod host;
 pub mod journal;
 pub mod links;
 pub mod lock;
+pub mod package;
 pub mod register;
 pub mod service;
 pub mod status;

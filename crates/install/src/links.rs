@@ -15,7 +15,7 @@ pub(crate) const FOLDER: &str = "/usr/local/bin";
 /// Links the hook, and the other programs where no package provides them. Replaces no file.
 pub fn add(toolkit: &Toolkit, run: Run<'_>) -> Result<bool> {
     let mut changed = false;
-    for name in [HOOK, RUNTIME, "nvidia-ctk"] {
+    for name in [HOOK, RUNTIME, "nvidia-ctk", "gpukit"] {
         let (link, target) = (Path::new(FOLDER).join(name), toolkit.path().join(name));
         let mut folders = program::SYSTEM_FOLDERS.iter();
         let is_provided = folders.any(|folder| Path::new(folder).join(name).exists());

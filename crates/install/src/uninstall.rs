@@ -11,7 +11,7 @@ use crate::engine::Kind;
 use crate::journal::Journal;
 use crate::service::Restart;
 use crate::target::Target;
-use crate::toolkit::Toolkit;
+use crate::toolkit::{RUNTIME, Toolkit};
 use crate::{NOT_WRITABLE, Run, register};
 
 /// Where containerd notes the runtime of each running container.
@@ -64,7 +64,9 @@ pub fn uninstall(toolkit: &Toolkit, may_restart: bool, run: Run<'_>) -> Result<b
         let cause = format!("{}; so the toolkit's programs stay", causes.join("; "));
         return Err(Problem::new(cause, &first.remedy));
     }
-    let containers = containers_using(toolkit);
+    let containers = (runtimes_in_use().iter())
+        .filter(|runtime| toolkit.holds(runtime))
+        .count();
     if containers > 0 {
         needs.push(format!(
             "the containers that it started have ended ({containers} now)"
@@ -86,10 +88,8 @@ pub fn uninstall(toolkit: &Toolkit, may_restart: bool, run: Run<'_>) -> Result<b
     if run.step(format_args!("remove {}", path.display())) {
         toolkit.unlink()?;
     }
-    let specs = Config::default().spec_dirs.into_iter();
-    for spec in specs.flat_map(|folder| folder.read_dir().into_iter().flatten().flatten()) {
-        if !run.dry && mentions(toolkit, &spec.path()) {
-            let spec = spec.path();
+    for spec in specs() {
+        if !run.dry && mentions(toolkit, &spec) {
             run.warn(format_args!(
                 "{} names the toolkit's hook; remove it, or generate it again",
                 spec.display()
@@ -107,7 +107,7 @@ pub fn uninstall(toolkit: &Toolkit, may_restart: bool, run: Run<'_>) -> Result<b
 }
 
 /// The engines that were configured, and any other that names the toolkit.
-fn targets(toolkit: &Toolkit, journal: &Journal, may_restart: bool) -> Vec<Target> {
+pub(crate) fn targets(toolkit: &Toolkit, journal: &Journal, may_restart: bool) -> Vec<Target> {
     let mut targets: Vec<_> = journal
         .engines
         .iter()
@@ -149,7 +149,10 @@ fn mentions(toolkit: &Toolkit, path: &Path) -> bool {
         Ok(target) if target.starts_with(toolkit.path()) => return true,
         _ => file::read_text(path, 64 * MIB).unwrap_or_default(),
     };
-    text.contains(&*toolkit.path().to_string_lossy())
+    match toolkit.is_packaged() {
+        true => text.contains(RUNTIME),
+        false => text.contains(&*toolkit.path().to_string_lossy()),
+    }
 }
 
 fn check_not_default(toolkit: &Toolkit, target: &Target) -> Result<()> {
@@ -177,18 +180,27 @@ fn remove_file(toolkit: &Toolkit, path: &Path, run: Run<'_>) -> Result<()> {
     Ok(())
 }
 
-/// An engine stops and deletes a container with the program that made it.
-fn containers_using(toolkit: &Toolkit) -> usize {
-    let files = |pattern: &str| glob::glob(pattern).into_iter().flatten().flatten();
+pub(crate) fn files(pattern: &str) -> impl Iterator<Item = PathBuf> + use<> {
+    glob::glob(pattern).into_iter().flatten().flatten()
+}
+
+/// The files in the usual folders for CDI specs.
+pub(crate) fn specs() -> impl Iterator<Item = PathBuf> {
+    let folders = Config::default().spec_dirs.into_iter();
+    let entries = folders.flat_map(|folder| folder.read_dir().into_iter().flatten().flatten());
+    entries.map(|entry| entry.path())
+}
+
+/// The program of each running container. An engine stops and deletes it with that one.
+pub(crate) fn runtimes_in_use() -> Vec<String> {
     let text = |path: PathBuf| file::read_text(path, MIB).unwrap_or_default();
     let tasks = RUNTIMES_IN_USE.into_iter().flat_map(files).map(text);
-    let monitors = files("/proc/[0-9]*/cmdline").map(text).filter(|line| {
+    let monitored = files("/proc/[0-9]*/cmdline").map(text).filter_map(|line| {
         let mut words = line.split('\0');
-        words.next().is_some_and(|name| name.ends_with("conmon"))
-            && words.any(|word| toolkit.holds(word))
+        words.next().filter(|name| name.ends_with("conmon"))?;
+        words.find(|word| ["-r", "--runtime"].contains(word))?;
+        words.next().map(str::to_owned)
     });
-    tasks
-        .filter(|runtime| toolkit.holds(runtime.trim()))
-        .count()
-        + monitors.count()
+    let tasks = tasks.map(|runtime| runtime.trim().to_owned());
+    tasks.chain(monitored).collect()
 }

@@ -138,7 +138,7 @@ pub(crate) fn run() -> Result {
     // Downloads go on while the compiler works. Tests that need a missing part say so themselves.
     thread::scope(|scope| {
         scope.spawn(|| {
-            Part::ALL
+            Part::FOR_TESTS
                 .into_iter()
                 .filter_map(|part| part.get().err())
                 .for_each(|error| eprintln!("{error}"))
@@ -147,7 +147,13 @@ pub(crate) fn run() -> Result {
     })?;
     test()?;
     check_runtime_size()?;
-    for task in [&["demo"][..], &["soak", "--starts=200"]] {
+    let programs = format!("--programs={}", build_product().display());
+    for task in [
+        &["demo"][..],
+        &["soak", "--starts=200"],
+        &["dist", "--trial", &programs],
+        &["cargo-install", "--debug"],
+    ] {
         step(
             task[0],
             Command::new(env::current_exe()?)

@@ -1,8 +1,12 @@
 //! Development tasks, run as `cargo xtask TASK`.
 
+mod arm64;
 mod bench;
+mod cargo_install;
 mod ci;
+mod cross;
 mod demo;
+mod dist;
 mod fuzz;
 mod image;
 mod sim;
@@ -19,12 +23,18 @@ type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Task {
+    /// Run the unit tests and the linker-cache writer of the arm64 build under qemu-user
+    Arm64,
     /// Time container starts on a simulated node, on release builds
     Bench(bench::Options),
+    /// Install with `cargo install --git`, delete the checkout, and run a GPU container
+    CargoInstall(cargo_install::Options),
     /// Check format, lints and dependency policy, and run all tests
     Ci,
     /// Start a container with two GPUs on a simulated node, and show what it sees
     Demo,
+    /// Make the packages, archives, images and chart of a release, in target/dist
+    Dist(dist::Options),
     /// Fuzz the parsers with libFuzzer; needs a C++ compiler
     Fuzz(fuzz::Options),
     /// Make the container image as an OCI archive, without Docker or a registry
@@ -52,10 +62,13 @@ fn enter(sandbox: &Sandbox) -> Result<ExitCode> {
 
 fn main() -> ExitCode {
     let result = match Task::parse() {
+        Task::Arm64 => arm64::run().map(|()| ExitCode::SUCCESS),
         Task::Bench(options) => bench::run(&options),
+        Task::CargoInstall(options) => cargo_install::run(&options),
         Task::Ci => ci::run().map(|()| ExitCode::SUCCESS),
         Task::Demo => demo::run(),
         Task::Fuzz(options) => fuzz::run(&options).map(|()| ExitCode::SUCCESS),
+        Task::Dist(options) => dist::run(&options).map(|()| ExitCode::SUCCESS),
         Task::Image(options) => image::run(options).map(|()| ExitCode::SUCCESS),
         Task::Sim(options) => sim::run(options),
         Task::Soak(options) => soak::run(&options),

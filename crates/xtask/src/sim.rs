@@ -54,7 +54,7 @@ fn when<T>(wanted: bool, value: T, change: impl FnOnce(T) -> T) -> T {
 
 impl Options {
     fn sandbox(&self) -> Sandbox {
-        let suite = Part::ALL
+        let suite = Part::FOR_TESTS
             .into_iter()
             .filter(|part| Some(part.name()) == self.suite);
         let sandbox = suite.fold(Sandbox::plain(), Sandbox::suite);

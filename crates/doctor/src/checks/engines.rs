@@ -1,6 +1,7 @@
 //! The installed toolkit, and the engines that are to run it.
 
 use gpukit_install::engine::{Kind, State};
+use gpukit_install::package;
 use gpukit_install::target::Target;
 use gpukit_install::toolkit::{HOOK, RUNTIME};
 use gpukit_model::cdi::{DEVICE_PLUGIN_KIND, GPU_KIND};
@@ -9,7 +10,7 @@ use gpukit_node::config::REINSTALL;
 use super::{Findings, cdi};
 use crate::facts::Facts;
 use crate::report::{Finding, is_denial, listed};
-use crate::setup::{Setup, host_program, is_gpu_runtime};
+use crate::setup::{Setup, host_program, is_gpu_runtime, seen};
 
 const INSTALL: &str = "run `sudo gpukit install`";
 
@@ -17,14 +18,23 @@ pub(super) fn toolkit(facts: &Facts) -> Findings {
     let setup = facts.setup();
     if setup.toolkits.is_empty() {
         return Ok(vec![match &setup.runtime {
+            Some(runtime) if package::is_placeholder(&seen(&setup.host, runtime)) => Finding::fail(
+                format!("{} is a placeholder that gives no GPU", runtime.display()),
+                "install the gpukit package again, or run `sudo gpukit install`",
+            ),
             Some(runtime) => Finding::ok(format!("the GPU runtime is {}", runtime.display())),
             None => Finding::warn(format!("there is no {RUNTIME}"), INSTALL),
         }]);
     }
+    let packaged = package::version().filter(|_| setup.host.is_here());
     let findings = setup.toolkits.iter().map(|toolkit| {
         let status = toolkit.status();
         let path = setup.on_host(&status.path);
         match &status.current {
+            Some(release) if status.faults.is_empty() && packaged.as_ref().is_some_and(|version| *version != release.version) => Finding::warn(
+                format!("{} holds gpukit {}, which is not the package's version", path.display(), release.version),
+                "run `sudo gpukit uninstall`, then `sudo gpukit install` to use the package's programs",
+            ),
             Some(release) if status.faults.is_empty() => Finding::ok(format!(
                 "gpukit {} in {} is intact",
                 release.version,
@@ -57,6 +67,10 @@ pub(super) fn handlers(facts: &Facts) -> Findings {
     }
     let mut findings = Vec::new();
     for (target, state) in &setup.engines {
+        if setup.host.is_here() && package::docker_lacks_hook(target) {
+            let detail = "docker started before the package came, so it does not offer --gpus";
+            findings.push(Finding::warn(detail, INSTALL));
+        }
         match state {
             Ok(state) => findings.extend(of_engine(setup, target, state)),
             Err(_) if target.engine.is_template() => {

@@ -237,6 +237,17 @@ fn gpukit_install_serves_docker(suite: Part) {
         let report = docker.probe(&["-e", "NVIDIA_VISIBLE_DEVICES=2"], &image, &[]);
         assert_eq!(report.gpu_minors(), [node.gpus[2].minor]);
         assert!(gpukit("status").ok().contains("nvidia (default)"));
+        // A repair or an upgrade changes no choice.
+        gpukit("install --on-gpu-failure=start-without-gpu").ok();
+        let again = gpukit("install").ok();
+        assert!(again.contains("As before: --set-as-default --on-gpu-failure=start-without-gpu"));
+        assert!(again.contains("nothing to change") && default() == "nvidia");
+        gpukit("install --reset --no-runtime-config").ok();
+        assert!(!gpukit("install").ok().contains("Engine") && default() == "nvidia");
+        assert!(toml(format!("{TOOLKIT}/{CONFIG}"))["gpukit"].is_null());
+        gpukit("install --reset").ok();
+        assert_eq!(default(), "runc");
+        gpukit("install --set-as-default").ok();
         assert!(gpukit("uninstall").ok().ends_with("Uninstalled."));
         assert_eq!(
             (default(), pid_of("docker"), read(DAEMON_JSON)),

@@ -4,13 +4,14 @@ use std::path::{Path, PathBuf};
 
 use clap::builder::PossibleValuesParser;
 use gpukit_discover::{Search, roots};
+use gpukit_install::choices::Choices;
 use gpukit_install::engine::Request;
 use gpukit_install::lock::Lock;
 use gpukit_install::service::Restart;
 use gpukit_install::target::Target;
 use gpukit_install::toolkit::overrides::{self, Overrides};
 use gpukit_install::toolkit::{DEFAULT_FOLDER, Toolkit, Wanted};
-use gpukit_install::{Run, change, links, register};
+use gpukit_install::{Run, change, links, package, register};
 use gpukit_linux::program;
 use gpukit_model::config::{Config, keys};
 use gpukit_model::{Problem, Result, without_bom};
@@ -47,22 +48,28 @@ pub(super) struct Args {
     /// The fate of a GPU container on a node that cannot serve it [default: refuse]
     #[arg(long, value_name = "POLICY", value_parser = ["refuse", "start-without-gpu"])]
     on_gpu_failure: Option<String>,
+    /// Forget the flags of earlier installs, which otherwise still hold
+    #[arg(long)]
+    reset: bool,
 }
 
 #[derive(clap::Args)]
 pub(super) struct Place {
-    /// The folder that holds `toolkit` [default: that of the last install, or /usr/local/nvidia]
+    /// The folder that holds `toolkit` [default: that of the last install; else none with the package, or /usr/local/nvidia]
     #[arg(long, visible_alias = "root", value_name = "DIR")]
     toolkit_install_dir: Option<PathBuf>,
 }
 
 impl Place {
-    /// The one that was named, or else those that are installed.
+    /// The one that was named, or else those that are installed, or else the package.
     pub(super) fn toolkits(&self) -> Vec<Toolkit> {
         let named = self.toolkit_install_dir.as_ref();
         match named.and_then(|folder| std::path::absolute(folder).ok()) {
             Some(folder) => vec![Toolkit::at(PathBuf::from_iter(folder.components()))],
-            None => Toolkit::all(Path::new("/")),
+            None => match Toolkit::all(Path::new("/")) {
+                none if none.is_empty() => Vec::from_iter(package::running()),
+                installed => installed,
+            },
         }
     }
 
@@ -92,12 +99,8 @@ pub(super) struct Job {
 }
 
 impl Job {
-    /// Tells its steps on standard output. A job under way is finished even if nobody reads them.
     pub(super) fn narrated(&self) -> Run<'static> {
-        Run {
-            dry: self.dry_run,
-            tell: &|line| drop(output::print(format_args!("{line}\n"))),
-        }
+        narrated(self.dry_run)
     }
 
     /// Keeps other installers out, for as long as the result lives.
@@ -107,27 +110,49 @@ impl Job {
     }
 }
 
+/// Tells a job's steps on standard output. One under way is finished even if nobody reads them.
+pub(super) fn narrated(dry: bool) -> Run<'static> {
+    Run {
+        dry,
+        tell: &|line| drop(output::print(format_args!("{line}\n"))),
+    }
+}
+
 pub(super) fn run(args: &Args) -> Result<()> {
     let (toolkit, run) = (args.job.place.toolkit()?, args.job.narrated());
-    let targets = args.targets(run)?;
+    let choices = args.choices(&toolkit, run)?;
+    let targets = targets(&choices, args, run)?;
     if !run.dry {
         mend_settings(run);
     }
     let site = site_config()?;
     report_driver(&site, run);
     let _locks = args.job.exclude_others(&toolkit)?;
-    keep_anothers_strictness(&toolkit, &site)?;
-    let wanted = Wanted::this_release(args.config(&site, &toolkit, &targets)?, "/".into())?;
-    let mut changed = toolkit.install(&wanted, run)?;
-    changed |= links::add(&toolkit, run)?;
+    let mut changed = false;
+    if !toolkit.is_packaged() {
+        keep_anothers_strictness(&toolkit, &site)?;
+        let config = config(&choices, &site, &toolkit, &targets)?;
+        changed |= toolkit.install(&Wanted::this_release(config, "/".into())?, run)?;
+        changed |= links::add(&toolkit, run)?;
+    }
 
+    let Choices {
+        set_as_default,
+        enable_cdi,
+        ..
+    } = choices;
     let request = Request {
-        enable_cdi: args.enable_cdi,
-        ..register::request(&toolkit, "nvidia", args.set_as_default)
+        enable_cdi,
+        ..register::request(&toolkit, "nvidia", set_as_default)
     };
+    choices.store(&toolkit, run)?;
     let mut failure = None;
     for target in &targets {
-        match register::add(&toolkit, target, &request, run) {
+        let outcome = match toolkit.is_packaged() {
+            true => package::register(target, set_as_default, enable_cdi, run),
+            false => register::add(&toolkit, target, &request, run),
+        };
+        match outcome {
             Ok(edited) => changed |= edited,
             // The other engines are still served.
             Err(problem) => failure.replace(problem).iter().for_each(output::error),
@@ -143,66 +168,110 @@ pub(super) fn run(args: &Args) -> Result<()> {
 }
 
 impl Args {
-    fn targets(&self, run: Run<'_>) -> Result<Vec<Target>> {
-        if self.no_runtime_config {
-            return Ok(Vec::new());
-        }
-        let mut found = Target::detect(Path::new("/"));
-        let is_absent = |name: &&String| found.iter().all(|target| target.name != **name);
-        if let Some(name) = self.engine.iter().find(is_absent) {
-            let remedy = "install and start it first; for unusual paths use nvidia-ctk-installer";
+    /// Those of earlier installs, with this one's laid over them.
+    fn choices(&self, toolkit: &Toolkit, run: Run<'_>) -> Result<Choices> {
+        if let Some(policy) = self
+            .on_gpu_failure
+            .as_ref()
+            .filter(|_| toolkit.is_packaged())
+        {
+            let key = keys::ON_GPU_FAILURE.name;
             return Err(Problem::new(
-                format!("{name} was not found on this node"),
-                remedy,
+                format!("the package's programs take on-gpu-failure from {SITE_CONFIG}"),
+                format!("run `nvidia-ctk config --in-place --set {key}={policy}`"),
             ));
         }
-        found.retain(|target| match self.engine.is_empty() {
-            true => !target.has_cri_disabled(),
-            false => self.engine.contains(&target.name),
-        });
-        for target in &mut found {
+        let earlier = match self.reset {
+            true => Choices::default(),
+            false => Choices::load(toolkit)?,
+        };
+        let is_for_engines = !self.engine.is_empty() || self.set_as_default || self.enable_cdi;
+        let named = Some(&self.engine).filter(|names| !names.is_empty());
+        let choices = Choices {
+            engines: named.unwrap_or(&earlier.engines).clone(),
+            no_runtime_config: self.no_runtime_config
+                || (earlier.no_runtime_config && !is_for_engines),
+            set_as_default: self.set_as_default || earlier.set_as_default,
+            enable_cdi: self.enable_cdi || earlier.enable_cdi,
+            on_gpu_failure: (self.on_gpu_failure.clone()).or(earlier.on_gpu_failure.clone()),
+        };
+        let mut kept = earlier.flags();
+        kept.retain(|flag| choices.flags().contains(flag));
+        if !kept.is_empty() {
             run.say(format_args!(
-                "Engine: {} ({})",
-                target.name,
-                target.engine.config.display()
+                "As before: {} (--reset forgets this)",
+                kept.join(" ")
             ));
-            if self.no_restart {
-                target.service.restart = Restart::Later;
-            }
         }
-        if program::find("podman").is_some() {
-            run.say(
-                "Engine: podman needs no config, only a CDI spec: \
-                 nvidia-ctk cdi generate --output=/var/run/cdi/nvidia.yaml",
-            );
-        } else if found.is_empty() {
-            run.warn("no engine was found; run this again once there is one");
-        }
-        Ok(found)
+        Ok(choices)
     }
+}
 
-    fn config(&self, site: &str, toolkit: &Toolkit, targets: &[Target]) -> Result<String> {
-        let mut keys = Overrides::new();
-        if let Some(policy) = &self.on_gpu_failure {
-            keys.insert(keys::ON_GPU_FAILURE.name.to_owned(), json!(policy));
-        }
-        if Config::parse(site)?.runtimes == Config::default().runtimes {
-            // One toolkit serves all engines, so the first engine's choice has to do for the others.
-            let mut choices = targets
-                .iter()
-                .map(|target| register::low_level_runtimes(toolkit, target));
-            let runtimes = choices.find_map(Result::ok).or_else(|| toolkit.runtimes());
-            let runtimes = runtimes.unwrap_or_else(|| Config::default().runtimes);
-            keys.insert(keys::RUNTIMES.name.to_owned(), json!(runtimes));
-        }
-        // The settings are laid over the toolkit apart, so that unsetting one has its effect.
-        let body = gpukit_settings::without_settings(site)?;
-        let body = without_bom(&body);
-        overrides::apply(
-            &format!("{HEADER}\n# {SITE_CONFIG} and run `gpukit install`.\n{body}"),
-            &keys,
-        )
+fn targets(choices: &Choices, args: &Args, run: Run<'_>) -> Result<Vec<Target>> {
+    if choices.no_runtime_config {
+        return Ok(Vec::new());
     }
+    let mut found = Target::detect(Path::new("/"));
+    let is_absent = |name: &&String| found.iter().all(|target| target.name != **name);
+    if let Some(name) = choices.engines.iter().find(is_absent) {
+        let remedy = "install and start it first; for unusual paths use nvidia-ctk-installer";
+        let remedy = match args.engine.is_empty() {
+            true => "an earlier install named it; give --engine again, or --reset",
+            false => remedy,
+        };
+        return Err(Problem::new(
+            format!("{name} was not found on this node"),
+            remedy,
+        ));
+    }
+    found.retain(|target| match choices.engines.is_empty() {
+        true => !target.has_cri_disabled(),
+        false => choices.engines.contains(&target.name),
+    });
+    for target in &mut found {
+        run.say(format_args!(
+            "Engine: {} ({})",
+            target.name,
+            target.engine.config.display()
+        ));
+        if args.no_restart {
+            target.service.restart = Restart::Later;
+        }
+    }
+    if program::find("podman").is_some() && package::version().is_some() {
+        run.say("Engine: podman needs no config, only the spec of nvidia-cdi-refresh.service");
+    } else if program::find("podman").is_some() {
+        run.say(
+            "Engine: podman needs no config, only a CDI spec: \
+                 nvidia-ctk cdi generate --output=/var/run/cdi/nvidia.yaml",
+        );
+    } else if found.is_empty() {
+        run.warn("no engine was found; run this again once there is one");
+    }
+    Ok(found)
+}
+
+fn config(choices: &Choices, site: &str, toolkit: &Toolkit, targets: &[Target]) -> Result<String> {
+    let mut keys = Overrides::new();
+    if let Some(policy) = &choices.on_gpu_failure {
+        keys.insert(keys::ON_GPU_FAILURE.name.to_owned(), json!(policy));
+    }
+    if Config::parse(site)?.runtimes == Config::default().runtimes {
+        // One toolkit serves all engines, so the first engine's choice has to do for the others.
+        let mut choices = targets
+            .iter()
+            .map(|target| register::low_level_runtimes(toolkit, target));
+        let runtimes = choices.find_map(Result::ok).or_else(|| toolkit.runtimes());
+        let runtimes = runtimes.unwrap_or_else(|| Config::default().runtimes);
+        keys.insert(keys::RUNTIMES.name.to_owned(), json!(runtimes));
+    }
+    // The settings are laid over the toolkit apart, so that unsetting one has its effect.
+    let body = gpukit_settings::without_settings(site)?;
+    let body = without_bom(&body);
+    overrides::apply(
+        &format!("{HEADER}\n# {SITE_CONFIG} and run `gpukit install`.\n{body}"),
+        &keys,
+    )
 }
 
 /// The GPU Operator's toolkit has its rules from variables, which the site's config knows nothing of.

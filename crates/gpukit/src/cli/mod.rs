@@ -5,12 +5,14 @@ mod doctor;
 mod health;
 mod info;
 mod install;
+mod manual;
 mod refresh;
 mod rollback;
 mod settings;
 mod status;
 mod uninstall;
 
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
@@ -61,6 +63,12 @@ enum Command {
     /// Generate, list and rewrite CDI specs
     #[command(subcommand)]
     Cdi(crate::cdi::Command),
+    /// Print the script that completes gpukit's commands in a shell
+    Completions { shell: clap_complete::Shell },
+    #[command(hide = true)]
+    WriteManuals { share: PathBuf },
+    #[command(hide = true)]
+    BeforePackageRemoval,
     #[command(name = gpukit_health::worker::COMMAND, hide = true)]
     HealthWorker { settings: String },
     #[command(name = gpukit_doctor::probe::COMMAND, hide = true)]
@@ -90,6 +98,9 @@ pub(crate) fn main() -> Result<ExitCode> {
         Command::Get(args) => args.run()?,
         Command::Settings(args) => args.run()?,
         Command::Cdi(command) => command.run(Location::find(None))?,
+        Command::Completions { shell } => manual::print_completions(shell)?,
+        Command::WriteManuals { share } => manual::write_all(&share)?,
+        Command::BeforePackageRemoval => uninstall::before_package_removal()?,
         Command::DiscoverForCache { settings } => refresh::discover_for_cache(&settings)?,
     }
     Ok(ExitCode::SUCCESS)

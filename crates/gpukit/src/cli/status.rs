@@ -2,6 +2,7 @@
 
 use std::process::ExitCode;
 
+use gpukit_install::package;
 use gpukit_install::status::{Report, report};
 use gpukit_install::toolkit::{Release, Toolkit};
 use gpukit_model::Result;
@@ -46,6 +47,9 @@ pub(super) fn run(args: &Args) -> Result<ExitCode> {
 fn describe(report: &Report) -> String {
     let toolkit = &report.toolkit;
     let release = |release: &Option<Release>| match release {
+        Some(Release { version, .. }) if toolkit.packaged => {
+            format!("gpukit {version}, from its package")
+        }
         Some(Release {
             generation,
             version,
@@ -60,7 +64,7 @@ fn describe(report: &Report) -> String {
     let mut rows = vec![("Toolkit", format!("{}: {verdict}", toolkit.path.display()))];
     rows.extend(toolkit.faults.iter().map(|fault| ("", fault.clone())));
     rows.push(("In use", release(&toolkit.current)));
-    rows.push(("Previous", release(&toolkit.previous)));
+    rows.extend((!toolkit.packaged).then(|| ("Previous", release(&toolkit.previous))));
     rows.push(("Config", toolkit.config.display().to_string()));
     for engine in &report.engines {
         let mut handlers = engine.handlers.clone();
@@ -77,7 +81,12 @@ fn describe(report: &Report) -> String {
         rows.extend(engine.faults.iter().map(|fault| ("", fault.clone())));
     }
     if !report.intact {
-        rows.push(("To fix", REINSTALL.to_owned()));
+        let remedy = match toolkit.packaged {
+            true if toolkit.faults.is_empty() => "run `sudo gpukit install`",
+            true => package::REINSTALL,
+            false => REINSTALL,
+        };
+        rows.push(("To fix", remedy.to_owned()));
     }
     rows.iter()
         .map(|(label, text)| format!("{label:10}{text}\n"))

@@ -1,9 +1,10 @@
 //! `gpukit uninstall`.
 
+use gpukit_install::package;
 use gpukit_install::uninstall::uninstall;
 use gpukit_model::Result;
 
-use super::install::Job;
+use super::install::{Job, narrated};
 
 #[derive(clap::Args)]
 pub(super) struct Args {
@@ -16,6 +17,12 @@ pub(super) struct Args {
 
 pub(super) fn run(args: &Args) -> Result<()> {
     let (toolkit, run) = (args.job.place.toolkit()?, args.job.narrated());
+    if toolkit.is_packaged() {
+        let _locks = args.job.exclude_others(&toolkit)?;
+        package::unregister(!args.no_restart, run)?;
+        run.say("The programs belong to the gpukit package, and go when that is removed.");
+        return Ok(());
+    }
     if !toolkit.has_traces() {
         run.say(format_args!(
             "gpukit has installed nothing in {}.",
@@ -28,4 +35,9 @@ pub(super) fn run(args: &Args) -> Result<()> {
         run.say("Uninstalled.");
     }
     Ok(())
+}
+
+/// For the package's scripts.
+pub(super) fn before_package_removal() -> Result<()> {
+    package::before_removal(narrated(false))
 }

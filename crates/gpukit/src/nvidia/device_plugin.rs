@@ -118,6 +118,10 @@ struct Flags {
     mps_root: Option<String>,
 }
 
+pub(crate) fn command() -> clap::Command {
+    <Flags as clap::CommandFactory>::command()
+}
+
 pub(crate) fn main() -> Result<ExitCode> {
     let flags = Flags::parse_from(switch::go_arguments());
     let named = |path: &PathBuf| !path.as_os_str().is_empty();

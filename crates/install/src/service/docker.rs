@@ -14,9 +14,9 @@ use super::socket::docker_info;
 use super::{Restart, retry};
 use crate::change::{self, FileChange};
 use crate::engine::{Kind, Request};
-use crate::links;
 use crate::target::Target;
 use crate::toolkit::HOOK;
+use crate::{links, package};
 
 const RELOAD_TIME: Duration = Duration::from_secs(30);
 
@@ -39,8 +39,7 @@ pub(crate) fn lacks_hook(target: &Target) -> bool {
     let hooks = folders()
         .map(|folder| beneath(&target.engine.host_root, folder.join(HOOK)))
         .filter(|hook| program::is_executable(hook));
-    let made = hooks.filter_map(|hook| hook.symlink_metadata().ok());
-    let oldest = made.map(|hook| hook.ctime() as f64 + hook.ctime_nsec() as f64 / 1e9);
+    let oldest = hooks.filter_map(|hook| arrival(&hook));
 
     let seconds = |clock| {
         let time = clock_gettime(clock);
@@ -53,6 +52,19 @@ pub(crate) fn lacks_hook(target: &Target) -> bool {
         Some(made) => made > boot + started,
         None => folders().any(|folder| folder == Path::new(links::FOLDER)),
     }
+}
+
+/// When a hook came to the node, in seconds since 1970.
+fn arrival(hook: &Path) -> Option<f64> {
+    let changed = |path: &Path| {
+        let file = path.symlink_metadata().ok()?;
+        Some(file.ctime() as f64 + file.ctime_nsec() as f64 / 1e9)
+    };
+    if package::version().is_some() && program::is_same(hook.parent()?, package::PROGRAMS.as_ref())
+    {
+        return changed(package::HOOK_ARRIVED.as_ref()).or(Some(0.0));
+    }
+    changed(hook)
 }
 
 /// Docker reloads in the background, and only logs it if it rejects the file.

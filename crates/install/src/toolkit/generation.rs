@@ -81,7 +81,9 @@ impl Manifest {
         Ok(Self {
             format: Format::One,
             version: env!("CARGO_PKG_VERSION").to_owned(),
-            programs: programs.remedy("put gpukit and gpukit-runtime side by side")?,
+            programs: programs.remedy(
+                "put gpukit and gpukit-runtime side by side; `cargo install` takes both names",
+            )?,
             links: NAMES.map(|(name, to)| (name.into(), to.into())).into(),
             config,
         })

@@ -24,6 +24,7 @@ use serde::Serialize;
 use self::generation::Generation;
 pub use self::switch::Wanted;
 use crate::lock::{self, Lock};
+use crate::package;
 use crate::target::Target;
 
 pub const DEFAULT_FOLDER: &str = gpukit_node::config::DEFAULT_INSTALL_FOLDER;
@@ -43,6 +44,8 @@ pub struct Toolkit {
 pub struct Status {
     pub path: PathBuf,
     pub config: PathBuf,
+    /// Whether these are the programs of the deb or the rpm, which have no generations.
+    pub packaged: bool,
     /// `None` if no generation is in use; `faults` then says why.
     pub current: Option<Release>,
     /// What a rollback would bring back.
@@ -62,6 +65,15 @@ impl Toolkit {
         Self {
             folder: folder.into(),
         }
+    }
+
+    /// The package's programs. The folder then holds only the journal and the locks.
+    pub(crate) fn of_package() -> Self {
+        Self::at(package::STATE)
+    }
+
+    pub fn is_packaged(&self) -> bool {
+        self.folder == Path::new(package::STATE)
     }
 
     /// gpukit's toolkits on the host whose `/` is seen at `host_root`: in the usual folder, behind
@@ -93,7 +105,10 @@ impl Toolkit {
 
     /// The folder that engines name.
     pub fn path(&self) -> PathBuf {
-        self.folder.join(LINK)
+        match self.is_packaged() {
+            true => package::PROGRAMS.into(),
+            false => self.folder.join(LINK),
+        }
     }
 
     pub fn config_path(&self) -> PathBuf {
@@ -102,7 +117,7 @@ impl Toolkit {
 
     /// Whether gpukit has installed here, whatever has become of that since.
     pub fn is_installed(&self) -> bool {
-        !self.numbers().is_empty() || self.linked().is_some()
+        self.is_packaged() || !self.numbers().is_empty() || self.linked().is_some()
     }
 
     /// Whether an uninstall would find anything here, as after an install that failed.
@@ -117,6 +132,9 @@ impl Toolkit {
 
     /// Reads both executables whole.
     pub fn status(&self) -> Status {
+        if self.is_packaged() {
+            return package::status();
+        }
         let current = self.current();
         let faults = match &current {
             Some(generation) => (self.overrides().and_then(|keys| generation.faults(&keys)))
@@ -132,6 +150,7 @@ impl Toolkit {
         Status {
             path: self.path(),
             config: self.config_path(),
+            packaged: false,
             current: current.map(release),
             previous: self.previous().map(release),
             faults,
@@ -169,6 +188,9 @@ impl Toolkit {
 
     /// Whether a path, as an engine's config has it, is one of this toolkit's programs.
     pub fn holds(&self, program: &str) -> bool {
+        if self.is_packaged() {
+            return package::holds(program);
+        }
         let folder = Path::new(program)
             .parent()
             .filter(|path| path.ends_with(LINK));
@@ -178,7 +200,10 @@ impl Toolkit {
     }
 
     pub(crate) fn state(&self) -> PathBuf {
-        self.folder.join(".gpukit")
+        match self.is_packaged() {
+            true => self.folder.clone(),
+            false => self.folder.join(".gpukit"),
+        }
     }
 
     fn generation_folder(&self, number: u64) -> PathBuf {

@@ -100,6 +100,10 @@ struct Global {
     log: Log,
 }
 
+pub(crate) fn command() -> clap::Command {
+    <Cli as clap::CommandFactory>::command()
+}
+
 pub(crate) fn main() -> Result<ExitCode> {
     let cli = match Cli::try_parse_from(with_user_spelled_out(std::env::args_os())) {
         Ok(cli) => cli,

@@ -63,6 +63,10 @@ enum Command {
     Info,
 }
 
+pub(crate) fn command() -> clap::Command {
+    <Ctk as clap::CommandFactory>::command()
+}
+
 pub(crate) fn main() -> Result<ExitCode> {
     let ctk = Ctk::parse_from(switch::go_arguments());
     if ctk.quiet {

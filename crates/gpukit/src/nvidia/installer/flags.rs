@@ -197,14 +197,17 @@ impl Flag {
     }
 }
 
+pub(crate) fn command() -> Command {
+    Command::new("nvidia-ctk-installer")
+        .about("Installs the toolkit on a node, and keeps it whole (gpukit)")
+        .version(TOOLKIT_VERSION)
+        .next_line_help(true)
+        .args(ALL.iter().map(|flag| flag.arg()))
+}
+
 impl Flags {
     pub(super) fn parse(arguments: impl Iterator<Item = OsString>) -> Self {
-        let command = Command::new("nvidia-ctk-installer")
-            .about("Installs the toolkit on a node, and keeps it whole (gpukit)")
-            .version(TOOLKIT_VERSION)
-            .next_line_help(true)
-            .args(ALL.iter().map(|flag| flag.arg()));
-        Self(command.get_matches_from(arguments))
+        Self(command().get_matches_from(arguments))
     }
 
     /// Each value that the user gave, even an empty one.

@@ -18,6 +18,7 @@ use gpukit_model::config::keys;
 use serde_json::json;
 
 use self::flags::Flags;
+pub(crate) use self::flags::command;
 use self::options::{Options, Route};
 use self::pid_file::PidFile;
 use self::signals::Signals;

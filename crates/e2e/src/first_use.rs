@@ -1,0 +1,29 @@
+//! What a new user does with executables that came without a package.
+
+use crate::{Engine, Image, Node, read, sh};
+
+const DAEMON_JSON: &str = "/etc/docker/daemon.json";
+
+/// Installs from `folder/bin`, deletes that, runs GPU containers, and goes back. It needs a sandbox
+/// with Docker and systemd, and without the product.
+pub fn install_from(folder: &str) {
+    let node = Node::default().with(|node| node.modify_device_files = false);
+    let node = node.install();
+    let docker = Engine::Docker.start();
+    let (site, image) = (read(DAEMON_JSON), docker.load(&Image::debian(), &[]));
+    sh(&format!("{folder}/bin/gpukit install; rm -r {folder}")).ok();
+    for flags in [
+        ["--gpus", "device=2"],
+        ["--runtime=nvidia", "-eNVIDIA_VISIBLE_DEVICES=2"],
+    ] {
+        let report = docker.probe(&flags, &image, &["libcuda.so.1"]);
+        assert_eq!(report.gpu_minors(), [node.gpus[2].minor]);
+        assert!(report.loads("libcuda.so.1"));
+    }
+    sh("gpukit status; gpukit doctor --smoke; gpukit uninstall").ok();
+    assert_eq!(read(DAEMON_JSON), site);
+    assert_eq!(
+        sh("find /usr/local -name '*nvidia*' -o -name gpukit").ok(),
+        ""
+    );
+}

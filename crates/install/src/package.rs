@@ -1,0 +1,241 @@
+//! A node that has the deb or the rpm.
+//!
+//! The package manager owns the programs, and they read the site's config, so an install only
+//! registers them with the engines. The package's scripts call [`before_removal`].
+
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+
+use gpukit_linux::file::{self, KIB, MIB};
+use gpukit_linux::{atomic, program};
+use gpukit_model::rootfs::{HOOK_COMMAND, HOOK_NAME};
+use gpukit_model::{Problem, Remedy, Result};
+use gpukit_node::config::{Location, SITE_CONFIG};
+use gpukit_node::low_level::LowLevel;
+
+use crate::engine::{Handler, Kind, Request};
+use crate::journal::Journal;
+use crate::target::Target;
+use crate::toolkit::{HOOK, RUNTIME, Release, Status, Toolkit};
+use crate::{NOT_WRITABLE, Run, register, uninstall};
+
+pub(crate) const PROGRAMS: &str = "/usr/bin";
+pub(crate) const STATE: &str = "/var/lib/gpukit/package";
+/// Holds the package's version.
+const MARKER: &str = "/usr/lib/gpukit/package";
+/// Made by the package's scripts if they bring the hook to a node that had none. The hook's own
+/// date will not do, since every upgrade renews it.
+pub(crate) const HOOK_ARRIVED: &str = "/run/gpukit/hook-arrived";
+/// In the state folder. The package's last script moves these to where its programs were.
+const PLACEHOLDERS: &str = "placeholders";
+const PLACEHOLDER_START: &str = "#!/bin/sh\n# A placeholder, left when gpukit was removed";
+
+const RUNTIMES: [&str; 4] = [
+    RUNTIME,
+    "nvidia-container-runtime.cdi",
+    "nvidia-container-runtime.legacy",
+    "gpukit-runtime",
+];
+const HOOKS: [&str; 2] = [HOOK, "nvidia-container-toolkit"];
+/// Where podman and CRI-O are given programs, beside the engines' own configs.
+const OTHER_CONFIGS: [&str; 4] = [
+    "/etc/containers/containers.conf",
+    "/etc/containers/containers.conf.d/*",
+    "/etc/containers/oci/hooks.d/*",
+    "/usr/share/containers/oci/hooks.d/*",
+];
+/// What nvidia-cdi-refresh.service writes.
+const REFRESHED_SPEC: &str = "/var/run/cdi/nvidia.yaml";
+
+pub const REINSTALL: &str = "reinstall the gpukit package, then run `sudo gpukit install`";
+
+/// That of the installed package, if there is one.
+pub fn version() -> Option<String> {
+    Some(file::read_text(MARKER, KIB).ok()?.trim().to_owned())
+}
+
+/// The package's programs, if the running one is among them.
+pub fn running() -> Option<Toolkit> {
+    let is_ours = program::this_one().ok()? == Path::new(PROGRAMS).join("gpukit");
+    (is_ours && version().is_some()).then(Toolkit::of_package)
+}
+
+/// Whether a runtime is the script that a removed package left in its place.
+pub fn is_placeholder(program: &Path) -> bool {
+    file::read_text(program, 4 * KIB).is_ok_and(|text| text.starts_with(PLACEHOLDER_START))
+}
+
+/// Whether Docker runs since before the package brought the hook, and so offers no `--gpus`.
+pub fn docker_lacks_hook(target: &Target) -> bool {
+    Path::new(HOOK_ARRIVED).exists() && crate::service::docker::lacks_hook(target)
+}
+
+/// Docker also takes a bare name.
+pub(crate) fn holds(program: &str) -> bool {
+    let (folder, name) = program.rsplit_once('/').unwrap_or((PROGRAMS, program));
+    RUNTIMES.contains(&name) && program::is_same(Path::new(folder), Path::new(PROGRAMS))
+}
+
+pub(crate) fn status() -> Status {
+    let names = RUNTIMES.into_iter().chain(HOOKS).chain([HOOK_NAME]);
+    let lost = names.filter(|name| !program::is_executable(&Path::new(PROGRAMS).join(name)));
+    Status {
+        path: PROGRAMS.into(),
+        config: SITE_CONFIG.into(),
+        packaged: true,
+        current: version().map(|version| Release {
+            generation: 0,
+            version,
+        }),
+        previous: None,
+        faults: lost.map(|name| format!("{name} is missing")).collect(),
+    }
+}
+
+/// Gives an engine the handler `nvidia`, and tells whether there was anything to do. It gets no
+/// other, so that its config also suits NVIDIA's packages.
+pub fn register(target: &Target, as_default: bool, enable_cdi: bool, run: Run<'_>) -> Result<bool> {
+    let toolkit = Toolkit::of_package();
+    let mut journal = Journal::load(&toolkit, run)?;
+    let state = target.state()?;
+    let held = |name: &str| state.handlers.get(name)?.clone().filter(|is| holds(is));
+    let is_known = (journal.engines.iter()).any(|entry| entry.target.is_same(target));
+    if !is_known && state.handlers.keys().any(|name| held(name).is_some()) {
+        // Docker may still need its restart for `--gpus`.
+        if !as_default && !enable_cdi && target.engine.kind != Kind::Docker {
+            return Ok(false);
+        }
+        if journal.set_up_by_site.insert(target.name.clone()) && !run.dry {
+            journal.store(&toolkit)?;
+        }
+    }
+    let name = "nvidia";
+    // A default in the drop-in would pass for ours, and be withdrawn.
+    let is_sites_default = journal.set_up_by_site.contains(&target.name)
+        && target.engine.drop_in.is_some()
+        && state.default.as_deref() == Some(name);
+    let request = Request {
+        handlers: vec![Handler {
+            name: name.to_owned(),
+            program: held(name).unwrap_or_else(|| format!("{PROGRAMS}/{RUNTIME}")),
+        }],
+        default: (as_default || is_sites_default).then(|| name.to_owned()),
+        enable_cdi,
+        ..Request::default()
+    };
+    register::add(&toolkit, target, &request, run)
+}
+
+/// Takes the package's runtime out of every engine's config, whoever put it there.
+pub fn unregister(may_restart: bool, run: Run<'_>) -> Result<()> {
+    let toolkit = Toolkit::of_package();
+    let mut journal = Journal::load(&toolkit, run)?;
+    let targets = uninstall::targets(&toolkit, &journal, may_restart);
+    let outcomes = targets
+        .iter()
+        .map(|target| register::remove(&toolkit, target, run));
+    let problems: Vec<Problem> = outcomes.filter_map(Result::err).collect();
+    if let Some(first) = problems.first() {
+        let causes: Vec<_> = problems.iter().map(|problem| &*problem.cause).collect();
+        return Err(Problem::new(causes.join("; "), &first.remedy));
+    }
+    if !run.dry {
+        journal = Journal::load(&toolkit, run)?;
+        journal.set_up_by_site.clear();
+        journal.choices = Default::default();
+        journal.store(&toolkit)?;
+    }
+    Ok(())
+}
+
+/// Undoes `gpukit install`, and prepares a placeholder for each program that is still needed.
+///
+/// What the site wrote is left alone: nothing tells a removal from the first half of a swap to
+/// NVIDIA's packages, which that config will suit, and which overwrite the placeholders.
+pub fn before_removal(run: Run<'_>) -> Result<()> {
+    let toolkit = Toolkit::of_package();
+    let _lock = toolkit.lock()?;
+    let journal = Journal::load(&toolkit, run).unwrap_or_default();
+    let targets = uninstall::targets(&toolkit, &journal, true);
+    let mut needed = BTreeSet::from_iter(uninstall::runtimes_in_use());
+    for target in &targets {
+        let is_known = (journal.engines.iter()).any(|entry| entry.target.is_same(target));
+        if is_known && !journal.set_up_by_site.contains(&target.name) {
+            let is_rid = register::remove(&toolkit, target, run).inspect_err(|why| run.warn(why));
+            needed.extend((is_rid != Ok(true)).then(|| RUNTIME.to_owned()));
+        }
+        match target.state() {
+            Ok(state) => needed.extend(state.handlers.into_values().flatten()),
+            Err(_) => needed.extend(programs_named_in(target.watched())),
+        }
+    }
+    let others = OTHER_CONFIGS.into_iter().flat_map(uninstall::files);
+    needed.extend(programs_named_in(others));
+    retire_specs(run);
+
+    let folder = toolkit.state().join(PLACEHOLDERS);
+    let runtime = low_level_runtime().replace('\'', r"'\''");
+    for name in RUNTIMES.into_iter().chain(HOOKS) {
+        let path = format!("{PROGRAMS}/{name}");
+        let is_it = |program: &String| {
+            program == name || program::is_same(Path::new(program), Path::new(&path))
+        };
+        let mut named = needed.iter().filter(|program| program.ends_with(name));
+        if !named.any(is_it) {
+            atomic::remove(folder.join(name)).remedy(NOT_WRITABLE)?;
+            continue;
+        }
+        let action = match HOOKS.contains(&name) {
+            true => "exit 0".to_owned(),
+            false => format!("exec '{runtime}' \"$@\""),
+        };
+        let script = format!(
+            "{PLACEHOLDER_START}, since an engine or a container still named\n\
+             # this program. It gives no GPU. Delete it once nothing names it.\n{action}\n"
+        );
+        atomic::write(folder.join(name), script.as_bytes(), 0o755).remedy(NOT_WRITABLE)?;
+    }
+    Ok(())
+}
+
+/// For files that cannot be parsed, or whose format is not ours to know.
+fn programs_named_in(files: impl IntoIterator<Item = PathBuf>) -> Vec<String> {
+    let words = |path| {
+        let text = file::read_text(path, 4 * MIB).unwrap_or_default();
+        let words = text.split(['"', '\'']).filter(|word| !word.contains('\n'));
+        words.map(str::to_owned).collect::<Vec<_>>()
+    };
+    files.into_iter().flat_map(words).collect()
+}
+
+/// The one that made the running containers, which may be a sandbox.
+fn low_level_runtime() -> String {
+    let site = Location {
+        path: SITE_CONFIG.into(),
+        required: false,
+    };
+    let loaded = site.load();
+    match LowLevel::find(&loaded) {
+        Ok(found) => found.path.display().to_string(),
+        Err(_) => (loaded.config.runtimes.into_iter().next()).unwrap_or_else(|| "runc".into()),
+    }
+}
+
+/// Our specs call a hook command that NVIDIA's program lacks, so they cannot outlive the package.
+fn retire_specs(run: Run<'_>) {
+    let hook = format!("{PROGRAMS}/{HOOK_NAME}");
+    for spec in uninstall::specs() {
+        let text = file::read_text(&spec, 64 * MIB).unwrap_or_default();
+        if !text.contains(&hook) || !text.contains(HOOK_COMMAND) {
+            continue;
+        }
+        if !program::is_same(&spec, Path::new(REFRESHED_SPEC)) {
+            run.warn(format_args!(
+                "{} needs gpukit's hook; remove it, or generate it again",
+                spec.display()
+            ));
+        } else if let Err(error) = atomic::remove(&spec) {
+            run.warn(error);
+        }
+    }
+}

@@ -1,0 +1,93 @@
+//! Builds for either architecture, with a toolchain that is the same on every machine.
+
+use std::path::PathBuf;
+use std::process::Command;
+use std::{env, fs};
+
+use gpukit_dist::Arch;
+use gpukit_e2e::{Part, cache};
+
+use crate::Result;
+use crate::bench::built;
+use crate::ci::step;
+
+/// Debian's glibc, libgcc and busybox for `arch`, unpacked.
+pub(crate) fn debian_root(arch: Arch) -> PathBuf {
+    cache().join(Part::Shipped.name()).join(arch.name())
+}
+
+pub(crate) fn cargo_home() -> PathBuf {
+    let usual = || env::home_dir().unwrap_or_default().join(".cargo");
+    env::var_os("CARGO_HOME").map_or_else(usual, PathBuf::from)
+}
+
+/// The name of one of cargo's variables for a target.
+fn variable(arch: Arch, key: &str) -> String {
+    let target = arch.rust_target().to_uppercase().replace('-', "_");
+    format!("CARGO_TARGET_{target}_{key}")
+}
+
+/// Where [`cargo`] leaves the results of a profile.
+fn results(arch: Arch, profile: &str) -> PathBuf {
+    built("cross").join(arch.rust_target()).join(profile)
+}
+
+/// `cargo LINE` for `arch`, linking against glibc 2.17.
+pub(crate) fn cargo(arch: Arch, line: &str) -> Result<Command> {
+    Part::Cross.get()?;
+    let tools = cache().join(Part::Cross.name()).join("bin");
+    let mut command = Command::new(tools.join("cargo"));
+    command
+        .args(line.split(' '))
+        .args(["--locked", "--target", &arch.rust_target()])
+        .env("CARGO_TARGET_DIR", built("cross"))
+        .env("RUSTC", tools.join("rustc"))
+        .env("RUSTDOC", tools.join("rustdoc"))
+        // These would bring in another toolchain's libraries, or this machine's flags.
+        .env_remove("LD_LIBRARY_PATH")
+        .env_remove("RUSTFLAGS");
+    for arch in Arch::ALL {
+        let linker = format!("{}-conda-linux-gnu-gcc", arch.machine());
+        command.env(variable(arch, "LINKER"), tools.join(linker));
+    }
+    // Panic messages name the crates' files, and should not tell whose home those were in.
+    let flag = format!("--remap-path-prefix={}=cargo", cargo_home().display());
+    command.env("CARGO_ENCODED_RUSTFLAGS", flag);
+    Ok(command)
+}
+
+/// The words that run a program for `arch` on this machine, with Debian's glibc.
+pub(crate) fn emulator(arch: Arch) -> Result<[String; 3]> {
+    Part::Qemu.get()?;
+    Part::Shipped.get()?;
+    let qemu = format!("usr/bin/qemu-{}-static", arch.machine());
+    let qemu = cache().join(Part::Qemu.name()).join(qemu);
+    Ok([qemu, "-L".into(), debian_root(arch)].map(|word| word.display().to_string()))
+}
+
+/// Builds both executables as they are released, and returns their folder.
+pub(crate) fn release(arch: Arch) -> Result<PathBuf> {
+    let name = arch.name();
+    let mut gpukit = cargo(arch, "build --release -p gpukit")?;
+    step(&format!("gpukit for {name}"), &mut gpukit)?;
+
+    // The glibc that is linked in is Debian's, which still gets fixes and whose source we have.
+    Part::Shipped.get()?;
+    let root = debian_root(arch);
+    let libraries = root.join("usr/lib").join(arch.triplet());
+    let mut runtime = cargo(arch, "rustc --profile static -p gpukit-runtime")?;
+    runtime.args([
+        "--".to_owned(),
+        "-Ctarget-feature=+crt-static".to_owned(),
+        format!("-Clink-arg=--sysroot={}", root.display()),
+        format!("-Clink-arg=-B{}", libraries.display()),
+    ]);
+    step(&format!("gpukit-runtime for {name}"), &mut runtime)?;
+
+    let folder = built("cross").join(name);
+    fs::create_dir_all(&folder)?;
+    for (profile, name) in [("release", "gpukit"), ("static", "gpukit-runtime")] {
+        fs::copy(results(arch, profile).join(name), folder.join(name))?;
+    }
+    Ok(folder)
+}

@@ -1,0 +1,47 @@
+# One function for each of dpkg's scripts.
+# shellcheck shell=sh disable=SC2154
+
+# A removed package still lists its config files, and a purge deletes them unless they are diverted.
+# Nothing is renamed. Owning them instead would make dpkg ask questions, and our own purge delete them.
+protect_site_files() {
+    for file in $site_files; do
+        if dpkg-query --search "$file" 2>/dev/null | grep -q '^nvidia-'; then
+            dpkg-divert --quiet --package gpukit --no-rename --divert "$file.nvidia" --add "$file" || :
+        fi
+    done
+}
+
+release_site_files() {
+    for file in $site_files; do
+        if [ "$(dpkg-divert --listpackage "$file")" = gpukit ]; then
+            dpkg-divert --quiet --package gpukit --no-rename --remove "$file" || :
+        fi
+    done
+}
+
+preinst() {
+    [ "$1" != install ] || before_first_install
+    protect_site_files
+}
+
+postinst() {
+    # Also after a removal that was called off.
+    protect_site_files
+    # NVIDIA's package masks its units as it goes. This leaves a mask of the site's alone.
+    deb-systemd-helper unmask nvidia-cdi-refresh.path nvidia-cdi-refresh.service >/dev/null 2>&1 || :
+    after_install
+}
+
+prerm() {
+    [ "$1" = remove ] || return 0
+    before_removal
+    # Now, since dpkg may unpack NVIDIA's package before it runs postrm.
+    release_site_files
+}
+
+postrm() {
+    case $1 in
+    remove) after_removal ;;
+    abort-install) release_site_files ;;
+    esac
+}

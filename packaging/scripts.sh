@@ -1,0 +1,59 @@
+# The steps that the deb and the rpm share. Each of their scripts starts with these functions.
+# No step may fail: a package that is half installed or half removed would be worse.
+# shellcheck shell=sh
+
+config=/etc/nvidia-container-runtime/config.toml
+state=/var/lib/gpukit/package
+hook_arrived=/run/gpukit/hook-arrived
+# Some releases of NVIDIA's packages own these, and delete them as they go.
+# shellcheck disable=SC2034
+site_files="$config /etc/nvidia-container-toolkit/nvidia-cdi-refresh.env /etc/docker/daemon.json"
+
+systemd() {
+    [ ! -d /run/systemd/system ] || systemctl "$@" >/dev/null 2>&1 || :
+}
+
+# Docker offers --gpus only if it found the hook at its start, so `gpukit install` must know whether
+# the hook is new. apt has removed NVIDIA's by now, but that leaves a link behind until it is purged.
+before_first_install() {
+    if [ ! -e /usr/bin/nvidia-container-runtime-hook ] && [ ! -L /usr/bin/nvidia-container-toolkit ]; then
+        { mkdir -p "${hook_arrived%/*}" && touch "$hook_arrived"; } || :
+    fi
+}
+
+after_install() {
+    # Scripts expect a file to edit. It is the site's from here on, and no package step touches it.
+    [ -e "$config" ] || [ -L "$config" ] || /usr/bin/nvidia-ctk config default --output "$config" || :
+    [ ! -d /run/udev ] || udevadm control --reload-rules >/dev/null 2>&1 || :
+    systemd daemon-reload
+    systemd restart nvidia-cdi-refresh.path
+    # Without a driver it keeps trying, which must not hold up the install.
+    systemd restart --no-block nvidia-cdi-refresh.service
+    systemd try-restart gpukit-agent.service
+    if [ -e /usr/local/nvidia/toolkit ]; then
+        echo "gpukit: engines that name /usr/local/nvidia/toolkit keep using that, not this package"
+    fi
+}
+
+before_removal() {
+    # rpm has installed NVIDIA's units of these names by now, if it is swapping back.
+    if [ "$(readlink /usr/bin/nvidia-ctk)" = gpukit ]; then
+        systemd stop nvidia-cdi-refresh.path nvidia-cdi-refresh.service
+    fi
+    systemd stop gpukit-agent.service
+    systemctl disable gpukit-agent.service >/dev/null 2>&1 || :
+    /usr/bin/gpukit before-package-removal ||
+        echo "gpukit: check that no engine's config still names nvidia-container-runtime" >&2
+}
+
+after_removal() {
+    for placeholder in "$state"/placeholders/*; do
+        program=/usr/bin/${placeholder##*/}
+        if [ -f "$placeholder" ] && [ ! -e "$program" ] && mv -Z "$placeholder" "$program"; then
+            echo "gpukit: $program is still named by an engine or a container," \
+                "so a script that gives no GPU has taken its place"
+        fi
+    done
+    rm -rf "$state" "$hook_arrived" || :
+    systemd daemon-reload
+}
