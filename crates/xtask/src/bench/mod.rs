@@ -6,6 +6,7 @@ mod resources;
 mod scale;
 mod stage;
 mod starts;
+mod under_floor;
 
 use std::path::PathBuf;
 use std::process::{Command, ExitCode};
@@ -43,6 +44,7 @@ enum Measure {
     Idle,
     Scale,
     Engines,
+    UnderFloor,
 }
 
 pub(crate) fn built(profile: &str) -> PathBuf {
@@ -149,6 +151,9 @@ fn measure(options: &Options) {
         scale::report_all(rounds, &mut node, &stage, ours);
     }
     if wanted(Measure::Engines) {
-        starts::cdi_engines(rounds, &stage, &one_of_each);
+        starts::cdi_engines(rounds, &stage, &toolkits);
+    }
+    if wanted(Measure::UnderFloor) {
+        under_floor::report_tricks(rounds, &stage, ours);
     }
 }

@@ -1,11 +1,15 @@
 //! NVML starts and memory.
 
+use std::collections::HashSet;
+use std::fs::File;
+use std::os::unix::fs::FileExt;
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
 use gpukit_e2e::{
     Bundle, Image, Nvml, Outcome, Simulation, eventually, json, read, scratch, sh, write,
 };
+use rustix::param::page_size;
 
 use super::stage::{Stage, Toolkit, in_place_of, runc};
 
@@ -127,7 +131,7 @@ fn crowd(node: &mut Simulation, toolkit: &Toolkit) -> String {
 pub(super) fn idle_plugins(peer: Option<&Toolkit>) {
     const SOCKET: &str = "/var/lib/kubelet/device-plugins/nvidia-gpu.sock";
     println!(
-        "\n### Idle with the device plugin\n\n| | Resident MB, with child processes | Proportional MB |\n|---|---|---|"
+        "\n### Idle with the device plugin\n\n| | Resident MB, with child processes | The sum of their RSS | Of their PSS |\n|---|---|---|---|"
     );
     write(
         "/var/lib/kubelet/device-plugins/plugin.yaml",
@@ -156,15 +160,53 @@ pub(super) fn idle_plugins(peer: Option<&Toolkit>) {
             std::path::Path::new(SOCKET).exists()
         });
         std::thread::sleep(Duration::from_secs(15));
+        let pids = sh(&format!("echo {0} $(pgrep -P {0})", child.id())).ok();
         let sum = |field: &str| {
             let script = format!(
-                "for pid in {0} $(pgrep -P {0}); do cat /proc/$pid/smaps_rollup; done | \
-                 awk '$1 == \"{field}:\" {{ sum += $2 }} END {{ printf \"%.1f\", sum / 1000 }}'",
-                child.id()
+                "for pid in {pids}; do cat /proc/$pid/smaps_rollup; done | \
+                 awk '$1 == \"{field}:\" {{ sum += $2 }} END {{ printf \"%.1f\", sum / 1000 }}'"
             );
             sh(&script).ok()
         };
-        println!("| {name} | {} | {} |", sum("Rss"), sum("Pss"));
+        let frames: HashSet<u64> = pids.split(' ').flat_map(page_frames).collect();
+        let resident = (frames.len() * page_size()) as f64 / 1_024_000.0;
+        println!(
+            "| {name} | {resident:.1} | {} | {} |",
+            sum("Rss"),
+            sum("Pss")
+        );
         let _ = child.kill().and_then(|()| child.wait());
     }
+}
+
+/// The physical pages that a process has mapped. Two processes of one executable share most.
+fn page_frames(pid: &str) -> Vec<u64> {
+    const PRESENT: u64 = 1 << 63;
+    const FRAME: u64 = (1 << 55) - 1;
+    let entries = |line: &str| {
+        let (start, end) = line.split(' ').next()?.split_once('-')?;
+        let page = |address| Some(usize::from_str_radix(address, 16).ok()? / page_size());
+        let (start, end) = (page(start)?, page(end)?);
+        let mut bytes = vec![0; 8 * (end - start)];
+        let pagemap = File::open(format!("/proc/{pid}/pagemap")).ok()?;
+        pagemap.read_exact_at(&mut bytes, 8 * start as u64).ok()?;
+        Some(bytes)
+    };
+    let maps = read(format!("/proc/{pid}/maps"));
+    let accessible = maps.lines().filter(|line| !line.contains(" ---p "));
+    let bytes: Vec<u8> = accessible.filter_map(entries).flatten().collect();
+    let entries = bytes
+        .as_chunks()
+        .0
+        .iter()
+        .map(|entry| u64::from_ne_bytes(*entry));
+    let frames: Vec<u64> = entries
+        .filter(|entry| entry & PRESENT != 0)
+        .map(|entry| entry & FRAME)
+        .collect();
+    assert!(
+        frames.iter().any(|frame| *frame != 0),
+        "the kernel hides the page frames of process {pid}"
+    );
+    frames
 }

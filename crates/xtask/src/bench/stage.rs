@@ -99,7 +99,7 @@ impl Toolkit {
 /// An image, from which each start gets a fresh overlay on a real disk, as from an engine.
 pub(super) struct Stage {
     pub(super) image: Image,
-    folder: PathBuf,
+    pub(super) folder: PathBuf,
     config: Value,
 }
 
@@ -137,7 +137,17 @@ impl Stage {
     }
 
     /// The milliseconds of `create`.
-    pub(super) fn create(&self, mut runtime: Command, config: &Value) -> f64 {
+    pub(super) fn create(&self, runtime: Command, config: &Value) -> f64 {
+        self.create_after(|_| 0.0, runtime, config)
+    }
+
+    /// Adds the milliseconds of `first`, which is given the bundle.
+    pub(super) fn create_after(
+        &self,
+        first: impl FnOnce(&Path) -> f64,
+        mut runtime: Command,
+        config: &Value,
+    ) -> f64 {
         let id = scratch("start")
             .file_name()
             .unwrap_or_default()
@@ -152,7 +162,8 @@ impl Stage {
             lower.display()
         ))
         .ok();
-        let elapsed = time(runtime.args(["create", "--bundle"]).arg(&bundle).arg(&id));
+        let elapsed =
+            first(&bundle) + time(runtime.args(["create", "--bundle"]).arg(&bundle).arg(&id));
         // `delete --force` would sleep for a tenth of a second.
         sh(&format!(
             "runc start {id}; until runc delete {id} 2>/dev/null; do :; done

@@ -25,10 +25,7 @@ pub(super) fn gpu_create(rounds: usize, stage: &Stage, toolkits: &[Toolkit]) -> 
     }
     let charted = contenders.len();
 
-    for toolkit in toolkits
-        .iter()
-        .filter(|toolkit| !toolkit.name.contains("static"))
-    {
+    for toolkit in toolkits {
         let edited = toolkit.edited(&stage.config("nvidia.com/gpu=0,nvidia.com/gpu=1"));
         contenders.push(by_runc(
             &format!("{}'s CDI edits, by runc", toolkit.name),
@@ -45,23 +42,10 @@ pub(super) fn gpu_create(rounds: usize, stage: &Stage, toolkits: &[Toolkit]) -> 
         "the floor with /bin/true as its hook",
         with_hooks(&floor, idle_hook),
     ));
-    contenders.push(by_runc(
-        "the devices and one mount",
-        one_mount(floor, asking),
-    ));
     let mut timings = race(rounds, &contenders);
     report("GPU `create`", &timings, &[1, 0]);
     timings.truncate(charted);
     timings
-}
-
-/// The most that fewer mounts could gain.
-fn one_mount(mut floor: Value, unedited: &Value) -> Value {
-    let own = unedited["mounts"].as_array().map_or(0, Vec::len);
-    if let Some(mounts) = floor["mounts"].as_array_mut() {
-        mounts.truncate(own + 1);
-    }
-    floor
 }
 
 pub(super) fn ordinary_create(rounds: usize, stage: &Stage, toolkits: &[Toolkit]) {
@@ -88,7 +72,7 @@ pub(super) fn ordinary_create(rounds: usize, stage: &Stage, toolkits: &[Toolkit]
 }
 
 /// The floor here is our spec without its hook. Every kind is on disk for every contender.
-pub(super) fn cdi_engines(rounds: usize, stage: &Stage, toolkits: &[&Toolkit]) {
+pub(super) fn cdi_engines(rounds: usize, stage: &Stage, toolkits: &[Toolkit]) {
     let spec = |toolkit: &Toolkit, class: &str, flags: &[&str]| {
         let flags = [&["--class", class], flags].concat();
         write(
@@ -99,12 +83,13 @@ pub(super) fn cdi_engines(rounds: usize, stage: &Stage, toolkits: &[&Toolkit]) {
     };
     let mut devices = vec![(
         "the floor",
-        spec(toolkits[0], "floor", &["--disable-hook=all"]),
+        spec(&toolkits[0], "floor", &["--disable-hook=all"]),
     )];
     devices.extend(
         toolkits
             .iter()
-            .map(|toolkit| (toolkit.name, spec(toolkit, toolkit.name, &[]))),
+            .zip('a'..)
+            .map(|(toolkit, class)| (toolkit.name, spec(toolkit, &format!("gpu-{class}"), &[]))),
     );
     for engine in [Engine::Containerd, Engine::Podman] {
         let image = &engine.start().load(&stage.image, &[]);
