@@ -7,6 +7,7 @@ use gpukit_model::cdi::{GPU_KIND, Spec, SpecDevice};
 use gpukit_model::edits::Edits;
 use gpukit_model::inventory::{FileKind, Inventory, Roots};
 use gpukit_model::plan::{Options, Plan};
+use gpukit_model::programs::OUR_RUNTIME;
 use gpukit_model::request::Extra;
 use gpukit_model::rootfs::HOOK_NAME;
 use gpukit_model::select::Device;
@@ -228,7 +229,7 @@ pub fn write(path: &Path, spec: &Spec, format: Format) -> Result<bool> {
 /// The `gpukit-runtime` that came with this program, by the name most likely to outlive an upgrade.
 /// NVIDIA's hook of the same name must not be chosen: it would skip our subcommand, and exit 0.
 pub fn default_hook() -> PathBuf {
-    let Some(ours) = program::beside_this_one("gpukit-runtime") else {
+    let Some(ours) = program::beside_this_one(OUR_RUNTIME) else {
         return Path::new("/usr/bin").join(HOOK_NAME);
     };
     let called_as = std::env::args_os()

@@ -11,7 +11,7 @@ use crate::nodes::Nodes;
 use crate::nvml::GpuFacts;
 
 pub(crate) fn complete(facts: GpuFacts, nodes: &mut Nodes) -> Gpu {
-    let sysfs = Path::new("/sys/bus/pci/devices").join(&facts.pci_bus_id);
+    let sysfs = Path::new(kernel::PCI_DEVICES).join(&facts.pci_bus_id);
     let (mut drm_nodes, mut drm_links) = (Vec::new(), Vec::new());
     for path in kernel::list(sysfs.join("drm")) {
         let name = path.file_name().unwrap_or_default().to_string_lossy();

@@ -70,9 +70,9 @@ fn describe(search: &Search, located: &Located, mut fingerprint: Fingerprint) ->
         warnings.extend(modules::load_companions(&located.host));
     }
     // The boot, and what can change under a loaded driver: majors, the set of GPUs, MIG instances.
-    fingerprint.watch(Look::Content, "/proc/sys/kernel/random/boot_id");
+    fingerprint.watch(Look::Content, kernel::BOOT_ID);
     fingerprint.watch(Look::Content, kernel::PROC_DEVICES);
-    fingerprint.watch(Look::Identity, "/sys/module/nvidia");
+    fingerprint.watch(Look::Identity, kernel::SYS_MODULE);
     fingerprint.watch(Look::Identity, kernel::MIG_MINORS);
     fingerprint.watch(Look::Tree, kernel::PROC_GPUS);
     fingerprint.watch(Look::Tree, kernel::PROC_CAPABILITIES);

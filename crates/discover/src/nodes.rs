@@ -33,7 +33,7 @@ pub struct Nodes {
 
 impl Nodes {
     pub fn new(roots: &Roots, host: &Host, create: bool) -> Self {
-        let params = kernel::read("/proc/driver/nvidia/params");
+        let params = kernel::read(kernel::PROC_PARAMS);
         Self {
             roots: roots.clone(),
             host: host.clone(),

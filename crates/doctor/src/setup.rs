@@ -5,12 +5,11 @@ use std::path::{Path, PathBuf};
 use gpukit_discover::host::Host;
 use gpukit_install::engine::State;
 use gpukit_install::target::Target;
-use gpukit_install::toolkit::{RUNTIME, Toolkit};
+use gpukit_install::toolkit::Toolkit;
 use gpukit_linux::{installed, program};
 use gpukit_model::Result;
+use gpukit_model::programs::{OUR_RUNTIME, RUNTIME, is_gpu_runtime};
 use gpukit_node::config::{INSTALLED_PATH, Loaded, Location, default_toolkit};
-
-const OUR_RUNTIME: &str = "gpukit-runtime";
 
 pub(crate) struct Setup {
     pub(crate) host: Host,
@@ -79,11 +78,6 @@ pub(crate) fn host_program(host: &Host, name: impl AsRef<Path>) -> Option<PathBu
         .iter()
         .map(|folder| Path::new(folder).join(name));
     paths.find(|path| program::is_executable(&seen(host, path)))
-}
-
-pub(crate) fn is_gpu_runtime(program: &str) -> bool {
-    let name = program.rsplit('/').next().unwrap_or_default();
-    name.starts_with(RUNTIME) || name == OUR_RUNTIME
 }
 
 fn gpu_programs(engines: &[(Target, Result<State>)]) -> impl Iterator<Item = &str> {

@@ -73,7 +73,7 @@ pub fn needs_fabric_manager() -> Result<(), &'static str> {
     if kernel::list(PROC_SWITCHES).is_empty() {
         return Err("there is no NVSwitch");
     }
-    let params = kernel::read("/proc/driver/nvidia/params");
+    let params = kernel::read(kernel::PROC_PARAMS);
     match kernel::number_field(&params, "NvLinkDisable") {
         Some(1) => Err("NVLink is switched off"),
         _ => Ok(()),
@@ -113,9 +113,7 @@ pub(crate) fn addresses(inventory: &Inventory, unlisted: &[Unlisted]) -> Vec<Str
 
 /// A GPU that was given to a virtual machine is not lost.
 pub(crate) fn has_another_driver(address: &str) -> bool {
-    let link = Path::new("/sys/bus/pci/devices")
-        .join(address)
-        .join("driver");
+    let link = Path::new(kernel::PCI_DEVICES).join(address).join("driver");
     link.read_link()
         .is_ok_and(|driver| !driver.ends_with("nvidia"))
 }

@@ -79,7 +79,5 @@ impl Uptime {
 
 /// Says which boot an [`Uptime`] belongs to.
 pub(crate) fn boot_id() -> String {
-    kernel::read("/proc/sys/kernel/random/boot_id")
-        .trim()
-        .to_owned()
+    kernel::read(kernel::BOOT_ID).trim().to_owned()
 }

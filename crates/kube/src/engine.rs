@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use gpukit_model::Problem;
+use gpukit_model::programs::is_gpu_runtime;
 use prost::Message;
 use serde_json::Value;
 
@@ -64,9 +65,6 @@ impl Engine {
         let handlers = &config["containerd"];
         let default = handlers["defaultRuntimeName"].as_str().unwrap_or_default();
         let program = handlers["runtimes"][default]["options"]["BinaryName"].as_str();
-        let is_gpu_runtime = |program: &str| {
-            program.contains("nvidia-container-runtime") || program.ends_with("gpukit-runtime")
-        };
         Ok(Self {
             name,
             version,

@@ -190,6 +190,11 @@ pub struct LostGpu {
 
 impl LostGpu {
     pub const FORBIDDEN_REMEDY: &str = "run as a user, and in a cgroup, that may open /dev/nvidia*";
+
+    /// For a list of GPUs that lacks it.
+    pub fn warning(&self) -> String {
+        format!("leaving out GPU {}: {}", self.index, self.reason)
+    }
 }
 
 /// Writes a PCI address as sysfs does. NVML pads the domain to eight digits.

@@ -9,6 +9,7 @@ mod fixture;
 pub mod inventory;
 pub mod plan;
 pub mod problem;
+pub mod programs;
 pub mod request;
 pub mod requirement;
 pub mod reroot;

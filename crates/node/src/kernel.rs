@@ -7,9 +7,13 @@ use gpukit_linux::file::{self, MIB};
 use gpukit_model::Version;
 use gpukit_model::version::parse_number;
 
+pub const BOOT_ID: &str = "/proc/sys/kernel/random/boot_id";
+pub const PCI_DEVICES: &str = "/sys/bus/pci/devices";
+pub const SYS_MODULE: &str = "/sys/module/nvidia";
 pub const SYS_VERSION: &str = "/sys/module/nvidia/version";
 pub const PROC_VERSION: &str = "/proc/driver/nvidia/version";
 pub const PROC_DEVICES: &str = "/proc/devices";
+pub const PROC_PARAMS: &str = "/proc/driver/nvidia/params";
 pub const PROC_GPUS: &str = "/proc/driver/nvidia/gpus";
 /// Holds a folder for each MIG instance that exists.
 pub const PROC_CAPABILITIES: &str = "/proc/driver/nvidia/capabilities";

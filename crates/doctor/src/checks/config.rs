@@ -2,6 +2,7 @@
 
 use gpukit_linux::{file, program};
 use gpukit_model::config::{Config, Mode, keys};
+use gpukit_model::programs::is_gpu_runtime;
 use gpukit_node::config::{MAX_SIZE, State};
 use gpukit_node::grant::{Failure, Wants};
 use gpukit_node::low_level::LowLevel;
@@ -10,7 +11,7 @@ use gpukit_settings::keys::MODE;
 use super::{Findings, or_ok, set};
 use crate::facts::Facts;
 use crate::report::{AS_ROOT, Finding, is_denial};
-use crate::setup::{host_program, is_gpu_runtime};
+use crate::setup::host_program;
 
 pub(super) fn file(facts: &Facts) -> Findings {
     let loaded = &facts.setup().config;

@@ -6,14 +6,13 @@ use std::time::Duration;
 
 use gpukit_discover::roots::{self, Verdict};
 use gpukit_linux::program;
-use gpukit_node::kernel::{self, Majors};
+use gpukit_node::kernel::{self, Majors, PCI_DEVICES};
 
 use super::Findings;
 use crate::facts::{Facts, REFRESH};
 use crate::report::{Finding, counted, listed};
 use crate::setup::host_program;
 
-const PCI_DEVICES: &str = "/sys/bus/pci/devices";
 const NVIDIA_VENDOR: &str = "0x10de";
 /// VGA and 3D controllers. NVIDIA also makes bridges and sound devices.
 const DISPLAY_CLASS: &str = "0x03";

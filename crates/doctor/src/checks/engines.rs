@@ -5,12 +5,13 @@ use gpukit_install::package;
 use gpukit_install::target::Target;
 use gpukit_install::toolkit::{HOOK, RUNTIME};
 use gpukit_model::cdi::{DEVICE_PLUGIN_KIND, GPU_KIND};
+use gpukit_model::programs::{OUR_RUNTIME, is_gpu_runtime};
 use gpukit_node::config::REINSTALL;
 
 use super::{Findings, cdi};
 use crate::facts::Facts;
 use crate::report::{Finding, is_denial, listed};
-use crate::setup::{Setup, host_program, is_gpu_runtime, seen};
+use crate::setup::{Setup, host_program, seen};
 
 const INSTALL: &str = "run `sudo gpukit install`";
 
@@ -50,7 +51,7 @@ pub(super) fn toolkit(facts: &Facts) -> Findings {
                     fault
                         .split(' ')
                         .next()
-                        .is_some_and(|name| [RUNTIME, "gpukit-runtime", "gpukit"].contains(&name))
+                        .is_some_and(|name| [RUNTIME, OUR_RUNTIME, "gpukit"].contains(&name))
                 };
                 let breaks = status.faults.iter().any(is_needed) || !status.path.is_dir();
                 Finding::fault(breaks, detail, REINSTALL)

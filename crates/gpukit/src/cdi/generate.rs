@@ -264,10 +264,7 @@ impl Flags {
 fn inventory(search: &Search) -> Result<Inventory> {
     let inventory = driver::inventory_of(discover(search).reply)?;
     for lost in &inventory.lost_gpus {
-        output::warn(format_args!(
-            "leaving out GPU {}: {}",
-            lost.index, lost.reason
-        ));
+        output::warn(lost.warning());
     }
     Ok(inventory)
 }

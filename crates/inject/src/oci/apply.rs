@@ -4,14 +4,12 @@ use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 
 use gpukit_model::edits::{DeviceNode, Edits, Hook, Mount};
+use gpukit_model::programs::PRESTART_HOOKS;
 use gpukit_model::rootfs::{HOOK_COMMAND, HOOK_NAME};
 use serde_json::{Result, Value, json};
 
 use super::json::Json;
 use super::{Bundle, User};
-
-/// Docker adds one of these for `--gpus`. After us it would inject the driver a second time.
-const LEGACY_HOOKS: [&str; 2] = ["nvidia-container-runtime-hook", "nvidia-container-toolkit"];
 
 pub(super) fn edited(bundle: &Bundle, edits: &Edits, in_user_namespace: bool) -> Result<Vec<u8>> {
     let mut config = Json::Untouched(serde_json::from_str(&bundle.text)?);
@@ -182,7 +180,8 @@ fn is_superseded(old: &Json<'_>, new: &[Hook]) -> bool {
         .field("args")
         .and_then(|args| serde_json::from_value(args).ok())
         .unwrap_or_default();
-    LEGACY_HOOKS.iter().any(|name| path.ends_with(name))
+    // After us, a prestart hook would inject the driver a second time.
+    PRESTART_HOOKS.iter().any(|name| path.ends_with(name))
         || (args.starts_with(&ours) && new.iter().any(|hook| hook.args.starts_with(&ours)))
 }
 

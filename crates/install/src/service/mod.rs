@@ -87,7 +87,7 @@ impl Target {
             .next()
             .and_then(|rest| rest.split_whitespace().nth(19));
         Ok(Instance {
-            boot: kernel::read("/proc/sys/kernel/random/boot_id"),
+            boot: kernel::read(kernel::BOOT_ID),
             pid,
             started: started.and_then(|ticks| ticks.parse().ok()).unwrap_or(0),
         })

@@ -28,7 +28,7 @@ use crate::package;
 use crate::target::Target;
 
 pub const DEFAULT_FOLDER: &str = gpukit_node::config::DEFAULT_INSTALL_FOLDER;
-pub const RUNTIME: &str = "nvidia-container-runtime";
+pub const RUNTIME: &str = gpukit_model::programs::RUNTIME;
 pub const HOOK: &str = "nvidia-container-runtime-hook";
 
 /// A repair that is under way may be waiting for an engine.

@@ -7,7 +7,8 @@ use std::path::{Path, PathBuf};
 use gpukit_discover::cdi::{self, Generator};
 use gpukit_discover::host::Host;
 use gpukit_linux::{Context, atomic, program};
-use gpukit_model::cdi::Spec;
+use gpukit_model::cdi::{DYNAMIC_FOLDER, Spec};
+use gpukit_model::programs::OUR_RUNTIME;
 use gpukit_model::request::Extra;
 use gpukit_model::rootfs::HOOK_NAME;
 use gpukit_model::{Problem, Remedy, Result, plan};
@@ -19,7 +20,6 @@ use super::stamp::Stamp;
 use crate::host::seen;
 
 pub(super) const VENDOR: &str = "k8s.device-plugin.nvidia.com";
-const FOLDER: &str = "/var/run/cdi";
 /// Where a package puts the hook.
 const PACKAGED_HOOKS: [&str; 2] = ["/usr/bin/nvidia-cdi-hook", "/usr/bin/nvidia-ctk"];
 
@@ -81,13 +81,13 @@ pub(super) fn write_specs(
 }
 
 fn write(spec: &Spec) -> Result<()> {
-    let path = Path::new(FOLDER).join(format!("{}.json", spec.kind.replace('/', "-")));
+    let path = Path::new(DYNAMIC_FOLDER).join(format!("{}.json", spec.kind.replace('/', "-")));
     cdi::write(&path, spec, Format::Json)
         .map(drop)
         .map_err(|problem| {
             Problem::new(
                 problem.cause,
-                format!("run as root; in a pod, mount the host's {FOLDER} there, writable"),
+                format!("run as root; in a pod, mount the host's {DYNAMIC_FOLDER} there, writable"),
             )
         })
 }
@@ -155,7 +155,7 @@ impl Hooks {
         if self.placed.is_some() && self.placed == stamp() {
             return Ok(());
         }
-        let source = program::beside_this_one("gpukit-runtime").ok_or_else(|| {
+        let source = program::beside_this_one(OUR_RUNTIME).ok_or_else(|| {
             Problem::new(
                 "there is no gpukit-runtime to install as the hook",
                 "put it in the same folder as gpukit",

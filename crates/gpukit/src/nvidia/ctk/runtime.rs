@@ -4,12 +4,11 @@ use std::path::{Path, PathBuf};
 
 use clap::{Args, Subcommand};
 use gpukit_install::engine::{Engine, Handler, Kind, Plan, Request, Undo, hook};
+use gpukit_model::programs::RUNTIME;
 use gpukit_model::{Problem, Remedy, Result};
 
 use crate::nvidia::switch;
 use crate::output;
-
-const RUNTIME: &str = "nvidia-container-runtime";
 
 #[derive(Subcommand)]
 pub(super) enum Command {
