@@ -49,6 +49,13 @@ impl Host {
         }
     }
 
+    pub fn likeliest() -> Self {
+        Self::candidates()
+            .into_iter()
+            .next()
+            .unwrap_or_else(Self::here)
+    }
+
     pub fn is_here(&self) -> bool {
         *self == Self::here()
     }
@@ -72,13 +79,24 @@ impl Host {
     }
 
     /// The host's name for a path that a user gave either way.
-    pub(crate) fn on_host<'a>(&self, path: &'a Path) -> &'a Path {
-        path.strip_prefix(&self.view).unwrap_or(path)
+    pub fn on_host(&self, path: &Path) -> PathBuf {
+        Path::new("/").join(path.strip_prefix(&self.view).unwrap_or(path))
     }
 
     /// Where we see a path of the host.
     pub fn seen(&self, path: impl AsRef<Path>) -> PathBuf {
         beneath(&self.view, path)
+    }
+
+    /// Where we see a file of the host, whose links lead where they would there.
+    pub fn find(&self, path: &Path) -> Option<PathBuf> {
+        self.resolve(path).map(|path| self.seen(path))
+    }
+
+    /// Like [`Host::find`], for a file that may not exist. Our own paths stay as they are written.
+    pub fn reach(&self, path: impl AsRef<Path>) -> PathBuf {
+        let found = (!self.is_here()).then(|| self.find(path.as_ref()));
+        found.flatten().unwrap_or_else(|| self.seen(path))
     }
 
     /// Runs one of the host's programs.

@@ -22,10 +22,7 @@ pub(crate) struct Setup {
 
 impl Setup {
     pub(crate) fn read() -> Self {
-        let host = Host::candidates()
-            .into_iter()
-            .next()
-            .unwrap_or_else(Host::here);
+        let host = Host::likeliest();
         let with_state = |target: Target| {
             let state = target.state();
             (target, state)
@@ -50,22 +47,6 @@ impl Setup {
     pub(crate) fn has_gpu_handler(&self) -> bool {
         gpu_programs(&self.engines).next().is_some()
     }
-
-    /// The host's name for a path as we see it.
-    pub(crate) fn on_host(&self, seen: &Path) -> PathBuf {
-        on_host(&self.host, seen)
-    }
-}
-
-fn on_host(host: &Host, seen: &Path) -> PathBuf {
-    Path::new("/").join(seen.strip_prefix(&host.view).unwrap_or(seen))
-}
-
-/// Where we see a file of the host, with its links followed as they are there.
-pub(crate) fn seen(host: &Host, path: impl AsRef<Path>) -> PathBuf {
-    let path = path.as_ref();
-    let resolved = (!host.is_here()).then(|| host.resolve(path)).flatten();
-    host.seen(resolved.as_deref().unwrap_or(path))
 }
 
 /// The host's path of one of its programs, given by name or by path.
@@ -77,7 +58,7 @@ pub(crate) fn host_program(host: &Host, name: impl AsRef<Path>) -> Option<PathBu
     let mut paths = program::SYSTEM_FOLDERS
         .iter()
         .map(|folder| Path::new(folder).join(name));
-    paths.find(|path| program::is_executable(&seen(host, path)))
+    paths.find(|path| program::is_executable(&host.reach(path)))
 }
 
 fn gpu_programs(engines: &[(Target, Result<State>)]) -> impl Iterator<Item = &str> {
@@ -97,9 +78,7 @@ fn runtime(
     let mut candidates: Vec<_> = gpu_programs(engines).map(PathBuf::from).collect();
     // The other names force a mode.
     candidates.sort_by_key(|path| path.extension().is_some());
-    let folders = toolkits
-        .iter()
-        .map(|toolkit| on_host(host, &toolkit.path()));
+    let folders = toolkits.iter().map(|toolkit| host.on_host(&toolkit.path()));
     let usual = default_toolkit();
     candidates.extend(folders.chain([usual]).map(|folder| folder.join(RUNTIME)));
     candidates.push(RUNTIME.into());
@@ -122,7 +101,7 @@ fn config_of(host: &Host, runtime: Option<&Path>) -> Location {
         let path = if path.exists() {
             path
         } else {
-            seen(host, toolkit.join(INSTALLED_PATH))
+            host.reach(toolkit.join(INSTALLED_PATH))
         };
         return Location {
             path,
@@ -134,7 +113,7 @@ fn config_of(host: &Host, runtime: Option<&Path>) -> Location {
         return own;
     }
     Location {
-        path: seen(host, &own.path),
+        path: host.reach(&own.path),
         ..own
     }
 }

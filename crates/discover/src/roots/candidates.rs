@@ -44,7 +44,7 @@ pub(super) fn list(settings: &DriverSettings, fingerprint: &mut Fingerprint) -> 
         let resolve = |path: &Path| host.resolve(path).unwrap_or_else(|| Host::normal(path));
         let named: Vec<_> = ready.roots.iter().map(|root| resolve(root)).collect();
         let mut roots = match &settings.root {
-            Some(root) => vec![(Origin::Configured, resolve(host.on_host(root)))],
+            Some(root) => vec![(Origin::Configured, resolve(&host.on_host(root)))],
             None => vec![(Origin::Host, "/".into())],
         };
         if settings.root.is_none() {
@@ -61,6 +61,7 @@ pub(super) fn list(settings: &DriverSettings, fingerprint: &mut Fingerprint) -> 
                     || root == resolve(Path::new(OPERATOR_ROOT))
                     || (origin == Origin::Configured && settings.driver_container),
                 dev_root: dev_root
+                    .as_deref()
                     .or(ready.dev_root.as_deref().filter(|_| is_named))
                     .map(resolve),
                 root,

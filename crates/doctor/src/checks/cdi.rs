@@ -13,11 +13,11 @@ use gpukit_node::{kernel, stale};
 use super::{Findings, or_ok};
 use crate::facts::Facts;
 use crate::report::{Finding, listed};
-use crate::setup::{Setup, host_program, seen};
+use crate::setup::{Setup, host_program};
 
 pub(crate) fn load(setup: &Setup) -> Specs {
     let folders = setup.config.config.spec_dirs.iter();
-    let mut folders: Vec<_> = folders.map(|folder| seen(&setup.host, folder)).collect();
+    let mut folders: Vec<_> = folders.map(|folder| setup.host.reach(folder)).collect();
     folders.dedup();
     Specs::load_all(&folders)
 }
@@ -70,7 +70,7 @@ pub(super) fn specs(facts: &Facts) -> Findings {
 
 fn out_of_date(facts: &Facts, file: &SpecFile, in_use: bool) -> Option<Finding> {
     let setup = facts.setup();
-    let (shown, on_host) = (file.path.display(), setup.on_host(&file.path));
+    let (shown, on_host) = (file.path.display(), setup.host.on_host(&file.path));
     let remedy = match &*file.spec.kind {
         _ if !in_use => format!("run `sudo rm {}`", on_host.display()),
         GPU_KIND => format!(
@@ -102,7 +102,7 @@ fn out_of_date(facts: &Facts, file: &SpecFile, in_use: bool) -> Option<Finding> 
         return Some(Finding::fault(in_use && has_reader, detail, remedy));
     }
     let mut hooks = edits.iter().flat_map(|edits| &edits.hooks);
-    let gone = hooks.find(|hook| !program::is_executable(&seen(&setup.host, &hook.path)))?;
+    let gone = hooks.find(|hook| !program::is_executable(&setup.host.reach(&hook.path)))?;
     let detail = format!(
         "{shown} runs the hook {}, which is missing",
         gone.path.display()
@@ -114,14 +114,14 @@ fn out_of_date(facts: &Facts, file: &SpecFile, in_use: bool) -> Option<Finding> 
 fn as_seen(facts: &Facts, edits: &Edits) -> Edits {
     let (host, mut edits) = (&facts.setup().host, edits.clone());
     for mount in &mut edits.mounts {
-        mount.host_path = seen(host, &mount.host_path);
+        mount.host_path = host.reach(&mount.host_path);
     }
     // The host may be mounted without its /dev, and then ours stands in.
     let own_dev = facts
         .located()
         .is_ok_and(|located| located.roots.dev_root == Path::new("/"));
     for node in edits.device_nodes.iter_mut().filter(|_| !own_dev) {
-        node.host_path = Some(seen(host, node.source()));
+        node.host_path = Some(host.reach(node.source()));
     }
     edits
 }

@@ -11,7 +11,6 @@ use gpukit_node::devices::{self, CHAR_LINKS};
 use super::{Findings, or_ok};
 use crate::facts::{Facts, REFRESH, gpu_nodes};
 use crate::report::{Finding, counted, listed};
-use crate::setup::seen;
 
 /// Those that a GPU container is given.
 fn wanted(facts: &Facts) -> Result<Vec<Node>, Finding> {
@@ -70,7 +69,7 @@ pub(super) fn links(facts: &Facts) -> Findings {
     wanted.retain(|node| devices::present(&roots.dev_root, node).is_some());
     let link = |node: &Node| -> PathBuf { Path::new(CHAR_LINKS).join(number(node)) };
     let leads_there = |node: &&Node| {
-        let found = devices::existing(Path::new("/"), seen(host, link(node)));
+        let found = devices::existing(Path::new("/"), host.reach(link(node)));
         found.is_some_and(|found| number(&found) == number(node))
     };
     let missing: Vec<_> = wanted

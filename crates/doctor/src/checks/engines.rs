@@ -11,7 +11,7 @@ use gpukit_node::config::REINSTALL;
 use super::{Findings, cdi};
 use crate::facts::Facts;
 use crate::report::{Finding, is_denial, listed};
-use crate::setup::{Setup, host_program, seen};
+use crate::setup::{Setup, host_program};
 
 const INSTALL: &str = "run `sudo gpukit install`";
 
@@ -19,7 +19,7 @@ pub(super) fn toolkit(facts: &Facts) -> Findings {
     let setup = facts.setup();
     if setup.toolkits.is_empty() {
         return Ok(vec![match &setup.runtime {
-            Some(runtime) if package::is_placeholder(&seen(&setup.host, runtime)) => Finding::fail(
+            Some(runtime) if package::is_placeholder(&setup.host.reach(runtime)) => Finding::fail(
                 format!("{} is a placeholder that gives no GPU", runtime.display()),
                 "install the gpukit package again, or run `sudo gpukit install`",
             ),
@@ -30,7 +30,7 @@ pub(super) fn toolkit(facts: &Facts) -> Findings {
     let packaged = package::version().filter(|_| setup.host.is_here());
     let findings = setup.toolkits.iter().map(|toolkit| {
         let status = toolkit.status();
-        let path = setup.on_host(&status.path);
+        let path = setup.host.on_host(&status.path);
         match &status.current {
             Some(release) if status.faults.is_empty() && packaged.as_ref().is_some_and(|version| *version != release.version) => Finding::warn(
                 format!("{} holds gpukit {}, which is not the package's version", path.display(), release.version),

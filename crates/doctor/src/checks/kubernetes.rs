@@ -8,7 +8,6 @@ use gpukit_settings::keys::{UNPRIVILEGED_ENV, VOLUME_MOUNTS};
 use super::{Findings, or_ok, set};
 use crate::facts::Facts;
 use crate::report::Finding;
-use crate::setup::seen;
 
 /// Device plugins' sockets are beneath it, even where the kubelet's own root is elsewhere.
 const KUBELET_FOLDER: &str = "/var/lib/kubelet";
@@ -16,7 +15,7 @@ const USE_CDI: &str = "give the device plugin the list strategy cdi-cri";
 
 pub(super) fn device_plugin(facts: &Facts) -> Findings {
     let setup = facts.setup();
-    let path = seen(&setup.host, PLUGIN_CONFIG);
+    let path = setup.host.reach(PLUGIN_CONFIG);
     if path.try_exists().is_ok_and(|exists| !exists) {
         return Err(Finding::skip("it has no config file on this node"));
     }
@@ -52,7 +51,7 @@ pub(super) fn device_plugin(facts: &Facts) -> Findings {
 
 pub(super) fn isolation(facts: &Facts) -> Findings {
     let setup = facts.setup();
-    if !seen(&setup.host, KUBELET_FOLDER).is_dir() {
+    if !setup.host.reach(KUBELET_FOLDER).is_dir() {
         return Err(Finding::skip("there is no kubelet"));
     }
     let config = setup

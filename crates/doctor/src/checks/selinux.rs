@@ -8,13 +8,12 @@ use gpukit_node::kernel;
 use super::Findings;
 use crate::facts::{CONTROL_NODE, Facts};
 use crate::report::Finding;
-use crate::setup::seen;
 
 /// Either is enough. The first is the narrower, and older policies lack it.
 const BOOLEANS: [&str; 2] = ["container_use_xserver_devices", "container_use_devices"];
 
 pub(super) fn devices(facts: &Facts) -> Findings {
-    let folder = seen(&facts.setup().host, "/sys/fs/selinux");
+    let folder = facts.setup().host.reach("/sys/fs/selinux");
     match kernel::read(folder.join("enforce")).trim() {
         "1" => {}
         "0" => return Ok(vec![Finding::ok("it is permissive")]),

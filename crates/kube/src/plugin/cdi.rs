@@ -17,7 +17,6 @@ use gpukit_node::specs::Format;
 
 use super::offer::Terms;
 use super::stamp::Stamp;
-use crate::host::seen;
 
 pub(super) const VENDOR: &str = "k8s.device-plugin.nvidia.com";
 /// Where a package puts the hook.
@@ -114,7 +113,7 @@ impl Hooks {
         };
         let mut foreign = None;
         for path in &candidates {
-            match seen(host, path).filter(|seen| program::is_executable(seen)) {
+            match host.find(path).filter(|seen| program::is_executable(seen)) {
                 Some(seen) if self.is_ours(&seen) => return Ok(path.clone()),
                 Some(_) => foreign = foreign.or(Some(path)),
                 None => {}
@@ -151,7 +150,7 @@ impl Hooks {
 
     /// Copies the `gpukit-runtime` that came with us to `path` on the host, unless we have already.
     pub(super) fn place(&mut self, path: &Path, host: &Host) -> Result<()> {
-        let stamp = || Stamp::of(&seen(host, path)?);
+        let stamp = || Stamp::of(&host.find(path)?);
         if self.placed.is_some() && self.placed == stamp() {
             return Ok(());
         }
@@ -163,7 +162,7 @@ impl Hooks {
         })?;
         // A pod often has the host read-only, and this one folder writable at its own path.
         let folder = path.parent().unwrap_or(path);
-        let on_host = seen(host, folder).unwrap_or_else(|| host.seen(folder));
+        let on_host = host.find(folder).unwrap_or_else(|| host.seen(folder));
         let is_mounted_here = program::is_same(folder, &on_host);
         let target = if is_mounted_here {
             path.to_owned()

@@ -160,9 +160,7 @@ impl Surveyor {
         };
         // The installer's, and else a package's.
         let configs = [default_toolkit().join(INSTALLED_PATH), SITE_CONFIG.into()];
-        let found = configs
-            .iter()
-            .find_map(|path| crate::host::seen(host, path));
+        let found = configs.iter().find_map(|path| host.find(path));
         let path = found.unwrap_or_else(|| host.seen(SITE_CONFIG));
         let loaded = Location {
             path,
