@@ -108,7 +108,7 @@ impl Generator {
     pub fn extra(&self, extra: Extra, roots: &Roots) -> Result<Spec> {
         let mut own = Plan::default();
         extras::add_extra(&mut own, extra, roots, &self.options);
-        let lacking = format!("no {} device", format!("{extra:?}").to_lowercase());
+        let lacking = format!("no {} device", extra.class());
         self.only_all(Plan::default(), own, &lacking)
     }
 

@@ -7,9 +7,9 @@ use crate::config::RequestRules;
 use crate::{Version, comma_list};
 
 pub const VISIBLE_DEVICES: &str = "NVIDIA_VISIBLE_DEVICES";
+pub const IMEX_CHANNELS: &str = "NVIDIA_IMEX_CHANNELS";
 /// A mount of /dev/null beneath this folder names a device. Only the kubelet can add one.
 pub const MOUNT_REQUEST_FOLDER: &str = "/var/run/nvidia-container-devices";
-const IMEX_CHANNELS: &str = "NVIDIA_IMEX_CHANNELS";
 
 /// The parts of an OCI config that a request is made of.
 #[derive(Debug, Clone, Default)]
@@ -42,17 +42,31 @@ pub enum Extra {
 }
 
 impl Extra {
-    const VARIABLES: [(&str, Self); 4] = [
-        ("NVIDIA_GDS", Self::Gds),
-        ("NVIDIA_MOFED", Self::Mofed),
-        ("NVIDIA_NVSWITCH", Self::Nvswitch),
-        ("NVIDIA_GDRCOPY", Self::Gdrcopy),
-    ];
+    const ALL: [Self; 4] = [Self::Gds, Self::Mofed, Self::Nvswitch, Self::Gdrcopy];
+
+    pub fn variable(self) -> &'static str {
+        match self {
+            Self::Gds => "NVIDIA_GDS",
+            Self::Mofed => "NVIDIA_MOFED",
+            Self::Nvswitch => "NVIDIA_NVSWITCH",
+            Self::Gdrcopy => "NVIDIA_GDRCOPY",
+        }
+    }
+
+    /// As in a CDI kind.
+    pub fn class(self) -> &'static str {
+        match self {
+            Self::Gds => "gds",
+            Self::Mofed => "mofed",
+            Self::Nvswitch => "nvswitch",
+            Self::Gdrcopy => "gdrcopy",
+        }
+    }
 
     /// Whether `NAME=value` sets the variable of a group.
     pub fn is_variable(entry: &str) -> bool {
         let name = entry.split('=').next();
-        Self::VARIABLES.iter().any(|(known, _)| name == Some(known))
+        Self::ALL.iter().any(|extra| name == Some(extra.variable()))
     }
 }
 
@@ -115,10 +129,8 @@ impl Container {
     }
 
     pub fn extras(&self) -> Vec<Extra> {
-        let enabled = Extra::VARIABLES
-            .iter()
-            .filter(|(name, _)| self.variable(name) == Some("enabled"));
-        enabled.map(|(_, extra)| *extra).collect()
+        let is_enabled = |extra: &Extra| self.variable(extra.variable()) == Some("enabled");
+        Extra::ALL.into_iter().filter(is_enabled).collect()
     }
 
     /// A CUDA image from before the `NVIDIA_*` variables existed.

@@ -11,6 +11,7 @@ use std::str::FromStr;
 
 use gpukit_linux::file::{MIB, read_text};
 use gpukit_model::config::{Key, RequestRules, keys};
+use gpukit_model::request::Extra;
 use gpukit_model::{Problem, Remedy, Result};
 
 pub const MAX_SIZE: u64 = MIB;
@@ -187,6 +188,16 @@ impl Config {
             file::parse(&text).map_err(|problem| problem.within(path.display()))?;
         let named = |warning| format!("{}: {warning}", path.display());
         Ok((config, warnings.into_iter().map(named).collect()))
+    }
+
+    pub(crate) fn extras(&self) -> impl Iterator<Item = Extra> {
+        let all = [
+            (self.gdrcopy, Extra::Gdrcopy),
+            (self.gds, Extra::Gds),
+            (self.mofed, Extra::Mofed),
+        ];
+        all.into_iter()
+            .filter_map(|(is_on, extra)| is_on.then_some(extra))
     }
 
     pub fn lists_by(&self, strategy: ListStrategy) -> bool {

@@ -7,7 +7,9 @@
 mod cdi;
 mod endpoint;
 mod holders;
+mod hook;
 mod offer;
+mod prerequisites;
 mod stamp;
 mod survey;
 

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use gpukit_model::inventory::{Inventory, Node};
-use gpukit_model::request::{MOUNT_REQUEST_FOLDER, VISIBLE_DEVICES};
+use gpukit_model::request::{IMEX_CHANNELS, MOUNT_REQUEST_FOLDER, VISIBLE_DEVICES};
 use gpukit_model::{Problem, Result};
 
 use super::cdi::VENDOR;
@@ -115,13 +115,10 @@ impl Offer {
             .map(|device| device.name(config.id_strategy))
             .collect();
         let mut grant = Grant::default();
-        let features = [
-            (config.gdrcopy, "NVIDIA_GDRCOPY"),
-            (config.gds, "NVIDIA_GDS"),
-            (config.mofed, "NVIDIA_MOFED"),
-        ];
-        for (_, variable) in features.into_iter().filter(|(enabled, _)| *enabled) {
-            grant.envs.insert(variable.to_owned(), "enabled".to_owned());
+        for extra in config.extras() {
+            grant
+                .envs
+                .insert(extra.variable().to_owned(), "enabled".to_owned());
         }
         self.terms.list_for_engine(&names, &devices, &mut grant);
         self.terms.list_for_runtime(&names, &mut grant);
@@ -172,7 +169,7 @@ impl Terms {
             if !channels.is_empty() {
                 grant
                     .envs
-                    .insert("NVIDIA_IMEX_CHANNELS".to_owned(), channels.join(","));
+                    .insert(IMEX_CHANNELS.to_owned(), channels.join(","));
             }
         }
         if self.config.lists_by(ListStrategy::VolumeMounts) {

@@ -1,21 +1,20 @@
 //! Works out what to offer, from the config, the devices and the host. All of this may block.
 
 use std::collections::BTreeMap;
-use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
 use gpukit_health::Snapshot;
-use gpukit_model::config::keys;
 use gpukit_model::inventory::{Inventory, Node};
 use gpukit_model::{Problem, Result};
-use gpukit_node::config::{INSTALLED_PATH, Location, SITE_CONFIG, default_toolkit};
 use gpukit_node::extras;
 
 use super::Options;
-use super::cdi::{self, Hooks};
+use super::cdi;
+use super::hook::Hooks;
 use super::offer::{Offer, Terms};
-use crate::config::{Config, DEFAULT_ANNOTATION_PREFIX, ListStrategy, ResourceName};
+use super::prerequisites::{check_driver_root, check_engine, check_runtime};
+use crate::config::{Config, ResourceName};
 use crate::engine::Engine;
 use crate::resources::resources;
 
@@ -89,8 +88,9 @@ impl Surveyor {
                 "see `gpukit info` and `gpukit health`",
             ));
         }
-        self.check_driver_root(&config, &inventory, warnings);
-        self.check_runtime(&config, engine, warnings);
+        let host = self.options.host.as_ref();
+        check_driver_root(host, &config, &inventory, warnings);
+        check_runtime(host, &config, engine, warnings);
         let imex = imex_channels(&config, &inventory, warnings)?;
         let mut terms = Terms {
             config,
@@ -100,7 +100,6 @@ impl Surveyor {
         };
         if terms.config.uses_cdi() {
             check_engine(&terms.config, engine, warnings)?;
-            let host = self.options.host.as_ref();
             let own_hook = self.options.install_hook.as_deref();
             if let (Some(path), Some(host)) = (own_hook, host) {
                 self.hooks.place(path, host)?;
@@ -126,96 +125,6 @@ impl Surveyor {
         });
         Ok(offers.collect())
     }
-
-    /// The health monitor chooses the driver, for all duties of the process.
-    fn check_driver_root(
-        &self,
-        config: &Config,
-        inventory: &Inventory,
-        warnings: &mut Vec<String>,
-    ) {
-        let used = &inventory.driver.roots.root_on_host;
-        let resolve = |root| self.options.host.as_ref()?.resolve(root);
-        if let Some(root) = &config.driver_root
-            && root != used
-            && root != Path::new("/")
-            && resolve(root).as_ref() != Some(used)
-        {
-            warnings.push(format!(
-                "nvidiaDriverRoot is {}, but the driver in use is at {}; restart nvidia-device-plugin, \
-                 or for `gpukit agent` name the root in config.toml",
-                root.display(),
-                used.display()
-            ));
-        }
-    }
-
-    /// Pods would start without their GPUs if the runtime ignored the way in which we list them,
-    /// and with others' GPUs if it believed their images.
-    fn check_runtime(&self, config: &Config, engine: Option<&Engine>, warnings: &mut Vec<String>) {
-        let is_default = engine.is_some_and(|engine| engine.defaults_to_gpu_runtime);
-        let matters = is_default || !config.uses_cdi();
-        let Some(host) = self.options.host.as_ref().filter(|_| matters) else {
-            return;
-        };
-        // The installer's, and else a package's.
-        let configs = [default_toolkit().join(INSTALLED_PATH), SITE_CONFIG.into()];
-        let found = configs.iter().find_map(|path| host.find(path));
-        let path = found.unwrap_or_else(|| host.seen(SITE_CONFIG));
-        let loaded = Location {
-            path,
-            required: false,
-        }
-        .load();
-        let rules = match loaded.intact() {
-            Ok(runtime) => &runtime.requests,
-            Err(problem) => {
-                return warnings.push(format!("the runtime will grant no GPU: {problem}"));
-            }
-        };
-        if is_default && rules.accept_unprivileged_env && !config.lists_by(ListStrategy::Envvar) {
-            warnings.push(format!(
-                "a pod that asks for no GPU gets those that its image names, since the engine's \
-                 default runtime trusts NVIDIA_VISIBLE_DEVICES; set {} = false in {}",
-                keys::ACCEPT_UNPRIVILEGED_ENV.name,
-                loaded.path.display()
-            ));
-        }
-        if let Some((strategy, key)) = config.ignored_by(rules) {
-            warnings.push(format!(
-                "the runtime will not give pods the GPUs that are listed by {strategy}; \
-                 set {} = true in {}, or use the list strategy cdi-cri",
-                key.name,
-                loaded.path.display()
-            ));
-        }
-    }
-}
-
-fn check_engine(
-    config: &Config,
-    engine: Option<&Engine>,
-    warnings: &mut Vec<String>,
-) -> Result<()> {
-    let by_annotation = config.lists_by(ListStrategy::CdiAnnotations);
-    if by_annotation && config.annotation_prefix != DEFAULT_ANNOTATION_PREFIX {
-        // Such annotations are for the runtime, not for the engine.
-        return Ok(());
-    }
-    let Some(engine) = engine else {
-        let warning = "no engine answers on a CRI socket, so it is not known whether it acts on \
-                       CDI devices; name the socket with --cri-socket";
-        warnings.push(warning.to_owned());
-        return Ok(());
-    };
-    match engine.ignores_cdi(by_annotation) {
-        Some(problem) if config.uses_only_cdi() => {
-            return Err(problem.within("pods would start without their GPUs"));
-        }
-        Some(problem) => warnings.push(problem.to_string()),
-        None => {}
-    }
-    Ok(())
 }
 
 fn imex_channels(

@@ -1,0 +1,107 @@
+//! Whether the driver, the runtime and the engine would do what the plugin's config counts on.
+
+use std::path::Path;
+
+use gpukit_discover::host::Host;
+use gpukit_model::Result;
+use gpukit_model::config::keys;
+use gpukit_model::inventory::Inventory;
+use gpukit_node::config::{INSTALLED_PATH, Location, SITE_CONFIG, default_toolkit};
+
+use crate::config::{Config, DEFAULT_ANNOTATION_PREFIX, ListStrategy};
+use crate::engine::Engine;
+
+/// The health monitor chooses the driver, for all duties of the process.
+pub(super) fn check_driver_root(
+    host: Option<&Host>,
+    config: &Config,
+    inventory: &Inventory,
+    warnings: &mut Vec<String>,
+) {
+    let used = &inventory.driver.roots.root_on_host;
+    let resolve = |root| host?.resolve(root);
+    if let Some(root) = &config.driver_root
+        && root != used
+        && root != Path::new("/")
+        && resolve(root).as_ref() != Some(used)
+    {
+        warnings.push(format!(
+            "nvidiaDriverRoot is {}, but the driver in use is at {}; restart nvidia-device-plugin, \
+                 or for `gpukit agent` name the root in config.toml",
+            root.display(),
+            used.display()
+        ));
+    }
+}
+
+/// Pods would start without their GPUs if the runtime ignored the way in which we list them,
+/// and with others' GPUs if it believed their images.
+pub(super) fn check_runtime(
+    host: Option<&Host>,
+    config: &Config,
+    engine: Option<&Engine>,
+    warnings: &mut Vec<String>,
+) {
+    let is_default = engine.is_some_and(|engine| engine.defaults_to_gpu_runtime);
+    let matters = is_default || !config.uses_cdi();
+    let Some(host) = host.filter(|_| matters) else {
+        return;
+    };
+    // The installer's, and else a package's.
+    let configs = [default_toolkit().join(INSTALLED_PATH), SITE_CONFIG.into()];
+    let found = configs.iter().find_map(|path| host.find(path));
+    let path = found.unwrap_or_else(|| host.seen(SITE_CONFIG));
+    let loaded = Location {
+        path,
+        required: false,
+    }
+    .load();
+    let rules = match loaded.intact() {
+        Ok(runtime) => &runtime.requests,
+        Err(problem) => {
+            return warnings.push(format!("the runtime will grant no GPU: {problem}"));
+        }
+    };
+    if is_default && rules.accept_unprivileged_env && !config.lists_by(ListStrategy::Envvar) {
+        warnings.push(format!(
+            "a pod that asks for no GPU gets those that its image names, since the engine's \
+                 default runtime trusts NVIDIA_VISIBLE_DEVICES; set {} = false in {}",
+            keys::ACCEPT_UNPRIVILEGED_ENV.name,
+            loaded.path.display()
+        ));
+    }
+    if let Some((strategy, key)) = config.ignored_by(rules) {
+        warnings.push(format!(
+            "the runtime will not give pods the GPUs that are listed by {strategy}; \
+                 set {} = true in {}, or use the list strategy cdi-cri",
+            key.name,
+            loaded.path.display()
+        ));
+    }
+}
+
+pub(super) fn check_engine(
+    config: &Config,
+    engine: Option<&Engine>,
+    warnings: &mut Vec<String>,
+) -> Result<()> {
+    let by_annotation = config.lists_by(ListStrategy::CdiAnnotations);
+    if by_annotation && config.annotation_prefix != DEFAULT_ANNOTATION_PREFIX {
+        // Such annotations are for the runtime, not for the engine.
+        return Ok(());
+    }
+    let Some(engine) = engine else {
+        let warning = "no engine answers on a CRI socket, so it is not known whether it acts on \
+                       CDI devices; name the socket with --cri-socket";
+        warnings.push(warning.to_owned());
+        return Ok(());
+    };
+    match engine.ignores_cdi(by_annotation) {
+        Some(problem) if config.uses_only_cdi() => {
+            return Err(problem.within("pods would start without their GPUs"));
+        }
+        Some(problem) => warnings.push(problem.to_string()),
+        None => {}
+    }
+    Ok(())
+}
