@@ -87,6 +87,9 @@ pub fn complete(node: &mut DeviceNode) -> Result<()> {
     node.kind.take_if(|kind| kind.is_empty());
     let numbered = node.major.is_some_and(|major| major != 0);
     if node.kind.as_deref() == Some("p") || (node.kind.is_some() && numbered) {
+        // Without a mode, a runtime opens the node to all users.
+        let on_host = |node: &DeviceNode| Some(fs::metadata(node.source()).ok()?.mode() & 0o777);
+        node.file_mode = node.file_mode.or_else(|| on_host(node));
         return Ok(());
     }
     let remedy = "load the device's driver, or generate the CDI spec again";
@@ -117,4 +120,26 @@ pub fn complete(node: &mut DeviceNode) -> Result<()> {
     }
     node.file_mode.get_or_insert(file.mode() & 0o777);
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_node_that_lacks_only_its_mode_gets_the_hosts() {
+        let folder = tempfile::tempdir().unwrap();
+        let fifo = folder.path().join("fifo");
+        mknodat(CWD, &fifo, FileType::Fifo, Mode::RUSR | Mode::WUSR, 0).unwrap();
+        let modes = [fifo, folder.path().join("absent")].map(|path| {
+            let mut node = DeviceNode {
+                path,
+                kind: Some("p".into()),
+                ..DeviceNode::default()
+            };
+            complete(&mut node).unwrap();
+            node.file_mode
+        });
+        assert_eq!(modes, [Some(0o600), None]);
+    }
 }

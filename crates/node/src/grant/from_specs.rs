@@ -56,7 +56,7 @@ pub(super) fn grant(
     }
 
     let mut grant = Grant::default();
-    let mut seen = BTreeSet::new();
+    let (mut seen, mut current) = (BTreeSet::new(), BTreeSet::new());
     for &(file, _) in found.iter().filter(|(file, _)| seen.insert(&file.path)) {
         let listed = found
             .iter()
@@ -66,13 +66,13 @@ pub(super) fn grant(
         let edits = std::iter::once(&file.spec.container_edits).chain(own_edits);
         let outdated = if !OUR_KINDS.contains(&&*file.spec.kind) {
             None
-        } else if let Some(reason) = stale::why(edits.clone()) {
+        } else if let Some(reason) = stale::why(edits) {
             Some(reason)
         } else {
             moved_device(file, listed.clone(), config, warnings)?
         };
         match outdated {
-            None => edits.for_each(|edits| grant.from_specs.append(edits.clone())),
+            None => _ = current.insert(&file.path),
             Some(reason) => {
                 warnings.push(format!(
                     "{} is out of date ({reason}), so the live inventory is used; \
@@ -86,6 +86,17 @@ pub(super) fn grant(
                 }));
             }
         }
+    }
+    // In the order of the request, since the later of two edits wins.
+    seen.clear();
+    for (file, device) in found
+        .iter()
+        .filter(|(file, _)| current.contains(&file.path))
+    {
+        if seen.insert(&file.path) {
+            grant.from_specs.append(file.spec.container_edits.clone());
+        }
+        grant.from_specs.append(device.container_edits.clone());
     }
     for node in &mut grant.from_specs.device_nodes {
         devices::complete(node).map_err(Failure::Request)?;
@@ -209,5 +220,41 @@ impl LiveName<'_> {
             return Err(Problem::new(cause, remedy));
         }
         Ok(ids)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn edits_follow_the_request_with_each_specs_own_before_its_first_device() {
+        let folder = tempfile::tempdir().unwrap();
+        for vendor in ["a", "b"] {
+            let edits = |name: &str| json!({"env": [format!("LAST={vendor}{name}")]});
+            let devices =
+                ["x", "y"].map(|name| json!({"name": name, "containerEdits": edits(name)}));
+            let spec = json!({
+                "cdiVersion": "0.3.0",
+                "kind": format!("{vendor}.com/nic"),
+                "containerEdits": edits(""),
+                "devices": devices,
+            });
+            std::fs::write(
+                folder.path().join(format!("{vendor}.json")),
+                spec.to_string(),
+            )
+            .unwrap();
+        }
+        let config = Config {
+            spec_dirs: vec![folder.path().into()],
+            ..Config::default()
+        };
+        let wanted = [("a.com/nic", "x"), ("b.com/nic", "x"), ("a.com/nic", "y")];
+        let granted = grant(&wanted, &Container::default(), &config, &mut Vec::new());
+        let env = granted.ok().unwrap().from_specs.env;
+        assert_eq!(env, ["LAST=a", "LAST=ax", "LAST=b", "LAST=bx", "LAST=ay"]);
     }
 }
