@@ -105,7 +105,7 @@ impl Host {
     }
 
     /// Their drivers are laid out in another way, which would otherwise read as "no driver".
-    pub fn unsupported_platform(&self) -> Option<Problem> {
+    pub(crate) fn unsupported_platform(&self) -> Option<Problem> {
         let family = gpukit_node::kernel::read("/sys/devices/soc0/family");
         let has = |path: &str| self.seen(path).exists();
         let platform = if has("/dev/dxg") || has("/usr/lib/wsl/lib/libdxcore.so") {

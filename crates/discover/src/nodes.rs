@@ -94,7 +94,7 @@ impl Nodes {
     }
 
     /// The GPUs that the kernel module lists.
-    pub fn gpus_in_proc(&mut self) -> Vec<Node> {
+    pub(crate) fn gpus_in_proc(&mut self) -> Vec<Node> {
         let minor = |gpu: &PathBuf| {
             kernel::number_field(&kernel::read(gpu.join("information")), "Device Minor")
         };

@@ -54,7 +54,7 @@ pub fn start(path: &Path) -> Result<Nvml> {
 }
 
 /// Runs `work` on a thread that is left behind if it does not end in time.
-pub fn with_deadline<T: Send + 'static>(
+fn with_deadline<T: Send + 'static>(
     timeout: Duration,
     work: impl FnOnce() -> Result<T> + Send + 'static,
 ) -> Result<T> {

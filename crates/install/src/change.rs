@@ -34,7 +34,7 @@ impl FileChange {
 
     /// The change that takes this one back.
     #[must_use]
-    pub fn reversed(&self) -> Self {
+    pub(crate) fn reversed(&self) -> Self {
         Self {
             path: self.path.clone(),
             old: self.new.clone(),

@@ -71,7 +71,7 @@ pub(crate) struct Pending {
 
 impl Entry {
     /// Whether the engine's config was edited and the engine not restarted since.
-    pub fn awaits_restart(&self) -> bool {
+    pub(crate) fn awaits_restart(&self) -> bool {
         let running = || self.target.instance().ok();
         self.pending.as_ref().is_some_and(|pending| {
             running().is_some_and(|now| pending.stale.as_ref().is_none_or(|stale| *stale == now))

@@ -19,7 +19,7 @@ const PREFIX: usize = 5;
 const CALL_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub const UNKNOWN: u16 = 2;
-pub const UNIMPLEMENTED: u16 = 12;
+pub(crate) const UNIMPLEMENTED: u16 = 12;
 
 fn frame(message: &impl Message) -> io::Result<Bytes> {
     let length = message.encoded_len();
@@ -148,7 +148,7 @@ impl Call {
     }
 
     /// Returns when the caller has gone.
-    pub async fn abandoned(&mut self) {
+    pub(crate) async fn abandoned(&mut self) {
         let _ = std::future::poll_fn(|context| self.response.poll_reset(context)).await;
     }
 

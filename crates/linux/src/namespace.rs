@@ -17,7 +17,7 @@ use crate::Context;
 use crate::file::{self, KIB, optional};
 
 /// The folder in /proc of a process, or else of this one.
-pub fn proc_folder(pid: Option<u32>) -> PathBuf {
+pub(crate) fn proc_folder(pid: Option<u32>) -> PathBuf {
     pid.map_or_else(|| "/proc/self".into(), |pid| format!("/proc/{pid}").into())
 }
 

@@ -187,7 +187,7 @@ impl DeviceNode {
     }
 
     /// The group that a process needs, if the node is not open to everyone.
-    pub fn needed_group(&self) -> Option<u32> {
+    pub(crate) fn needed_group(&self) -> Option<u32> {
         self.gid
             .filter(|_| self.file_mode.is_some_and(|mode| mode & 0o006 != 0o006))
     }

@@ -133,7 +133,7 @@ pub struct Gpu {
 
 impl Gpu {
     /// With a forward-compatible `libcuda`, consumer GPUs fail every call with error 804.
-    pub fn supports_cuda_compat(&self) -> bool {
+    pub(crate) fn supports_cuda_compat(&self) -> bool {
         let consumer_brands = ["GeForce", "GeForceRTX", "TITAN", "TitanRTX", "NVS"];
         !consumer_brands.contains(&self.brand.as_str()) && !self.name.contains("GeForce")
     }

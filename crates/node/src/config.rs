@@ -10,7 +10,7 @@ use gpukit_model::{Problem, Result};
 
 use crate::record::Record;
 
-pub const PATH_VARIABLE: &str = "NVIDIA_CTK_CONFIG_FILE_PATH";
+const PATH_VARIABLE: &str = "NVIDIA_CTK_CONFIG_FILE_PATH";
 pub const MAX_SIZE: u64 = MIB;
 /// The node's own config, whatever this process's variables say.
 pub const SITE_CONFIG: &str = "/etc/nvidia-container-runtime/config.toml";

@@ -10,9 +10,9 @@ use crate::Kind;
 
 /// What full names start with.
 pub const ROOT: &str = "settings.";
-pub const PLUGIN_GROUP: &str = "kubelet-device-plugins.nvidia.";
+pub(crate) const PLUGIN_GROUP: &str = "kubelet-device-plugins.nvidia.";
 /// Bottlerocket's first name for [`PLUGIN_GROUP`].
-pub const EARLIER_PLUGIN_GROUP: &str = "kubernetes.device-plugins.nvidia.";
+pub(crate) const EARLIER_PLUGIN_GROUP: &str = "kubernetes.device-plugins.nvidia.";
 
 #[derive(Debug, PartialEq, Eq)]
 pub struct Key {
@@ -179,7 +179,7 @@ keys! {
 }
 
 /// Bottlerocket's settings that gpukit lacks: the key or group, the feature, and what to do.
-pub const UNSUPPORTED: &[(&str, &str, &str)] = &[
+pub(crate) const UNSUPPORTED: &[(&str, &str, &str)] = &[
     ("kubelet-device-plugins.nvidia.mps", "MPS", USE_TIME_SLICING),
     (
         "kubelet-device-plugins.nvidia.device-partitioning-strategy",
@@ -227,12 +227,12 @@ impl Key {
         ))
     }
 
-    pub fn is_for_plugin(&self) -> bool {
+    pub(crate) fn is_for_plugin(&self) -> bool {
         self.name.starts_with(PLUGIN_GROUP)
     }
 
     /// The name with [`EARLIER_PLUGIN_GROUP`], if it has one.
-    pub fn earlier_name(&self) -> Option<String> {
+    pub(crate) fn earlier_name(&self) -> Option<String> {
         let rest = self.name.strip_prefix(PLUGIN_GROUP)?;
         Some(format!("{EARLIER_PLUGIN_GROUP}{rest}"))
     }

@@ -21,7 +21,7 @@ impl Settings {
     }
 
     /// Whether the node's device plugin is ours to configure, which brings in the defaults.
-    pub fn drives_plugin(&self) -> bool {
+    pub(crate) fn drives_plugin(&self) -> bool {
         self.iter().any(|(key, _)| key.is_for_plugin())
     }
 

@@ -67,7 +67,7 @@ impl Layout {
     }
 
     /// The folder of the 32-bit libraries, on systems that have them.
-    pub fn compat32_folder(self) -> Option<&'static str> {
+    pub(crate) fn compat32_folder(self) -> Option<&'static str> {
         match self {
             Self::Multiarch => Some("/usr/lib/i386-linux-gnu"),
             Self::Lib64 => Some("/usr/lib"),
@@ -78,7 +78,7 @@ impl Layout {
     }
 
     /// The folder that holds the programs themselves.
-    pub fn program_folder(self, version: &str) -> String {
+    pub(crate) fn program_folder(self, version: &str) -> String {
         match self {
             Self::Multiarch | Self::Lib64 | Self::UsrLib => "/usr/bin".into(),
             Self::Debian => "/usr/lib/nvidia/current".into(),

@@ -161,7 +161,7 @@ impl Bundle {
     }
 
     /// There the runtime cannot make device nodes, and host groups mean nothing.
-    pub fn in_user_namespace(&self) -> bool {
+    pub(crate) fn in_user_namespace(&self) -> bool {
         self.spec
             .linux
             .namespaces

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use gpukit_model::{Problem, Result, toml};
+use gpukit_model::{Problem, Result, toml, without_bom};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -271,7 +271,7 @@ impl Undo {
 }
 
 fn is_blank(text: &str) -> bool {
-    text.trim_start_matches('\u{feff}').trim().is_empty()
+    without_bom(text).trim().is_empty()
 }
 
 fn owned(key: &[&str]) -> Vec<String> {

@@ -19,7 +19,7 @@ use crate::engine::Kind;
 use crate::target::Target;
 
 /// containerd reloads the state of every container before it answers.
-pub const DEFAULT_TIMEOUT_SECONDS: u32 = 120;
+const DEFAULT_TIMEOUT_SECONDS: u32 = 120;
 /// systemd starts an engine again 5 seconds after its end.
 const ABSENCE: Duration = Duration::from_secs(10);
 /// How long a process may outlive SIGHUP before it counts as having taken it for a reload.

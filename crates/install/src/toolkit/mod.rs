@@ -126,7 +126,7 @@ impl Toolkit {
     }
 
     /// Whether `toolkit` is another installer's.
-    pub fn is_foreign(&self) -> bool {
+    pub(crate) fn is_foreign(&self) -> bool {
         self.linked().is_none() && self.path().is_dir()
     }
 

@@ -46,7 +46,7 @@ pub fn follow(host_root: &Path, overrides: &Overrides) -> Result<Vec<FileChange>
 }
 
 /// The host's overrides, if it has any.
-pub fn of_host(host_root: &Path) -> Result<Option<Overrides>> {
+fn of_host(host_root: &Path) -> Result<Option<Overrides>> {
     read(&beneath(host_root, ON_HOST))
 }
 

@@ -15,7 +15,7 @@ use gpukit_model::request::Extra;
 use gpukit_model::{Problem, Remedy, Result};
 
 pub const MAX_SIZE: u64 = MIB;
-pub const DEFAULT_ANNOTATION_PREFIX: &str = "cdi.k8s.io/";
+pub(crate) const DEFAULT_ANNOTATION_PREFIX: &str = "cdi.k8s.io/";
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Config {
@@ -104,7 +104,7 @@ words!(ListStrategy {
 });
 
 impl ListStrategy {
-    pub fn is_cdi(self) -> bool {
+    fn is_cdi(self) -> bool {
         matches!(self, Self::CdiAnnotations | Self::CdiCri)
     }
 }
@@ -200,7 +200,7 @@ impl Config {
             .filter_map(|(is_on, extra)| is_on.then_some(extra))
     }
 
-    pub fn lists_by(&self, strategy: ListStrategy) -> bool {
+    pub(crate) fn lists_by(&self, strategy: ListStrategy) -> bool {
         self.list_strategies.contains(&strategy)
     }
 
@@ -218,13 +218,13 @@ impl Config {
         }
     }
 
-    pub fn uses_cdi(&self) -> bool {
+    pub(crate) fn uses_cdi(&self) -> bool {
         self.list_strategies
             .iter()
             .any(|strategy| strategy.is_cdi())
     }
 
-    pub fn uses_only_cdi(&self) -> bool {
+    pub(crate) fn uses_only_cdi(&self) -> bool {
         self.list_strategies
             .iter()
             .all(|strategy| strategy.is_cdi())

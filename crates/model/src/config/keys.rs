@@ -21,7 +21,7 @@ pub enum Kind {
     Seconds(u32),
 }
 
-pub const MAX_SECONDS: u32 = 3600;
+pub(crate) const MAX_SECONDS: u32 = 3600;
 
 macro_rules! keys {
     ($($constant:ident = $name:literal: $kind:expr;)*) => {
