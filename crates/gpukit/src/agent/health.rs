@@ -3,26 +3,19 @@
 use std::collections::VecDeque;
 use std::net::{Shutdown, SocketAddr, TcpStream};
 use std::os::fd::AsFd;
-use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
 use axum::Router;
 use axum::serve::{Listener, ListenerExt};
-use gpukit_discover::cdi::{self, Generator, NODE_SPEC};
 use gpukit_health::{Device, Monitor, Options, Snapshot, State};
-use gpukit_linux::file::{self, MIB};
-use gpukit_model::cdi::Spec;
-use gpukit_model::inventory::Inventory;
-use gpukit_model::{Problem, Remedy, Result, without_bom};
+use gpukit_model::{Problem, Remedy, Result};
 use gpukit_node::config::Location;
-use gpukit_node::specs::Format;
 
+use super::upkeep::Upkeep;
 use super::{Duties, REPORT, Stop, blocking, health_routes};
 use crate::output;
 
-/// Where a site tells the refresh unit what the spec is to hold.
-const REFRESH_SETTINGS: &str = "/etc/nvidia-container-toolkit/nvidia-cdi-refresh.env";
 const MAX_CONNECTIONS: usize = 64;
 const SHORTEST_PERIOD: Duration = Duration::from_millis(100);
 const LONGEST_PERIOD: Duration = Duration::from_secs(24 * 60 * 60);
@@ -60,11 +53,7 @@ pub(super) fn start(args: &Args, duties: &mut Duties) -> Result<(Arc<Monitor>, R
     options.probe_interval = args.health_probe_interval.unwrap_or(options.probe_interval);
     let monitor = Arc::new(Monitor::start(options.clone())?);
 
-    let upkeep = Upkeep {
-        keeps_spec: !args.no_cdi_spec,
-        spec: None,
-        problem: None,
-    };
+    let upkeep = Upkeep::new(!args.no_cdi_spec);
     duties.spawn(
         "health",
         follow(
@@ -166,56 +155,4 @@ fn log_changes(before: Option<&Snapshot>, now: &Snapshot) {
             output::note(format_args!("{uuid} is {state}{reason}"));
         }
     }
-}
-
-/// Carries config.toml to the monitor, and the inventory to the CDI spec.
-struct Upkeep {
-    keeps_spec: bool,
-    /// As last written.
-    spec: Option<Spec>,
-    /// As last logged.
-    problem: Option<Problem>,
-}
-
-impl Upkeep {
-    fn run(mut self, monitor: &Monitor, inventory: Option<&Inventory>) -> Self {
-        let loaded = Location::find(None).load();
-        let outcome = loaded.intact().and_then(|config| {
-            monitor.follow(config.driver.clone());
-            let inventory =
-                inventory.filter(|inventory| self.keeps_spec && spec_is_ours(inventory));
-            inventory.map_or(Ok(()), |inventory| self.write_spec(inventory))
-        });
-        let problem = outcome.err();
-        problem
-            .iter()
-            .filter(|_| problem != self.problem)
-            .for_each(output::warn);
-        Self { problem, ..self }
-    }
-
-    /// The spec also names the driver's sockets, which come and go while the inventory stays.
-    fn write_spec(&mut self, inventory: &Inventory) -> Result<()> {
-        let spec = Generator::new(cdi::default_hook()).gpus(inventory)?;
-        let path = Path::new(NODE_SPEC);
-        if (self.spec.as_ref() != Some(&spec) || !path.exists())
-            && cdi::write(path, &spec, Format::Yaml)?
-        {
-            output::note(format_args!("wrote {NODE_SPEC}"));
-        }
-        self.spec = Some(spec);
-        Ok(())
-    }
-}
-
-/// In a container we do not know the hook's path on the host. And a site that has narrowed the
-/// refresh unit's spec must not get the full one back.
-fn spec_is_ours(inventory: &Inventory) -> bool {
-    let roots = &inventory.driver.roots;
-    let settings = file::read_text(REFRESH_SETTINGS, MIB).unwrap_or_default();
-    let is_comment = |line: &str| without_bom(line).trim_start().starts_with(['#', ';']);
-    *roots == roots.clone().as_seen_here()
-        && !settings
-            .lines()
-            .any(|line| line.contains("NVIDIA_CTK_") && !is_comment(line))
 }

@@ -12,7 +12,7 @@ use gpukit_model::{Problem, Result, Version};
 use serde::{Deserialize, Serialize};
 
 use super::health::period;
-use super::{blocking, health_metrics};
+use super::{blocking, health_metrics, server};
 
 pub(crate) const DEFAULT_RELEASE: &str = "15m";
 
@@ -133,11 +133,7 @@ async fn done(work: impl FnOnce() -> Result<()> + Send + 'static) -> Response {
 
 fn json(outcome: Result<impl Serialize>) -> Response {
     match outcome {
-        Ok(value) => (
-            [(header::CONTENT_TYPE, "application/json")],
-            serde_json::json!(value).to_string(),
-        )
-            .into_response(),
+        Ok(value) => server::json(serde_json::json!(value)),
         Err(problem) => refusal(StatusCode::INTERNAL_SERVER_ERROR, &problem),
     }
 }

@@ -11,6 +11,7 @@ pub(crate) mod health_routes;
 pub(crate) mod kube;
 mod server;
 mod settings;
+mod upkeep;
 
 use std::path::PathBuf;
 use std::time::Duration;

@@ -9,7 +9,8 @@ use std::time::Instant;
 
 use axum::Router;
 use axum::extract::DefaultBodyLimit;
-use axum::http::{StatusCode, Uri};
+use axum::http::{StatusCode, Uri, header};
+use axum::response::{IntoResponse, Response};
 use gpukit_linux::lock::Lock;
 use gpukit_linux::{Context, atomic};
 use gpukit_model::{Problem, Remedy, Result};
@@ -85,6 +86,14 @@ impl Drop for Socket {
         // The next agent removes one that stays.
         let _ = fs::remove_file(&self.path);
     }
+}
+
+pub(super) fn json(value: serde_json::Value) -> Response {
+    (
+        [(header::CONTENT_TYPE, "application/json")],
+        value.to_string(),
+    )
+        .into_response()
 }
 
 fn taken(path: &Path, by: &str) -> Problem {

@@ -6,16 +6,16 @@ use std::time::{Duration, Instant};
 
 use axum::Router;
 use axum::extract::{Query, State};
-use axum::http::{StatusCode, header};
+use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, patch, post};
 use gpukit_model::Problem;
 use gpukit_settings::keys::{Key, ROOT};
 use gpukit_settings::{Edit, Report, Scope, Settings, transaction};
 use serde::Deserialize;
-use serde_json::Value;
 use tokio::sync::Mutex;
 
+use super::server::json;
 use super::{Duties, blocking};
 use crate::output;
 
@@ -265,14 +265,6 @@ fn filled<'a>(name: &str, value: &'a Option<String>) -> Result<Option<&'a str>, 
 
 fn names(edit: &Edit) -> Response {
     json(edit.keys().map(ToString::to_string).collect())
-}
-
-fn json(value: Value) -> Response {
-    (
-        [(header::CONTENT_TYPE, "application/json")],
-        value.to_string(),
-    )
-        .into_response()
 }
 
 fn bad_request(problem: Problem) -> Refusal {
