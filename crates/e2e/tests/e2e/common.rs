@@ -3,6 +3,11 @@
 use gpukit_e2e::*;
 
 pub(crate) const CONFIG: &str = "/etc/nvidia-container-runtime/config.toml";
+pub(crate) const DRIVER_READY: &str = "/run/nvidia/validations/driver-ready";
+
+pub(crate) fn info() -> Value {
+    run("gpukit", &["info", "--json"]).json()
+}
 
 /// The minors of the GPUs with these indices, as [`Report::gpu_minors`] gives them.
 pub(crate) fn minors(node: &Node, indices: impl IntoIterator<Item = usize>) -> Vec<u32> {

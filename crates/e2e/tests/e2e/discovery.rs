@@ -6,12 +6,6 @@ use gpukit_e2e::*;
 
 use crate::common::*;
 
-const DRIVER_READY: &str = "/run/nvidia/validations/driver-ready";
-
-fn info() -> Value {
-    run("gpukit", &["info", "--json"]).json()
-}
-
 fn roots() -> [String; 2] {
     ["root", "dev_root"].map(|key| info()["driver"][key].as_str().unwrap().to_owned())
 }

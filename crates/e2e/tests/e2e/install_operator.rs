@@ -2,11 +2,11 @@
 
 use std::path::Path;
 
+use crate::common::DRIVER_READY;
 use gpukit_e2e::*;
 
 use crate::install_fixture::*;
 
-const DRIVER_READY: &str = "/run/nvidia/validations/driver-ready";
 const SPEC: &str = "/var/run/cdi/management.nvidia.com-gpu.yaml";
 
 /// A container with the host's PIDs, which sees the host's root only read-only.

@@ -3,12 +3,11 @@
 
 use gpukit_e2e::*;
 
-use crate::common::assert_has;
+use crate::common::{DRIVER_READY, assert_has};
 use crate::kubernetes::{agent_says, deploy, holds, holds_nothing};
 
 const TOOLKIT_CONFIG: &str =
     "/usr/local/nvidia/toolkit/.config/nvidia-container-runtime/config.toml";
-const DRIVER_READY: &str = "/run/nvidia/validations/driver-ready";
 const VALIDATED_HOST_DRIVER: &str = "IS_HOST_DRIVER=true
 NVIDIA_DRIVER_ROOT=/
 DRIVER_ROOT_CTR_PATH=/host

@@ -2,16 +2,12 @@
 
 use gpukit_e2e::*;
 
-use crate::common::{asking, assert_has};
+use crate::common::{asking, assert_has, info};
 use crate::health_common::*;
 
 const NO_PERMISSION: u32 = 4;
 const IRQ_ISSUE: u32 = 11;
 const OPERATING_SYSTEM: u32 = 17;
-
-fn info() -> Value {
-    run("gpukit", &["info", "--json"]).json()
-}
 
 /// The value of a metric for the first GPU.
 fn metric(agent: &Agent, name: &str) -> f64 {
