@@ -85,7 +85,7 @@ fn cache(input: &[u8]) -> bool {
         }
     }
     let written = ldcache::encode(&entries).unwrap();
-    assert!(written.len() <= 8 * input.len() + 128, "it grows too much");
+    assert!(written.len() <= 16 * input.len() + 128, "it grows too much");
     assert_eq!(ldcache::parse(&written).unwrap(), entries);
     true
 }

@@ -22,6 +22,7 @@ use rustix::fs::{
 };
 use rustix::io::Errno;
 
+use crate::allowance::OPEN_STEPS;
 use crate::file::{self, KIB, READ_FLAGS, optional};
 use crate::root::Entry;
 use crate::{Context, Root};
@@ -162,12 +163,14 @@ impl Folder {
     pub fn read_link(&self, name: &OsStr) -> Option<OsString> {
         let mut buffer = [MaybeUninit::uninit(); libc::PATH_MAX as usize];
         let (target, _) = readlinkat_raw(self, single(name).ok()?, &mut buffer).ok()?;
+        self.entry.allowance.spend_on(target).ok()?;
         Some(OsStr::from_bytes(target).to_owned())
     }
 
     /// Opens what [`list`](Self::list) called a regular file, and gives its size.
     pub fn open(&self, name: &OsStr) -> io::Result<(File, u64)> {
         let open = || {
+            self.entry.allowance.spend(OPEN_STEPS)?;
             let flags = READ_FLAGS | OFlags::NOFOLLOW;
             let file = File::from(openat(self, single(name)?, flags, Mode::empty())?);
             file::regular_size(&file).map(|size| (file, size))

@@ -19,6 +19,8 @@ use elf::segment::SegmentTable;
 
 /// The most that is read of one table, section or note.
 const MAX_TABLE: u64 = 256 << 10;
+/// The same for the two tables that are read of every library. It holds 2,000 dependencies.
+const MAX_LOADER_TABLE: u64 = 32 << 10;
 /// The kernel's limit on a file name, which a SONAME must be able to be.
 const MAX_SONAME: u64 = 255;
 /// Holds the program headers of any usual library, so that they cost no second read.
@@ -164,7 +166,14 @@ impl<'a> Headers<'a> {
 
     fn segment_table(&self) -> io::Result<Vec<u8>> {
         let size = u64::from(self.header.e_phnum) * u64::from(self.header.e_phentsize);
-        self.bytes(self.header.e_phoff, size)
+        self.loader_table(self.header.e_phoff, size)
+    }
+
+    fn loader_table(&self, offset: u64, size: u64) -> io::Result<Vec<u8>> {
+        if size > MAX_LOADER_TABLE {
+            return Err(invalid("one of its ELF tables is larger than 32 KiB"));
+        }
+        self.bytes(offset, size)
     }
 
     /// Goes by segments, as the loader does: a library needs no sections.
@@ -176,7 +185,7 @@ impl<'a> Headers<'a> {
             .iter()
             .find(|segment| segment.p_type == abi::PT_DYNAMIC && segment.p_filesz > 0)
             .ok_or_else(|| invalid("it has no dynamic segment"))?;
-        let table = self.bytes(dynamic.p_offset, dynamic.p_filesz)?;
+        let table = self.loader_table(dynamic.p_offset, dynamic.p_filesz)?;
         let value = |tag| {
             DynamicTable::new(header.endianness, header.class, &table)
                 .iter()

@@ -20,6 +20,13 @@ pub const PATH: &str = "/etc/ld.so.cache";
 pub const MAX_SIZE: u64 = 16 * MIB;
 /// No name or path in a cache can be longer and still be opened.
 const MAX_STRING: usize = 4096;
+const MAX_ENTRIES: usize = 200_000;
+/// Of all names and paths together. Rows may share a string, so a small file could otherwise stand
+/// for gigabytes.
+const MAX_TEXT: usize = 32 << 20;
+/// Folders beneath `glibc-hwcaps`, of which no loader knows more than a few, and their names.
+const MAX_SUBFOLDERS: usize = 256;
+const MAX_SUBFOLDER_NAME: usize = 255;
 
 const OLD_MAGIC: &[u8] = b"ld.so-1.7.0";
 const OLD_HEADER: usize = 16;
@@ -106,7 +113,7 @@ pub fn folders(root: &Root) -> Vec<PathBuf> {
 /// the file is left out.
 pub fn parse(bytes: &[u8]) -> Option<Vec<Entry<'_>>> {
     let entries = if bytes.starts_with(OLD_MAGIC) {
-        let size = number(bytes, 12)?.checked_mul(OLD_ENTRY)?;
+        let size = entry_count(bytes, 12)? * OLD_ENTRY;
         let (table, strings) = bytes.get(OLD_HEADER..)?.split_at_checked(size)?;
         let new_start = (OLD_HEADER + size).next_multiple_of(8);
         parse_new(bytes, new_start).unwrap_or_else(|| {
@@ -116,9 +123,12 @@ pub fn parse(bytes: &[u8]) -> Option<Vec<Entry<'_>>> {
     } else {
         parse_new(bytes, 0)?
     };
-    // Rows may share a string, so a small file could otherwise stand for gigabytes.
     let text: usize = entries.iter().map(|e| e.name.len() + e.path.len()).sum();
-    (text <= 4 * bytes.len()).then_some(entries)
+    (text <= MAX_TEXT.min(4 * bytes.len())).then_some(entries)
+}
+
+fn entry_count(header: &[u8], at: usize) -> Option<usize> {
+    number(header, at).filter(|count| *count <= MAX_ENTRIES)
 }
 
 fn parse_new(file: &[u8], start: usize) -> Option<Vec<Entry<'_>>> {
@@ -126,7 +136,7 @@ fn parse_new(file: &[u8], start: usize) -> Option<Vec<Entry<'_>>> {
     if ![0, BYTE_ORDER].contains(&(bytes.get(28)? & 3)) {
         return None;
     }
-    let size = number(bytes, 20)?.checked_mul(NEW_ENTRY)?;
+    let size = entry_count(bytes, 20)? * NEW_ENTRY;
     let table = bytes.get(NEW_HEADER..)?.get(..size)?;
     let subfolders = subfolder_table(file, number(bytes, 32)?).unwrap_or_default();
     let parse = |row: &[u8]| {
@@ -136,6 +146,9 @@ fn parse_new(file: &[u8], start: usize) -> Option<Vec<Entry<'_>>> {
         if entry.hwcap & !ISA_LEVEL & !0xffff_ffff == HWCAP_EXTENSION {
             let index = usize::try_from(entry.hwcap & 0xffff_ffff).ok()?;
             let name = string(bytes, number(subfolders, index.checked_mul(4)?)?)?;
+            if index >= MAX_SUBFOLDERS || name.len() > MAX_SUBFOLDER_NAME {
+                return None;
+            }
             entry.subfolder = Some(name);
             entry.hwcap &= ISA_LEVEL;
         }

@@ -1,7 +1,8 @@
 //! Reads `ld.so.conf` and its includes as glibc's ldconfig does.
 
 use std::collections::HashSet;
-use std::ffi::OsStr;
+use std::ffi::{OsStr, OsString};
+use std::io::ErrorKind;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
 
@@ -17,7 +18,13 @@ pub const MAX_FOLDERS: usize = 4096;
 const MAX_OPENS: usize = 2048;
 /// The most names that include patterns are tried on.
 const MAX_MATCHES: usize = 65_536;
+/// The most comparisons of a pattern's bytes, in all.
+const MAX_COMPARISONS: usize = 4 << 20;
 const MAX_NESTING: usize = 16;
+/// The most that is read of all files together.
+const MAX_TEXT: u64 = 4 * MAX_SIZE;
+/// The longest include, as a pattern or as a path that it matches.
+const MAX_INCLUDE: usize = 1024;
 
 /// The folders that the root's configuration names, in order, each once. What cannot be read is
 /// skipped, as ldconfig skips it.
@@ -34,6 +41,8 @@ pub fn folders_in(root: &Root, file: &Path) -> Vec<PathBuf> {
         seen_files: HashSet::new(),
         opens_left: MAX_OPENS,
         matches_left: MAX_MATCHES,
+        comparisons_left: MAX_COMPARISONS,
+        text_left: MAX_TEXT,
     };
     reader.read(file, 0);
     reader.folders
@@ -46,6 +55,8 @@ struct Reader<'a> {
     seen_files: HashSet<PathBuf>,
     opens_left: usize,
     matches_left: usize,
+    comparisons_left: usize,
+    text_left: u64,
 }
 
 impl Reader<'_> {
@@ -59,7 +70,8 @@ impl Reader<'_> {
         if nesting > MAX_NESTING || !self.seen_files.insert(file.path.clone()) {
             return;
         }
-        let text = file.read(MAX_SIZE).unwrap_or_default();
+        let text = file.read(MAX_SIZE.min(self.text_left)).unwrap_or_default();
+        self.text_left -= text.len() as u64;
         let text = text.strip_prefix(b"\xef\xbb\xbf").unwrap_or(&text);
         for line in text.split(|byte| *byte == b'\n') {
             let line = before(line, b"#\0").trim_ascii();
@@ -89,8 +101,32 @@ impl Reader<'_> {
         }
     }
 
+    /// The names in a folder, for as long as patterns may be tried on more.
+    fn list(&mut self, folder: &Path) -> Vec<OsString> {
+        let folder = (self.matches_left > 0).then(|| self.find(folder));
+        let names = match folder.flatten().map(|folder| folder.list()) {
+            Some(Ok(names)) => names,
+            Some(Err(error)) if error.kind() == ErrorKind::FileTooLarge => {
+                self.matches_left = 0;
+                return Vec::new();
+            }
+            _ => return Vec::new(),
+        };
+        let allowed = names.len().min(self.matches_left);
+        self.matches_left -= allowed;
+        names
+            .into_iter()
+            .take(allowed)
+            .map(|(name, _)| name)
+            .collect()
+    }
+
     /// The paths that a shell pattern matches, sorted.
     fn expand(&mut self, pattern: &Path) -> Vec<PathBuf> {
+        let fits = |path: &Path| path.as_os_str().len() <= MAX_INCLUDE;
+        if !fits(pattern) || self.opens_left == 0 {
+            return Vec::new();
+        }
         let mut paths = vec![PathBuf::from("/")];
         for part in pattern.components().filter(|c| *c != Component::RootDir) {
             let part = part.as_os_str();
@@ -99,12 +135,11 @@ impl Reader<'_> {
                 continue;
             }
             for folder in std::mem::take(&mut paths) {
-                let names = (self.matches_left > 0).then(|| self.find(&folder)?.list().ok());
-                let mut names = names.flatten().unwrap_or_default();
-                names.truncate(self.matches_left);
-                self.matches_left -= names.len();
-                names.retain(|(name, _)| matches(part.as_bytes(), name.as_bytes()));
-                paths.extend(names.iter().map(|(name, _)| folder.join(name)));
+                let mut names = self.list(&folder);
+                let left = &mut self.comparisons_left;
+                names.retain(|name| matches(part.as_bytes(), name.as_bytes(), left));
+                let found = names.iter().map(|name| folder.join(name));
+                paths.extend(found.filter(|path| fits(path)));
             }
             paths.truncate(MAX_OPENS);
         }
@@ -123,13 +158,18 @@ fn after_keyword<'a>(line: &'a [u8], keyword: &[u8]) -> Option<&'a [u8]> {
 }
 
 /// `*`, `?` and `[a-z]` in one file name, with one point to go back to, so never exponential.
-fn matches(mut pattern: &[u8], mut name: &[u8]) -> bool {
+fn matches(mut pattern: &[u8], mut name: &[u8], comparisons_left: &mut usize) -> bool {
     let names_the_dot = matches!(pattern, [b'.', ..] | [b'\\', b'.', ..]);
     if pattern.len() > 255 || (name.starts_with(b".") && !names_the_dot) {
         return false;
     }
     let mut retry: Option<(&[u8], &[u8])> = None;
     loop {
+        let is_set = pattern.starts_with(b"[");
+        *comparisons_left = comparisons_left.saturating_sub(if is_set { pattern.len() } else { 1 });
+        if *comparisons_left == 0 {
+            return false;
+        }
         if let [b'*', rest @ ..] = pattern {
             pattern = rest;
             retry = Some((rest, name));

@@ -2,6 +2,7 @@
 //!
 //! Every error names the action and the path, so that callers only add a remedy.
 
+mod allowance;
 pub mod atomic;
 pub mod bind;
 pub mod cgroup;

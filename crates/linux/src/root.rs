@@ -19,6 +19,7 @@ use rustix::fs::{FileType, Mode, OFlags, RawDir, Stat, fstat, openat, readlinkat
 use rustix::io::Errno;
 
 use crate::Context;
+use crate::allowance::{Allowance, BYTES_PER_STEP, IMAGE_STEPS, OPEN_STEPS};
 use crate::file::{self, READ_FLAGS};
 
 /// The kernel's own limit on links in one path.
@@ -34,6 +35,7 @@ const HANDLE: OFlags = OFlags::PATH.union(OFlags::CLOEXEC);
 pub struct Root {
     fd: OwnedFd,
     path: PathBuf,
+    allowance: Allowance,
 }
 
 /// Something found beneath a [`Root`]. It is never a link.
@@ -46,6 +48,7 @@ pub struct Entry {
     /// Absolute beneath the root, with no link in it.
     pub path: PathBuf,
     pub stat: Stat,
+    pub(crate) allowance: Allowance,
 }
 
 impl Root {
@@ -53,7 +56,24 @@ impl Root {
         let path = path.as_ref().to_owned();
         let flags = HANDLE | OFlags::DIRECTORY;
         let fd = rustix::fs::open(&path, flags, Mode::empty()).cannot("open", &path)?;
-        Ok(Self { fd, path })
+        Ok(Self {
+            fd,
+            path,
+            allowance: Allowance::new(usize::MAX),
+        })
+    }
+
+    /// For one container's start. After too much work, every further step beneath it fails.
+    pub fn open_image(path: impl AsRef<Path>) -> io::Result<Self> {
+        Ok(Self {
+            allowance: Allowance::new(IMAGE_STEPS),
+            ..Self::open(path)?
+        })
+    }
+
+    /// Counts memory that the caller is about to fill because of what it found here.
+    pub fn reserve(&self, bytes: usize) -> io::Result<()> {
+        self.allowance.spend(bytes / BYTES_PER_STEP)
     }
 
     pub fn path(&self) -> &Path {
@@ -83,6 +103,7 @@ impl Root {
         let mut resolved = PathBuf::from("/");
         let mut links = 0;
         while let Some(name) = pending.pop() {
+            self.allowance.spend_on(name.as_bytes())?;
             if name == ".." {
                 folders.pop();
                 resolved.pop();
@@ -100,6 +121,8 @@ impl Root {
                 FileType::Symlink => {
                     links += 1;
                     let target = readlinkat(&fd, "", Vec::new())?;
+                    // Its names are stacked even if the first is absent.
+                    self.allowance.spend(target.count_bytes() / 4)?;
                     let target = PathBuf::from(OsString::from_vec(target.into_bytes()));
                     if target.is_absolute() {
                         folders.clear();
@@ -122,6 +145,7 @@ impl Root {
                         parent,
                         path,
                         stat,
+                        allowance: self.allowance.clone(),
                     });
                 }
                 _ => return Err(Errno::NOTDIR.into()),
@@ -134,6 +158,7 @@ impl Root {
             parent: None,
             path: resolved,
             stat,
+            allowance: self.allowance.clone(),
         })
     }
 
@@ -162,6 +187,7 @@ impl Entry {
             else {
                 return Err(file::not_regular(self.parent.is_none()));
             };
+            self.allowance.spend(OPEN_STEPS)?;
             let fd = openat(parent, name, READ_FLAGS | OFlags::NOFOLLOW, Mode::empty())?;
             let opened = fstat(&fd)?;
             if (opened.st_dev, opened.st_ino) != (self.stat.st_dev, self.stat.st_ino) {
@@ -190,8 +216,9 @@ impl Entry {
                 let name = OsStr::from_bytes(entry.file_name().to_bytes());
                 if names.len() == MAX_FOLDER_ENTRIES {
                     let cause = format!("it has more than {MAX_FOLDER_ENTRIES} entries");
-                    return Err(io::Error::other(cause));
+                    return Err(io::Error::new(io::ErrorKind::FileTooLarge, cause));
                 }
+                self.allowance.spend_on(name.as_bytes())?;
                 if name != "." && name != ".." {
                     names.push((name.to_owned(), entry.file_type()));
                 }

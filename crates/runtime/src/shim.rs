@@ -102,7 +102,7 @@ fn prepare(folder: &Path, loaded: &Loaded, mode: Mode, log: &Log) -> Result<()> 
 fn edit(bundle: &Bundle, grant: Grant, log: &Log, warnings: &mut Vec<String>) -> Result<()> {
     let mut edits = grant.from_specs;
     if let Some(mut plan) = grant.plan {
-        oci::fit(&mut plan, bundle, warnings);
+        oci::fit(&mut plan, bundle, warnings)?;
         let hook = program::this_one().remedy("mount /proc")?;
         edits.append(Plan::into_edits(plan, hook, &hook_log_args(log)));
     }

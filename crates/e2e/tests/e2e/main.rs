@@ -27,6 +27,7 @@ mod hook_commands;
 mod hook_driver;
 mod hook_hostile;
 mod hook_ldconfig;
+mod hook_limits;
 mod install;
 mod install_engines;
 mod install_faults;

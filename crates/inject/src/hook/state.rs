@@ -71,13 +71,13 @@ fn open(state: &State) -> Result<Root> {
             .map_err(|problem| problem.within(file.display()))?;
         path = config.root.path;
     }
-    Root::open(state.bundle.join(path)).remedy(remedy)
+    Root::open_image(state.bundle.join(path)).remedy(remedy)
 }
 
 /// In a user namespace the bundle may be closed to us, but runc runs hooks in the container's
 /// root, which is known by having a /proc of its own.
 fn working_folder() -> Option<Root> {
-    let root = Root::open(".").ok()?;
+    let root = Root::open_image(".").ok()?;
     let proc = root.find("/proc").ok()?;
     let is_another_proc = fstatfs(&proc).ok()?.f_type == PROC_SUPER_MAGIC
         && rustix::fs::stat("/proc").ok()?.st_dev != proc.stat.st_dev;

@@ -51,7 +51,7 @@ pub fn apply(mut plan: Plan, target: &Target, log: &Log) -> Result<()> {
     }
 
     namespaces.enter_mounts().remedy(not_in_time)?;
-    let root = Root::open(&target.rootfs).remedy(not_in_time)?;
+    let root = Root::open_image(&target.rootfs).remedy(not_in_time)?;
     let sources = (on_host.into_iter())
         .map(|(path, seen)| Source::open(&path, &seen).map(|source| (path, source)))
         .collect::<io::Result<Sources>>()

@@ -11,12 +11,17 @@ use std::path::{Component, Path, PathBuf};
 use gpukit_linux::cover::SCRATCH_FOLDER;
 use gpukit_linux::program;
 use gpukit_linux::root::MAX_LINKS;
-use gpukit_model::beneath;
 use gpukit_model::edits::Mount;
 use gpukit_model::plan::Plan;
+use gpukit_model::{Problem, Result, beneath};
 use rustix::fs::{StatVfsMountFlags, statvfs};
 
 use super::{Bundle, MountSpec};
+
+/// The most bytes of paths that the image's links may lead through.
+const MAX_DETOUR: usize = 16 << 20;
+/// What lies beneath a path this long counts as well, since a link may have led there.
+const LONG_PATH: usize = 1024;
 
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) enum Place {
@@ -27,9 +32,15 @@ pub(crate) enum Place {
 }
 
 /// Moves libraries and programs whose place is blocked, drops other such files, and says which.
-pub fn fit(plan: &mut Plan, bundle: &Bundle, warnings: &mut Vec<String>) {
+pub fn fit(plan: &mut Plan, bundle: &Bundle, warnings: &mut Vec<String>) -> Result<()> {
     let mut survey = Survey::new(bundle);
     let program_folders = fit_by(plan, |mount| survey.place(mount), warnings);
+    if survey.image.is_exhausted() {
+        return Err(Problem::new(
+            "the image's links on the way to its mounts and the driver's are too long to follow",
+            "make /usr, /etc and the folders in them plain folders in the image",
+        ));
+    }
     if let Some(path) = bundle
         .container()
         .variable("PATH")
@@ -43,6 +54,7 @@ pub fn fit(plan: &mut Plan, bundle: &Bundle, warnings: &mut Vec<String>) {
             .env
             .push(format!("PATH={path}:{}", added.join(":")));
     }
+    Ok(())
 }
 
 /// Returns the folders that programs were moved to.
@@ -142,6 +154,7 @@ impl<'a> Survey<'a> {
         let mut image = Image {
             rootfs: bundle.rootfs(),
             resolved: HashMap::new(),
+            detour: 0,
         };
         let read_only =
             statvfs(&image.rootfs).is_ok_and(|fs| fs.f_flag.contains(StatVfsMountFlags::RDONLY));
@@ -195,15 +208,29 @@ impl<'a> Survey<'a> {
 struct Image {
     rootfs: PathBuf,
     resolved: HashMap<PathBuf, PathBuf>,
+    detour: usize,
 }
 
 impl Image {
+    /// From then on, no answer is right.
+    fn is_exhausted(&self) -> bool {
+        self.detour > MAX_DETOUR
+    }
+
     fn resolve(&mut self, path: &Path) -> PathBuf {
         self.walk(PathBuf::from("/"), path, &mut 0)
     }
 
     fn walk(&mut self, mut place: PathBuf, path: &Path, links: &mut usize) -> PathBuf {
+        let is_in_a_link = *links > 0;
         for component in path.components() {
+            let length = place.as_os_str().len();
+            if is_in_a_link || length > LONG_PATH {
+                self.detour += length + size_of::<[PathBuf; 4]>();
+            }
+            if self.is_exhausted() {
+                return PathBuf::from("/");
+            }
             match component {
                 Component::RootDir => place = PathBuf::from("/"),
                 Component::ParentDir => _ = place.pop(),

@@ -11,6 +11,8 @@ use super::listing::{Facts, Knowledge, Listing, Origin, contains};
 
 /// No other version in a driver file's name has such a major number.
 const LEAST_DRIVER_MAJOR: u32 = 100;
+/// In one folder. A driver has some fifty, and each costs more than another library.
+const MAX_LIBRARIES: usize = 1024;
 
 /// What a folder is to this start.
 #[derive(Debug, Clone, Copy)]
@@ -34,7 +36,7 @@ pub(super) fn claim(listing: &mut Listing<'_>, role: Role<'_>) {
     for item in (listing.items.iter_mut()).filter(|item| item.target.is_none()) {
         let name = item.name.as_bytes();
         let has_version = (suffix.as_ref()).is_some_and(|end| name.ends_with(end.as_bytes()));
-        if !has_version && !is_driver_name(name) {
+        if (!has_version && !is_driver_name(name)) || best.len() == MAX_LIBRARIES {
             continue;
         }
         let Ok((file, size)) = folder.open(&item.name) else {

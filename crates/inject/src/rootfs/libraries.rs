@@ -3,6 +3,7 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::ffi::{OsStr, OsString};
+use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
@@ -51,6 +52,8 @@ pub(super) struct Search<'a> {
     /// Positions in `old`, by folder without links. Searching a folder takes its own out.
     unclaimed: BTreeMap<PathBuf, Vec<usize>>,
     seen_hwcaps: HashSet<PathBuf>,
+    /// Folders that could not be listed, by path without links.
+    skipped: HashSet<PathBuf>,
     library_count: usize,
 }
 
@@ -69,6 +72,7 @@ impl<'a> Search<'a> {
             old,
             unclaimed: BTreeMap::new(),
             seen_hwcaps: HashSet::new(),
+            skipped: HashSet::new(),
             library_count: 0,
         };
         let mut by_folder: BTreeMap<&[u8], Vec<usize>> = BTreeMap::new();
@@ -118,10 +122,16 @@ impl<'a> Search<'a> {
         let Some(folder) = self.open_new(path) else {
             return false;
         };
-        let mut listing = match Listing::read(self.container.root, &folder) {
+        let root = self.container.root;
+        let listed = Listing::read(root, &folder).and_then(|listing| {
+            // Each entry of the cache repeats the folder's path.
+            root.reserve(listing.items.len() * path.as_os_str().len())?;
+            Ok(listing)
+        });
+        let mut listing = match listed {
             Ok(listing) => listing,
             Err(error) => {
-                self.container.log.debug(error);
+                self.skip(&folder, error);
                 return false;
             }
         };
@@ -148,11 +158,24 @@ impl<'a> Search<'a> {
         listing.has_hwcaps
     }
 
+    fn skip(&mut self, folder: &Folder, error: io::Error) {
+        self.skipped.insert(folder.path().to_owned());
+        if error.kind() == io::ErrorKind::FileTooLarge {
+            let (effect, remedy) = (
+                "a library folder is not searched",
+                "move other files out of it",
+            );
+            self.container.warn_if_failed(Err(error), effect, remedy);
+        } else {
+            self.container.log.debug(error);
+        }
+    }
+
     fn open_new(&mut self, path: &Path) -> Option<Folder> {
         let resolved = self.resolve(path)?;
         let has_room = self.library_count < MAX_LIBRARIES && self.folders.len() < 2 * MAX_FOLDERS;
-        let is_new = has_room && !self.positions.contains_key(&resolved);
-        is_new.then(|| self.container.writer.folder(resolved).ok())?
+        let is_known = self.positions.contains_key(&resolved) || self.skipped.contains(&resolved);
+        (has_room && !is_known).then(|| self.container.writer.folder(resolved).ok())?
     }
 
     fn role(&mut self, folder: &Path) -> Role<'a> {

@@ -1,0 +1,45 @@
+//! One limit on all the work that an image can cause.
+//!
+//! Limits on single files and folders multiply: each of many names can lead through many long
+//! links. So everything that is looked up, listed or kept also draws on one allowance.
+
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+/// A step is about one system call, or so many bytes that are kept.
+pub(crate) const BYTES_PER_STEP: usize = 32;
+/// An image of 5,000 libraries needs about a tenth.
+pub(crate) const IMAGE_STEPS: usize = 1_000_000;
+/// Opening a file stands for reading its headers, and keeping its SONAME.
+pub(crate) const OPEN_STEPS: usize = 8;
+
+/// Its clones share it.
+#[derive(Debug, Clone)]
+pub(crate) struct Allowance {
+    limit: usize,
+    spent: Arc<AtomicUsize>,
+}
+
+impl Allowance {
+    pub(crate) fn new(limit: usize) -> Self {
+        let spent = Arc::default();
+        Self { limit, spent }
+    }
+
+    /// Once it has failed, it always does.
+    pub(crate) fn spend(&self, steps: usize) -> io::Result<()> {
+        let spent = self.spent.fetch_add(steps, Ordering::Relaxed);
+        if spent.saturating_add(steps) <= self.limit {
+            return Ok(());
+        }
+        Err(io::Error::other(format!(
+            "the image's folders and links take more than {} steps to read",
+            self.limit
+        )))
+    }
+
+    pub(crate) fn spend_on(&self, text: &[u8]) -> io::Result<()> {
+        self.spend(1 + text.len() / BYTES_PER_STEP)
+    }
+}
