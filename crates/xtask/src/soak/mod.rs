@@ -93,6 +93,15 @@ impl Soak {
         self.crowd(Some(change));
         self.crowd(None);
     }
+
+    /// Goes on until so many containers have been started, and brings the node to rest.
+    fn go_on(&mut self, starts: usize) {
+        while self.started < starts {
+            let change = Change::choose(&self.world.state(), &mut self.rng);
+            self.round(change);
+        }
+        self.world.rest();
+    }
 }
 
 fn soak(options: &Options) -> Result {
@@ -106,17 +115,14 @@ fn soak(options: &Options) -> Result {
         faults: 0,
     };
     let mut agent = Agent::start()?;
-    // What is made once and then kept is no leak, so each change comes once before we measure.
-    Change::ALL
-        .into_iter()
-        .for_each(|change| soak.round(change));
-    soak.world.rest();
-    let (first, measured_at) = (Usage::at_rest(&mut agent)?, soak.started);
-    while soak.started < options.starts {
-        let change = Change::choose(&soak.world.state(), &mut soak.rng);
+    // What is made once and then kept is no leak, nor is the filling of the agent's list of events.
+    // So each change comes once, and half the starts, before the first count.
+    for change in Change::ALL {
         soak.round(change);
     }
-    soak.world.rest();
+    soak.go_on(options.starts / 2);
+    let (first, measured_at) = (Usage::at_rest(&mut agent)?, soak.started);
+    soak.go_on(options.starts);
     let last = Usage::at_rest(&mut agent)?;
     for leak in last.leaks_since(&first) {
         soak.fault(&leak);
