@@ -196,8 +196,7 @@ fn replace_nvidias_and_go_back(manager: Manager) {
             docker.probe(&[], &image, &[]);
             Path::new(NVIDIAS_RAN).exists()
         };
-        let replace = || {
-            manager.run(&format!("install {ours}"));
+        let is_replaced = || {
             assert_eq!(manager.installed(), "gpukit site-stack");
             manager.verify();
             assert_serves_gpus(node, &image);
@@ -206,7 +205,8 @@ fn replace_nvidias_and_go_back(manager: Manager) {
             assert_eq!(site(), before);
         };
         assert!(runs_nvidias());
-        replace();
+        manager.run(&format!("install {ours}"));
+        is_replaced();
 
         manager.run(match manager {
             Manager::Apt => "install nvidia-container-toolkit nvidia-docker2",
@@ -223,7 +223,14 @@ fn replace_nvidias_and_go_back(manager: Manager) {
         sh("test -L /usr/bin/nvidia-container-toolkit -a -x /usr/bin/nvidia-container-toolkit")
             .ok();
 
-        replace();
+        // dpkg, unlike apt, unpacks ours before it removes theirs.
+        let low_level = if manager == Manager::Apt {
+            "dpkg -i"
+        } else {
+            "rpm -U"
+        };
+        sh(&format!("{low_level} {ours}")).ok();
+        is_replaced();
         if manager == Manager::Apt {
             assert_has(
                 &manager.run("purge '~c'"),
@@ -274,4 +281,55 @@ fn the_deb_replaces_nvidias_packages_and_gives_way_to_them_again() {
 #[test]
 fn the_rpm_replaces_nvidias_packages_and_gives_way_to_them_again() {
     replace_nvidias_and_go_back(Manager::Dnf);
+}
+
+#[test]
+fn gpukit_install_beside_nvidias_packages_is_undone_whole() {
+    on_a_clean_node(Manager::Apt, |node| {
+        Manager::Apt.run("install nvidia-container-toolkit");
+        let docker = Engine::Docker.start_after(&format!(
+            r#"sed -i 's|^{{|{{"runtimes": {{"nvidia": {{"path": "nvidia-container-runtime"}}}},|' {DAEMON_JSON}"#
+        ));
+        let drop_in = "/etc/containerd/conf.d/99-nvidia.toml";
+        write(
+            drop_in,
+            format!(
+                "version = 3\n[plugins.'io.containerd.cri.v1.runtime'.containerd]\n\
+                 default_runtime_name = 'nvidia'\n\
+                 [plugins.'io.containerd.cri.v1.runtime'.containerd.runtimes.nvidia]\n\
+                 runtime_type = 'io.containerd.runc.v2'\noptions.BinaryName = '{RUNTIME}'\n"
+            ),
+        );
+        Engine::Containerd.start_after(&format!(
+            "sed -i \"/^version/a imports = ['/etc/containerd/conf.d/*.toml']\" {CONTAINERD_CONFIG}"
+        ));
+        let image = docker.load(&Image::debian(), &[]);
+        let site = || {
+            (
+                [DAEMON_JSON, CONTAINERD_CONFIG, drop_in].map(read),
+                pid_of("docker"),
+            )
+        };
+        let before = site();
+
+        run(
+            build_product().join("gpukit"),
+            &["install", "--set-as-default"],
+        )
+        .ok();
+        for flags in [
+            ["--runtime=runc", "--gpus=device=2"],
+            ["--runtime=nvidia", "-eNVIDIA_VISIBLE_DEVICES=2"],
+        ] {
+            assert_eq!(
+                docker.probe(&flags, &image, &[]).gpu_minors(),
+                [node.gpus[2].minor]
+            );
+        }
+        assert!(!Path::new(NVIDIAS_RAN).exists());
+        gpukit("uninstall").ok();
+        assert_eq!(site(), before);
+        docker.probe(&["--runtime=nvidia"], &image, &[]);
+        assert!(Path::new(NVIDIAS_RAN).exists());
+    });
 }
