@@ -48,7 +48,7 @@ fn unit_tests() -> Result {
 
 fn linker_cache() -> Result {
     let mut check = in_sandbox(include_str!("arm64_cache.sh"))?;
-    step("linker cache", check.arg(cross::release(Arm64)?))
+    step("linker cache", check.args(cross::release(&[Arm64])?))
 }
 
 pub(crate) fn run() -> Result {

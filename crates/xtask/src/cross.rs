@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 use std::process::Command;
-use std::{env, fs};
+use std::{env, fs, thread};
 
 use gpukit_dist::Arch;
 use gpukit_e2e::{Part, cache};
@@ -65,14 +65,8 @@ pub(crate) fn emulator(arch: Arch) -> Result<[String; 3]> {
     Ok([qemu, "-L".into(), debian_root(arch)].map(|word| word.display().to_string()))
 }
 
-/// Builds both executables as they are released, and returns their folder.
-pub(crate) fn release(arch: Arch) -> Result<PathBuf> {
-    let name = arch.name();
-    let mut gpukit = cargo(arch, "build --release -p gpukit")?;
-    step(&format!("gpukit for {name}"), &mut gpukit)?;
-
-    // The glibc that is linked in is Debian's, which still gets fixes and whose source we have.
-    Part::Shipped.get()?;
+/// The glibc that is linked in is Debian's, which still gets fixes and whose source we have.
+fn build_runtime(arch: Arch) -> Result {
     let root = debian_root(arch);
     let libraries = root.join("usr/lib").join(arch.triplet());
     let mut runtime = cargo(arch, "rustc --profile static -p gpukit-runtime")?;
@@ -82,12 +76,34 @@ pub(crate) fn release(arch: Arch) -> Result<PathBuf> {
         format!("-Clink-arg=--sysroot={}", root.display()),
         format!("-Clink-arg=-B{}", libraries.display()),
     ]);
-    step(&format!("gpukit-runtime for {name}"), &mut runtime)?;
+    step(&format!("gpukit-runtime for {}", arch.name()), &mut runtime)
+}
 
-    let folder = built("cross").join(name);
-    fs::create_dir_all(&folder)?;
-    for (profile, name) in [("release", "gpukit"), ("static", "gpukit-runtime")] {
-        fs::copy(results(arch, profile).join(name), folder.join(name))?;
-    }
-    Ok(folder)
+/// Builds both executables as they are released, and returns their folder for each architecture.
+pub(crate) fn release(arches: &[Arch]) -> Result<Vec<PathBuf>> {
+    Part::Shipped.get()?;
+    let (first, others) = arches.split_first().ok_or("no architecture is named")?;
+    let mut gpukit = cargo(*first, "build --release -p gpukit")?;
+    gpukit.args(
+        others
+            .iter()
+            .map(|arch| format!("--target={}", arch.rust_target())),
+    );
+    // Link-time optimisation keeps only one core busy, so the builds run side by side.
+    thread::scope(|scope| -> Result {
+        let gpukit = scope.spawn(|| step("gpukit", &mut gpukit).map_err(|error| error.to_string()));
+        arches.iter().copied().try_for_each(build_runtime)?;
+        Ok(gpukit
+            .join()
+            .map_err(|_| "the build of gpukit broke off")??)
+    })?;
+    let gather = |arch: &Arch| {
+        let folder = built("cross").join(arch.name());
+        fs::create_dir_all(&folder)?;
+        for (profile, name) in [("release", "gpukit"), ("static", "gpukit-runtime")] {
+            fs::copy(results(*arch, profile).join(name), folder.join(name))?;
+        }
+        Ok(folder)
+    };
+    arches.iter().map(gather).collect()
 }

@@ -28,13 +28,14 @@ pub(crate) fn run(options: &Options) -> Result {
     let only = options.arch.or(ready_made.map(|_| Arch::HOST));
     Part::Rpm.get()?;
     Part::Shipped.get()?;
-    let mut builds = Vec::new();
-    for arch in only.map_or(Arch::ALL.to_vec(), |arch| vec![arch]) {
-        let programs = ready_made
-            .cloned()
-            .map_or_else(|| cross::release(arch), Ok)?;
-        check(arch, &programs, options.trial)?;
-        builds.push((arch, programs));
+    let arches = only.map_or(Arch::ALL.to_vec(), |arch| vec![arch]);
+    let folders = match ready_made {
+        Some(folder) => vec![folder.clone()],
+        None => cross::release(&arches)?,
+    };
+    let builds: Vec<_> = arches.into_iter().zip(folders).collect();
+    for (arch, programs) in &builds {
+        check(*arch, programs, options.trial)?;
     }
     let native = builds.iter().find(|(arch, _)| *arch == Arch::HOST);
     let describer = match native {

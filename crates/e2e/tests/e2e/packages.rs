@@ -317,6 +317,7 @@ fn gpukit_install_beside_nvidias_packages_is_undone_whole() {
             &["install", "--set-as-default"],
         )
         .ok();
+        sh(&format!("rm -f {NVIDIAS_RAN}")).ok();
         for flags in [
             ["--runtime=runc", "--gpus=device=2"],
             ["--runtime=nvidia", "-eNVIDIA_VISIBLE_DEVICES=2"],
