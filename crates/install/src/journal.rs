@@ -15,6 +15,7 @@ use serde_json::Value;
 use crate::change::FileChange;
 use crate::choices::Choices;
 use crate::engine::{Request, Undo};
+use crate::predecessor::Predecessor;
 use crate::service::Instance;
 use crate::target::Target;
 use crate::toolkit::Toolkit;
@@ -53,6 +54,8 @@ pub struct Entry {
     pub(crate) pending: Option<Pending>,
     /// A restart did not make the engine find our programs, so another would not either.
     pub(crate) restarted_in_vain: bool,
+    #[serde(default)]
+    pub(crate) predecessor: Option<Predecessor>,
 }
 
 /// Edits that the engine is not yet known to have taken up.

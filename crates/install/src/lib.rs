@@ -12,6 +12,7 @@ pub mod journal;
 pub mod links;
 pub mod lock;
 pub mod package;
+mod predecessor;
 pub mod register;
 pub mod service;
 pub mod status;

@@ -110,16 +110,13 @@ pub fn register(target: &Target, as_default: bool, enable_cdi: bool, run: Run<'_
         }
     }
     let name = "nvidia";
-    // A default in the drop-in would pass for ours, and be withdrawn.
-    let is_sites_default = journal.set_up_by_site.contains(&target.name)
-        && target.engine.drop_in.is_some()
-        && state.default.as_deref() == Some(name);
     let request = Request {
         handlers: vec![Handler {
             name: name.to_owned(),
             program: held(name).unwrap_or_else(|| format!("{PROGRAMS}/{RUNTIME}")),
         }],
-        default: (as_default || is_sites_default).then(|| name.to_owned()),
+        default: (as_default || register::inherits_default(&toolkit, target))
+            .then(|| name.to_owned()),
         enable_cdi,
         ..Request::default()
     };

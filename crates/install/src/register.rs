@@ -8,6 +8,7 @@ use gpukit_model::{Problem, Remedy, Result};
 use crate::change::FileChange;
 use crate::engine::{Handler, Kind, Plan, Request, Undo, hook};
 use crate::journal::{Entry, Journal, Pending};
+use crate::predecessor::Predecessor;
 use crate::service::{Restart, docker};
 use crate::target::Target;
 use crate::toolkit::{HOOK, RUNTIME, Toolkit};
@@ -66,6 +67,15 @@ pub fn low_level_runtimes(toolkit: &Toolkit, target: &Target) -> Result<Vec<Stri
     Ok(runtimes)
 }
 
+/// Whether NVIDIA's package had made `nvidia` the default in the drop-in. A request that names no
+/// default would withdraw that.
+pub fn inherits_default(toolkit: &Toolkit, target: &Target) -> bool {
+    let mut journal = Journal::load(toolkit, Run::SILENT).unwrap_or_default();
+    let entry = journal.take(&target.on_host());
+    let predecessor = entry.map_or_else(|| Predecessor::find(target), |entry| entry.predecessor);
+    predecessor.is_some_and(|predecessor| predecessor.was_default)
+}
+
 /// Makes the engine use an installed toolkit, and tells whether there was anything to do.
 pub fn add(toolkit: &Toolkit, target: &Target, request: &Request, run: Run<'_>) -> Result<bool> {
     let mut job = Job::resume(toolkit, target, run)?;
@@ -79,6 +89,9 @@ pub fn add(toolkit: &Toolkit, target: &Target, request: &Request, run: Run<'_>) 
         return job.have_it_look_again(request);
     }
     let plan = target.engine.configure(request, &job.entry.undo)?;
+    if let Some(predecessor) = &mut job.entry.predecessor {
+        predecessor.follow(target, &plan);
+    }
     let is_due = job.entry.pending.is_some() || docker::lacks_hook(target);
     let changed = is_due || !plan.changes.is_empty();
     if changed {
@@ -106,7 +119,16 @@ pub fn remove(toolkit: &Toolkit, target: &Target, run: Run<'_>) -> Result<bool> 
     if handlers.is_empty() {
         return Ok(true);
     }
-    let plan = target.engine.revert(&job.entry.request, &job.entry.undo)?;
+    let mut plan = target.engine.revert(&job.entry.request, &job.entry.undo)?;
+    // Where our package has replaced NVIDIA's, that drop-in names the very runtime that is to go.
+    if let Some(predecessor) = job
+        .entry
+        .predecessor
+        .as_ref()
+        .filter(|_| !toolkit.is_packaged())
+    {
+        predecessor.restore(target, &mut plan)?;
+    }
     if !plan.changes.is_empty() || job.entry.pending.is_some() {
         job.carry_out(plan)?;
     }
@@ -173,6 +195,7 @@ impl<'a> Job<'a> {
             undo: Undo::default(),
             pending: None,
             restarted_in_vain: false,
+            predecessor: Predecessor::find(target),
         });
         // A restart that was left to the site has not been tried.
         entry.restarted_in_vain &= entry.target.service.restart != Restart::None

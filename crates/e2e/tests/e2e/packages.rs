@@ -312,11 +312,16 @@ fn gpukit_install_beside_nvidias_packages_is_undone_whole() {
         };
         let before = site();
 
-        run(
-            build_product().join("gpukit"),
-            &["install", "--set-as-default"],
-        )
-        .ok();
+        run(build_product().join("gpukit"), &["install"]).ok();
+        let dump = sh("containerd config dump").ok();
+        assert_has(
+            &dump,
+            &[
+                "default_runtime_name = 'nvidia'",
+                "/usr/local/nvidia/toolkit/",
+            ],
+        );
+        assert_has(&gpukit("install").ok(), &["nothing to change"]);
         sh(&format!("rm -f {NVIDIAS_RAN}")).ok();
         for flags in [
             ["--runtime=runc", "--gpus=device=2"],

@@ -141,16 +141,19 @@ pub(super) fn run(args: &Args) -> Result<()> {
         enable_cdi,
         ..
     } = choices;
-    let request = Request {
-        enable_cdi,
-        ..register::request(&toolkit, "nvidia", set_as_default)
+    let request = |target| {
+        let as_default = set_as_default || register::inherits_default(&toolkit, target);
+        Request {
+            enable_cdi,
+            ..register::request(&toolkit, "nvidia", as_default)
+        }
     };
     choices.store(&toolkit, run)?;
     let mut failure = None;
     for target in &targets {
         let outcome = match toolkit.is_packaged() {
             true => package::register(target, set_as_default, enable_cdi, run),
-            false => register::add(&toolkit, target, &request, run),
+            false => register::add(&toolkit, target, &request(target), run),
         };
         match outcome {
             Ok(edited) => changed |= edited,

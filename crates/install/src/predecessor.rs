@@ -1,0 +1,59 @@
+//! The drop-in that NVIDIA's package had for an engine, which an install rewrites as its own.
+
+use gpukit_linux::program;
+use gpukit_model::{Result, beneath};
+use serde::{Deserialize, Serialize};
+
+use crate::change::{self, FileChange};
+use crate::engine::Plan;
+use crate::target::Target;
+
+const RUNTIME: &str = "/usr/bin/nvidia-container-runtime";
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct Predecessor {
+    text: String,
+    /// It made `nvidia` the default, which pods may rely on.
+    pub was_default: bool,
+    /// What our last edit left in its place.
+    ours: Option<String>,
+}
+
+impl Predecessor {
+    /// For an engine that has not been edited yet.
+    pub(crate) fn find(target: &Target) -> Option<Self> {
+        let text = change::read(target.engine.drop_in.as_ref()?).ok()??;
+        // One that also names an installer's toolkit must not come back once that is removed.
+        (text.contains(RUNTIME) && !text.contains("/toolkit/")).then(|| Self {
+            was_default: target
+                .state()
+                .is_ok_and(|state| state.default.as_deref() == Some("nvidia")),
+            ours: Some(text.clone()),
+            text,
+        })
+    }
+
+    /// Notes a plan's edit of the drop-in, unless the site has edited that since our last.
+    pub(crate) fn follow(&mut self, target: &Target, plan: &Plan) {
+        for change in &plan.changes {
+            if Some(&change.path) == target.engine.drop_in.as_ref() && change.old == self.ours {
+                self.ours.clone_from(&change.new);
+            }
+        }
+    }
+
+    /// Makes a revert end with the old text, unless that would lose an edit of the site's or name
+    /// a program that has gone since.
+    pub(crate) fn restore(&self, target: &Target, plan: &mut Plan) -> Result<()> {
+        let Some(path) = &target.engine.drop_in else {
+            return Ok(());
+        };
+        let (now, text) = (change::read(path)?, Some(self.text.clone()));
+        let runs = program::is_executable(&beneath(&target.engine.host_root, RUNTIME));
+        if runs && (now == self.ours || now == text) {
+            plan.changes.retain(|change| change.path != *path);
+            plan.changes.extend(FileChange::between(path, now, text));
+        }
+        Ok(())
+    }
+}
