@@ -7,7 +7,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
 
 use crate::Root;
-use crate::file::KIB;
+use crate::file::{KIB, without_bom};
 
 pub const PATH: &str = "/etc/ld.so.conf";
 /// A larger file is skipped.
@@ -72,7 +72,7 @@ impl Reader<'_> {
         }
         let text = file.read(MAX_SIZE.min(self.text_left)).unwrap_or_default();
         self.text_left -= text.len() as u64;
-        let text = text.strip_prefix(b"\xef\xbb\xbf").unwrap_or(&text);
+        let text = without_bom(&text);
         for line in text.split(|byte| *byte == b'\n') {
             let line = before(line, b"#\0").trim_ascii();
             if let Some(patterns) = after_keyword(line, b"include") {

@@ -10,6 +10,7 @@ use std::path::Path;
 use std::process::ExitCode;
 
 use gpukit_model::config::Mode;
+use gpukit_model::programs::PRESTART_HOOKS;
 use gpukit_model::rootfs::HOOK_NAME;
 
 /// C's, for the reason in [`gpukit_linux::startup`]. The standard library gets the arguments from
@@ -34,7 +35,7 @@ fn run() -> ExitCode {
         .map(|name| name.trim_end_matches(".real"))
     {
         Some(HOOK_NAME) => gpukit_inject::hook::main(args),
-        Some("nvidia-container-runtime-hook" | "nvidia-container-toolkit") => prestart::main(args),
+        Some(name) if PRESTART_HOOKS.contains(&name) => prestart::main(args),
         Some("nvidia-container-runtime.cdi") => shim::main(&args, Some(Mode::Cdi)),
         Some("nvidia-container-runtime.legacy") => shim::main(&args, Some(Mode::Legacy)),
         // A hook's config may give it any argv[0], and no runtime has this command.

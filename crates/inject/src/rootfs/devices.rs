@@ -6,23 +6,23 @@ use std::path::Path;
 use gpukit_linux::cover::cover;
 use gpukit_linux::file::{self, KIB, optional};
 use gpukit_model::version::parse_number;
+use gpukit_node::kernel::PROC_PARAMS;
 use rustix::fs::FileType;
 
 use super::Container;
 
-const PARAMS: &str = "/proc/driver/nvidia/params";
 const MAX_PARAMS_SIZE: u64 = 256 * KIB;
 const PROFILE: &str = "/etc/nvidia/nvidia-application-profiles-rc.d/10-container.conf";
 
 /// Left alone, the libraries make a node for each GPU of the host, which then cannot be opened.
 pub(crate) fn freeze_nodes(container: &Container<'_>) {
     let freeze = || {
-        let Some(params) = optional(file::read_text(PARAMS, MAX_PARAMS_SIZE))? else {
+        let Some(params) = optional(file::read_text(PROC_PARAMS, MAX_PARAMS_SIZE))? else {
             return Ok(());
         };
-        match (frozen(&params), optional(container.root.find(PARAMS))?) {
+        match (frozen(&params), optional(container.root.find(PROC_PARAMS))?) {
             (Some(params), Some(_)) => {
-                cover(&container.writer, Path::new(PARAMS), params.as_bytes())
+                cover(&container.writer, Path::new(PROC_PARAMS), params.as_bytes())
             }
             _ => Ok(()),
         }

@@ -7,7 +7,7 @@ use std::io::{self, ErrorKind};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use gpukit_linux::file::optional;
+use gpukit_linux::file::{optional, without_bom};
 use gpukit_linux::{Root, ldcache, ldconf};
 use rustix::fs::{StatVfsMountFlags, fstatvfs};
 
@@ -117,7 +117,7 @@ pub(super) fn put_first(container: &Container<'_>, folders: &[PathBuf]) -> io::R
     }
     let mut text = format!("include {PINS_FILE}\n").into_bytes();
     let old = read_config(container.root, ldconf::PATH)?.unwrap_or_default();
-    text.extend(old.strip_prefix(b"\xef\xbb\xbf").unwrap_or(&old));
+    text.extend(without_bom(&old));
     container.writer.write(ldconf::PATH, &text, FILE_MODE)
 }
 

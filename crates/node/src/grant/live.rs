@@ -154,10 +154,7 @@ pub(super) fn plan(
             devices.extend(inventory.devices().filter(undivided));
         }
         let lost = inventory.lost_gpus.iter();
-        warnings.extend(lost.map(|gpu| {
-            let (index, reason) = (gpu.index, &gpu.reason);
-            format!("leaving out GPU {index}: {reason}; once it is back, run `gpukit refresh`")
-        }));
+        warnings.extend(lost.map(|gpu| gpu.warning() + "; once it is back, run `gpukit refresh`"));
     }
     match requirement::check(&wants.requirements, driver, &devices) {
         Err(problem) if wants.legacy => return Err(Failure::Request(problem)),
