@@ -37,6 +37,7 @@ mod inventory_cache;
 mod kubernetes;
 mod kubernetes_image;
 mod kubernetes_operator;
+mod manual;
 mod nri;
 mod nvml;
 mod packages;
