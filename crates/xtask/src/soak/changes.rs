@@ -184,12 +184,7 @@ impl World {
             Change::DriverUnloaded => {
                 self.change_driver(|node| node.change(|node| node.modules.clear()));
             }
-            Change::DriverGone => self.change_driver(|node| {
-                node.change(|node| {
-                    node.modules.clear();
-                    (node.driver.files, node.device_nodes) = (Files::Absent, false);
-                });
-            }),
+            Change::DriverGone => self.remove_driver(),
             Change::DriverReloaded => {
                 let current = self.node.driver.version.clone();
                 self.reload(if rng.bool() { version } else { &current }, Some(rng));
@@ -213,6 +208,9 @@ impl World {
 
     /// Brings the node to the one state in which its resources are counted.
     pub(super) fn rest(&mut self) {
+        // The first failure leaves a file, which is then reused.
+        self.remove_driver();
+        run("gpukit", &["refresh"]).fails(&[]);
         self.reload(VERSIONS[0], None);
         self.write_spec();
         self.settings = Settings::AT_REST;
@@ -223,6 +221,15 @@ impl World {
     fn change_driver(&mut self, change: impl FnOnce(&mut Simulation)) {
         let _held = self.node.hold_modprobe();
         change(&mut self.node);
+    }
+
+    fn remove_driver(&mut self) {
+        self.change_driver(|node| {
+            node.change(|node| {
+                node.modules.clear();
+                (node.driver.files, node.device_nodes) = (Files::Absent, false);
+            });
+        });
     }
 
     fn reload(&mut self, version: &str, shuffle: Option<&mut Rng>) {
