@@ -138,6 +138,10 @@ fn include_pattern(input: &[u8]) -> bool {
     if ["[:", "[.", "[="].iter().any(|open| pattern.contains(open)) {
         return false;
     }
+    // After a leading `*?`, glibc wrongly takes a later dot for the name's first character.
+    if pattern.starts_with('*') && pattern.contains('?') && pattern.contains('[') {
+        return false;
+    }
     let scratch = Scratch::new();
     scratch.write("etc/ld.so.conf", format!("include /d/{pattern}\n"));
     for name in NAMES {

@@ -83,7 +83,7 @@ fn list<'a>(config: &'a Value, pointer: &str) -> &'a [Value] {
 }
 
 fn assert_mounts(before: &Value, after: &Value, edits: &Edits) {
-    let place = |mount: &Value| Path::new(mount["destination"].as_str().unwrap_or("")).to_owned();
+    let place = |mount: &Value| Path::new("/").join(mount["destination"].as_str().unwrap_or(""));
     let is_new = |mount: &&Value| {
         let mounted = edits.mounts.iter().map(|new| &new.container_path);
         let mut new = mounted.chain(edits.device_nodes.iter().map(|node| &node.path));

@@ -138,6 +138,12 @@ impl Edits {
     /// Keeps the last node and mount for each path, and puts parents before their children. A file
     /// that is mounted twice can double the host's mounts at every start.
     pub fn tidy(&mut self) {
+        // A spec may give a place relative to the container's root, which is the same place.
+        let nodes = self.device_nodes.iter_mut().map(|node| &mut node.path);
+        let mounts = (self.mounts.iter_mut()).map(|mount| &mut mount.container_path);
+        for path in nodes.chain(mounts).filter(|path| path.is_relative()) {
+            *path = Path::new("/").join(&path);
+        }
         keep_last(&mut self.device_nodes, |node| node.path.clone());
         keep_last(&mut self.mounts, |mount| mount.container_path.clone());
         keep_last(&mut self.env, String::clone);

@@ -27,6 +27,18 @@ fn gpu() -> Edits {
 }
 
 #[test]
+fn a_place_is_mounted_once_whether_it_is_spelled_relative_or_absolute() {
+    let mut edits = Edits {
+        mounts: vec![Mount::bind("/new".into(), "usr/bin/smi".into(), &["bind"])],
+        ..Edits::default()
+    };
+    edits.tidy();
+    let before = r#"{"mounts": [{"destination": "usr/bin/smi"}, {"destination": "/usr/bin/smi"}]}"#;
+    let new = json!({"destination": "/usr/bin/smi", "type": "bind", "source": "/new", "options": ["bind"]});
+    assert_eq!(value(&apply(before, &edits, false))["mounts"], json!([new]));
+}
+
+#[test]
 fn edits_replace_what_is_at_their_paths_and_leave_the_rest_in_order() {
     let before = json!({
         "process": {"env": ["A=1"], "user": {"uid": 1000, "gid": 0, "additionalGids": [44]}},
