@@ -1,5 +1,7 @@
 //! What must hold for each parser, whatever its input. `cargo xtask fuzz` searches for inputs that
 //! break it, and `cargo test` checks it on the seeds.
+// The tests of the two files that it includes run where those belong.
+#![cfg(not(test))]
 #![allow(
     clippy::unwrap_used,
     clippy::panic,
