@@ -14,6 +14,11 @@ impl Package<'_> {
         // As NVIDIA's package spells it. dpkg takes /usr/lib for another folder, and would delete
         // our units along with theirs.
         let mut files = self.files("lib")?;
+        // Debian's zsh does not look in the usual folder.
+        files.rename(
+            "usr/share/zsh/site-functions",
+            "usr/share/zsh/vendor-completions",
+        );
         files.add_data("usr/share/doc/gpukit/copyright", Self::licence()?);
         files.add_data(
             format!("usr/share/doc/gpukit/{}", licences::FILE),

@@ -101,6 +101,16 @@ impl Files {
         }
     }
 
+    pub(crate) fn rename(&mut self, folder: &str, to: &str) {
+        let moved = self.0.extract_if(.., |path, _| path.starts_with(folder));
+        for (path, entry) in moved.collect::<Vec<_>>() {
+            self.add(
+                Path::new(to).join(path.strip_prefix(folder).unwrap_or(&path)),
+                entry,
+            );
+        }
+    }
+
     pub(crate) fn beneath(self, folder: impl AsRef<Path>) -> Self {
         let mut files = Self::default();
         files.graft(folder, self);

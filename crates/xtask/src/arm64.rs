@@ -52,6 +52,6 @@ fn linker_cache() -> Result {
 }
 
 pub(crate) fn run() -> Result {
-    linker_cache()?;
-    unit_tests()
+    unit_tests()?;
+    linker_cache()
 }

@@ -1,7 +1,5 @@
 //! `cargo xtask cargo-install`.
 
-use std::os::unix::fs::symlink;
-use std::path::PathBuf;
 use std::process::{Command, ExitCode};
 use std::{env, fs};
 
@@ -29,26 +27,29 @@ pub(crate) fn run(options: &Options) -> Result<ExitCode> {
         println!("GPU containers ran on the simulated node, with the checkout gone.");
         return Ok(ExitCode::SUCCESS);
     }
-    // A sandbox sees /tmp.
-    let scratch = tempfile::tempdir_in("/tmp")?;
-    let [checkout, home, list]: [PathBuf; 3] =
-        ["checkout", "cargo", "files"].map(|name| scratch.path().join(name));
+    // A sandbox sees /tmp. The name is also that of cargo's own clones.
+    let checkout = tempfile::Builder::new()
+        .prefix("gpukit-checkout")
+        .tempdir_in("/tmp")?;
+    let name = checkout
+        .path()
+        .file_name()
+        .unwrap_or_default()
+        .to_string_lossy()
+        .into_owned();
+    let root = tempfile::tempdir_in("/tmp")?;
+    let list = root.path().join("files");
     fs::write(&list, source_files()?.join("\n"))?;
-    let commit = r#"mkdir "$0"; tar -c -T "$1" | tar -x -C "$0"; cd "$0"; git init -q; git add .
+    let commit = r#"tar -c -T "$1" | tar -x -C "$0"; cd "$0"; git init -q; git add .
         git -c user.name=test -c user.email=test@localhost commit -q -m 'The working tree'"#;
     step(
         "checkout",
         Command::new("sh")
             .args(["-ec", commit])
-            .args([&checkout, &list]),
+            .args([checkout.path(), &list]),
     )?;
 
-    // cargo's own clone must go too, so it gets a home that shares only the user's downloads.
-    fs::create_dir(&home)?;
-    for name in ["registry", "config.toml"] {
-        symlink(cargo_home().join(name), home.join(name))?;
-    }
-    let url = format!("file://{}", checkout.display());
+    let url = format!("file://{}", checkout.path().display());
     let mut install = cargo(&[
         "install",
         "--locked",
@@ -60,18 +61,26 @@ pub(crate) fn run(options: &Options) -> Result<ExitCode> {
     if options.debug {
         install.args(["--debug", "--target-dir"]).arg(built(""));
     }
-    step(
-        "cargo install",
-        install
-            .env("CARGO_HOME", &home)
-            .env_remove("CARGO_INSTALL_ROOT"),
-    )?;
-    fs::remove_dir_all(checkout)?;
-    fs::remove_dir_all(home.join("git"))?;
+    let installed = step("cargo install", install.arg("--root").arg(root.path()));
+    checkout.close()?;
+    for folder in ["git/db", "git/checkouts"] {
+        for clone in cargo_home()
+            .join(folder)
+            .read_dir()
+            .into_iter()
+            .flatten()
+            .flatten()
+        {
+            if clone.file_name().to_string_lossy().starts_with(&name) {
+                fs::remove_dir_all(clone.path())?;
+            }
+        }
+    }
+    installed?;
 
     let sandbox = Sandbox::plain().suite(Part::Forky).systemd();
     let mut inside = sandbox.without_product().command()?;
-    inside.arg(format!("{FOLDER_VARIABLE}={}", home.display()));
+    inside.arg(format!("{FOLDER_VARIABLE}={}", root.path().display()));
     step(
         "gpukit install",
         inside.arg(env::current_exe()?).arg("cargo-install"),
