@@ -10,6 +10,7 @@ fn compile(source: &str, output: &str, flags: &[&str]) -> Result<(), Box<dyn std
         .arg(format!("{source}/lib.rs"))
         .args(["--edition=2024", "--target", &env::var("TARGET")?])
         .args(["-Cpanic=abort", "-Cstrip=symbols"])
+        .args(env::var("RUSTC_LINKER").map(|linker| format!("-Clinker={linker}")))
         .args(flags)
         .args(["-o", &format!("{}/{output}", env::var("OUT_DIR")?)])
         .status()?;
