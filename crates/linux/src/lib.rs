@@ -17,7 +17,6 @@ pub mod ldconf;
 pub mod lock;
 pub mod mount_table;
 pub mod namespace;
-pub mod parallel;
 pub mod program;
 pub mod root;
 pub mod startup;

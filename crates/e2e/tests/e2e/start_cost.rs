@@ -102,9 +102,20 @@ fn the_hook_reads_one_link_for_a_known_library_with_or_without_threads() {
                 flags,
             ]
             .concat();
-            run_hook(&strace, &root, &["prepare-rootfs", "--folder=/usr/lib64"]).ok();
-            let repaired = std::fs::read_link(root.join("usr/lib/libfill7.so.1")).unwrap();
-            assert_eq!(repaired.to_str(), Some("libfill7.so.1.1"));
+            let wrong_link = "--link=libfill8.so.1.0::/usr/lib/libfill9.so.1";
+            run_hook(
+                &strace,
+                &root,
+                &["prepare-rootfs", "--folder=/usr/lib64", wrong_link],
+            )
+            .ok();
+            for (link, file) in [
+                ("libfill7.so.1", "libfill7.so.1.1"),
+                ("libfill9.so.1", "libfill9.so.1.0"),
+            ] {
+                let repaired = std::fs::read_link(root.join("usr/lib").join(link)).unwrap();
+                assert_eq!(repaired.to_str(), Some(file));
+            }
 
             let trace = read("/run/trace");
             // A debug build checks each descriptor before closing it.
@@ -116,6 +127,8 @@ fn the_hook_reads_one_link_for_a_known_library_with_or_without_threads() {
             assert!(others.len() < 500, "{} calls\n{trace}", others.len());
             std::fs::read(root.join("etc/ld.so.cache")).unwrap()
         };
-        assert!(traced(&[]) == traced(&["-einject=clone,clone3:error=EAGAIN"]));
+        // The delay lets the threads finish before the first link is changed.
+        let with_threads = traced(&["-einject=symlinkat:delay_enter=500000:when=1"]);
+        assert!(with_threads == traced(&["-einject=clone,clone3:error=EAGAIN"]));
     });
 }

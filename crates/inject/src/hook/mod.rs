@@ -78,7 +78,11 @@ fn run(hook: Hook, options: &Options, log: &Log) -> Result<()> {
                 compat_folder: compat_folder.as_deref(),
                 unwritten_links: &[],
             };
-            loader::update(&container, &wanted);
+            loader::update(
+                &container,
+                &wanted,
+                &loader::OldCache::read(&container, &[]),
+            );
         }
         Hook::FreezeNodes => devices::freeze_nodes(&container()?),
         Hook::Profile => devices::write_profile(&container()?),

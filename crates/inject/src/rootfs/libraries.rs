@@ -15,6 +15,7 @@ use super::Container;
 use super::driver::{self, Role};
 use super::listing::Listing;
 use super::loader::Wanted;
+use super::read_ahead::ReadAhead;
 use super::scan::{Found, scan};
 
 /// No further folder is searched once this many libraries are found.
@@ -49,6 +50,7 @@ pub(super) struct Search<'a> {
     /// Paths as spelled, and where they lead.
     resolved: HashMap<PathBuf, Option<PathBuf>>,
     old: &'a [Entry<'a>],
+    ahead: &'a ReadAhead,
     /// Positions in `old`, by folder without links. Searching a folder takes its own out.
     unclaimed: BTreeMap<PathBuf, Vec<usize>>,
     seen_hwcaps: HashSet<PathBuf>,
@@ -62,6 +64,7 @@ impl<'a> Search<'a> {
         container: &'a Container<'a>,
         wanted: &'a Wanted<'a>,
         old: &'a [Entry<'a>],
+        ahead: &'a ReadAhead,
     ) -> Self {
         let mut search = Self {
             container,
@@ -70,6 +73,7 @@ impl<'a> Search<'a> {
             positions: HashMap::new(),
             resolved: HashMap::new(),
             old,
+            ahead,
             unclaimed: BTreeMap::new(),
             seen_hwcaps: HashSet::new(),
             skipped: HashSet::new(),
@@ -123,7 +127,7 @@ impl<'a> Search<'a> {
             return false;
         };
         let root = self.container.root;
-        let listed = Listing::read(root, &folder).and_then(|listing| {
+        let listed = Listing::read(root, &folder, self.ahead).and_then(|listing| {
             // Each entry of the cache repeats the folder's path.
             root.reserve(listing.items.len() * path.as_os_str().len())?;
             Ok(listing)

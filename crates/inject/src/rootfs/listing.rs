@@ -9,8 +9,10 @@ use std::path::PathBuf;
 
 use gpukit_linux::confined::Folder;
 use gpukit_linux::elf::Library;
-use gpukit_linux::{Root, ldcache, parallel};
+use gpukit_linux::{Root, ldcache};
 use rustix::fs::FileType;
+
+use super::read_ahead::ReadAhead;
 
 /// Longer chains of links are left to [`Root`], which also detects loops.
 const MAX_HOPS: usize = 8;
@@ -90,14 +92,15 @@ pub(super) struct Listing<'a> {
 }
 
 impl<'a> Listing<'a> {
-    pub(super) fn read(root: &'a Root, folder: &'a Folder) -> io::Result<Self> {
+    pub(super) fn read(root: &'a Root, folder: &'a Folder, ahead: &ReadAhead) -> io::Result<Self> {
+        let read_link = ahead.reader(folder);
         let names = folder.list()?;
         let has_hwcaps = names.iter().any(|(name, _)| name == "glibc-hwcaps");
         let item = |(name, kind): (OsString, FileType)| {
             let target = match kind {
                 _ if !is_library_name(name.as_bytes()) => return None,
                 FileType::RegularFile => None,
-                FileType::Symlink => Some(OsString::new()),
+                FileType::Symlink => Some(read_link(&name)?),
                 _ => return None,
             };
             Some(Item {
@@ -109,14 +112,6 @@ impl<'a> Listing<'a> {
         };
         let mut items = Vec::with_capacity(names.len());
         items.extend(names.into_iter().filter_map(item));
-        // On a fresh overlay each link costs a lookup in every layer: the hook's largest cost.
-        let mut links: Vec<_> = (items.iter_mut())
-            .filter_map(|item| Some((&item.name, item.target.as_mut()?)))
-            .collect();
-        parallel::for_each(&mut links, |(name, target)| {
-            **target = folder.read_link(name).unwrap_or_default();
-        });
-        items.retain(|item| item.target.as_ref().is_none_or(|target| !target.is_empty()));
         Ok(Self {
             root,
             folder,

@@ -14,6 +14,7 @@ use super::Container;
 use super::libraries::{Search, Searched};
 use super::listing::Origin;
 use super::loader_config as config;
+use super::read_ahead::ReadAhead;
 use super::scan::Found;
 
 pub(crate) struct Wanted<'a> {
@@ -29,16 +30,34 @@ pub(crate) struct Wanted<'a> {
 /// The copy that must win, and the position of its folder, for each of the driver's names and ABIs.
 type Winners<'a> = BTreeMap<(&'a [u8], u32), (&'a Found, usize)>;
 
-pub(crate) fn update(container: &Container<'_>, wanted: &Wanted<'_>) {
+/// The cache that the image came with.
+pub(crate) struct OldCache {
+    bytes: Option<Vec<u8>>,
+    ahead: ReadAhead,
+}
+
+impl OldCache {
+    /// Call it early, and make no links but `changing` until [`update`].
+    pub(crate) fn read(container: &Container<'_>, changing: &[Link]) -> Self {
+        let bytes = container.root.read(ldcache::PATH, ldcache::MAX_SIZE).ok();
+        let entries = bytes
+            .as_deref()
+            .and_then(ldcache::parse)
+            .unwrap_or_default();
+        let ahead = ReadAhead::start(container, &entries, changing);
+        Self { bytes, ahead }
+    }
+}
+
+pub(crate) fn update(container: &Container<'_>, wanted: &Wanted<'_>, cache: &OldCache) {
     let root = container.root;
     let main_file = config::create_main_file(container);
     let compat = wanted.compat_folder.as_slice();
     let compat_file = config::set_folders(container, Path::new(config::COMPAT_FILE), compat);
 
-    let old_bytes = root.read(ldcache::PATH, ldcache::MAX_SIZE);
-    let mut old = (old_bytes.as_deref().ok().and_then(ldcache::parse)).unwrap_or_default();
+    let mut old = (cache.bytes.as_deref().and_then(ldcache::parse)).unwrap_or_default();
     old.retain(|entry| !config::is_pinned(entry.path));
-    let mut search = Search::new(container, wanted, &old);
+    let mut search = Search::new(container, wanted, &old, &cache.ahead);
     let (order, folders_file) = search_all(container, wanted, &mut search);
 
     let winners = winners(&search.folders);
@@ -59,7 +78,8 @@ pub(crate) fn update(container: &Container<'_>, wanted: &Wanted<'_>) {
         for_loader = config::extend_musl_path(container, &pin_folders, wanted.folders);
     }
     let entries = entries(&search, &winners, &order);
-    if !has_musl || old_bytes.is_ok() || entries.iter().any(|entry| entry.name == b"libc.so.6") {
+    if !has_musl || cache.bytes.is_some() || entries.iter().any(|entry| entry.name == b"libc.so.6")
+    {
         let bytes = ldcache::encode(&entries).ok_or(io::ErrorKind::FileTooLarge.into());
         let path = Path::new(ldcache::PATH);
         for_loader = for_loader.and(bytes.and_then(|new| container.write_or_cover(path, &new)));

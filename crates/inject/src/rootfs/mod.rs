@@ -11,6 +11,7 @@ pub(crate) mod links;
 mod listing;
 pub(crate) mod loader;
 mod loader_config;
+mod read_ahead;
 mod scan;
 
 use std::io;
@@ -32,9 +33,18 @@ const FILE_MODE: u32 = 0o644;
 pub fn apply(root: &Root, edits: &RootfsEdits, log: &Log) -> Result<()> {
     let container = Container::new(root, log)?;
     let version = edits.driver_version.as_ref();
+    let old_cache = (!edits.library_folders.is_empty())
+        .then(|| loader::OldCache::read(&container, &edits.links));
     let wanted = |link: &&Link| !links::is_for_another_gpu(&container, link);
     let unwritten_links = links::make(&container, edits.links.iter().filter(wanted));
-    if !edits.library_folders.is_empty() {
+    if edits.freeze_device_nodes {
+        devices::freeze_nodes(&container);
+    }
+    if edits.application_profile {
+        devices::write_profile(&container);
+    }
+    // Last, so that reading ahead has the most time.
+    if let Some(old_cache) = old_cache {
         let compat = edits.cuda_compat.as_ref().filter(|compat| {
             // Naming both versions would rule out every older package, since those have no note.
             let cuda = compat
@@ -49,13 +59,7 @@ pub fn apply(root: &Root, edits: &RootfsEdits, log: &Log) -> Result<()> {
             compat_folder: compat.map(|compat| compat.folder.as_path()),
             unwritten_links: &unwritten_links,
         };
-        loader::update(&container, &wanted);
-    }
-    if edits.freeze_device_nodes {
-        devices::freeze_nodes(&container);
-    }
-    if edits.application_profile {
-        devices::write_profile(&container);
+        loader::update(&container, &wanted, &old_cache);
     }
     Ok(())
 }
