@@ -98,6 +98,25 @@ mod tests {
     }
 
     #[test]
+    fn what_engines_overlook_is_no_fault() {
+        let spec = parse(BY_HAND).unwrap();
+        let json = Format::Json.render(&spec).unwrap();
+        let comments = "# - {path: /dev/b}\n".repeat(2000);
+        for text in [
+            BY_HAND.replace("containerEdits", "containeredits"),
+            json.replace("fileMode", "FileMode"),
+            BY_HAND.replace("deviceNodes:\n", &format!("deviceNodes:\n{comments}")),
+            format!("{BY_HAND}---\nkind: b.com/nic\n"),
+        ] {
+            assert_eq!(parse(&text).unwrap(), spec, "{text}");
+        }
+        let text = BY_HAND.replace("0.5.0", "0.6.0\nannotations:\n  a.com/empty:");
+        assert_eq!(parse(&text).unwrap().annotations["a.com/empty"], "");
+        let twice = parse(&format!("{BY_HAND}Kind: b.com/nic\n")).unwrap_err();
+        assert!(twice.cause.contains("duplicate field `kind`"), "{twice:?}");
+    }
+
+    #[test]
     fn an_unknown_field_is_named_with_its_line() {
         let cause = parse(&BY_HAND.replace("env:", "evn:")).unwrap_err().cause;
         assert!(cause.contains("evn") && cause.contains("line 7"), "{cause}");

@@ -87,7 +87,6 @@ mod tests {
         let deepening = (0..80).map(deepening).collect::<String>();
         for (text, expected) in [
             ("a: 1\nb: 2\na: 3\n", "the key \"a\" is repeated at line 3"),
-            ("a: 1\n---\na: 2\n", "more than one document at line 3"),
             ("a: 1\n[b]: 2\n", "a key must be text at line 2"),
             ("a: 1\n<<: 2\n", "only mappings can be merged at line 2"),
             (

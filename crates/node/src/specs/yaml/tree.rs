@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 
-use granit_parser::{Event, Parser, ScalarStyle, StrInput};
+use granit_parser::{Event, Options, Parser, ScalarStyle, StrInput};
 
 use super::Error;
 
@@ -44,20 +44,32 @@ impl Node<'_> {
     }
 }
 
+/// Engines read the first document, and never look at what follows it.
 pub(super) fn read(text: &str) -> Result<Rc<Node<'_>>, Error> {
+    // Another crate may turn on the parser's comments, and it refuses long runs of those.
+    let mut options = Options::default();
+    options.set_emit_comments(false);
     let mut reader = Reader {
-        parser: Parser::new_from_str(text),
+        parser: Parser::new_from_str_with_options(text, options),
         anchors: BTreeMap::new(),
         weight: 0,
     };
-    let document = reader.node()?;
-    let document = document.ok_or_else(|| Error::new("there is no document", 1))?;
-    while let Some(further) = reader.node()? {
-        if !further.is_null() {
-            return Err(Error::new("there is more than one document", further.line));
+    (reader.node()?).ok_or_else(|| Error::new("there is no document", 1))
+}
+
+/// Spells each key as the field that it names. Engines ignore the case of its letters.
+pub(super) fn respelled<'a>(pairs: &[Pair<'a>], fields: &[&'static str]) -> Vec<Pair<'a>> {
+    let mut pairs = pairs.to_vec();
+    for (key, _) in &mut pairs {
+        let text = key.text().unwrap_or_default();
+        if !fields.contains(&text)
+            && let Some(field) = fields.iter().find(|field| field.eq_ignore_ascii_case(text))
+        {
+            let value = Value::Text(Cow::Borrowed(field));
+            *key = Rc::new(Node { value, ..**key });
         }
     }
-    Ok(document)
+    pairs
 }
 
 struct Reader<'a> {

@@ -4,7 +4,7 @@ use serde::de::value::{MapDeserializer, SeqDeserializer};
 use serde::de::{Deserializer, IntoDeserializer, Visitor};
 
 use super::Error;
-use super::tree::{Node, Value};
+use super::tree::{Node, Value, respelled};
 
 impl<'de> Deserializer<'de> for &Node<'_> {
     type Error = Error;
@@ -25,9 +25,12 @@ impl<'de> Deserializer<'de> for &Node<'_> {
         result.map_err(|error| error.at(self.line))
     }
 
-    /// Where text is wanted, `name: 0` is text.
+    /// Where text is wanted, `name: 0` is text, and null is empty text.
     fn deserialize_str<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Error> {
-        match self.text().filter(|_| !self.is_null()) {
+        match self
+            .text()
+            .map(|text| if self.is_null() { "" } else { text })
+        {
             Some(text) => (visitor.visit_str(text)).map_err(|error: Error| error.at(self.line)),
             None => self.deserialize_any(visitor),
         }
@@ -53,11 +56,12 @@ impl<'de> Deserializer<'de> for &Node<'_> {
     fn deserialize_struct<V: Visitor<'de>>(
         self,
         _name: &'static str,
-        _fields: &'static [&'static str],
+        fields: &'static [&'static str],
         visitor: V,
     ) -> Result<V::Value, Error> {
         match &self.value {
             Value::Map(pairs) => {
+                let pairs = respelled(pairs, fields);
                 let pairs = pairs.iter().map(|(key, value)| (&**key, &**value));
                 (visitor.visit_map(MapDeserializer::new(pairs)))
                     .map_err(|error| error.at(self.line))
