@@ -58,10 +58,12 @@ pub(super) fn time(command: &mut Command) -> f64 {
     let start = Instant::now();
     let status = command.status();
     let elapsed = start.elapsed();
-    if !status.is_ok_and(|status| status.success()) {
+    let succeeded = status.is_ok_and(|status| status.success());
+    if !succeeded {
         // Again, to show what it says.
         Outcome::of(command).ok();
     }
+    assert!(succeeded, "{command:?} failed only while it was timed");
     elapsed.as_secs_f64() * 1000.0
 }
 

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::fs::File;
 use std::os::unix::fs::FileExt;
-use std::process::{Command, Stdio};
+use std::process::{Command, ExitStatus, Stdio};
 use std::time::{Duration, Instant};
 
 use gpukit_e2e::{
@@ -11,9 +11,11 @@ use gpukit_e2e::{
 };
 use rustix::param::page_size;
 
-use super::stage::{Stage, Toolkit, in_place_of, runc};
+use super::stage::{Gets, Stage, Toolkit, in_place_of, runc};
 
 const CROWD: usize = 64;
+/// The kernel and GNU time count in KiB.
+const KIB_PER_MB: f64 = 1e6 / 1024.0;
 
 pub(super) fn report(node: &mut Simulation, stage: &Stage, toolkits: &[Toolkit]) {
     println!(
@@ -22,13 +24,13 @@ pub(super) fn report(node: &mut Simulation, stage: &Stage, toolkits: &[Toolkit])
          |---|---|---|---|---|---|"
     );
     for toolkit in toolkits {
-        let starts = |devices| {
-            stage.create(toolkit.shim(), &stage.config(devices));
+        let starts = |devices, gets| {
+            stage.create(toolkit.shim(), &stage.config(devices), gets);
             let before = node.nvml_starts();
-            stage.create(toolkit.shim(), &stage.config(devices));
+            stage.create(toolkit.shim(), &stage.config(devices), gets);
             node.nvml_starts() - before
         };
-        let (gpu, ordinary) = (starts("0,1"), starts("void"));
+        let (gpu, ordinary) = (starts("0,1", Gets::Driver), starts("void", Gets::Nothing));
         let (shim, hook) = (shim_memory(stage, toolkit), hook_memory(stage, toolkit));
         let crowd = crowd(node, toolkit);
         println!(
@@ -59,7 +61,7 @@ fn largest_megabytes(file: &std::path::Path) -> f64 {
         .lines()
         .filter_map(|line| line.parse().ok())
         .fold(0.0, f64::max)
-        / 1000.0
+        / KIB_PER_MB
 }
 
 fn shim_memory(stage: &Stage, toolkit: &Toolkit) -> f64 {
@@ -90,7 +92,7 @@ fn hook_memory(stage: &Stage, toolkit: &Toolkit) -> f64 {
         let line = [measured(&file), args].concat();
         (hook["path"], hook["args"]) = (json!(line[0]), json!(line));
     }
-    stage.create(runc(), &config);
+    stage.create(runc(), &config, Gets::Driver);
     largest_megabytes(&file)
 }
 
@@ -117,11 +119,13 @@ fn crowd(node: &mut Simulation, toolkit: &Toolkit) -> String {
             .spawn()
     };
     let children: Vec<_> = bundles.iter().map(spawn).collect();
-    let statuses = children.into_iter().map(|child| child?.wait());
-    let failures = statuses
-        .filter(|status| !status.as_ref().is_ok_and(|status| status.success()))
-        .count();
+    let statuses: Vec<_> = children.into_iter().map(|child| child?.wait()).collect();
     let (starts, seconds) = (node.nvml_starts() - before, start.elapsed().as_secs_f64());
+    let is_served = |(status, bundle): &(_, &Bundle)| {
+        matches!(status, Ok(status) if ExitStatus::success(status))
+            && bundle.saved_config().to_string().contains("/dev/nvidiactl")
+    };
+    let failures = CROWD - statuses.into_iter().zip(&bundles).filter(is_served).count();
     node.change(|node| node.nvml = Nvml::Sound);
     sh("runc list -q | xargs -r -P16 -n1 runc delete --force").ok();
     format!("NVML starts: {starts}, failures: {failures}, {seconds:.1} s")
@@ -164,12 +168,12 @@ pub(super) fn idle_plugins(peer: Option<&Toolkit>) {
         let sum = |field: &str| {
             let script = format!(
                 "for pid in {pids}; do cat /proc/$pid/smaps_rollup; done | \
-                 awk '$1 == \"{field}:\" {{ sum += $2 }} END {{ printf \"%.1f\", sum / 1000 }}'"
+                 awk '$1 == \"{field}:\" {{ sum += $2 }} END {{ printf \"%.1f\", sum / {KIB_PER_MB} }}'"
             );
             sh(&script).ok()
         };
         let frames: HashSet<u64> = pids.split(' ').flat_map(page_frames).collect();
-        let resident = (frames.len() * page_size()) as f64 / 1_024_000.0;
+        let resident = (frames.len() * page_size()) as f64 / 1e6;
         println!(
             "| {name} | {resident:.1} | {} | {} |",
             sum("Rss"),

@@ -5,7 +5,7 @@ use std::path::Path;
 use gpukit_e2e::{Simulation, Value, json, read, scratch, write};
 
 use super::race::{contender, race, report, time};
-use super::stage::{Stage, Toolkit, floor, runc};
+use super::stage::{Gets, Stage, Toolkit, floor, runc};
 
 pub(super) fn report_all(rounds: usize, node: &mut Simulation, usual: &Stage, ours: &Toolkit) {
     libraries(rounds, usual, ours);
@@ -62,9 +62,13 @@ fn libraries(rounds: usize, usual: &Stage, ours: &Toolkit) {
     let asking = &usual.config("0,1");
     let floor = floor(&ours.edited(asking));
     let contenders = [
-        contender("the floor", || usual.create(runc(), &floor)),
-        contender("500 libraries", || usual.create(ours.shim(), asking)),
-        contender("5,000 libraries", || large.create(ours.shim(), asking)),
+        contender("the floor", || usual.create(runc(), &floor, Gets::Devices)),
+        contender("500 libraries", || {
+            usual.create(ours.shim(), asking, Gets::Driver)
+        }),
+        contender("5,000 libraries", || {
+            large.create(ours.shim(), asking, Gets::Driver)
+        }),
     ];
     report(
         "GPU `create`, at two sizes of image",

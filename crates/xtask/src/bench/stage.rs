@@ -96,6 +96,26 @@ impl Toolkit {
     }
 }
 
+/// What a container must have for its start to count. A hook that fails only warns, and is quick.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Gets {
+    Nothing,
+    /// The GPUs' nodes, but not the hook's work.
+    Devices,
+    /// Also a linker cache that names the driver.
+    Driver,
+}
+
+impl Gets {
+    /// Prints the name of what the container with the root `$0` has.
+    pub(super) const SCRIPT: &str = "if ! test -c $0/dev/nvidiactl; then echo Nothing
+        elif grep -q libcuda.so.1 $0/etc/ld.so.cache; then echo Driver; else echo Devices; fi";
+
+    pub(super) fn check(self, printed: &Outcome) {
+        assert_eq!(printed.ok(), format!("{self:?}"), "what the container got");
+    }
+}
+
 /// An image, from which each start gets a fresh overlay on a real disk, as from an engine.
 pub(super) struct Stage {
     pub(super) image: Image,
@@ -137,8 +157,8 @@ impl Stage {
     }
 
     /// The milliseconds of `create`.
-    pub(super) fn create(&self, runtime: Command, config: &Value) -> f64 {
-        self.create_after(|_| 0.0, runtime, config)
+    pub(super) fn create(&self, runtime: Command, config: &Value, gets: Gets) -> f64 {
+        self.create_after(|_| 0.0, runtime, config, gets)
     }
 
     /// Adds the milliseconds of `first`, which is given the bundle.
@@ -147,6 +167,7 @@ impl Stage {
         first: impl FnOnce(&Path) -> f64,
         mut runtime: Command,
         config: &Value,
+        gets: Gets,
     ) -> f64 {
         let id = scratch("start")
             .file_name()
@@ -164,6 +185,8 @@ impl Stage {
         .ok();
         let elapsed =
             first(&bundle) + time(runtime.args(["create", "--bundle"]).arg(&bundle).arg(&id));
+        let root = format!("/proc/{}/root", run("runc", &["state", &id]).json()["pid"]);
+        gets.check(&run("sh", &["-c", Gets::SCRIPT, &root]));
         // `delete --force` would sleep for a tenth of a second.
         sh(&format!(
             "runc start {id}; until runc delete {id} 2>/dev/null; do :; done

@@ -3,7 +3,7 @@
 use gpukit_e2e::{Engine, Outcome, Value, json, scratch, write};
 
 use super::race::{Timing, contender, race, report, time};
-use super::stage::{Stage, Toolkit, floor, in_place_of, runc, with_hooks};
+use super::stage::{Gets, Stage, Toolkit, floor, in_place_of, runc, with_hooks};
 
 /// A usual request: two GPUs.
 const GPUS: &str = "0,1";
@@ -12,15 +12,16 @@ const GPUS: &str = "0,1";
 pub(super) fn gpu_create(rounds: usize, stage: &Stage, toolkits: &[Toolkit]) -> Vec<Timing> {
     let asking = &stage.config(GPUS);
     let floor = floor(&toolkits[0].edited(asking));
-    let by_runc =
-        |name: &str, config: Value| contender(name, move || stage.create(runc(), &config));
+    let by_runc = |name: &str, config: Value, gets| {
+        contender(name, move || stage.create(runc(), &config, gets))
+    };
     let mut contenders = vec![
-        by_runc("bare runc", stage.config("void")),
-        by_runc("the floor", floor.clone()),
+        by_runc("bare runc", stage.config("void"), Gets::Nothing),
+        by_runc("the floor", floor.clone(), Gets::Devices),
     ];
     for toolkit in toolkits {
         contenders.push(contender(toolkit.name, move || {
-            stage.create(toolkit.shim(), asking)
+            stage.create(toolkit.shim(), asking, Gets::Driver)
         }));
     }
     let charted = contenders.len();
@@ -30,17 +31,23 @@ pub(super) fn gpu_create(rounds: usize, stage: &Stage, toolkits: &[Toolkit]) -> 
         contenders.push(by_runc(
             &format!("{}'s CDI edits, by runc", toolkit.name),
             edited,
+            Gets::Driver,
         ));
     }
     let hook = json!({"path": "/usr/bin/nvidia-container-runtime-hook", "args": ["nvidia-container-runtime-hook", "prestart"], "env": ["PATH=/usr/bin"]});
     let mut by_hook = with_hooks(asking, json!({"prestart": [hook]}));
     by_hook["process"]["env"][0] = json!("NVIDIA_DRIVER_CAPABILITIES=all");
-    contenders.push(by_runc("gpukit's hook for Docker's --gpus", by_hook));
+    contenders.push(by_runc(
+        "gpukit's hook for Docker's --gpus",
+        by_hook,
+        Gets::Driver,
+    ));
 
     let idle_hook = json!({"createContainer": [{"path": "/bin/true", "env": ["A=1"]}]});
     contenders.push(by_runc(
         "the floor with /bin/true as its hook",
         with_hooks(&floor, idle_hook),
+        Gets::Devices,
     ));
     let mut timings = race(rounds, &contenders);
     report("GPU `create`", &timings, &[1, 0]);
@@ -93,6 +100,15 @@ pub(super) fn cdi_engines(rounds: usize, stage: &Stage, toolkits: &[Toolkit]) {
     );
     for engine in [Engine::Containerd, Engine::Podman] {
         let image = &engine.start().load(&stage.image, &[]);
+        for (position, (_, device)) in devices.iter().enumerate() {
+            let gets = if position == 0 {
+                Gets::Devices
+            } else {
+                Gets::Driver
+            };
+            let script = ["/bin/sh", "-c", Gets::SCRIPT, "/"];
+            gets.check(&engine.run(&["--device", device], image, &script));
+        }
         let run = |device: &str| {
             let start = std::time::Instant::now();
             engine

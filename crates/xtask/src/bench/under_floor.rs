@@ -6,7 +6,7 @@ use std::path::Path;
 use gpukit_e2e::{Value, json, write};
 
 use super::race::{contender, race, report, time};
-use super::stage::{Stage, Toolkit, floor, runc};
+use super::stage::{Gets, Stage, Toolkit, floor, runc};
 
 /// Where the container gets the one mount.
 const LIBRARIES: &str = "/usr/lib/driver";
@@ -24,13 +24,16 @@ pub(super) fn report_tricks(rounds: usize, stage: &Stage, toolkit: &Toolkit) {
         time(hook.args(args).arg("--container-spec").arg(state))
     };
     let contenders = [
-        contender("gpukit's edits", || stage.create(runc(), edited)),
-        contender("the floor", || stage.create(runc(), floor)),
-        contender("one mount for the libraries", || {
-            stage.create(runc(), one_mount)
+        contender("gpukit's edits", || {
+            stage.create(runc(), edited, Gets::Driver)
         }),
+        contender("the floor", || stage.create(runc(), floor, Gets::Devices)),
+        contender("one mount for the libraries", || {
+            stage.create(runc(), one_mount, Gets::Driver)
+        }),
+        // With no library mounted yet it finds no driver, so this is the most that could be saved.
         contender("the hook's work before runc", || {
-            stage.create_after(hook_first, runc(), floor)
+            stage.create_after(hook_first, runc(), floor, Gets::Devices)
         }),
     ];
     report("Under the floor", &race(rounds, &contenders), &[0, 1]);
