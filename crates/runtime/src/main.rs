@@ -13,6 +13,9 @@ use gpukit_model::config::Mode;
 use gpukit_model::programs::PRESTART_HOOKS;
 use gpukit_model::rootfs::HOOK_NAME;
 
+#[cfg(not(target_env = "gnu"))]
+compile_error!("only glibc gives this `main` its arguments; for a static build, use `+crt-static`");
+
 /// C's, for the reason in [`gpukit_linux::startup`]. The standard library gets the arguments from
 /// glibc.
 #[cfg_attr(not(test), expect(unsafe_code), unsafe(no_mangle))]
