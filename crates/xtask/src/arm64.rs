@@ -43,6 +43,11 @@ fn unit_tests() -> Result {
     tests
         .arg(runner)
         .args(LEFT_OUT.map(|name| format!("--exclude={name}")));
+    // qemu-user forks where a program asks for vfork, so a failed exec looks like exit status 127.
+    tests.args([
+        "--",
+        "--skip=the_first_source_that_works_fills_in_for_the_config",
+    ]);
     step("unit tests", &mut tests)
 }
 
