@@ -129,6 +129,11 @@ fn the_hook_reads_one_link_for_a_known_library_with_or_without_threads() {
         };
         // The delay lets the threads finish before the first link is changed.
         let with_threads = traced(&["-einject=symlinkat:delay_enter=500000:when=1"]);
+        let has_a_second_core = sh("nproc").ok() != "1";
+        assert_eq!(
+            read("/run/trace").contains("CLONE_THREAD"),
+            has_a_second_core
+        );
         assert!(with_threads == traced(&["-einject=clone,clone3:error=EAGAIN"]));
     });
 }

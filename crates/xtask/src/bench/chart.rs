@@ -12,6 +12,7 @@ pub(super) fn svg(timings: &[Timing]) -> String {
         .map(|timing| timing.median)
         .fold(0.0, f64::max);
     let bar = |(row, Timing { name, median, .. }): (usize, &Timing)| {
+        let name = if name == "peer" { "NVIDIA's" } else { name };
         let (top, width) = (40 + row * ROW_HEIGHT, LONGEST_BAR * median / slowest);
         let (colour, baseline) = (
             if name.starts_with("gpukit") {
