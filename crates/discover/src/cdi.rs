@@ -15,9 +15,6 @@ use gpukit_model::{Problem, Remedy, Result};
 use gpukit_node::specs::Format;
 use gpukit_node::{devices, extras};
 
-/// Where the refresh units and the agent keep the node's spec.
-pub const NODE_SPEC: &str = "/var/run/cdi/nvidia.yaml";
-
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Naming {
     /// `0`, `0:1`

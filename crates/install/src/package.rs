@@ -8,6 +8,8 @@ use std::path::{Path, PathBuf};
 
 use gpukit_linux::file::{self, KIB, MIB};
 use gpukit_linux::{atomic, program};
+use gpukit_model::cdi::NODE_SPEC;
+use gpukit_model::programs::{OUR_RUNTIME, PRESTART_HOOKS};
 use gpukit_model::rootfs::{HOOK_COMMAND, HOOK_NAME};
 use gpukit_model::{Problem, Remedy, Result};
 use gpukit_node::config::{Location, SITE_CONFIG};
@@ -16,7 +18,7 @@ use gpukit_node::low_level::LowLevel;
 use crate::engine::{Handler, Kind, Request};
 use crate::journal::Journal;
 use crate::target::Target;
-use crate::toolkit::{HOOK, RUNTIME, Release, Status, Toolkit};
+use crate::toolkit::{RUNTIME, Release, Status, Toolkit};
 use crate::{NOT_WRITABLE, Run, register, uninstall};
 
 pub(crate) const PROGRAMS: &str = "/usr/bin";
@@ -34,9 +36,8 @@ const RUNTIMES: [&str; 4] = [
     RUNTIME,
     "nvidia-container-runtime.cdi",
     "nvidia-container-runtime.legacy",
-    "gpukit-runtime",
+    OUR_RUNTIME,
 ];
-const HOOKS: [&str; 2] = [HOOK, "nvidia-container-toolkit"];
 /// Where podman and CRI-O are given programs, beside the engines' own configs.
 const OTHER_CONFIGS: [&str; 4] = [
     "/etc/containers/containers.conf",
@@ -44,8 +45,6 @@ const OTHER_CONFIGS: [&str; 4] = [
     "/etc/containers/oci/hooks.d/*",
     "/usr/share/containers/oci/hooks.d/*",
 ];
-/// What nvidia-cdi-refresh.service writes.
-const REFRESHED_SPEC: &str = "/var/run/cdi/nvidia.yaml";
 
 pub const REINSTALL: &str = "reinstall the gpukit package, then run `sudo gpukit install`";
 
@@ -77,7 +76,10 @@ pub(crate) fn holds(program: &str) -> bool {
 }
 
 pub(crate) fn status() -> Status {
-    let names = RUNTIMES.into_iter().chain(HOOKS).chain([HOOK_NAME]);
+    let names = RUNTIMES
+        .into_iter()
+        .chain(PRESTART_HOOKS)
+        .chain([HOOK_NAME]);
     let lost = names.filter(|name| !program::is_executable(&Path::new(PROGRAMS).join(name)));
     Status {
         path: PROGRAMS.into(),
@@ -172,7 +174,7 @@ pub fn before_removal(run: Run<'_>) -> Result<()> {
 
     let folder = toolkit.state().join(PLACEHOLDERS);
     let runtime = low_level_runtime().replace('\'', r"'\''");
-    for name in RUNTIMES.into_iter().chain(HOOKS) {
+    for name in RUNTIMES.into_iter().chain(PRESTART_HOOKS) {
         let path = format!("{PROGRAMS}/{name}");
         let is_it = |program: &String| {
             program == name || program::is_same(Path::new(program), Path::new(&path))
@@ -182,7 +184,7 @@ pub fn before_removal(run: Run<'_>) -> Result<()> {
             atomic::remove(folder.join(name)).remedy(NOT_WRITABLE)?;
             continue;
         }
-        let action = match HOOKS.contains(&name) {
+        let action = match PRESTART_HOOKS.contains(&name) {
             true => "exit 0".to_owned(),
             false => format!("exec '{runtime}' \"$@\""),
         };
@@ -226,7 +228,7 @@ fn retire_specs(run: Run<'_>) {
         if !text.contains(&hook) || !text.contains(HOOK_COMMAND) {
             continue;
         }
-        if !program::is_same(&spec, Path::new(REFRESHED_SPEC)) {
+        if !program::is_same(&spec, Path::new(NODE_SPEC)) {
             run.warn(format_args!(
                 "{} needs gpukit's hook; remove it, or generate it again",
                 spec.display()

@@ -17,6 +17,8 @@ pub const DEVICE_PLUGIN_KIND: &str = "k8s.device-plugin.nvidia.com/gpu";
 
 /// Where specs go that are made anew at each boot.
 pub const DYNAMIC_FOLDER: &str = "/var/run/cdi";
+/// Where the refresh units and the agent keep the node's spec.
+pub const NODE_SPEC: &str = "/var/run/cdi/nvidia.yaml";
 
 const VERSIONS: [&str; 10] = [
     "0.1.0", "0.2.0", "0.3.0", "0.4.0", "0.5.0", "0.6.0", "0.7.0", "0.8.0", "1.0.0", "1.1.0",

@@ -5,7 +5,7 @@ use std::process::Command;
 use gpukit_dist::Arch::Arm64;
 use gpukit_e2e::{Sandbox, json};
 
-use crate::ci::step;
+use crate::steps::step;
 use crate::{Result, cross};
 
 /// Their tests start containers or host programs, or are not of the product.

@@ -7,9 +7,7 @@ use gpukit_dist::archives::source_files;
 use gpukit_e2e::{Part, Sandbox, in_sandbox, install_from};
 
 use crate::Result;
-use crate::bench::built;
-use crate::ci::{cargo, step};
-use crate::cross::cargo_home;
+use crate::steps::{built, cargo, cargo_home, step};
 
 /// Tells the copy of this task in the sandbox where cargo has installed.
 const FOLDER_VARIABLE: &str = "GPUKIT_CARGO_INSTALLED";

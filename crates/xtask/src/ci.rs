@@ -3,32 +3,13 @@
 use std::fs::File;
 use std::io::{BufRead, BufReader, Read};
 use std::process::Command;
-use std::time::Instant;
 use std::{env, thread};
 
+use gpukit_dist::limits::RUNTIME_SIZE;
 use gpukit_e2e::{Outcome, PROGRAMS_VARIABLE, Part, build_product, cache, repository};
 
 use crate::Result;
-
-pub(crate) fn step(name: &str, command: &mut Command) -> Result {
-    println!("== {name}");
-    let start = Instant::now();
-    let status = command
-        .current_dir(repository())
-        .status()
-        .map_err(|error| format!("cannot run {command:?}: {error}"))?;
-    if !status.success() {
-        return Err(format!("{name} failed: {command:?}").into());
-    }
-    println!("== {name}: passed in {} s", start.elapsed().as_secs());
-    Ok(())
-}
-
-pub(crate) fn cargo(arguments: &[&str]) -> Command {
-    let mut command = Command::new(env::var_os("CARGO").unwrap_or("cargo".into()));
-    command.args(arguments);
-    command
-}
+use crate::steps::{build_static_runtime, cargo, step};
 
 /// A toolchain made with rustup's minimal profile has neither rustfmt nor clippy.
 fn add_missing_components() -> Result {
@@ -121,10 +102,12 @@ fn test() -> Result {
 
 /// Every container start pays for the runtime's size, and a new dependency can double it unseen.
 fn check_runtime_size() -> Result {
-    const LIMIT: u64 = 2_500_000;
-    let size = crate::bench::build_static_runtime()?.metadata()?.len();
-    if size > LIMIT {
-        return Err(format!("the static gpukit-runtime has {size} bytes, over {LIMIT}").into());
+    let size = build_static_runtime()?.metadata()?.len();
+    if size >= RUNTIME_SIZE as u64 {
+        return Err(format!(
+            "the static gpukit-runtime has {size} bytes, and must stay under {RUNTIME_SIZE}"
+        )
+        .into());
     }
     Ok(())
 }

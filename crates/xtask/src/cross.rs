@@ -2,23 +2,17 @@
 
 use std::path::PathBuf;
 use std::process::Command;
-use std::{env, fs, thread};
+use std::{fs, thread};
 
 use gpukit_dist::Arch;
 use gpukit_e2e::{Part, cache};
 
 use crate::Result;
-use crate::bench::built;
-use crate::ci::step;
+use crate::steps::{built, cargo_home, step};
 
 /// Debian's glibc, libgcc and busybox for `arch`, unpacked.
 pub(crate) fn debian_root(arch: Arch) -> PathBuf {
     cache().join(Part::Shipped.name()).join(arch.name())
-}
-
-pub(crate) fn cargo_home() -> PathBuf {
-    let usual = || env::home_dir().unwrap_or_default().join(".cargo");
-    env::var_os("CARGO_HOME").map_or_else(usual, PathBuf::from)
 }
 
 /// The name of one of cargo's variables for a target.

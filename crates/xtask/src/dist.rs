@@ -7,7 +7,7 @@ use std::process::Command;
 use gpukit_dist::{Arch, PROGRAMS, Package, VERSION, archives, image, licences, limits};
 use gpukit_e2e::{Outcome, Part, build_product, cache};
 
-use crate::bench::built;
+use crate::steps::built;
 use crate::{Result, cross};
 
 #[derive(clap::Args)]

@@ -7,8 +7,7 @@ use std::process::Command;
 use gpukit_e2e::Outcome;
 
 use crate::Result;
-use crate::bench::built;
-use crate::ci::{cargo, step};
+use crate::steps::{built, cargo, step};
 
 #[derive(clap::Args)]
 pub(crate) struct Options {

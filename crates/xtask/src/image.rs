@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use gpukit_e2e::{PRODUCT_IMAGE, Part, product_image};
 
 use crate::Result;
-use crate::bench::{build, built};
+use crate::steps::{build_release, built};
 
 #[derive(clap::Args)]
 pub(crate) struct Options {
@@ -37,7 +37,7 @@ fn tagged(name: &str) -> std::result::Result<String, &'static str> {
 
 /// The runtime is the static one: it is copied to hosts, whose C library may be any.
 fn release_programs() -> Result<PathBuf> {
-    build()?;
+    build_release()?;
     let folder = built("image");
     fs::create_dir_all(&folder)?;
     for (profile, name) in [("release", "gpukit"), ("static", "gpukit-runtime")] {

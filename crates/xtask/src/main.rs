@@ -11,6 +11,7 @@ mod fuzz;
 mod image;
 mod sim;
 mod soak;
+mod steps;
 
 use std::process::ExitCode;
 

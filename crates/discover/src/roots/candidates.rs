@@ -12,7 +12,8 @@ use serde::Serialize;
 use crate::driver_ready::{self, DriverReady};
 use crate::host::Host;
 
-const OPERATOR_ROOT: &str = "/run/nvidia/driver";
+/// Where the GPU Operator mounts its driver container.
+pub const OPERATOR_ROOT: &str = "/run/nvidia/driver";
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "kebab-case")]

@@ -20,7 +20,7 @@ mod candidates;
 use attempts::explain;
 pub use attempts::{Attempt, Verdict};
 use candidates::Candidate;
-pub use candidates::Origin;
+pub use candidates::{OPERATOR_ROOT, Origin};
 
 const NVML: &str = "libnvidia-ml.so";
 const CUDA: &str = "libcuda.so";

@@ -2,10 +2,10 @@
 
 use std::path::Path;
 
-use gpukit_discover::cdi::{self, Generator, NODE_SPEC};
+use gpukit_discover::cdi::{self, Generator};
 use gpukit_health::Monitor;
 use gpukit_linux::file::{self, MIB};
-use gpukit_model::cdi::Spec;
+use gpukit_model::cdi::{NODE_SPEC, Spec};
 use gpukit_model::inventory::Inventory;
 use gpukit_model::{Problem, Result, without_bom};
 use gpukit_node::config::Location;

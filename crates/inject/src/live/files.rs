@@ -1,4 +1,4 @@
-//! Mounts the driver's files, moving those whose place is read-only or in a volume.
+//! Mounts the driver's files, moving those whose place is blocked.
 
 use std::collections::HashSet;
 use std::io;
@@ -45,7 +45,7 @@ pub(super) fn mount_all(
     let mut warnings = Vec::new();
     for folder in fit_by(plan, &mut place, &mut warnings) {
         warnings.push(format!(
-            "the driver's programs are in {}, since their folder is read-only or in a volume",
+            "the driver's programs are in {}, since they cannot be mounted in their own folder",
             folder.display()
         ));
     }

@@ -88,7 +88,7 @@ pub(crate) fn fit_by(
         mount.container_path = beneath(SCRATCH_FOLDER, &path);
         if !(is_library || is_program) || place(&mount) != Place::Free {
             warnings.push(format!(
-                "leaving out {}, which is read-only or in a volume",
+                "leaving out {}: its place is read-only, in a volume or taken by another kind of file",
                 path.display()
             ));
             continue;

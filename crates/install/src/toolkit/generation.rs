@@ -21,7 +21,7 @@ use crate::journal::Format;
 const MANIFEST: &str = ".manifest.json";
 const MANIFEST_LIMIT: u64 = 4 * MIB;
 pub(super) const GPUKIT: &str = "gpukit";
-pub(super) const RUNTIME: &str = "gpukit-runtime";
+pub(super) const RUNTIME: &str = gpukit_model::programs::OUR_RUNTIME;
 
 /// A wrapper script of NVIDIA's that is running during a takeover goes on to its `.real` name.
 const NAMES: [(&str, &str); 14] = [

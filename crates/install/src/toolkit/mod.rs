@@ -29,7 +29,7 @@ use crate::target::Target;
 
 pub const DEFAULT_FOLDER: &str = gpukit_node::config::DEFAULT_INSTALL_FOLDER;
 pub const RUNTIME: &str = gpukit_model::programs::RUNTIME;
-pub const HOOK: &str = "nvidia-container-runtime-hook";
+pub const HOOK: &str = gpukit_model::programs::PRESTART_HOOKS[0];
 
 /// A repair that is under way may be waiting for an engine.
 const CHANGE_WAIT: Duration = Duration::from_secs(600);

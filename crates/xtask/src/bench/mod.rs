@@ -16,6 +16,7 @@ use gpukit_e2e::{
     Node, PROGRAMS_VARIABLE, Part, Sandbox, in_sandbox, install_product, repository, sh, write,
 };
 
+use crate::steps::{build_release, built};
 use crate::{Result, enter};
 use stage::{Stage, Toolkit};
 
@@ -47,38 +48,13 @@ enum Measure {
     UnderFloor,
 }
 
-pub(crate) fn built(profile: &str) -> PathBuf {
-    let target = std::env::var_os("CARGO_TARGET_DIR").unwrap_or("target".into());
-    repository().join(target).join(profile)
-}
-
-fn run_cargo(line: &str) -> Result {
-    crate::ci::step(
-        line,
-        &mut crate::ci::cargo(&line.split(' ').collect::<Vec<_>>()),
-    )
-}
-
-/// Returns the executable.
-pub(crate) fn build_static_runtime() -> Result<PathBuf> {
-    run_cargo(
-        "rustc --locked --profile static -p gpukit-runtime -- -C target-feature=+crt-static",
-    )?;
-    Ok(built("static").join("gpukit-runtime"))
-}
-
-pub(crate) fn build() -> Result {
-    run_cargo("build --locked --release")?;
-    build_static_runtime().map(drop)
-}
-
 pub(crate) fn run(options: &Options) -> Result<ExitCode> {
     if in_sandbox() {
         measure(options);
         return Ok(ExitCode::SUCCESS);
     }
     if std::env::var_os(PROGRAMS_VARIABLE).is_none() {
-        build()?;
+        build_release()?;
         let mut again = Command::new(std::env::current_exe()?);
         again
             .args(std::env::args_os().skip(1))

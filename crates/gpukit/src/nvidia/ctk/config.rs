@@ -4,6 +4,7 @@ use std::path::Path;
 
 use clap::builder::NonEmptyStringValueParser;
 use clap::{Args, Subcommand};
+use gpukit_discover::roots::OPERATOR_ROOT;
 use gpukit_install::change::{self, FileChange};
 use gpukit_model::config::{self, Config, KEYS, Key, Kind, keys};
 use gpukit_model::toml::{Editor, spell};
@@ -40,7 +41,7 @@ const EXAMPLES: [(Key, &str); 7] = [
     (keys::CLI_DEBUG, "/var/log/nvidia-container-toolkit.log"),
     (keys::CLI_LDCACHE, "/etc/ld.so.cache"),
     (keys::CLI_PATH, "/usr/bin/nvidia-container-cli"),
-    (keys::ROOT, "/run/nvidia/driver"),
+    (keys::ROOT, OPERATOR_ROOT),
     (keys::CLI_USER, "root:video"),
     (keys::DEBUG, "/var/log/nvidia-container-runtime.log"),
 ];
