@@ -64,11 +64,6 @@ pub fn is_placeholder(program: &Path) -> bool {
     file::read_text(program, 4 * KIB).is_ok_and(|text| text.starts_with(PLACEHOLDER_START))
 }
 
-/// Whether Docker runs since before the package brought the hook, and so offers no `--gpus`.
-pub fn docker_lacks_hook(target: &Target) -> bool {
-    Path::new(HOOK_ARRIVED).exists() && crate::service::docker::lacks_hook(target)
-}
-
 /// Docker also takes a bare name.
 pub(crate) fn holds(program: &str) -> bool {
     let (folder, name) = program.rsplit_once('/').unwrap_or((PROGRAMS, program));

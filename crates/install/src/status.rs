@@ -4,11 +4,14 @@ use std::path::{Path, PathBuf};
 
 use serde::Serialize;
 
-use crate::Run;
 use crate::journal::{Entry, Journal};
 use crate::service::docker;
 use crate::target::Target;
-use crate::toolkit::{Status, Toolkit};
+use crate::toolkit::{HOOK, Status, Toolkit};
+use crate::{Run, links, package};
+
+pub const RESTART_DUE: &str = "it has yet to be restarted";
+pub const RESTART: &str = "restart the engine; under systemd, `sudo gpukit install` does that";
 
 #[derive(Debug, Clone, Serialize)]
 pub struct Report {
@@ -55,6 +58,15 @@ pub fn report(toolkit: &Toolkit) -> Report {
     }
 }
 
+/// Whether Docker runs since before the package or an install brought the hook, and so offers no
+/// `--gpus`.
+pub fn docker_lacks_hook(target: &Target) -> bool {
+    let has_come =
+        Path::new(package::HOOK_ARRIVED).exists() || Path::new(links::FOLDER).join(HOOK).exists();
+    // A call on its socket would have systemd start a Docker that is stopped.
+    has_come && Path::new("/run/docker.pid").exists() && docker::lacks_hook(target)
+}
+
 fn engine(toolkit: &Toolkit, target: &Target, entry: Option<&Entry>) -> EngineReport {
     let mut faults = Vec::new();
     let state = target.state().unwrap_or_else(|problem| {
@@ -86,7 +98,7 @@ fn engine(toolkit: &Toolkit, target: &Target, entry: Option<&Entry>) -> EngineRe
             faults.push(format!("its default runtime is no longer {name}"));
         }
         if entry.awaits_restart() || docker::lacks_hook(target) {
-            faults.push("it has yet to be restarted".to_owned());
+            faults.push(RESTART_DUE.to_owned());
         }
     }
     EngineReport {

@@ -2,6 +2,7 @@
 
 use gpukit_install::engine::{Kind, State};
 use gpukit_install::package;
+use gpukit_install::status::{RESTART, docker_lacks_hook};
 use gpukit_install::target::Target;
 use gpukit_install::toolkit::{HOOK, RUNTIME};
 use gpukit_model::cdi::{DEVICE_PLUGIN_KIND, GPU_KIND};
@@ -68,9 +69,9 @@ pub(super) fn handlers(facts: &Facts) -> Findings {
     }
     let mut findings = Vec::new();
     for (target, state) in &setup.engines {
-        if setup.host.is_here() && package::docker_lacks_hook(target) {
-            let detail = "docker started before the package came, so it does not offer --gpus";
-            findings.push(Finding::warn(detail, INSTALL));
+        if setup.host.is_here() && docker_lacks_hook(target) {
+            let detail = "docker started before the hook came, so it does not offer --gpus";
+            findings.push(Finding::warn(detail, RESTART));
         }
         match state {
             Ok(state) => findings.extend(of_engine(setup, target, state)),

@@ -220,6 +220,12 @@ fn gpukit_install_serves_docker(suite: Part) {
                 .contains("must be restarted")
         );
         assert_eq!(gpukit("status").code, Some(1));
+        for check in ["status", "doctor"] {
+            assert!(
+                gpukit(check).stdout.contains("restart the engine"),
+                "{check}"
+            );
+        }
         gpukit("install").ok();
         let report = docker.probe(&["--gpus", "all"], &image, &["libcuda.so.1"]);
         assert!(report.gpu_minors().len() == 8 && report.loads("libcuda.so.1"));

@@ -3,7 +3,7 @@
 use std::process::ExitCode;
 
 use gpukit_install::package;
-use gpukit_install::status::{Report, report};
+use gpukit_install::status::{RESTART, RESTART_DUE, Report, report};
 use gpukit_install::toolkit::{Release, Toolkit};
 use gpukit_model::Result;
 use gpukit_node::config::REINSTALL;
@@ -81,7 +81,10 @@ fn describe(report: &Report) -> String {
         rows.extend(engine.faults.iter().map(|fault| ("", fault.clone())));
     }
     if !report.intact {
+        let mut faults = report.engines.iter().flat_map(|engine| &engine.faults);
+        let only_restarts = toolkit.faults.is_empty() && faults.all(|fault| fault == RESTART_DUE);
         let remedy = match toolkit.packaged {
+            _ if only_restarts => RESTART,
             true if toolkit.faults.is_empty() => "run `sudo gpukit install`",
             true => package::REINSTALL,
             false => REINSTALL,

@@ -86,8 +86,10 @@ flags! {
         "Make it the engine's default";
     CDI_IN_RUNTIME = ["enable-cdi-in-runtime"], "RUNTIME_ENABLE_CDI", "false",
         "Turn on CDI in the engine; --cdi-enabled implies it";
-    RUNTIME_TYPE = ["runtime-type"], "CONTAINERD_RUNTIME_TYPE", "", "containerd: the shim of a handler that inherits none";
-    LEGACY_CONFIG = ["use-legacy-config"], "CONTAINERD_USE_LEGACY_CONFIG", "false", "containerd: start a config at version 1";
+    RUNTIME_TYPE = ["runtime-type"], "CONTAINERD_RUNTIME_TYPE", "",
+        "containerd: the shim of a handler that inherits none";
+    LEGACY_CONFIG = ["use-legacy-config"], "CONTAINERD_USE_LEGACY_CONFIG", "false",
+        "containerd: start a config at version 1";
     HANDLER_ANNOTATIONS = ["nvidia-container-runtime-modes.cdi.annotation-prefixes"],
         "NVIDIA_CONTAINER_RUNTIME_MODES_CDI_ANNOTATION_PREFIXES", "",
         "containerd: the annotations to pass to the runtime";
