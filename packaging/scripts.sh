@@ -5,6 +5,8 @@
 config=/etc/nvidia-container-runtime/config.toml
 state=/var/lib/gpukit/package
 hook_arrived=/run/gpukit/hook-arrived
+# A hard link, which needs no space on a disk that is full.
+spare_runtime=/usr/bin/.gpukit-runtime.spare
 # Some releases of NVIDIA's packages own these, and delete them as they go.
 # shellcheck disable=SC2034
 site_files="$config /etc/nvidia-container-toolkit/nvidia-cdi-refresh.env /etc/docker/daemon.json"
@@ -24,6 +26,8 @@ before_first_install() {
 after_install() {
     # Scripts expect a file to edit. It is the site's from here on, and no package step touches it.
     [ -e "$config" ] || [ -L "$config" ] || /usr/bin/nvidia-ctk config default --output "$config" || :
+    # Left by a removal that was called off.
+    rm -f "$spare_runtime" || :
     [ ! -d /run/udev ] || udevadm control --reload-rules >/dev/null 2>&1 || :
     systemd daemon-reload
     systemd restart nvidia-cdi-refresh.path
@@ -42,7 +46,8 @@ before_removal() {
     fi
     systemd stop gpukit-agent.service
     systemctl disable gpukit-agent.service >/dev/null 2>&1 || :
-    /usr/bin/gpukit before-package-removal ||
+    # If this fails, any engine may still name the runtime, and no placeholder is ready.
+    /usr/bin/gpukit before-package-removal || ln -f /usr/bin/gpukit-runtime "$spare_runtime" ||
         echo "gpukit: check that no engine's config still names nvidia-container-runtime" >&2
 }
 
@@ -54,6 +59,12 @@ after_removal() {
                 "so a script that gives no GPU has taken its place"
         fi
     done
-    rm -rf "$state" "$hook_arrived" || :
+    for program in /usr/bin/nvidia-container-runtime /usr/bin/nvidia-container-runtime.cdi \
+        /usr/bin/nvidia-container-runtime.legacy; do
+        if [ -f "$spare_runtime" ] && [ ! -e "$program" ] && ln "$spare_runtime" "$program"; then
+            echo "gpukit: $program stays; delete it once no engine's config names it" >&2
+        fi
+    done
+    rm -rf "$state" "$hook_arrived" "$spare_runtime" || :
     systemd daemon-reload
 }

@@ -42,6 +42,11 @@ prerm() {
 postrm() {
     case $1 in
     remove) after_removal ;;
-    abort-install) release_site_files ;;
+    abort-install)
+        release_site_files
+        [ -e /usr/bin/nvidia-container-runtime ] ||
+            echo "gpukit: the node has no nvidia-container-runtime now. If an engine names it," \
+                "install this package again, or nvidia-container-toolkit" >&2
+        ;;
     esac
 }

@@ -2,7 +2,8 @@
 
 use std::path::Path;
 
-use gpukit_linux::atomic;
+use gpukit_linux::{atomic, program};
+use gpukit_model::programs::is_gpu_runtime;
 use gpukit_model::{Problem, Remedy, Result};
 
 use crate::change::FileChange;
@@ -12,7 +13,7 @@ use crate::predecessor::Predecessor;
 use crate::service::{Restart, docker};
 use crate::target::Target;
 use crate::toolkit::{HOOK, RUNTIME, Toolkit};
-use crate::{NOT_WRITABLE, Run};
+use crate::{NOT_WRITABLE, Run, package};
 
 const MODES: [&str; 2] = ["cdi", "legacy"];
 
@@ -107,9 +108,17 @@ pub fn remove(toolkit: &Toolkit, target: &Target, run: Run<'_>) -> Result<bool> 
         return Ok(true);
     }
     let mut job = Job::resume(toolkit, target, run)?;
+    job.is_removal = true;
     // Also those of which there is no record, as NVIDIA's installer leaves them.
     let handlers = &mut job.entry.request.handlers;
-    for (name, program) in target.state()?.handlers {
+    let now = target.state()?.handlers;
+    // Another toolkit may have taken them over, and goes on serving when the package has gone.
+    let is_taken = |handler: &Handler| match now.get(&handler.name) {
+        Some(Some(program)) => is_gpu_runtime(program) && !toolkit.holds(program),
+        _ => false,
+    };
+    handlers.retain(|handler| !(toolkit.is_packaged() && is_taken(handler)));
+    for (name, program) in now {
         if let Some(program) = program.filter(|program| toolkit.holds(program))
             && handlers.iter().all(|known| known.name != name)
         {
@@ -117,6 +126,9 @@ pub fn remove(toolkit: &Toolkit, target: &Target, run: Run<'_>) -> Result<bool> 
         }
     }
     if handlers.is_empty() {
+        if toolkit.is_packaged() && !run.dry {
+            job.journal.store(toolkit)?;
+        }
         return Ok(true);
     }
     let mut plan = target.engine.revert(&job.entry.request, &job.entry.undo)?;
@@ -183,6 +195,7 @@ struct Job<'a> {
     entry: Entry,
     /// That of `entry` before this job.
     request_before: Request,
+    is_removal: bool,
 }
 
 impl<'a> Job<'a> {
@@ -222,6 +235,7 @@ impl<'a> Job<'a> {
             run,
             journal,
             request_before: entry.request.clone(),
+            is_removal: false,
             entry,
         })
     }
@@ -334,12 +348,41 @@ impl<'a> Job<'a> {
         let accepted =
             !changes.is_empty() && engine.kind != Kind::Docker && engine.parse(&config).is_ok();
         self.edit(changes)?;
+        self.drop_lost_default()?;
         match accepted.then(|| engine.parse(&config)) {
             Some(Err(error)) if config.exists() || engine.config.exists() => {
                 Err(engine.rejection(&error))
             }
             _ => Ok(()),
         }
+    }
+
+    /// A revert gives back the site's GPU runtime, whose package may have been removed since. As the
+    /// default, it would start no container at all.
+    fn drop_lost_default(&mut self) -> Result<()> {
+        let target = self.target;
+        let state = (self.is_removal && target.engine.host_root == Path::new("/"))
+            .then(|| target.state().ok());
+        let default = state.flatten().and_then(|mut state| {
+            let name = state.default?;
+            let program = state.handlers.remove(&name)??;
+            Some(Handler { name, program })
+        });
+        let is_lost = |handler: &Handler| {
+            package::holds(&handler.program) && program::find(&handler.program).is_none()
+        };
+        let Some(lost) = default.filter(is_lost) else {
+            return Ok(());
+        };
+        self.run.warn(format_args!(
+            "{}'s former default runtime, {}, is taken out too, since {} has gone",
+            target.name, lost.name, lost.program
+        ));
+        let request = Request {
+            handlers: vec![lost],
+            ..Request::default()
+        };
+        self.edit(&target.engine.revert(&request, &Undo::default())?.changes)
     }
 
     fn edit(&mut self, changes: &[FileChange]) -> Result<()> {

@@ -14,6 +14,9 @@ const RUNTIME: &str = "/usr/bin/nvidia-container-runtime";
 const SLEEPER: &str = "docker run -d --name sleeper --network none --runtime nvidia \
                        localhost/busybox:test sleep 600";
 
+const NVIDIA_AS_DOCKERS_DEFAULT: &str = r#"sed -i /etc/docker/daemon.json -e \
+    's|^{|{"default-runtime": "nvidia", "runtimes": {"nvidia": {"path": "nvidia-container-runtime"}},|'"#;
+
 /// A node with GPUs and a package manager.
 fn on_a_clean_node(manager: Manager, test: impl FnOnce(&Node)) {
     sandboxed(Sandbox::plain().suite(Part::Forky).clean_root(), || {
@@ -337,5 +340,71 @@ fn gpukit_install_beside_nvidias_packages_is_undone_whole() {
         assert_eq!(site(), before);
         docker.probe(&["--runtime=nvidia"], &image, &[]);
         assert!(Path::new(NVIDIAS_RAN).exists());
+    });
+}
+
+#[test]
+fn the_package_and_an_install_folder_can_go_one_after_the_other() {
+    on_a_clean_node(Manager::Apt, |node| {
+        let docker = Engine::Docker.start();
+        Engine::Containerd.start();
+        let image = docker.load(&Image::debian(), &[]);
+        let configs = || (read(DAEMON_JSON), sh("containerd config dump").ok());
+        let built = build_product().join("gpukit");
+        Manager::Apt.run(&format!("install {}", Manager::Apt.pack(VERSION)));
+        gpukit("install --set-as-default").ok();
+        run(&built, &["install", "--set-as-default"]).ok();
+
+        let served = configs();
+        Manager::Apt.run("remove gpukit");
+        assert_eq!(configs(), served);
+        let report = docker.probe(&["-eNVIDIA_VISIBLE_DEVICES=2"], &image, &[]);
+        assert_eq!(report.gpu_minors(), [node.gpus[2].minor]);
+
+        run(&built, &["uninstall"]).ok();
+        docker.probe(&[], &image, &[]);
+        let (dockers, containerds) = configs();
+        assert!(!dockers.contains("nvidia") && !containerds.contains("nvidia"));
+    });
+}
+
+#[test]
+fn an_uninstall_gives_back_no_default_runtime_that_has_been_removed() {
+    on_a_clean_node(Manager::Apt, |_| {
+        Manager::Apt.run("install nvidia-container-toolkit");
+        let docker = Engine::Docker.start_after(NVIDIA_AS_DOCKERS_DEFAULT);
+        let cri = "plugins.'io.containerd.cri.v1.runtime'.containerd";
+        write(
+            CONTAINERD_CONFIG,
+            format!(
+                "version = 3\n[{cri}]\ndefault_runtime_name = 'nvidia'\n[{cri}.runtimes.nvidia]\n\
+                 runtime_type = 'io.containerd.runc.v2'\noptions.BinaryName = '{RUNTIME}'\n"
+            ),
+        );
+        let image = docker.load(&Image::debian(), &[]);
+        run(build_product().join("gpukit"), &["install"]).ok();
+        Manager::Apt.run("remove nvidia-container-toolkit-base");
+
+        let said = gpukit("uninstall").ok();
+        docker.probe(&[], &image, &[]);
+        assert_has(
+            &said,
+            &["docker's former default", "containerd's former default"],
+        );
+        assert!(!sh("containerd config dump").ok().contains("nvidia"));
+    });
+}
+
+#[test]
+fn a_removal_whose_preparation_fails_leaves_the_runtime() {
+    on_a_clean_node(Manager::Apt, |_| {
+        Manager::Apt.run(&format!("install {}", Manager::Apt.pack(VERSION)));
+        let docker = Engine::Docker.start_after(NVIDIA_AS_DOCKERS_DEFAULT);
+        let image = docker.load(&Image::debian(), &[]);
+        sh("mount -t tmpfs -o ro,X-mount.mkdir none /var/lib/gpukit").ok();
+        let said = sh("dpkg --remove gpukit 2>&1").ok();
+        docker.probe(&[], &image, &[]);
+        assert_has(&said, &["Read-only", &format!("{RUNTIME} stays")]);
+        assert_eq!(sh("find /usr/bin -name '*gpukit*'").ok(), "");
     });
 }
