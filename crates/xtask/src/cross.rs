@@ -70,6 +70,11 @@ fn build_runtime(arch: Arch) -> Result {
         format!("-Clink-arg=--sysroot={}", root.display()),
         format!("-Clink-arg=-B{}", libraries.display()),
     ]);
+    // Saves 65 KB, and needs a glibc of 2.36 or later, as that one is. The arm64 build is not
+    // position-independent, and has nothing to pack.
+    if arch == Arch::Amd64 {
+        runtime.arg("-Clink-arg=-Wl,-z,pack-relative-relocs");
+    }
     step(&format!("gpukit-runtime for {}", arch.name()), &mut runtime)
 }
 
