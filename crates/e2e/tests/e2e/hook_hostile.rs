@@ -251,7 +251,8 @@ fn the_hook_runs_nothing_opens_no_device_and_names_no_path_in_the_image() {
         let count = |text: &str| trace.matches(text).count();
         assert_eq!(count("execve"), 1);
         assert_eq!(count("clone") + count("fork") + count("socket"), 0);
-        assert_eq!(count("/proc/self/exe"), 0);
+        // A static glibc reads the link as it starts, and opens nothing by it.
+        assert_eq!(count("/proc/self/exe"), count("readlink(\"/proc/self/exe"));
         assert_eq!(count(&format!("\"{root}")), 1, "only the root is named");
         assert!(count("renameat") > 5 && count("<char 1:5>") > 0);
         let is_relative = |line: &&str| {
