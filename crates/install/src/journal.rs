@@ -130,6 +130,11 @@ impl Journal {
         journal.store(toolkit)
     }
 
+    /// Whether an install has come to this engine.
+    pub(crate) fn knows(&self, target: &Target) -> bool {
+        (self.engines.iter()).any(|entry| entry.target.is_same(target))
+    }
+
     /// Takes out the entry of an engine, given by the host's paths.
     pub(crate) fn take(&mut self, target: &Target) -> Option<Entry> {
         let mut entries = self.engines.iter();

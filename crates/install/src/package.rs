@@ -96,8 +96,7 @@ pub fn register(target: &Target, as_default: bool, enable_cdi: bool, run: Run<'_
     let mut journal = Journal::load(&toolkit, run)?;
     let state = target.state()?;
     let held = |name: &str| state.handlers.get(name)?.clone().filter(|is| holds(is));
-    let is_known = (journal.engines.iter()).any(|entry| entry.target.is_same(target));
-    if !is_known && state.handlers.keys().any(|name| held(name).is_some()) {
+    if !journal.knows(target) && state.handlers.keys().any(|name| held(name).is_some()) {
         // Docker may still need its restart for `--gpus`.
         if !as_default && !enable_cdi && target.engine.kind != Kind::Docker {
             return Ok(false);
@@ -153,8 +152,7 @@ pub fn before_removal(run: Run<'_>) -> Result<()> {
     let targets = uninstall::targets(&toolkit, &journal, true);
     let mut needed = BTreeSet::from_iter(uninstall::runtimes_in_use());
     for target in &targets {
-        let is_known = (journal.engines.iter()).any(|entry| entry.target.is_same(target));
-        if is_known && !journal.set_up_by_site.contains(&target.name) {
+        if journal.knows(target) && !journal.set_up_by_site.contains(&target.name) {
             let is_rid = register::remove(&toolkit, target, run).inspect_err(|why| run.warn(why));
             needed.extend((is_rid != Ok(true)).then(|| RUNTIME.to_owned()));
         }

@@ -23,7 +23,6 @@ const LINKS_PER_THREAD: usize = 128;
 const MAX_ENTRIES: usize = 20_000;
 
 /// Only a shortcut: whatever no thread has read in time, the asker reads.
-#[derive(Default)]
 pub(super) struct ReadAhead(Option<Arc<Targets>>);
 
 struct Targets {
