@@ -127,3 +127,51 @@ fn a_user_namespace_that_may_not_read_the_config_is_served() {
         assert_eq!(bundle.run_saved().ok(), "target");
     });
 }
+
+#[test]
+fn under_runc_the_state_is_needed_only_without_a_pid_namespace() {
+    sandboxed(Sandbox::plain(), || {
+        let bundle = |redirection: &str| {
+            let script = format!("exec {HOOK} create-symlinks --link=target::/link {redirection}");
+            let bundle = Bundle::new(&Image::debian()).runtime("runc");
+            bundle.hook("createContainer", &["/bin/sh", "-c", &script])
+        };
+        let link = |bundle: Bundle| bundle.run(&["readlink", "/link"]);
+        assert_eq!(link(bundle("</dev/null")).ok(), "target");
+
+        let in_our_namespace = |mut bundle: Bundle| {
+            let namespaces = bundle.config["linux"]["namespaces"].as_array_mut().unwrap();
+            namespaces.retain(|namespace| namespace["type"] != "pid");
+            link(bundle)
+        };
+        assert_eq!(in_our_namespace(bundle("")).ok(), "target");
+        in_our_namespace(bundle("</dev/null")).fails(&["container's state"]);
+    });
+}
+
+#[test]
+fn a_working_folder_that_only_looks_like_a_containers_root_is_left_alone() {
+    sandboxed(Sandbox::plain(), || {
+        let other = scratch("other");
+        let folder = other.display();
+        sh(&format!("cd {folder}; mkdir proc; mount -t proc proc proc")).ok();
+        let there = ["env", "-C", other.to_str().unwrap()];
+        let own_pids = ["unshare", "--pid", "--fork"];
+        // The last is a privileged container with the host's root as a volume.
+        for namespaces in [
+            &[],
+            &own_pids[..],
+            &[&own_pids[..], &["--mount-proc"]].concat(),
+        ] {
+            let root = scratch("root");
+            let args = ["create-symlinks", "--link=target::/link"];
+            run_hook(&[&there, namespaces].concat(), &root, &args).ok();
+            assert!(root.join("link").is_symlink(), "{namespaces:?}");
+            if !namespaces.is_empty() {
+                let wrapper = [&there, namespaces].concat();
+                run_hook(&wrapper, &root.join("absent"), &args).fails(&["absent", "To fix"]);
+            }
+            assert!(!other.join("link").is_symlink(), "{namespaces:?}");
+        }
+    });
+}

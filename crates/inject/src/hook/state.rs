@@ -1,12 +1,13 @@
-//! Finds the container's root from the state that the runtime hands to a hook.
+//! Finds the container's root, from where a hook runs or from the state that it is handed.
 
 use std::io::Read;
+use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 
 use gpukit_linux::Root;
 use gpukit_linux::file::{self, MIB};
 use gpukit_model::{Problem, Remedy, Result};
-use rustix::fs::{PROC_SUPER_MAGIC, fstatfs};
+use rustix::fs::{CWD, PROC_SUPER_MAGIC, fstatfs, readlinkat};
 use serde::Deserialize;
 
 /// For the state and for config.json. Both carry annotations, and so can be large.
@@ -46,6 +47,14 @@ impl State {
 }
 
 pub(super) fn open_root(state_file: Option<&Path>) -> Result<Root> {
+    // runc can take 10 ms to write the state: its one Go processor is busy waiting for us.
+    // Between a container's mounts and its switch of roots, /proc is still the runtime's.
+    if state_file.is_none()
+        && !is_of_our_pid_namespace(CWD, "/proc/self")
+        && let Some(root) = working_folder()
+    {
+        return Ok(root);
+    }
     let state = match state_file {
         Some(file) => serde_json::from_slice(&file::read(file, MAX_SIZE).remedy(REMEDY)?),
         None => State::from_stdin(),
@@ -74,12 +83,19 @@ fn open(state: &State) -> Result<Root> {
     Root::open_image(state.bundle.join(path)).remedy(remedy)
 }
 
-/// In a user namespace the bundle may be closed to us, but runc runs hooks in the container's
-/// root, which is known by having a /proc of its own.
+/// runc runs hooks in the container's root, which is known by having a /proc of its own, and of
+/// our PID namespace. In a user namespace the bundle may be closed to us, and this is the only way.
 fn working_folder() -> Option<Root> {
     let root = Root::open_image(".").ok()?;
     let proc = root.find("/proc").ok()?;
-    let is_another_proc = fstatfs(&proc).ok()?.f_type == PROC_SUPER_MAGIC
-        && rustix::fs::stat("/proc").ok()?.st_dev != proc.stat.st_dev;
-    is_another_proc.then_some(root)
+    let is_the_containers = fstatfs(&proc).ok()?.f_type == PROC_SUPER_MAGIC
+        && rustix::fs::stat("/proc").ok()?.st_dev != proc.stat.st_dev
+        && is_of_our_pid_namespace(&proc, "self");
+    is_the_containers.then_some(root)
+}
+
+/// `link` is the `self` of a /proc. That of an outer namespace knows us by another number.
+fn is_of_our_pid_namespace(folder: impl AsFd, link: &str) -> bool {
+    let pid = std::process::id().to_string();
+    readlinkat(folder, link, Vec::new()).is_ok_and(|target| target.as_bytes() == pid.as_bytes())
 }
