@@ -76,12 +76,12 @@ fn run(hook: Hook, options: &Options, log: &Log) -> Result<()> {
                 folders: &edits.library_folders,
                 driver_version: None,
                 compat_folder: compat_folder.as_deref(),
-                unwritten_links: &[],
+                links: &[],
             };
             loader::update(
                 &container,
                 &wanted,
-                &loader::OldCache::read(&container, &[]),
+                loader::OldCache::read(&container, &mut None),
             );
         }
         Hook::FreezeNodes => devices::freeze_nodes(&container()?),

@@ -13,7 +13,8 @@ use gpukit_linux::ldconf::MAX_FOLDERS;
 
 use super::Container;
 use super::driver::{self, Role};
-use super::listing::Listing;
+use super::links::Made;
+use super::listing::{Listing, is_library_name};
 use super::loader::Wanted;
 use super::read_ahead::ReadAhead;
 use super::scan::{Found, scan};
@@ -50,7 +51,7 @@ pub(super) struct Search<'a> {
     /// Paths as spelled, and where they lead.
     resolved: HashMap<PathBuf, Option<PathBuf>>,
     old: &'a [Entry<'a>],
-    ahead: &'a ReadAhead,
+    ahead: ReadAhead,
     /// Positions in `old`, by folder without links. Searching a folder takes its own out.
     unclaimed: BTreeMap<PathBuf, Vec<usize>>,
     seen_hwcaps: HashSet<PathBuf>,
@@ -64,7 +65,7 @@ impl<'a> Search<'a> {
         container: &'a Container<'a>,
         wanted: &'a Wanted<'a>,
         old: &'a [Entry<'a>],
-        ahead: &'a ReadAhead,
+        ahead: ReadAhead,
     ) -> Self {
         let mut search = Self {
             container,
@@ -127,7 +128,8 @@ impl<'a> Search<'a> {
             return false;
         };
         let root = self.container.root;
-        let listed = Listing::read(root, &folder, self.ahead).and_then(|listing| {
+        let listed = self.ahead.list(&folder).and_then(|names| {
+            let listing = Listing::read(root, &folder, names);
             // Each entry of the cache repeats the folder's path.
             root.reserve(listing.items.len() * path.as_os_str().len())?;
             Ok(listing)
@@ -139,11 +141,20 @@ impl<'a> Search<'a> {
                 return false;
             }
         };
-        for link in self.wanted.unwritten_links {
-            if let (Some(parent), Some(name)) = (link.path.parent(), link.path.file_name())
-                && self.resolve(parent).as_deref() == Some(folder.path())
-            {
-                listing.set_link(name, link.target.as_os_str(), true);
+        for Made {
+            link,
+            folder: made_in,
+        } in self.wanted.links
+        {
+            let (Some(parent), Some(name)) = (link.path.parent(), link.path.file_name()) else {
+                continue;
+            };
+            let is_here = match made_in {
+                Some(path) => path.as_os_str() == folder.path() && is_library_name(name.as_bytes()),
+                None => self.resolve(parent).as_deref() == Some(folder.path()),
+            };
+            if is_here {
+                listing.set_link(name, link.target.as_os_str(), made_in.is_none());
             }
         }
         driver::claim(&mut listing, self.role(folder.path()));

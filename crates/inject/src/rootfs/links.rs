@@ -1,20 +1,27 @@
 //! The links that the driver's files have on the host.
 
 use std::io;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use gpukit_linux::confined::{Folder, split};
 use gpukit_model::rootfs::Link;
 
 use super::Container;
 
-/// Makes each link, in place of whatever the image has there, and returns those it could not.
+/// A link that we made, or tried to.
+pub(crate) struct Made<'a> {
+    pub link: &'a Link,
+    /// Its folder, by a path without links. Absent if it could not be made.
+    pub folder: Option<PathBuf>,
+}
+
+/// Makes each link, in place of whatever the image has there.
 pub(crate) fn make<'a>(
     container: &Container<'_>,
     links: impl IntoIterator<Item = &'a Link>,
-) -> Vec<&'a Link> {
+) -> Vec<Made<'a>> {
     let mut open: Option<(&Path, Folder)> = None;
-    let mut make = |link: &'a Link| -> io::Result<()> {
+    let mut make = |link: &'a Link| -> io::Result<PathBuf> {
         let (parent, name) = split(&link.path)?;
         let folder = match &mut open {
             Some((path, folder)) if *path == parent => folder,
@@ -23,22 +30,24 @@ pub(crate) fn make<'a>(
                 &mut other.insert((parent, folder)).1
             }
         };
-        folder.link(name, link.target.as_os_str())
+        folder.link(name, link.target.as_os_str())?;
+        Ok(folder.path().to_owned())
     };
-    let mut count = 0;
-    let failed = links
-        .into_iter()
-        .inspect(|_| count += 1)
-        .filter_map(|link| Some((link, make(link).err()?)));
-    let (unwritten, errors): (Vec<_>, Vec<_>) = failed.unzip();
+    let mut errors = Vec::new();
+    let attempt = |link| Made {
+        link,
+        folder: make(link).map_err(|error| errors.push(error)).ok(),
+    };
+    let made: Vec<_> = links.into_iter().map(attempt).collect();
+    let missing = errors.len();
     if let Some(first) = errors.into_iter().next() {
         container.warn_if_failed(
             Err(first),
-            &format!("{} of {count} links are missing", unwritten.len()),
+            &format!("{missing} of {} links are missing", made.len()),
             "if a program opens them by path, keep that folder writable and mount nothing over it",
         );
     }
-    unwritten
+    made
 }
 
 /// Our CDI specs list the DRM links of all their GPUs, of which the container may have only some.

@@ -3,7 +3,6 @@
 
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
-use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
@@ -12,7 +11,7 @@ use gpukit_linux::elf::Library;
 use gpukit_linux::{Root, ldcache};
 use rustix::fs::FileType;
 
-use super::read_ahead::ReadAhead;
+use super::read_ahead::Name;
 
 /// Longer chains of links are left to [`Root`], which also detects loops.
 const MAX_HOPS: usize = 8;
@@ -92,15 +91,15 @@ pub(super) struct Listing<'a> {
 }
 
 impl<'a> Listing<'a> {
-    pub(super) fn read(root: &'a Root, folder: &'a Folder, ahead: &ReadAhead) -> io::Result<Self> {
-        let read_link = ahead.reader(folder);
-        let names = folder.list()?;
-        let has_hwcaps = names.iter().any(|(name, _)| name == "glibc-hwcaps");
-        let item = |(name, kind): (OsString, FileType)| {
+    pub(super) fn read(root: &'a Root, folder: &'a Folder, names: Vec<Name>) -> Self {
+        let has_hwcaps = names.iter().any(|entry| entry.name == "glibc-hwcaps");
+        let item = |Name { name, kind, target }| {
             let target = match kind {
                 _ if !is_library_name(name.as_bytes()) => return None,
                 FileType::RegularFile => None,
-                FileType::Symlink => Some(read_link(&name)?),
+                FileType::Symlink => {
+                    Some((target.into_inner()).unwrap_or_else(|| folder.read_link(&name))?)
+                }
                 _ => return None,
             };
             Some(Item {
@@ -112,12 +111,12 @@ impl<'a> Listing<'a> {
         };
         let mut items = Vec::with_capacity(names.len());
         items.extend(names.into_iter().filter_map(item));
-        Ok(Self {
+        Self {
             root,
             folder,
             items,
             has_hwcaps,
-        })
+        }
     }
 
     fn search(&self, name: &OsStr) -> Result<usize, usize> {
@@ -241,7 +240,7 @@ impl<'a> Listing<'a> {
 }
 
 /// The names that ldconfig looks at, without package managers' half-written files.
-fn is_library_name(name: &[u8]) -> bool {
+pub(super) fn is_library_name(name: &[u8]) -> bool {
     let starts = |starts: [&[u8]; 2]| starts.iter().any(|start| name.starts_with(start));
     let named =
         (starts([b"lib", b"ld-"]) && contains(name, b".so")) || starts([b"ld.so.", b"ld64.so."]);

@@ -8,10 +8,10 @@ use std::path::{Path, PathBuf};
 use gpukit_linux::ldcache::{self, Entry};
 use gpukit_linux::ldconf;
 use gpukit_model::Version;
-use gpukit_model::rootfs::Link;
 
 use super::Container;
 use super::libraries::{Search, Searched};
+use super::links::Made;
 use super::listing::Origin;
 use super::loader_config as config;
 use super::read_ahead::ReadAhead;
@@ -23,41 +23,41 @@ pub(crate) struct Wanted<'a> {
     pub driver_version: Option<&'a Version>,
     /// A cuda-compat folder whose libraries beat the driver's.
     pub compat_folder: Option<&'a Path>,
-    /// The cache must stand in for these.
-    pub unwritten_links: &'a [&'a Link],
+    /// The cache must stand in for those that could not be made.
+    pub links: &'a [Made<'a>],
 }
 
 /// The copy that must win, and the position of its folder, for each of the driver's names and ABIs.
 type Winners<'a> = BTreeMap<(&'a [u8], u32), (&'a Found, usize)>;
 
 /// The cache that the image came with.
-pub(crate) struct OldCache {
-    bytes: Option<Vec<u8>>,
+pub(crate) struct OldCache<'a> {
+    exists: bool,
+    entries: Vec<Entry<'a>>,
     ahead: ReadAhead,
 }
 
-impl OldCache {
-    /// Call it early, and make no links but `changing` until [`update`].
-    pub(crate) fn read(container: &Container<'_>, changing: &[Link]) -> Self {
-        let bytes = container.root.read(ldcache::PATH, ldcache::MAX_SIZE).ok();
-        let entries = bytes
-            .as_deref()
-            .and_then(ldcache::parse)
-            .unwrap_or_default();
-        let ahead = ReadAhead::start(container, &entries, changing);
-        Self { bytes, ahead }
+impl<'a> OldCache<'a> {
+    /// Call it early, and change no library folder but for [`Wanted::links`] until [`update`].
+    pub(crate) fn read(container: &Container<'_>, buffer: &'a mut Option<Vec<u8>>) -> Self {
+        *buffer = container.root.read(ldcache::PATH, ldcache::MAX_SIZE).ok();
+        let mut entries = (buffer.as_deref().and_then(ldcache::parse)).unwrap_or_default();
+        entries.retain(|entry| !config::is_pinned(entry.path));
+        Self {
+            exists: buffer.is_some(),
+            ahead: ReadAhead::start(&container.writer, &entries),
+            entries,
+        }
     }
 }
 
-pub(crate) fn update(container: &Container<'_>, wanted: &Wanted<'_>, cache: &OldCache) {
+pub(crate) fn update(container: &Container<'_>, wanted: &Wanted<'_>, cache: OldCache<'_>) {
     let root = container.root;
     let main_file = config::create_main_file(container);
     let compat = wanted.compat_folder.as_slice();
     let compat_file = config::set_folders(container, Path::new(config::COMPAT_FILE), compat);
 
-    let mut old = (cache.bytes.as_deref().and_then(ldcache::parse)).unwrap_or_default();
-    old.retain(|entry| !config::is_pinned(entry.path));
-    let mut search = Search::new(container, wanted, &old, &cache.ahead);
+    let mut search = Search::new(container, wanted, &cache.entries, cache.ahead);
     let (order, folders_file) = search_all(container, wanted, &mut search);
 
     let winners = winners(&search.folders);
@@ -78,8 +78,7 @@ pub(crate) fn update(container: &Container<'_>, wanted: &Wanted<'_>, cache: &Old
         for_loader = config::extend_musl_path(container, &pin_folders, wanted.folders);
     }
     let entries = entries(&search, &winners, &order);
-    if !has_musl || cache.bytes.is_some() || entries.iter().any(|entry| entry.name == b"libc.so.6")
-    {
+    if !has_musl || cache.exists || entries.iter().any(|entry| entry.name == b"libc.so.6") {
         let bytes = ldcache::encode(&entries).ok_or(io::ErrorKind::FileTooLarge.into());
         let path = Path::new(ldcache::PATH);
         for_loader = for_loader.and(bytes.and_then(|new| container.write_or_cover(path, &new)));

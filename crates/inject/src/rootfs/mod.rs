@@ -33,10 +33,11 @@ const FILE_MODE: u32 = 0o644;
 pub fn apply(root: &Root, edits: &RootfsEdits, log: &Log) -> Result<()> {
     let container = Container::new(root, log)?;
     let version = edits.driver_version.as_ref();
+    let mut buffer = None;
     let old_cache = (!edits.library_folders.is_empty())
-        .then(|| loader::OldCache::read(&container, &edits.links));
+        .then(|| loader::OldCache::read(&container, &mut buffer));
     let wanted = |link: &&Link| !links::is_for_another_gpu(&container, link);
-    let unwritten_links = links::make(&container, edits.links.iter().filter(wanted));
+    let links = links::make(&container, edits.links.iter().filter(wanted));
     if edits.freeze_device_nodes {
         devices::freeze_nodes(&container);
     }
@@ -57,9 +58,9 @@ pub fn apply(root: &Root, edits: &RootfsEdits, log: &Log) -> Result<()> {
             folders: &edits.library_folders,
             driver_version: version,
             compat_folder: compat.map(|compat| compat.folder.as_path()),
-            unwritten_links: &unwritten_links,
+            links: &links,
         };
-        loader::update(&container, &wanted, &old_cache);
+        loader::update(&container, &wanted, old_cache);
     }
     Ok(())
 }

@@ -1,97 +1,122 @@
-//! Reads the links of the image's largest library folder on other cores, while the hook does its
-//! other work. On a fresh overlay each costs a lookup in every layer, and together they are a
-//! third of the hook's time.
+//! Reads the image's largest library folder on other cores, while this one does other work. On a
+//! fresh overlay each link costs a lookup in every layer, and together they are a third of the
+//! hook's work.
 
-use std::collections::{HashMap, HashSet};
 use std::ffi::{OsStr, OsString};
+use std::io;
 use std::os::unix::ffi::OsStrExt;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
-use std::thread;
+use std::thread::{self, JoinHandle};
 
-use gpukit_linux::confined::Folder;
+use gpukit_linux::confined::{Folder, Writer};
 use gpukit_linux::ldcache::Entry;
-use gpukit_model::rootfs::Link;
+use rustix::fs::FileType;
 use rustix::thread::sched_getaffinity;
 
-use super::Container;
+use super::listing::is_library_name;
 
 /// More would only contend for the kernel's locks.
 const MAX_THREADS: usize = 3;
 /// Starting a thread costs about as much as a few dozen links.
 const LINKS_PER_THREAD: usize = 128;
-/// Of the cache's entries. It bounds the memory.
-const MAX_ENTRIES: usize = 20_000;
 
-/// Only a shortcut: whatever no thread has read in time, the asker reads.
-pub(super) struct ReadAhead(Option<Arc<Targets>>);
+/// One name in a folder.
+pub(super) struct Name {
+    pub name: OsString,
+    pub kind: FileType,
+    /// Set once a link has been read.
+    pub target: OnceLock<Option<OsString>>,
+}
 
-struct Targets {
+/// Only a shortcut: whatever no thread has read, the asker reads.
+#[derive(Default)]
+pub(super) struct ReadAhead {
+    job: Option<Arc<Job>>,
+    threads: Vec<JoinHandle<()>>,
+}
+
+struct Job {
     folder: Folder,
-    by_name: HashMap<OsString, OnceLock<Option<OsString>>>,
+    names: OnceLock<io::Result<Vec<Name>>>,
+    /// The first of `names` that no thread has taken.
+    next: AtomicUsize,
 }
 
 impl ReadAhead {
-    /// `cached` tells the names. Those of `changing` are left out, as they are about to be made.
-    pub(super) fn start(
-        container: &Container<'_>,
-        cached: &[Entry<'_>],
-        changing: &[Link],
-    ) -> Self {
-        let cached = &cached[..cached.len().min(MAX_ENTRIES)];
-        // The standard library's count also reads the cgroup's files, which takes too long.
-        let other_cores = || sched_getaffinity(None).map_or(0, |set| set.count() as usize - 1);
-        let threads = (cached.len() / LINKS_PER_THREAD)
+    /// `cached` tells which folder is the largest.
+    pub(super) fn start(writer: &Writer<'_>, cached: &[Entry<'_>]) -> Self {
+        let count = (cached.len() / LINKS_PER_THREAD)
             .min(MAX_THREADS)
             .min(other_cores());
-        let targets = (threads > 0).then(|| Targets::new(container, cached, changing));
-        let Some(targets) = targets.flatten().map(Arc::new) else {
-            return Self(None);
+        let folder = largest_folder(cached).filter(|_| count > 0);
+        let Some(folder) = folder.and_then(|path| writer.folder(path).ok()) else {
+            return Self::default();
         };
-        for first in 0..threads {
-            let targets = targets.clone();
-            let _ = thread::Builder::new().spawn(move || {
-                for (name, target) in targets.by_name.iter().skip(first).step_by(threads) {
-                    target.get_or_init(|| targets.folder.read_link(name));
-                }
-            });
+        let job = Arc::new(Job {
+            folder,
+            names: OnceLock::new(),
+            next: AtomicUsize::new(0),
+        });
+        let spawn = |_| {
+            let job = job.clone();
+            thread::Builder::new().spawn(move || job.work()).ok()
+        };
+        Self {
+            threads: (0..count).filter_map(spawn).collect(),
+            job: Some(job),
         }
-        Self(Some(targets))
     }
 
-    /// Gives [`Folder::read_link`] for a folder in which we have made no other links.
-    pub(super) fn reader<'a>(&'a self, folder: &'a Folder) -> impl Fn(&OsStr) -> Option<OsString> {
-        let targets = (self.0.as_ref()).filter(|targets| targets.folder.path() == folder.path());
-        move |name| match targets.and_then(|targets| targets.by_name.get(name)) {
-            Some(target) => target.get_or_init(|| folder.read_link(name)).clone(),
-            None => folder.read_link(name),
+    /// The sorted names of any folder. They may not show the links that were made since the start.
+    pub(super) fn list(&mut self, folder: &Folder) -> io::Result<Vec<Name>> {
+        let job = self.job.take_if(|job| job.folder.path() == folder.path());
+        let names = job.and_then(|job| {
+            job.work();
+            self.threads.drain(..).for_each(|thread| _ = thread.join());
+            Arc::into_inner(job)?.names.into_inner()
+        });
+        names.unwrap_or_else(|| list(folder))
+    }
+}
+
+impl Job {
+    fn work(&self) {
+        let Ok(names) = self.names.get_or_init(|| list(&self.folder)) else {
+            return;
+        };
+        while let Some(Name { name, kind, target }) =
+            names.get(self.next.fetch_add(1, Ordering::Relaxed))
+        {
+            if kind.is_symlink() && is_library_name(name.as_bytes()) {
+                target.get_or_init(|| self.folder.read_link(name));
+            }
         }
     }
 }
 
-impl Targets {
-    fn new(container: &Container<'_>, cached: &[Entry<'_>], changing: &[Link]) -> Option<Self> {
-        let largest = most_common(cached.iter().map(|entry| entry.split_path().0))?;
-        let changing: HashSet<_> = changing.iter().filter_map(|l| l.path.file_name()).collect();
-        let mut by_name = HashMap::with_capacity(cached.len());
-        for (folder, name) in cached.iter().map(Entry::split_path) {
-            let name = OsStr::from_bytes(name);
-            if folder == largest && !changing.contains(name) {
-                by_name.insert(name.to_owned(), OnceLock::new());
-            }
-        }
-        let folder = container.writer.folder(OsStr::from_bytes(largest)).ok()?;
-        Some(Self { folder, by_name })
-    }
+fn list(folder: &Folder) -> io::Result<Vec<Name>> {
+    let unread = |(name, kind)| Name {
+        name,
+        kind,
+        target: OnceLock::new(),
+    };
+    Ok(folder.list()?.into_iter().map(unread).collect())
+}
+
+/// The standard library's count also reads the cgroup's files, which takes too long.
+fn other_cores() -> usize {
+    sched_getaffinity(None).map_or(0, |set| set.count() as usize - 1)
 }
 
 /// By a majority vote, so with no majority it gives just any.
-fn most_common<'a>(items: impl Iterator<Item = &'a [u8]>) -> Option<&'a [u8]> {
+fn largest_folder<'a>(cached: &[Entry<'a>]) -> Option<&'a OsStr> {
     let (mut leader, mut lead) = (None, 0);
-    for item in items {
+    for (folder, _) in cached.iter().map(Entry::split_path) {
         if lead == 0 {
-            leader = Some(item);
+            leader = Some(folder);
         }
-        lead += if leader == Some(item) { 1 } else { -1 };
+        lead += if leader == Some(folder) { 1 } else { -1 };
     }
-    leader
+    leader.map(OsStr::from_bytes)
 }

@@ -64,10 +64,10 @@ impl Candidate<'_> {
 /// `path` is the folder as the configuration spells it. In a `glibc-hwcaps` folder, entries name
 /// the files themselves and no link is made.
 pub(super) fn scan(listing: &Listing<'_>, path: &Path, is_hwcaps: bool) -> Vec<Found> {
-    let mut candidates: Vec<_> = (0..listing.items.len())
-        .filter_map(|at| candidate(listing, at))
-        .collect();
-    candidates.sort_unstable_by_key(|candidate| (candidate.key, candidate.at));
+    let mut candidates = Vec::with_capacity(listing.items.len());
+    candidates.extend((0..listing.items.len()).filter_map(|at| candidate(listing, at)));
+    // Nearly sorted already, which the stable sort is quick at.
+    candidates.sort_by_key(|candidate| candidate.key);
     let choose = |rivals: &[Candidate<'_>]| {
         let by_origin = |a: &Candidate<'_>, b: &Candidate<'_>| a.facts.origin.cmp(&b.facts.origin);
         let best = (rivals.iter()).max_by(|a, b| by_origin(a, b).then(a.cmp_as_ldconfig(b)))?;
