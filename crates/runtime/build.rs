@@ -6,4 +6,6 @@ fn main() {
         println!("cargo::rustc-link-lib=static:-bundle,+whole-archive=gcc_eh");
     }
     println!("cargo::rerun-if-changed=build.rs");
+    // `cargo xtask` hands it to the linker, which cargo does not notice.
+    println!("cargo::rerun-if-changed=layout.ld");
 }

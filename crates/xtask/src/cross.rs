@@ -8,7 +8,7 @@ use gpukit_dist::Arch;
 use gpukit_e2e::{Part, cache};
 
 use crate::Result;
-use crate::steps::{built, cargo_home, step};
+use crate::steps::{built, cargo_home, static_runtime_flags, step};
 
 /// Debian's glibc, libgcc and busybox for `arch`, unpacked.
 pub(crate) fn debian_root(arch: Arch) -> PathBuf {
@@ -64,9 +64,7 @@ fn build_runtime(arch: Arch) -> Result {
     let root = debian_root(arch);
     let libraries = root.join("usr/lib").join(arch.triplet());
     let mut runtime = cargo(arch, "rustc --profile static -p gpukit-runtime")?;
-    runtime.args([
-        "--".to_owned(),
-        "-Ctarget-feature=+crt-static".to_owned(),
+    runtime.arg("--").args(static_runtime_flags()).args([
         format!("-Clink-arg=--sysroot={}", root.display()),
         format!("-Clink-arg=-B{}", libraries.display()),
     ]);

@@ -39,19 +39,30 @@ pub(crate) fn built(profile: &str) -> PathBuf {
     repository().join(target).join(profile)
 }
 
-fn run_cargo(line: &str) -> Result {
-    step(line, &mut cargo(&line.split(' ').collect::<Vec<_>>()))
+/// What rustc is told for the static runtime, with any toolchain. The layout is not for a plain
+/// `cargo build`, since not every linker reads such a script.
+pub(crate) fn static_runtime_flags() -> [String; 2] {
+    let layout = repository().join("crates/runtime/layout.ld");
+    [
+        "-Ctarget-feature=+crt-static".to_owned(),
+        format!("-Clink-arg=-T{}", layout.display()),
+    ]
 }
 
 /// Returns the executable.
 pub(crate) fn build_static_runtime() -> Result<PathBuf> {
-    run_cargo(
-        "rustc --locked --profile static -p gpukit-runtime -- -C target-feature=+crt-static",
-    )?;
+    let mut command = cargo(&[
+        "rustc",
+        "--locked",
+        "--profile=static",
+        "-pgpukit-runtime",
+        "--",
+    ]);
+    step("static runtime", command.args(static_runtime_flags()))?;
     Ok(built("static").join("gpukit-runtime"))
 }
 
 pub(crate) fn build_release() -> Result {
-    run_cargo("build --locked --release")?;
+    step("release", &mut cargo(&["build", "--locked", "--release"]))?;
     build_static_runtime().map(drop)
 }
