@@ -25,6 +25,9 @@ pub(crate) struct Options {
     /// Also measure the NVIDIA toolkit whose programs are in this folder
     #[arg(long, value_name = "DIR")]
     peer: Option<PathBuf>,
+    /// Measure this static runtime, such as the one that `dist` built [default: build one]
+    #[arg(long, value_name = "FILE")]
+    static_runtime: Option<PathBuf>,
     /// How often each contender runs
     #[arg(long, default_value = "60", value_parser = clap::value_parser!(u16).range(1..))]
     rounds: u16,
@@ -83,10 +86,17 @@ fn measure(options: &Options) {
     let mut node = node.with_real_driver(Part::Driver.folder()).install();
     install_product("/usr/bin");
     let mut toolkits = vec![Toolkit::new("gpukit", "/usr/bin")];
-    let static_shim = built("static").join("gpukit-runtime");
-    if static_shim.exists() {
+    let named = options.static_runtime.as_ref();
+    let static_shim = named.map_or(built("static").join("gpukit-runtime"), |file| {
+        repository().join(file)
+    });
+    if named.is_some() || static_shim.exists() {
         install_product("/opt/static");
-        sh(&format!("cp '{}' /opt/static/", static_shim.display())).ok();
+        sh(&format!(
+            "cp '{}' /opt/static/gpukit-runtime",
+            static_shim.display()
+        ))
+        .ok();
         toolkits.push(Toolkit::new("gpukit, static", "/opt/static"));
     }
     toolkits.extend(

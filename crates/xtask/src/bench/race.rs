@@ -16,6 +16,8 @@ pub(super) type Contender<'a> = (String, Box<dyn Fn() -> f64 + 'a>);
 pub(super) struct Timing {
     pub(super) name: String,
     pub(super) median: f64,
+    /// Half the width of the median's 95% confidence interval.
+    pub(super) margin: f64,
     pub(super) p95: f64,
 }
 
@@ -40,9 +42,16 @@ pub(super) fn race(rounds: usize, contenders: &[Contender<'_>]) -> Vec<Timing> {
     }
     let summary = |((name, _), mut times): (&Contender<'_>, Vec<f64>)| {
         times.sort_by(f64::total_cmp);
+        // The runs below the true median are binomial, with a deviation of half the count's root.
+        let (middle, ranks) = (rounds / 2, rounds.isqrt());
+        let (low, high) = (
+            middle.saturating_sub(ranks),
+            (middle + ranks).min(rounds - 1),
+        );
         Timing {
             name: name.clone(),
-            median: times[rounds / 2],
+            median: times[middle],
+            margin: (times[high] - times[low]) / 2.0,
             p95: times[rounds * 95 / 100],
         }
     };
@@ -77,13 +86,19 @@ pub(super) fn report(title: &str, timings: &[Timing], bases: &[usize]) {
         "\n### {title}\n\n| | Median, ms | 95th, ms |{heads}\n|---|---|---|{}",
         "---|".repeat(bases.len())
     );
-    for Timing { name, median, p95 } in timings {
+    for Timing {
+        name,
+        median,
+        margin,
+        p95,
+    } in timings
+    {
         let against = |&base: &usize| {
             let base = timings[base].median;
             format!(" {:.2}× ({:+.1} ms) |", median / base, median - base)
         };
         println!(
-            "| {name} | {median:.2} | {p95:.2} |{}",
+            "| {name} | {median:.2} ± {margin:.2} | {p95:.2} |{}",
             bases.iter().map(against).collect::<String>()
         );
     }
