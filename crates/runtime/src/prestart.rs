@@ -122,6 +122,7 @@ fn prestart(loaded: &Loaded, log: &Log) -> Result<()> {
     let as_a_hook = "run this as an OCI prestart hook";
     let state = (State::from_stdin().remedy(as_a_hook))
         .map_err(|problem| problem.within("cannot read the container's state"))?;
+    let pid = state.pid();
     let folder = [state.bundle, state.bundle_path];
     let folder = folder.into_iter().find(|path| !path.as_os_str().is_empty());
     let bundle = Bundle::read(&folder.unwrap_or_default())?;
@@ -137,11 +138,11 @@ fn prestart(loaded: &Loaded, log: &Log) -> Result<()> {
     let Some(plan) = decided?.and_then(|grant| grant.plan) else {
         return Ok(());
     };
-    if state.pid == 0 {
+    if pid.is_none() {
         return Err(Problem::new("the container's state has no pid", as_a_hook));
     }
     let target = Target {
-        pid: Some(state.pid),
+        pid,
         rootfs: std::path::absolute(bundle.rootfs()).remedy(as_a_hook)?,
         user: bundle.user(),
         device_rules: !loaded.config.no_cgroups,

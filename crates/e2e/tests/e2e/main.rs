@@ -28,6 +28,7 @@ mod hook_driver;
 mod hook_hostile;
 mod hook_ldconfig;
 mod hook_limits;
+mod hook_root;
 mod install;
 mod install_engines;
 mod install_faults;

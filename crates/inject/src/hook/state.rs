@@ -16,8 +16,9 @@ const REMEDY: &str = "run this as an OCI hook, or name a state file with --conta
 
 #[derive(Deserialize)]
 pub struct State {
+    /// gVisor says -1.
     #[serde(default)]
-    pub pid: u32,
+    pid: i64,
     #[serde(default)]
     pub bundle: PathBuf,
     /// What runtimes called the bundle before OCI 1.0.
@@ -39,6 +40,10 @@ struct ConfigRoot {
 }
 
 impl State {
+    pub fn pid(&self) -> Option<u32> {
+        self.pid.try_into().ok().filter(|pid| *pid > 0)
+    }
+
     /// Only one value is read, so a runtime that keeps the pipe open cannot hang us.
     pub fn from_stdin() -> serde_json::Result<Self> {
         let input = std::io::stdin().lock().take(MAX_SIZE);
@@ -52,6 +57,8 @@ pub(super) fn open_root(state_file: Option<&Path>) -> Result<Root> {
     if state_file.is_none()
         && !is_of_our_pid_namespace(CWD, "/proc/self")
         && let Some(root) = working_folder()
+        // crun runs hooks in the bundle, which may be the root, and can die of an unread state.
+        && root.find("/config.json").is_err()
     {
         return Ok(root);
     }
@@ -86,7 +93,9 @@ fn open(state: &State) -> Result<Root> {
 /// runc runs hooks in the container's root, which is known by having a /proc of its own, and of
 /// our PID namespace. In a user namespace the bundle may be closed to us, and this is the only way.
 fn working_folder() -> Option<Root> {
-    let root = Root::open_image(".").ok()?;
+    // By its path if we may, as runc will: an earlier hook may have mounted something over it.
+    let root = std::env::current_dir().and_then(Root::open_image);
+    let root = root.or_else(|_| Root::open_image(".")).ok()?;
     let proc = root.find("/proc").ok()?;
     let is_the_containers = fstatfs(&proc).ok()?.f_type == PROC_SUPER_MAGIC
         && rustix::fs::stat("/proc").ok()?.st_dev != proc.stat.st_dev
