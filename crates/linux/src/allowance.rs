@@ -39,6 +39,14 @@ impl Allowance {
         )))
     }
 
+    pub(crate) fn another(&self) -> Self {
+        Self::new(self.limit)
+    }
+
+    pub(crate) fn spent(&self) -> usize {
+        self.spent.load(Ordering::Relaxed)
+    }
+
     pub(crate) fn spend_on(&self, text: &[u8]) -> io::Result<()> {
         self.spend(1 + text.len() / BYTES_PER_STEP)
     }

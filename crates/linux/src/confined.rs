@@ -147,6 +147,20 @@ impl Folder {
         &self.entry.path
     }
 
+    /// For work that may prove needless. It counts only once [`pay_for`](Self::pay_for) is called.
+    pub fn on_credit(mut self) -> Self {
+        self.entry.allowance = self.entry.allowance.another();
+        self
+    }
+
+    pub fn pay_for(&self, on_credit: &Self) -> io::Result<()> {
+        let steps = on_credit.entry.allowance.spent();
+        self.entry
+            .allowance
+            .spend(steps)
+            .cannot("list", self.path())
+    }
+
     /// The names in it, sorted.
     pub fn list(&self) -> io::Result<Vec<(OsString, FileType)>> {
         let mut names = self.entry.list()?;

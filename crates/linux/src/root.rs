@@ -224,6 +224,8 @@ impl Entry {
                 }
             }
             names.sort_unstable_by(|a, b| a.0.cmp(&b.0));
+            // A name that is replaced meanwhile may come twice.
+            names.dedup_by(|a, b| a.0 == b.0);
             Ok(names)
         };
         list().cannot("list", &self.path)

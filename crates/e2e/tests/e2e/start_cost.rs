@@ -137,3 +137,29 @@ fn the_hook_reads_one_link_for_a_known_library_with_or_without_threads() {
         assert!(with_threads == traced(&["-einject=clone,clone3:error=EAGAIN"]));
     });
 }
+
+#[test]
+fn reading_ahead_in_a_folder_that_is_not_searched_uses_up_no_limit() {
+    sandboxed(Sandbox::plain().needs(Part::Tools), || {
+        let add = |image: Image, number| {
+            image.library("/opt/big", Library::new(format!("libfill{number}.so.1.0")))
+        };
+        let conf = "/etc/ld.so.conf.d/big.conf";
+        let image = (0..300).fold(Image::debian(), add).file(conf, "/opt/big\n");
+        let image = image.run_ldconfig().without(conf);
+        let image = image.library("/usr/lib", Library::new("libnew.so.1.0"));
+        // Together they are over the limit on the hook's work.
+        for number in 0..8000 {
+            let link = image.path(&format!("/opt/big/liblong{number}.so"));
+            std::os::unix::fs::symlink("x/".repeat(2040), link).unwrap();
+        }
+        let late = "strace -fqq -o/dev/null -etrace=symlinkat \
+            -einject=symlinkat:delay_enter=3000000:when=1";
+        let late: Vec<_> = late.split_whitespace().collect();
+        let args = ["prepare-rootfs", "--folder=/usr/lib", "--link=a::/b"];
+        let outcome = run_hook(&late, image.root(), &args);
+        assert_eq!((outcome.code, &*outcome.stderr), (Some(0), ""));
+        let cache = image.path("/etc/ld.so.cache");
+        run("grep", &["libnew.so.1", cache.to_str().unwrap()]).ok();
+    });
+}

@@ -54,7 +54,8 @@ impl ReadAhead {
             return Self::default();
         };
         let job = Arc::new(Job {
-            folder,
+            // The folder may turn out not to be searched.
+            folder: folder.on_credit(),
             names: OnceLock::new(),
             next: AtomicUsize::new(0),
         });
@@ -74,7 +75,8 @@ impl ReadAhead {
         let names = job.and_then(|job| {
             job.work();
             self.threads.drain(..).for_each(|thread| _ = thread.join());
-            Arc::into_inner(job)?.names.into_inner()
+            let job = Arc::into_inner(job)?;
+            Some(folder.pay_for(&job.folder).and(job.names.into_inner()?))
         });
         names.unwrap_or_else(|| list(folder))
     }
