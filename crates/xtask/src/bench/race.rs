@@ -16,9 +16,8 @@ pub(super) type Contender<'a> = (String, Box<dyn Fn() -> f64 + 'a>);
 pub(super) struct Timing {
     pub(super) name: String,
     pub(super) median: f64,
-    /// Half the width of the median's 95% confidence interval.
-    pub(super) margin: f64,
     pub(super) p95: f64,
+    by_round: Vec<f64>,
 }
 
 pub(super) fn contender<'a>(name: impl Into<String>, run: impl Fn() -> f64 + 'a) -> Contender<'a> {
@@ -40,22 +39,32 @@ pub(super) fn race(rounds: usize, contenders: &[Contender<'_>]) -> Vec<Timing> {
             samples[index].extend((round >= WARM_UP).then_some(time));
         }
     }
-    let summary = |((name, _), mut times): (&Contender<'_>, Vec<f64>)| {
-        times.sort_by(f64::total_cmp);
-        // The runs below the true median are binomial, with a deviation of half the count's root.
-        let (middle, ranks) = (rounds / 2, rounds.isqrt());
-        let (low, high) = (
-            middle.saturating_sub(ranks),
-            (middle + ranks).min(rounds - 1),
-        );
+    let summary = |((name, _), by_round): (&Contender<'_>, Vec<f64>)| {
+        let times = sorted(by_round.iter().copied());
         Timing {
             name: name.clone(),
-            median: times[middle],
-            margin: (times[high] - times[low]) / 2.0,
+            median: times[rounds / 2],
             p95: times[rounds * 95 / 100],
+            by_round,
         }
     };
     contenders.iter().zip(samples).map(summary).collect()
+}
+
+fn sorted(values: impl Iterator<Item = f64>) -> Vec<f64> {
+    let mut values: Vec<_> = values.collect();
+    values.sort_by(f64::total_cmp);
+    values
+}
+
+/// The median of the rounds' differences, and half the width of its 95% confidence interval.
+fn difference(times: &[f64], bases: &[f64]) -> (f64, f64) {
+    let values = sorted(times.iter().zip(bases).map(|(time, base)| time - base));
+    // The count below the true median is binomial, with a deviation of half the root of all.
+    let (middle, ranks) = (values.len() / 2, values.len().isqrt() + 1);
+    let low = values[middle.saturating_sub(ranks)];
+    let high = values[(middle + ranks).min(values.len() - 1)];
+    (values[middle], (high - low) / 2.0)
 }
 
 /// The milliseconds that a command takes. It must succeed.
@@ -86,20 +95,33 @@ pub(super) fn report(title: &str, timings: &[Timing], bases: &[usize]) {
         "\n### {title}\n\n| | Median, ms | 95th, ms |{heads}\n|---|---|---|{}",
         "---|".repeat(bases.len())
     );
-    for Timing {
-        name,
-        median,
-        margin,
-        p95,
-    } in timings
-    {
+    for timing in timings {
         let against = |&base: &usize| {
-            let base = timings[base].median;
-            format!(" {:.2}× ({:+.1} ms) |", median / base, median - base)
+            let base = &timings[base];
+            let (more, margin) = difference(&timing.by_round, &base.by_round);
+            format!(
+                " {:.3}× ({more:+.2} ± {margin:.2} ms) |",
+                timing.median / base.median
+            )
         };
-        println!(
-            "| {name} | {median:.2} ± {margin:.2} | {p95:.2} |{}",
-            bases.iter().map(against).collect::<String>()
-        );
+        let against: String = bases.iter().map(against).collect();
+        let Timing {
+            name, median, p95, ..
+        } = timing;
+        println!("| {name} | {median:.2} | {p95:.2} |{against}");
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::difference;
+
+    #[test]
+    fn a_load_that_falls_on_both_widens_no_margin() {
+        let load: Vec<_> = (0..100).map(|round| f64::from(round * 37 % 100)).collect();
+        let slower: Vec<_> = load.iter().map(|time| time + 5.0).collect();
+        assert_eq!(difference(&slower, &load), (5.0, 0.0));
+        assert_eq!(difference(&load, &[0.0; 100]), (50.0, 11.0));
+        assert_eq!(difference(&[3.0], &[1.0]), (2.0, 0.0));
     }
 }

@@ -7,11 +7,11 @@ use std::process::{Command, ExitStatus, Stdio};
 use std::time::{Duration, Instant};
 
 use gpukit_e2e::{
-    Bundle, Image, Nvml, Outcome, Simulation, eventually, json, read, scratch, sh, write,
+    Bundle, Image, Nvml, Outcome, Simulation, Value, eventually, json, read, scratch, sh, write,
 };
 use rustix::param::page_size;
 
-use super::stage::{Gets, Stage, Toolkit, in_place_of, runc};
+use super::stage::{Gets, MANY_LIBRARIES, Stage, Toolkit, in_place_of, runc};
 
 const CROWD: usize = 64;
 /// The kernel and GNU time count in KiB.
@@ -20,9 +20,10 @@ const KIB_PER_MB: f64 = 1e6 / 1024.0;
 pub(super) fn report(node: &mut Simulation, stage: &Stage, toolkits: &[Toolkit]) {
     println!(
         "\n### NVML starts and peak memory\n\n\
-         | | NVML starts, GPU container | Ordinary container | Shim, MB | Hook, MB | {CROWD} cold starts at once, NVML taking 2 s |\n\
-         |---|---|---|---|---|---|"
+         | | NVML starts, GPU container | Ordinary container | Shim, MB | Hook, MB | With {MANY_LIBRARIES} libraries | {CROWD} cold starts at once, NVML taking 2 s |\n\
+         |---|---|---|---|---|---|---|"
     );
+    let large = Stage::new(MANY_LIBRARIES);
     for toolkit in toolkits {
         let starts = |devices, gets| {
             stage.create(toolkit.shim(), &stage.config(devices), gets);
@@ -31,13 +32,18 @@ pub(super) fn report(node: &mut Simulation, stage: &Stage, toolkits: &[Toolkit])
             node.nvml_starts() - before
         };
         let (gpu, ordinary) = (starts("0,1", Gets::Driver), starts("void", Gets::Nothing));
-        let (shim, hook) = (shim_memory(stage, toolkit), hook_memory(stage, toolkit));
+        let shim = shim_memory(stage, toolkit);
+        let edited = toolkit.edited(&stage.config("all"));
+        let [hook, large] =
+            [stage, &large].map(|stage| hook_memory(stage, toolkit, edited.clone()));
         let crowd = crowd(node, toolkit);
         println!(
-            "| {} | {gpu} | {ordinary} | {shim:.1} | {hook:.1} | {crowd} |",
+            "| {} | {gpu} | {ordinary} | {shim:.1} | {hook:.1} | {large:.1} | {crowd} |",
             toolkit.name
         );
     }
+    let prestart = hook_memory(stage, &toolkits[0], stage.config_with_prestart_hook("all"));
+    println!("\ngpukit's hook for Docker's --gpus: {prestart:.1} MB");
 }
 
 /// The start of a command line that appends the peak resident kilobytes of the rest to `file`. A
@@ -57,11 +63,13 @@ fn measured(file: &std::path::Path) -> Vec<String> {
 }
 
 fn largest_megabytes(file: &std::path::Path) -> f64 {
-    read(file)
+    let peaks = read(file);
+    let largest = peaks
         .lines()
         .filter_map(|line| line.parse().ok())
-        .fold(0.0, f64::max)
-        / KIB_PER_MB
+        .fold(0.0, f64::max);
+    assert!(largest > 0.0, "GNU time said {peaks:?}");
+    largest / KIB_PER_MB
 }
 
 fn shim_memory(stage: &Stage, toolkit: &Toolkit) -> f64 {
@@ -79,12 +87,11 @@ fn shim_memory(stage: &Stage, toolkit: &Toolkit) -> f64 {
     largest_megabytes(&file)
 }
 
-fn hook_memory(stage: &Stage, toolkit: &Toolkit) -> f64 {
+fn hook_memory(stage: &Stage, toolkit: &Toolkit, mut config: Value) -> f64 {
     let file = scratch("memory").join("peak");
-    let mut config = toolkit.edited(&stage.config("all"));
-    for hook in config["hooks"]["createContainer"]
-        .as_array_mut()
-        .into_iter()
+    let stages = config["hooks"].as_object_mut().into_iter().flatten();
+    for hook in stages
+        .filter_map(|(_, hooks)| hooks.as_array_mut())
         .flatten()
     {
         let mut args: Vec<String> = serde_json::from_value(hook["args"].take()).unwrap_or_default();
@@ -124,6 +131,7 @@ fn crowd(node: &mut Simulation, toolkit: &Toolkit) -> String {
     let is_served = |(status, bundle): &(_, &Bundle)| {
         matches!(status, Ok(status) if ExitStatus::success(status))
             && bundle.saved_config().to_string().contains("/dev/nvidiactl")
+            && bundle.rootfs().join("usr/lib64/libcuda.so.1").is_symlink()
     };
     let failures = CROWD - statuses.into_iter().zip(&bundles).filter(is_served).count();
     node.change(|node| node.nvml = Nvml::Sound);

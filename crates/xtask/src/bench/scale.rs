@@ -5,15 +5,23 @@ use std::path::Path;
 use gpukit_e2e::{Simulation, Value, json, read, scratch, write};
 
 use super::race::{contender, race, report, time};
-use super::stage::{Gets, Stage, Toolkit, floor, runc};
+use super::stage::{Gets, MANY_LIBRARIES, Stage, Toolkit, floor, runc};
 
 pub(super) fn report_all(rounds: usize, node: &mut Simulation, usual: &Stage, ours: &Toolkit) {
     libraries(rounds, usual, ours);
     let bundle = &scratch("scale");
-    let alone = |name: String, specs: &Path, config: Value| {
+    // A MIG device comes with two nodes.
+    let alone = |name: String, specs: &Path, config: Value, mig_devices: usize| {
         let config_toml = Toolkit::config_without_runtime(specs);
         contender(name, move || {
-            time(&mut ours.shim_alone(&config_toml, bundle, &config))
+            let elapsed = time(&mut ours.shim_alone(&config_toml, bundle, &config));
+            let edited = read(bundle.join("config.json"));
+            let mig_nodes = edited.matches("/dev/nvidia-caps/nvidia-cap").count();
+            assert!(
+                edited.contains("/dev/nvidiactl") && mig_nodes == 2 * mig_devices,
+                "{edited}"
+            );
+            elapsed
         })
     };
     let mut contenders = Vec::new();
@@ -22,23 +30,24 @@ pub(super) fn report_all(rounds: usize, node: &mut Simulation, usual: &Stage, ou
             format!("{count} mounts in the OCI config"),
             &ours.specs,
             with_mounts(usual, count),
+            0,
         ));
     }
-    for count in [20, 200] {
-        let specs = scratch("cdi");
-        let spec = read(ours.specs.join("gpus.yaml"));
-        for number in 1..count {
-            write(
-                specs.join(format!("{number}.yaml")),
-                spec.replace("nvidia.com/gpu", &format!("vendor{number}.com/gpu")),
-            );
+    let spec = read(ours.specs.join("gpus.yaml"));
+    for (whose, before) in [
+        ("other vendors'", "kind: "),
+        ("all of one kind", "name: \""),
+    ] {
+        for count in [20, 200] {
+            let specs = scratch("cdi");
+            for number in 1..count {
+                let renamed = spec.replace(before, &format!("{before}other{number}-"));
+                write(specs.join(format!("{number}.yaml")), renamed);
+            }
+            write(specs.join("gpus.yaml"), &spec);
+            let name = format!("{count} CDI specs on disk, {whose}");
+            contenders.push(alone(name, &specs, usual.config("nvidia.com/gpu=0"), 0));
         }
-        write(specs.join("gpus.yaml"), spec);
-        contenders.push(alone(
-            format!("{count} CDI specs on disk"),
-            &specs,
-            usual.config("nvidia.com/gpu=0"),
-        ));
     }
     let mut timings = race(rounds, &contenders);
     for gpus in [1, 8] {
@@ -50,7 +59,7 @@ pub(super) fn report_all(rounds: usize, node: &mut Simulation, usual: &Stage, ou
         let name = format!("all, with {} MIG devices", 7 * gpus);
         timings.extend(race(
             rounds,
-            &[alone(name, &ours.specs, usual.config("all"))],
+            &[alone(name, &ours.specs, usual.config("all"), 7 * gpus)],
         ));
     }
     node.change(|node| node.gpus.iter_mut().for_each(|gpu| gpu.mig = None));
@@ -58,7 +67,7 @@ pub(super) fn report_all(rounds: usize, node: &mut Simulation, usual: &Stage, ou
 }
 
 fn libraries(rounds: usize, usual: &Stage, ours: &Toolkit) {
-    let large = Stage::new(5000);
+    let large = Stage::new(MANY_LIBRARIES);
     let asking = &usual.config("0,1");
     let floor = floor(&ours.edited(asking));
     let contenders = [

@@ -11,6 +11,9 @@ use gpukit_e2e::{
 
 use super::race::time;
 
+/// Ten times the usual.
+pub(super) const MANY_LIBRARIES: usize = 5000;
+
 /// gpukit, or the toolkit that it is compared with.
 pub(super) struct Toolkit {
     pub(super) name: &'static str,
@@ -38,10 +41,11 @@ impl Toolkit {
 
     pub(super) fn command(&self, program: &str) -> Command {
         let mut command = Command::new(self.folder.join(program));
+        // The test bed's runc comes first, so that every contender has the same.
         command.env(
             "PATH",
             format!(
-                "{}:/usr/local/bin:/usr/sbin:/usr/bin",
+                "/usr/local/bin:{}:/usr/sbin:/usr/bin",
                 self.folder.display()
             ),
         );
@@ -153,6 +157,14 @@ impl Stage {
         config["process"]["args"] = json!(["/bin/true"]);
         config["process"]["env"] =
             json!(["PATH=/usr/bin", format!("NVIDIA_VISIBLE_DEVICES={devices}")]);
+        config
+    }
+
+    /// As Docker's `--gpus` makes it.
+    pub(super) fn config_with_prestart_hook(&self, devices: &str) -> Value {
+        let hook = json!({"path": "/usr/bin/nvidia-container-runtime-hook", "args": ["nvidia-container-runtime-hook", "prestart"], "env": ["PATH=/usr/bin"]});
+        let mut config = with_hooks(&self.config(devices), json!({"prestart": [hook]}));
+        config["process"]["env"][0] = json!("NVIDIA_DRIVER_CAPABILITIES=all");
         config
     }
 

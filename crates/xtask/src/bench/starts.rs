@@ -34,12 +34,9 @@ pub(super) fn gpu_create(rounds: usize, stage: &Stage, toolkits: &[Toolkit]) -> 
             Gets::Driver,
         ));
     }
-    let hook = json!({"path": "/usr/bin/nvidia-container-runtime-hook", "args": ["nvidia-container-runtime-hook", "prestart"], "env": ["PATH=/usr/bin"]});
-    let mut by_hook = with_hooks(asking, json!({"prestart": [hook]}));
-    by_hook["process"]["env"][0] = json!("NVIDIA_DRIVER_CAPABILITIES=all");
     contenders.push(by_runc(
         "gpukit's hook for Docker's --gpus",
-        by_hook,
+        stage.config_with_prestart_hook(GPUS),
         Gets::Driver,
     ));
 
