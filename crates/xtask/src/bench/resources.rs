@@ -42,6 +42,8 @@ pub(super) fn report(node: &mut Simulation, stage: &Stage, toolkits: &[Toolkit])
             toolkit.name
         );
     }
+    // With a cold cache the peak would be that of discovery, in a child process.
+    sh("gpukit refresh").ok();
     let prestart = hook_memory(stage, &toolkits[0], stage.config_with_prestart_hook("all"));
     println!("\ngpukit's hook for Docker's --gpus: {prestart:.1} MB");
 }
