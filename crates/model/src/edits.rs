@@ -144,27 +144,22 @@ impl Edits {
         for path in nodes.chain(mounts).filter(|path| path.is_relative()) {
             *path = Path::new("/").join(&path);
         }
-        keep_last(&mut self.device_nodes, |node| node.path.clone());
-        keep_last(&mut self.mounts, |mount| mount.container_path.clone());
-        keep_last(&mut self.env, String::clone);
-        self.device_nodes
-            .sort_by_cached_key(|node| depth_and_name(&node.path));
-        self.mounts
-            .sort_by_cached_key(|mount| depth_and_name(&mount.container_path));
+        sort_and_keep_last(&mut self.device_nodes, |node| &node.path);
+        sort_and_keep_last(&mut self.mounts, |mount| &mount.container_path);
+        let mut seen = HashSet::new();
+        self.env.reverse();
+        self.env.retain(|entry| seen.insert(entry.clone()));
+        self.env.reverse();
         self.additional_gids.sort_unstable();
         self.additional_gids.dedup();
     }
 }
 
-fn depth_and_name(path: &Path) -> (usize, PathBuf) {
-    (path.components().count(), path.to_owned())
-}
-
-fn keep_last<T, K: Eq + Hash>(items: &mut Vec<T>, key: impl Fn(&T) -> K) {
-    let mut seen = HashSet::new();
+/// By depth, then by name.
+fn sort_and_keep_last<T>(items: &mut Vec<T>, path: fn(&T) -> &Path) {
     items.reverse();
-    items.retain(|item| seen.insert(key(item)));
-    items.reverse();
+    items.sort_by_cached_key(|item| (path(item).components().count(), path(item).to_owned()));
+    items.dedup_by(|a, b| path(a) == path(b));
 }
 
 impl DeviceNode {

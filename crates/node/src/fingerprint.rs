@@ -11,8 +11,8 @@ use serde::{Deserialize, Serialize};
 use crate::kernel;
 use crate::storage::hash;
 
-/// Deep enough for `gpu0/mig/gi1/ci0`.
-const TREE_DEPTH: usize = 4;
+/// Deep enough for `gpu0/mig`, `gi1` and `ci0`.
+const TREE_DEPTH: usize = 3;
 /// How the stamp of a node ends in a user namespace that does not map its group.
 const UNMAPPED_GROUP: &str = ":65534";
 
@@ -34,12 +34,15 @@ impl Fingerprint {
     /// Call it before reading `path`, so that a change in between is noticed at the next start.
     pub fn watch(&mut self, look: Look, path: impl AsRef<Path>) {
         let path = path.as_ref();
-        if self
-            .0
-            .iter()
-            .all(|(known_look, known, _)| (*known_look, &**known) != (look, path))
-        {
-            self.0.push((look, path.to_owned(), stamp(look, path)));
+        // Most places are absent, and many for the same reason. None can appear before its folder.
+        let is_absent =
+            |place: &&Path| look == Look::Identity && place.has_root() && !place.exists();
+        let absent = path.ancestors().take_while(is_absent).last();
+        let path = absent.unwrap_or(path);
+        let mut watched = self.0.iter();
+        if watched.all(|(known_look, known, _)| (*known_look, &**known) != (look, path)) {
+            let stamp = absent.map_or_else(|| stamp(look, path), |_| String::new());
+            self.0.push((look, path.to_owned(), stamp));
         }
     }
 
@@ -98,20 +101,24 @@ fn describe_tree(folder: &Path, depth: usize, description: &mut String) {
         .collect();
     folders.sort_unstable_by_key(fs::DirEntry::file_name);
     for entry in folders {
-        let name = entry.file_name();
+        let (name, mut path) = (entry.file_name(), entry.path());
+        let name = name.as_encoded_bytes();
         // The driver makes `gpu0/mig` when a GPU is first opened, which discovery itself may do.
-        if name != "mig" && !name.as_encoded_bytes().starts_with(b"gpu") {
-            description.push_str(&entry.path().to_string_lossy());
+        if name.starts_with(b"gpu") {
+            path.push("mig");
+        } else if name != b"mig" {
+            description.push_str(&path.to_string_lossy());
         }
         // A MIG instance that is destroyed and made again has its old name, and only its time
         // tells. A time that moved for the kernel's own reasons costs one needless discovery.
-        if name.as_encoded_bytes().starts_with(b"ci")
+        if name.starts_with(b"ci")
             && let Ok(file) = entry.metadata()
         {
             description.push_str(&format!("{}.{}", file.ctime(), file.ctime_nsec()));
         }
-        if depth > 1 {
-            describe_tree(&entry.path(), depth - 1, description);
+        // A folder that is named for a PCI address holds only files.
+        if depth > 1 && !name.contains(&b':') {
+            describe_tree(&path, depth - 1, description);
         }
     }
 }

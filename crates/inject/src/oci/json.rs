@@ -11,12 +11,16 @@ use serde_json::{Error, Result, Value};
 #[derive(Debug)]
 pub(super) enum Json<'a> {
     Untouched(&'a RawValue),
-    New(Value),
+    New(Box<RawValue>),
     Object(Vec<(String, Json<'a>)>),
     Array(Vec<Json<'a>>),
 }
 
 impl<'a> Json<'a> {
+    pub(super) fn new(value: impl Serialize) -> Result<Self> {
+        serde_json::value::to_raw_value(&value).map(Self::New)
+    }
+
     /// The field at the end of `path`. What is absent or null on the way is made.
     pub(super) fn at(&mut self, path: &[&str]) -> Result<&mut Self> {
         let Some((name, rest)) = path.split_first() else {

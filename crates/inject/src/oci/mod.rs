@@ -1,6 +1,7 @@
 //! A bundle's config.json: what we read from it, and how it is given a GPU.
 
 mod apply;
+mod entries;
 mod json;
 mod placement;
 

@@ -5,6 +5,7 @@
 //! volume with shared propagation, the mount itself reaches the host and outlives the container.
 
 use std::collections::HashMap;
+use std::ffi::OsString;
 use std::fs;
 use std::path::{Component, Path, PathBuf};
 
@@ -41,10 +42,8 @@ pub fn fit(plan: &mut Plan, bundle: &Bundle, warnings: &mut Vec<String>) -> Resu
             "make /usr, /etc and the folders in them plain folders in the image",
         ));
     }
-    if let Some(path) = bundle
-        .container()
-        .variable("PATH")
-        .filter(|_| !program_folders.is_empty())
+    if !program_folders.is_empty()
+        && let Some(path) = bundle.container().variable("PATH")
     {
         let added: Vec<_> = program_folders
             .iter()
@@ -152,7 +151,7 @@ struct Survey<'a> {
 impl<'a> Survey<'a> {
     fn new(bundle: &'a Bundle) -> Self {
         let mut image = Image {
-            rootfs: bundle.rootfs(),
+            rootfs: bundle.rootfs().into(),
             resolved: HashMap::new(),
             detour: 0,
         };
@@ -176,7 +175,7 @@ impl<'a> Survey<'a> {
             .skip(1)
             .filter_map(|folder| Some((folder, self.mounts.get(folder)?)));
         let Some((folder, (_, volume))) = above.max_by_key(|(_, (position, _))| *position) else {
-            let blocked = self.read_only && !beneath(&self.image.rootfs, &path).exists();
+            let blocked = self.read_only && !self.image.on_host(&path).exists();
             return if blocked { Place::Blocked } else { Place::Free };
         };
         let Some(source) = volume.source.as_deref().filter(|_| volume.is_bind()) else {
@@ -206,8 +205,9 @@ impl<'a> Survey<'a> {
 
 /// Works out where a path will lead once the runtime has made what is missing. It only reads links.
 struct Image {
-    rootfs: PathBuf,
-    resolved: HashMap<PathBuf, PathBuf>,
+    rootfs: OsString,
+    /// The keys have one spelling each, and text is quicker to hash than a path.
+    resolved: HashMap<OsString, PathBuf>,
     detour: usize,
 }
 
@@ -215,6 +215,12 @@ impl Image {
     /// From then on, no answer is right.
     fn is_exhausted(&self) -> bool {
         self.detour > MAX_DETOUR
+    }
+
+    fn on_host(&self, absolute: &Path) -> PathBuf {
+        [&self.rootfs, absolute.as_os_str()]
+            .join("".as_ref())
+            .into()
     }
 
     fn resolve(&mut self, path: &Path) -> PathBuf {
@@ -243,17 +249,17 @@ impl Image {
 
     /// All of `path` but its last name is free of links.
     fn step(&mut self, path: PathBuf, links: &mut usize) -> PathBuf {
-        if let Some(known) = self.resolved.get(&path) {
+        if let Some(known) = self.resolved.get(path.as_os_str()) {
             return known.clone();
         }
-        let place = match (fs::read_link(beneath(&self.rootfs, &path)), path.parent()) {
+        let place = match (fs::read_link(self.on_host(&path)), path.parent()) {
             (Ok(target), Some(folder)) if *links < MAX_LINKS => {
                 *links += 1;
                 self.walk(folder.to_owned(), &target, links)
             }
             _ => path.clone(),
         };
-        self.resolved.insert(path, place.clone());
+        self.resolved.insert(path.into(), place.clone());
         place
     }
 }
