@@ -147,18 +147,14 @@ impl Folder {
         &self.entry.path
     }
 
-    /// For work that may prove needless. It counts only once [`pay_for`](Self::pay_for) is called.
+    /// For work that may prove needless. It counts only once [`pay`](Self::pay) is called.
     pub fn on_credit(mut self) -> Self {
         self.entry.allowance = self.entry.allowance.another();
         self
     }
 
-    pub fn pay_for(&self, on_credit: &Self) -> io::Result<()> {
-        let steps = on_credit.entry.allowance.spent();
-        self.entry
-            .allowance
-            .spend(steps)
-            .cannot("list", self.path())
+    pub fn pay(&self, root: &Root) -> io::Result<()> {
+        root.allowance.spend(self.entry.allowance.spent())
     }
 
     /// The names in it, sorted.

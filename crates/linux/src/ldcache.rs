@@ -211,15 +211,16 @@ pub fn compare_names(a: &[u8], b: &[u8]) -> Ordering {
 /// Whether it is a number, and its value. The loader uses C's `int` and `char`, so a number wraps
 /// and a byte is signed on x86.
 fn next_token(text: &mut &[u8]) -> (bool, i32) {
-    let digits = text.iter().take_while(|byte| byte.is_ascii_digit()).count();
-    let (token, rest) = text.split_at(digits.max(1).min(text.len()));
-    *text = rest;
-    if digits == 0 {
-        let byte = token.first().copied().unwrap_or(0);
-        return (false, c_char::from_ne_bytes([byte]).into());
+    let first = text.split_off_first().copied().unwrap_or(0);
+    if !first.is_ascii_digit() {
+        return (false, c_char::from_ne_bytes([first]).into());
     }
-    let add = |sum: i32, digit: &u8| sum.wrapping_mul(10).wrapping_add((digit - b'0').into());
-    (true, token.iter().fold(0, add))
+    let mut number = i32::from(first - b'0');
+    while let [digit @ b'0'..=b'9', rest @ ..] = text {
+        number = number.wrapping_mul(10).wrapping_add((*digit - b'0').into());
+        *text = rest;
+    }
+    (true, number)
 }
 
 /// Sorts as the loader needs. Of entries that tie, it takes the first, and their order is kept.

@@ -7,6 +7,7 @@ pub mod atomic;
 pub mod bind;
 pub mod cgroup;
 pub mod confined;
+pub mod cores;
 pub mod cover;
 pub mod elf;
 mod error;

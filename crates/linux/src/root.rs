@@ -35,7 +35,7 @@ const HANDLE: OFlags = OFlags::PATH.union(OFlags::CLOEXEC);
 pub struct Root {
     fd: OwnedFd,
     path: PathBuf,
-    allowance: Allowance,
+    pub(crate) allowance: Allowance,
 }
 
 /// Something found beneath a [`Root`]. It is never a link.
@@ -102,23 +102,27 @@ impl Root {
         let mut folders: Vec<OwnedFd> = Vec::new();
         let mut resolved = PathBuf::from("/");
         let mut links = 0;
+        // Of the innermost folder, if it was taken.
+        let mut folder_stat = None;
         while let Some(name) = pending.pop() {
             self.allowance.spend_on(name.as_bytes())?;
+            folder_stat = None;
             if name == ".." {
                 folders.pop();
                 resolved.pop();
                 continue;
             }
             let folder = folders.last().unwrap_or(&self.fd).as_fd();
-            let open = || openat(folder, &name, HANDLE | OFlags::NOFOLLOW, Mode::empty());
-            let fd = match open() {
+            let open = || open_name(folder, &name, !pending.is_empty());
+            let (fd, stat) = match open() {
                 Err(Errno::NOENT) => missing(folder, &name).and_then(|()| Ok(open()?))?,
                 opened => opened?,
             };
-            let stat = fstat(&fd)?;
-            match FileType::from_raw_mode(stat.st_mode) {
-                FileType::Symlink if links == MAX_LINKS => return Err(Errno::LOOP.into()),
-                FileType::Symlink => {
+            match stat.map(|stat| (FileType::from_raw_mode(stat.st_mode), stat)) {
+                Some((FileType::Symlink, _)) if links == MAX_LINKS => {
+                    return Err(Errno::LOOP.into());
+                }
+                Some((FileType::Symlink, _)) => {
                     links += 1;
                     let target = readlinkat(&fd, "", Vec::new())?;
                     // Its names are stacked even if the first is absent.
@@ -130,14 +134,15 @@ impl Root {
                     }
                     push_names(&mut pending, &target);
                 }
-                FileType::Directory if folders.len() == MAX_DEPTH => {
-                    return Err(Errno::NAMETOOLONG.into());
-                }
-                FileType::Directory => {
+                None | Some((FileType::Directory, _)) => {
+                    if folders.len() == MAX_DEPTH {
+                        return Err(Errno::NAMETOOLONG.into());
+                    }
                     folders.push(fd);
                     resolved.push(name);
+                    folder_stat = stat;
                 }
-                _ if pending.is_empty() => {
+                Some((_, stat)) if pending.is_empty() => {
                     let parent = Some(self.innermost(folders)?);
                     let path = resolved.join(name);
                     return Ok(Entry {
@@ -152,7 +157,7 @@ impl Root {
             }
         }
         let fd = self.innermost(folders)?;
-        let stat = fstat(&fd)?;
+        let stat = folder_stat.map_or_else(|| fstat(&fd), Ok)?;
         Ok(Entry {
             fd,
             parent: None,
@@ -165,6 +170,25 @@ impl Root {
     fn innermost(&self, mut folders: Vec<OwnedFd>) -> io::Result<OwnedFd> {
         folders.pop().map_or_else(|| self.fd.try_clone(), Ok)
     }
+}
+
+/// Opens one name without following it. A folder on the way to something else comes without a
+/// [`Stat`], which spares a third of a walk's system calls.
+fn open_name(
+    folder: BorrowedFd<'_>,
+    name: &OsStr,
+    is_on_the_way: bool,
+) -> rustix::io::Result<(OwnedFd, Option<Stat>)> {
+    let flags = HANDLE | OFlags::NOFOLLOW;
+    if is_on_the_way {
+        match openat(folder, name, flags | OFlags::DIRECTORY, Mode::empty()) {
+            Err(Errno::NOTDIR) => {}
+            opened => return Ok((opened?, None)),
+        }
+    }
+    let fd = openat(folder, name, flags, Mode::empty())?;
+    let stat = fstat(&fd)?;
+    Ok((fd, Some(stat)))
 }
 
 /// Stacks the names of `path` so that the first is popped first.

@@ -24,7 +24,7 @@ impl Random {
 }
 
 /// Adds and removes libraries as a Dockerfile might, and notes the names that could now load.
-fn stir(mut image: Image, random: &mut Random, steps: usize, names: &mut Vec<String>) -> Image {
+fn stir(image: Image, random: &mut Random, steps: usize, names: &mut Vec<String>) -> Image {
     let multiarch = format!("/usr/lib/{TRIPLET}");
     let mut folders = vec![
         "/opt/a",
@@ -41,8 +41,18 @@ fn stir(mut image: Image, random: &mut Random, steps: usize, names: &mut Vec<Str
             "/usr/lib/glibc-hwcaps/x86-64-v3",
         ]);
     }
+    stir_in(&folders, image, random, steps, names)
+}
+
+fn stir_in(
+    folders: &[&str],
+    mut image: Image,
+    random: &mut Random,
+    steps: usize,
+    names: &mut Vec<String>,
+) -> Image {
     for _ in 0..steps {
-        let folder = random.pick(&folders);
+        let folder = random.pick(folders);
         let stem = format!("lib{}.so", random.pick(&STEMS));
         let soname = format!("{stem}.{}", random.pick(&[1, 2, 10]));
         let file = format!("{soname}.{}", random.pick(&[0, 9, 10]));
@@ -143,6 +153,76 @@ fn the_cache_and_the_links_are_those_of_ldconfig() {
                 .and(fs::remove_dir_all(root))
                 .unwrap();
         }
+    });
+}
+
+/// An image with enough libraries in /usr/lib for a thread to read ahead. They sort first.
+fn crowded() -> Image {
+    let library = |number| Library::new(format!("lib0pad{number}.so.1.0"));
+    let add = |image: Image, number| image.library("/usr/lib", library(number));
+    (0..150).fold(Image::debian().with_ldconfig(), add)
+}
+
+/// Runs the hook while links are slow to read, so that it guesses at them. Tells whether it had to
+/// search again. With one core nothing is guessed, and this is `None`.
+fn run_guessing(root: &Path, args: &[&str]) -> Option<bool> {
+    let slow = "strace -fqq --seccomp-bpf -o/run/trace -etrace=readlinkat \
+        -einject=readlinkat:delay_enter=2000";
+    let slow: Vec<_> = slow.split_whitespace().collect();
+    assert_eq!(run_hook(&slow, root, args).stderr, "");
+    let searches = read("/run/trace").matches("\"lib0pad0.so.1\"").count();
+    (sh("nproc").ok() != "1").then_some(searches == 2)
+}
+
+fn links(root: &Path) -> String {
+    let folder = root.join("usr/lib");
+    let line = format!(
+        "cd {}; find . -type l -xtype f -printf '%p %l\\n' | sort",
+        folder.display()
+    );
+    sh(&line).ok()
+}
+
+#[test]
+fn guessing_at_links_changes_no_result() {
+    sandboxed(Sandbox::plain().needs(Part::Tools), || {
+        let mut searched_again = Vec::new();
+        for seed in 0..SEEDS / 2 {
+            let (random, mut names) = (&mut Random(seed), Vec::new());
+            let image = stir_in(&["/usr/lib"], crowded(), random, 20, &mut names).run_ldconfig();
+            let image = stir_in(&["/usr/lib"], image, random, 20, &mut names);
+
+            let ours = Bundle::new(&image).rootfs();
+            searched_again.extend(run_guessing(&ours, &["update-ldcache"]));
+            let theirs = image.run_ldconfig();
+            assert_eq!(listed(&ours), listed(theirs.root()), "seed {seed}");
+            assert_eq!(links(&ours), links(theirs.root()), "seed {seed}");
+        }
+        let has_both = searched_again.contains(&true) && searched_again.contains(&false);
+        assert!(has_both || searched_again.is_empty(), "{searched_again:?}");
+    });
+}
+
+#[test]
+fn a_wrong_guess_puts_no_folder_before_the_images_own() {
+    sandboxed(Sandbox::plain().needs(Part::Tools), || {
+        let image = crowded().library("/usr/lib", Library::new("libx.so.1.0"));
+        let image = image.run_ldconfig().without("/usr/lib/libx.so.1.0");
+        // Where libx.so.1 seems to lead, there is another library, which the driver's folder has too.
+        let other = |identity: &str| Library::new("libother.so.2").identity(identity);
+        other("the image's").write_into(image.path("/usr/lib"));
+        other("the rival").write_into(image.path("/opt/driver"));
+        let lib = |name| image.path("/usr/lib").join(name);
+        fs::rename(lib("libother.so.2"), lib("libx.so.1.1")).unwrap();
+
+        let args = [
+            "prepare-rootfs",
+            "--folder=/opt/driver",
+            "--host-driver-version=570.1",
+        ];
+        assert_ne!(run_guessing(image.root(), &args), Some(false));
+        let found = loaded(image.root(), &["libother.so.2".to_owned()]);
+        assert_eq!(found[0].1.as_ref().unwrap().identity, "the image's");
     });
 }
 

@@ -83,9 +83,9 @@ fn the_hook_reads_one_link_for_a_known_library_with_or_without_threads() {
             image.library("/usr/lib", Library::new(format!("libfill{number}.so.1.0")))
         };
         let image = (0..LIBRARIES).fold(Image::debian(), add).run_ldconfig();
-        // Only the link tells that the cache no longer knows the file.
+        // Only the link tells that the cache no longer knows the file. The name gives no guess.
         sh(&format!(
-            "cd {}; mv libfill7.so.1.0 libfill7.so.1.1",
+            "cd {}; mv libfill7.so.1.0 libfill7-1.1.so",
             image.path("/usr/lib").display()
         ))
         .ok();
@@ -110,7 +110,7 @@ fn the_hook_reads_one_link_for_a_known_library_with_or_without_threads() {
             )
             .ok();
             for (link, file) in [
-                ("libfill7.so.1", "libfill7.so.1.1"),
+                ("libfill7.so.1", "libfill7-1.1.so"),
                 ("libfill9.so.1", "libfill9.so.1.0"),
             ] {
                 let repaired = std::fs::read_link(root.join("usr/lib").join(link)).unwrap();

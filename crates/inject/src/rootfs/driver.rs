@@ -50,15 +50,15 @@ pub(super) fn claim(listing: &mut Listing<'_>, role: Role<'_>) {
         };
         let facts = Facts::read(&file).map(|facts| Facts { origin, ..facts });
         if size == 0 && origin == Origin::Image {
-            empty.push(item.name.clone());
+            empty.push(item.name.to_os_string());
         } else if let Some(facts) = facts.as_ref().filter(|_| origin > Origin::Image) {
-            let soname = facts.soname.as_ref().unwrap_or(&item.name);
+            let soname = facts.soname.as_deref().unwrap_or(&item.name);
             let beats = |(other, other_name): &(Origin, OsString)| {
                 let by_name = compare_names(name, other_name.as_bytes());
                 origin.cmp(other).then(by_name).is_gt()
             };
             if best.get(soname).is_none_or(beats) {
-                best.insert(soname.clone(), (origin, item.name.clone()));
+                best.insert(soname.into(), (origin, item.name.to_os_string()));
             }
         }
         item.knowledge = Knowledge::Read(facts);
@@ -66,7 +66,7 @@ pub(super) fn claim(listing: &mut Listing<'_>, role: Role<'_>) {
 
     for (soname, (_, name)) in best.iter().filter(|(soname, (_, name))| *soname != name) {
         let old = listing.position(soname).map(|at| &listing.items[at]);
-        if old.is_none_or(|old| old.target.as_ref() != Some(name)) {
+        if old.is_none_or(|old| old.target.as_deref() != Some(name)) {
             let is_unwritten = folder.link(soname, name).is_err();
             listing.set_link(soname, name, is_unwritten);
         }
@@ -87,7 +87,8 @@ fn remove_leftovers(listing: &mut Listing<'_>, files: &[OsString]) {
     }
     let is_removed = |at: usize| {
         let file = &listing.items[listing.follow(at)].name;
-        files.binary_search(file).is_ok() && listing.folder.remove(&listing.items[at].name).is_ok()
+        files.binary_search_by(|other| (**other).cmp(file)).is_ok()
+            && listing.folder.remove(&listing.items[at].name).is_ok()
     };
     let removed: Vec<bool> = (0..listing.items.len()).map(is_removed).collect();
     let mut removed = removed.into_iter();
@@ -100,7 +101,7 @@ fn driver_version(name: &OsStr) -> Option<Version> {
 }
 
 /// Narrow enough to leave out the CUDA toolkit's many `libnv*` and `libcu*`.
-fn is_driver_name(name: &[u8]) -> bool {
+pub(super) fn is_driver_name(name: &[u8]) -> bool {
     const OTHERS: [&[u8]; 4] = [
         b"libcuda.so",
         b"libcudadebugger.so",

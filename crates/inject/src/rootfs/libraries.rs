@@ -51,7 +51,7 @@ pub(super) struct Search<'a> {
     /// Paths as spelled, and where they lead.
     resolved: HashMap<PathBuf, Option<PathBuf>>,
     old: &'a [Entry<'a>],
-    ahead: ReadAhead,
+    ahead: &'a ReadAhead,
     /// Positions in `old`, by folder without links. Searching a folder takes its own out.
     unclaimed: BTreeMap<PathBuf, Vec<usize>>,
     seen_hwcaps: HashSet<PathBuf>,
@@ -65,7 +65,7 @@ impl<'a> Search<'a> {
         container: &'a Container<'a>,
         wanted: &'a Wanted<'a>,
         old: &'a [Entry<'a>],
-        ahead: ReadAhead,
+        ahead: &'a ReadAhead,
     ) -> Self {
         let mut search = Self {
             container,
@@ -128,34 +128,22 @@ impl<'a> Search<'a> {
             return false;
         };
         let root = self.container.root;
-        let listed = self.ahead.list(&folder).and_then(|names| {
-            let listing = Listing::read(root, &folder, names);
-            // Each entry of the cache repeats the folder's path.
-            root.reserve(listing.items.len() * path.as_os_str().len())?;
-            Ok(listing)
-        });
-        let mut listing = match listed {
-            Ok(listing) => listing,
-            Err(error) => {
-                self.skip(&folder, error);
-                return false;
-            }
+        let links = self.links_in(&folder);
+        let names = self.ahead.list(&folder);
+        let Ok(names) = names.map_err(|error| self.skip(&folder, error)) else {
+            return false;
         };
-        for Made {
-            link,
-            folder: made_in,
-        } in self.wanted.links
-        {
-            let (Some(parent), Some(name)) = (link.path.parent(), link.path.file_name()) else {
-                continue;
-            };
-            let is_here = match made_in {
-                Some(path) => path.as_os_str() == folder.path() && is_library_name(name.as_bytes()),
-                None => self.resolve(parent).as_deref() == Some(folder.path()),
-            };
-            if is_here {
-                listing.set_link(name, link.target.as_os_str(), made_in.is_none());
-            }
+        for (name, made) in &links {
+            names.set_target(name, made.link.target.as_os_str());
+        }
+        let mut listing = Listing::read(root, &folder, &names);
+        // Each entry of the cache repeats the folder's path.
+        if let Err(error) = root.reserve(listing.items.len() * path.as_os_str().len()) {
+            self.skip(&folder, error);
+            return false;
+        }
+        for (name, made) in links {
+            listing.set_link(name, made.link.target.as_os_str(), made.folder.is_none());
         }
         driver::claim(&mut listing, self.role(folder.path()));
         for at in self.unclaimed.remove(folder.path()).unwrap_or_default() {
@@ -171,6 +159,20 @@ impl<'a> Search<'a> {
             libraries,
         });
         listing.has_hwcaps
+    }
+
+    /// The links that we made or tried to make in `folder`, with their names.
+    fn links_in(&mut self, folder: &Folder) -> Vec<(&'a OsStr, &'a Made<'a>)> {
+        let links = self.wanted.links;
+        let if_here = |made: &'a Made<'a>| {
+            let name = made.link.path.file_name()?;
+            let is_here = match &made.folder {
+                Some(path) => path.as_os_str() == folder.path() && is_library_name(name.as_bytes()),
+                None => self.resolve(made.link.path.parent()?)? == folder.path(),
+            };
+            is_here.then_some((name, made))
+        };
+        links.iter().filter_map(if_here).collect()
     }
 
     fn skip(&mut self, folder: &Folder, error: io::Error) {

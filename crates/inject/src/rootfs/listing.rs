@@ -1,6 +1,7 @@
 //! One library folder, and what is known of each file in it. A file is opened at most once, and
 //! only if the image's cache does not tell what it is.
 
+use std::borrow::Cow;
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
 use std::os::unix::ffi::OsStrExt;
@@ -11,7 +12,7 @@ use gpukit_linux::elf::Library;
 use gpukit_linux::{Root, ldcache};
 use rustix::fs::FileType;
 
-use super::read_ahead::Name;
+use super::names::{Name, Names};
 
 /// Longer chains of links are left to [`Root`], which also detects loops.
 const MAX_HOPS: usize = 8;
@@ -73,10 +74,10 @@ pub(super) enum Knowledge {
 }
 
 #[derive(Debug)]
-pub(super) struct Item {
-    pub name: OsString,
+pub(super) struct Item<'a> {
+    pub name: Cow<'a, OsStr>,
     /// Absent for a regular file.
-    pub target: Option<OsString>,
+    pub target: Option<Cow<'a, OsStr>>,
     /// A link that should be there, but could not be made.
     pub is_unwritten: bool,
     pub knowledge: Knowledge,
@@ -86,31 +87,32 @@ pub(super) struct Listing<'a> {
     root: &'a Root,
     pub folder: &'a Folder,
     /// The files and links that are named like libraries, sorted by name.
-    pub items: Vec<Item>,
+    pub items: Vec<Item<'a>>,
     pub has_hwcaps: bool,
 }
 
 impl<'a> Listing<'a> {
-    pub(super) fn read(root: &'a Root, folder: &'a Folder, names: Vec<Name>) -> Self {
-        let has_hwcaps = names.iter().any(|entry| entry.name == "glibc-hwcaps");
-        let item = |Name { name, kind, target }| {
+    pub(super) fn read(root: &'a Root, folder: &'a Folder, names: &'a Names) -> Self {
+        let has_hwcaps = names
+            .sorted
+            .iter()
+            .any(|entry| entry.name == "glibc-hwcaps");
+        let item = |(at, Name { name, kind, .. }): (usize, &'a Name)| {
             let target = match kind {
                 _ if !is_library_name(name.as_bytes()) => return None,
                 FileType::RegularFile => None,
-                FileType::Symlink => {
-                    Some((target.into_inner()).unwrap_or_else(|| folder.read_link(&name))?)
-                }
+                FileType::Symlink => Some(names.target(at, folder)?.into()),
                 _ => return None,
             };
             Some(Item {
-                name,
+                name: name.into(),
                 target,
                 is_unwritten: false,
                 knowledge: Knowledge::Unknown,
             })
         };
-        let mut items = Vec::with_capacity(names.len());
-        items.extend(names.into_iter().filter_map(item));
+        let mut items = Vec::with_capacity(names.sorted.len());
+        items.extend(names.sorted.iter().enumerate().filter_map(item));
         Self {
             root,
             folder,
@@ -120,7 +122,7 @@ impl<'a> Listing<'a> {
     }
 
     fn search(&self, name: &OsStr) -> Result<usize, usize> {
-        (self.items).binary_search_by(|item| item.name.as_os_str().cmp(name))
+        (self.items).binary_search_by(|item| (*item.name).cmp(name))
     }
 
     pub(super) fn position(&self, name: &OsStr) -> Option<usize> {
@@ -142,8 +144,8 @@ impl<'a> Listing<'a> {
     /// Records a link that was made, or should have been. It moves the positions after it.
     pub(super) fn set_link(&mut self, name: &OsStr, target: &OsStr, is_unwritten: bool) {
         let item = Item {
-            name: name.to_owned(),
-            target: Some(target.to_owned()),
+            name: name.to_owned().into(),
+            target: Some(target.to_owned().into()),
             is_unwritten,
             knowledge: Knowledge::Unknown,
         };
@@ -241,16 +243,17 @@ impl<'a> Listing<'a> {
 
 /// The names that ldconfig looks at, without package managers' half-written files.
 pub(super) fn is_library_name(name: &[u8]) -> bool {
-    let starts = |starts: [&[u8]; 2]| starts.iter().any(|start| name.starts_with(start));
-    let named =
-        (starts([b"lib", b"ld-"]) && contains(name, b".so")) || starts([b"ld.so.", b"ld64.so."]);
+    let named = match name.first_chunk() {
+        Some(b"lib" | b"ld-") => contains(name, b".so"),
+        _ => name.starts_with(b"ld.so.") || name.starts_with(b"ld64.so."),
+    };
     let is_temporary = name.contains(&b';')
-        || name.ends_with(b".dpkg-new")
-        || name.ends_with(b".dpkg-tmp")
-        || (name.contains(&b'#') && contains(name, b".#prelink#"));
+        || matches!(name.last_chunk(), Some(b".dpkg-new" | b".dpkg-tmp"))
+        || contains(name, b".#prelink#");
     named && !is_temporary
 }
 
-pub(super) fn contains(name: &[u8], part: &[u8]) -> bool {
-    name.windows(part.len()).any(|window| window == part)
+/// With a fixed length, each comparison is an instruction or two and not a call.
+pub(super) fn contains<const N: usize>(name: &[u8], part: &[u8; N]) -> bool {
+    name.windows(N).any(|rest| rest.first_chunk() == Some(part))
 }

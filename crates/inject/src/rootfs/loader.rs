@@ -14,7 +14,7 @@ use super::libraries::{Search, Searched};
 use super::links::Made;
 use super::listing::Origin;
 use super::loader_config as config;
-use super::read_ahead::ReadAhead;
+use super::read_ahead::{ReadAhead, WrongGuess};
 use super::scan::Found;
 
 pub(crate) struct Wanted<'a> {
@@ -51,18 +51,38 @@ impl<'a> OldCache<'a> {
     }
 }
 
-pub(crate) fn update(container: &Container<'_>, wanted: &Wanted<'_>, cache: OldCache<'_>) {
+pub(crate) fn update(container: &Container<'_>, wanted: &Wanted<'_>, mut cache: OldCache<'_>) {
+    let file = Path::new(config::FOLDERS_FILE);
+    let listed = ldconf::folders_in(container.root, file);
+    if try_update(container, wanted, &cache, &listed).is_err() {
+        cache.ahead = ReadAhead::default();
+        // The second try writes this file too, and reports a failure.
+        let _ = config::set_folders(container, file, &listed);
+        let _ = try_update(container, wanted, &cache, &listed);
+    }
+}
+
+/// `listed` are the folders that our file in ld.so.conf.d came with. After a wrong guess, that
+/// file must be put back. SONAME links need not be, since the next try makes them right.
+fn try_update(
+    container: &Container<'_>,
+    wanted: &Wanted<'_>,
+    cache: &OldCache<'_>,
+    listed: &[PathBuf],
+) -> Result<(), WrongGuess> {
     let root = container.root;
     let main_file = config::create_main_file(container);
     let compat = wanted.compat_folder.as_slice();
     let compat_file = config::set_folders(container, Path::new(config::COMPAT_FILE), compat);
 
-    let mut search = Search::new(container, wanted, &cache.entries, cache.ahead);
-    let (order, folders_file) = search_all(container, wanted, &mut search);
-
+    let mut search = Search::new(container, wanted, &cache.entries, &cache.ahead);
+    let (order, folders_file) = search_all(container, wanted, &mut search, listed);
     let winners = winners(&search.folders);
     let has_musl = config::has_musl(root);
     let is_contested = is_contested(&search.folders, &order, &winners);
+    let entries = entries(&search, &winners, &order);
+    cache.ahead.confirm(root)?;
+
     let pins = winners.values().filter(|_| is_contested || has_musl);
     let pins: Vec<&Found> = pins.map(|(found, _)| *found).collect();
     let (pin_folders, pins_file) = match config::pin(container, &pins) {
@@ -77,7 +97,6 @@ pub(crate) fn update(container: &Container<'_>, wanted: &Wanted<'_>, cache: OldC
     if has_musl {
         for_loader = config::extend_musl_path(container, &pin_folders, wanted.folders);
     }
-    let entries = entries(&search, &winners, &order);
     if !has_musl || cache.exists || entries.iter().any(|entry| entry.name == b"libc.so.6") {
         let bytes = ldcache::encode(&entries).ok_or(io::ErrorKind::FileTooLarge.into());
         let path = Path::new(ldcache::PATH);
@@ -85,6 +104,7 @@ pub(crate) fn update(container: &Container<'_>, wanted: &Wanted<'_>, cache: OldC
     }
     let for_ldconfig = main_file.and(compat_file).and(folders_file).and(pins_file);
     report(container, wanted, for_loader, for_ldconfig);
+    Ok(())
 }
 
 /// Where a searched folder comes in the order of precedence. Earlier wins.
@@ -104,6 +124,7 @@ fn search_all(
     container: &Container<'_>,
     wanted: &Wanted<'_>,
     search: &mut Search<'_>,
+    listed_before: &[PathBuf],
 ) -> (Vec<Place>, io::Result<()>) {
     let system_folders = config::system_folders(container.root);
     let read_configuration = || {
@@ -123,7 +144,7 @@ fn search_all(
     let listed: Vec<usize> = added
         .filter(|at| wanted.driver_version.is_none() || is_harmless(&search.folders, *at))
         .collect();
-    let written = list_folders(container, search, &listed);
+    let written = list_folders(container, search, listed_before, &listed);
     if !listed.is_empty() {
         configured = read_configuration();
     }
@@ -176,10 +197,10 @@ fn is_harmless(folders: &[Searched], at: usize) -> bool {
 fn list_folders(
     container: &Container<'_>,
     search: &mut Search<'_>,
+    old: &[PathBuf],
     new: &[usize],
 ) -> io::Result<()> {
-    let file = Path::new(config::FOLDERS_FILE);
-    let mut folders = ldconf::folders_in(container.root, file);
+    let mut folders = old.to_vec();
     folders.retain(|folder| {
         let at = search.position(folder);
         at.is_some_and(|at| !new.contains(&at) && !search.folders[at].libraries.is_empty())
@@ -189,7 +210,7 @@ fn list_folders(
         new.filter(|f| f.subfolder.is_none())
             .map(|f| f.path.clone()),
     );
-    config::set_folders(container, file, &folders)
+    config::set_folders(container, Path::new(config::FOLDERS_FILE), &folders)
 }
 
 fn winners(folders: &[Searched]) -> Winners<'_> {

@@ -11,6 +11,7 @@ pub(crate) mod links;
 mod listing;
 pub(crate) mod loader;
 mod loader_config;
+mod names;
 mod read_ahead;
 mod scan;
 

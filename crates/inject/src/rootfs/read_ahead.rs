@@ -1,54 +1,52 @@
 //! Reads the image's largest library folder on other cores, while this one does other work. On a
 //! fresh overlay each link costs a lookup in every layer, and together they are a third of the
-//! hook's work.
+//! hook's work. The search goes on with guesses for the links that no thread has reached.
 
-use std::ffi::{OsStr, OsString};
+use std::cell::Cell;
+use std::ffi::OsStr;
 use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
-use std::thread::{self, JoinHandle};
 
 use gpukit_linux::confined::{Folder, Writer};
 use gpukit_linux::ldcache::Entry;
-use rustix::fs::FileType;
-use rustix::thread::sched_getaffinity;
+use gpukit_linux::{Root, cores};
 
 use super::listing::is_library_name;
+use super::names::Names;
 
 /// More would only contend for the kernel's locks.
 const MAX_THREADS: usize = 3;
 /// Starting a thread costs about as much as a few dozen links.
 const LINKS_PER_THREAD: usize = 128;
-
-/// One name in a folder.
-pub(super) struct Name {
-    pub name: OsString,
-    pub kind: FileType,
-    /// Set once a link has been read.
-    pub target: OnceLock<Option<OsString>>,
-}
+/// Names that a thread takes at once, so that threads do not write to the same cache lines.
+const BATCH: usize = 16;
 
 /// Only a shortcut: whatever no thread has read, the asker reads.
 #[derive(Default)]
 pub(super) struct ReadAhead {
     job: Option<Arc<Job>>,
-    threads: Vec<JoinHandle<()>>,
+    is_used: Cell<bool>,
 }
+
+/// What was made of a listing must be made again, without reading ahead.
+pub(super) struct WrongGuess;
 
 struct Job {
     folder: Folder,
-    names: OnceLock<io::Result<Vec<Name>>>,
-    /// The first of `names` that no thread has taken.
+    names: OnceLock<Option<Arc<Names>>>,
+    /// The first batch of `names` that no thread has taken.
     next: AtomicUsize,
 }
 
 impl ReadAhead {
     /// `cached` tells which folder is the largest.
     pub(super) fn start(writer: &Writer<'_>, cached: &[Entry<'_>]) -> Self {
+        let cores = cores::others();
         let count = (cached.len() / LINKS_PER_THREAD)
             .min(MAX_THREADS)
-            .min(other_cores());
+            .min(cores.count() as usize);
         let folder = largest_folder(cached).filter(|_| count > 0);
         let Some(folder) = folder.and_then(|path| writer.folder(path).ok()) else {
             return Self::default();
@@ -59,56 +57,58 @@ impl ReadAhead {
             names: OnceLock::new(),
             next: AtomicUsize::new(0),
         });
-        let spawn = |_| {
+        for _ in 0..count {
             let job = job.clone();
-            thread::Builder::new().spawn(move || job.work()).ok()
-        };
+            cores::spawn_on(&cores, move || job.work());
+        }
         Self {
-            threads: (0..count).filter_map(spawn).collect(),
             job: Some(job),
+            is_used: Cell::new(false),
         }
     }
 
-    /// The sorted names of any folder. They may not show the links that were made since the start.
-    pub(super) fn list(&mut self, folder: &Folder) -> io::Result<Vec<Name>> {
-        let job = self.job.take_if(|job| job.folder.path() == folder.path());
-        let names = job.and_then(|job| {
-            job.work();
-            self.threads.drain(..).for_each(|thread| _ = thread.join());
-            let job = Arc::into_inner(job)?;
-            Some(folder.pay_for(&job.folder).and(job.names.into_inner()?))
-        });
-        names.unwrap_or_else(|| list(folder))
+    /// The names of any folder. They may not show the links that were made since the start.
+    pub(super) fn list(&self, folder: &Folder) -> io::Result<Arc<Names>> {
+        let job = (self.job.as_ref()).filter(|job| job.folder.path() == folder.path());
+        match job.and_then(|job| job.names()) {
+            Some(names) => {
+                self.is_used.set(true);
+                Ok(names.clone())
+            }
+            None => Names::list(folder, false).map(Arc::new),
+        }
+    }
+
+    /// Reads the remaining links, and checks what [`Self::list`] gave.
+    pub(super) fn confirm(&self, root: &Root) -> Result<(), WrongGuess> {
+        let Some(job) = self.job.as_ref().filter(|_| self.is_used.get()) else {
+            return Ok(());
+        };
+        job.work();
+        let were_right = (job.names()).is_some_and(|names| names.were_guesses_right(&job.folder));
+        // Past the limit every further step fails, and says so.
+        let _ = job.folder.pay(root);
+        were_right.then_some(()).ok_or(WrongGuess)
     }
 }
 
 impl Job {
+    fn names(&self) -> Option<&Arc<Names>> {
+        let list = || Names::list(&self.folder, true).ok().map(Arc::new);
+        self.names.get_or_init(list).as_ref()
+    }
+
     fn work(&self) {
-        let Ok(names) = self.names.get_or_init(|| list(&self.folder)) else {
+        let Some(names) = self.names() else {
             return;
         };
-        while let Some(Name { name, kind, target }) =
-            names.get(self.next.fetch_add(1, Ordering::Relaxed))
-        {
-            if kind.is_symlink() && is_library_name(name.as_bytes()) {
-                target.get_or_init(|| self.folder.read_link(name));
+        let take = || self.next.fetch_add(1, Ordering::Relaxed);
+        for link in std::iter::from_fn(|| names.sorted.chunks(BATCH).nth(take())).flatten() {
+            if link.kind.is_symlink() && is_library_name(link.name.as_bytes()) {
+                link.read_link(&self.folder);
             }
         }
     }
-}
-
-fn list(folder: &Folder) -> io::Result<Vec<Name>> {
-    let unread = |(name, kind)| Name {
-        name,
-        kind,
-        target: OnceLock::new(),
-    };
-    Ok(folder.list()?.into_iter().map(unread).collect())
-}
-
-/// The standard library's count also reads the cgroup's files, which takes too long.
-fn other_cores() -> usize {
-    sched_getaffinity(None).map_or(0, |set| set.count() as usize - 1)
 }
 
 /// By a majority vote, so with no majority it gives just any.

@@ -68,20 +68,22 @@ pub(super) fn scan(listing: &Listing<'_>, path: &Path, is_hwcaps: bool) -> Vec<F
     candidates.extend((0..listing.items.len()).filter_map(|at| candidate(listing, at)));
     // Nearly sorted already, which the stable sort is quick at.
     candidates.sort_by_key(|candidate| candidate.key);
+    let folder = path.join("");
+    let in_folder = |name: &OsStr| [folder.as_os_str().as_bytes(), name.as_bytes()].concat();
     let choose = |rivals: &[Candidate<'_>]| {
         let by_origin = |a: &Candidate<'_>, b: &Candidate<'_>| a.facts.origin.cmp(&b.facts.origin);
         let best = (rivals.iter()).max_by(|a, b| by_origin(a, b).then(a.cmp_as_ldconfig(b)))?;
         let ldconfigs = rivals.iter().max_by(|a, b| a.cmp_as_ldconfig(b))?;
         let is_linked = !is_hwcaps && link_soname(listing, best);
         let entry_path = match (is_linked, listing.is_written(best.at)) {
-            (true, _) => path.join(best.key),
-            (false, true) => path.join(best.name),
-            (false, false) => listing.real_path(best.at),
+            (true, _) => in_folder(best.key),
+            (false, true) => in_folder(best.name),
+            (false, false) => listing.real_path(best.at).into_os_string().into_vec(),
         };
         let is_driver = best.facts.origin > Origin::Image;
         Some(Found {
             name: best.key.as_bytes().to_vec(),
-            path: entry_path.into_os_string().into_vec(),
+            path: entry_path,
             flags: best.facts.flags,
             os_version: best.facts.os_version,
             hwcap: best.facts.hwcap,
@@ -91,13 +93,20 @@ pub(super) fn scan(listing: &Listing<'_>, path: &Path, is_hwcaps: bool) -> Vec<F
         })
     };
     let groups = candidates.chunk_by(|a, b| a.key == b.key);
-    groups.filter_map(choose).collect()
+    let mut found = Vec::with_capacity(candidates.len());
+    found.extend(groups.filter_map(choose));
+    found
 }
 
 fn candidate<'a>(listing: &'a Listing<'_>, at: usize) -> Option<Candidate<'a>> {
     let (item, facts) = (&listing.items[at], listing.facts(at)?);
-    let name = item.name.as_os_str();
+    let name = &*item.name;
     let soname = facts.soname.as_deref().unwrap_or(name);
+    // The file stands for the same name, and beats its link.
+    let leads_to_a_file = || listing.items[listing.follow(at)].target.is_none();
+    if item.target.is_some() && facts.soname.as_deref() == Some(name) && leads_to_a_file() {
+        return None;
+    }
     let is_for_linking =
         name.as_bytes().ends_with(b".so") && soname.as_bytes().starts_with(name.as_bytes());
     let is_alias = item.target.is_some() && (name == soname || is_for_linking);
