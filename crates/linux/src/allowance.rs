@@ -27,7 +27,7 @@ impl Allowance {
         Self { limit, spent }
     }
 
-    /// Once it has failed, it always does.
+    /// Once it has failed, it does until a refund.
     pub(crate) fn spend(&self, steps: usize) -> io::Result<()> {
         let spent = self.spent.fetch_add(steps, Ordering::Relaxed);
         if spent.saturating_add(steps) <= self.limit {
@@ -45,6 +45,10 @@ impl Allowance {
 
     pub(crate) fn spent(&self) -> usize {
         self.spent.load(Ordering::Relaxed)
+    }
+
+    pub(crate) fn refund_since(&self, spent: usize) {
+        self.spent.store(spent, Ordering::Relaxed);
     }
 
     pub(crate) fn spend_on(&self, text: &[u8]) -> io::Result<()> {

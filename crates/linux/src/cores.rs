@@ -2,40 +2,55 @@
 
 use std::os::unix::thread::JoinHandleExt;
 use std::sync::{Arc, OnceLock};
-use std::thread;
+use std::thread::{self, JoinHandle};
 
 use rustix::thread::{CpuSet, sched_getaffinity, sched_getcpu};
 
+use crate::file::{self, KIB};
+
+const ISOLATED: &str = "/sys/devices/system/cpu/isolated";
+
 /// The standard library's count also reads the cgroup's files, which takes too long.
-pub fn others() -> CpuSet {
-    let mut cores = sched_getaffinity(None).unwrap_or_default();
-    let own = sched_getcpu();
-    if own < CpuSet::MAX_CPU {
-        cores.unset(own);
-    }
-    cores
+pub fn count_others() -> usize {
+    sched_getaffinity(None).map_or(0, |cores| cores.count() as usize - 1)
 }
 
 /// Starts a thread if it can, and does not wait for it.
-///
-/// The kernel often queues a new thread behind its parent, and gives it an idle core only some
-/// milliseconds later. If it refuses `cores`, the thread runs anywhere.
-pub fn spawn_on(cores: &CpuSet, work: impl FnOnce() + Send + 'static) {
-    // Given a thread that has ended, glibc would move the caller.
-    let placed = Arc::new(OnceLock::new());
-    let may_end = placed.clone();
+pub fn spawn_elsewhere(work: impl FnOnce() + Send + 'static) {
+    // Asked to move a thread that has ended, glibc would move the caller.
+    let is_moved = Arc::new(OnceLock::new());
+    let may_end = is_moved.clone();
     let run = move || {
         work();
         may_end.wait();
     };
-    let Ok(thread) = thread::Builder::new().spawn(run) else {
-        return;
-    };
-    #[expect(unsafe_code)]
-    // SAFETY: the thread is neither joined nor detached, and `CpuSet` is a transparent `cpu_set_t`.
-    unsafe {
-        let mask = std::ptr::from_ref(cores).cast();
-        libc::pthread_setaffinity_np(thread.as_pthread_t(), size_of_val(cores), mask);
+    if let Ok(thread) = thread::Builder::new().spawn(run) {
+        move_away(&thread);
+        is_moved.get_or_init(|| ());
     }
-    placed.get_or_init(|| ());
+}
+
+/// The kernel often queues a new thread behind its parent, and gives it an idle core only some
+/// milliseconds later.
+fn move_away(thread: &JoinHandle<()>) -> Option<()> {
+    // It could land behind a real-time task there, and nothing would move it back.
+    let isolated = file::read_text(ISOLATED, 64 * KIB).ok()?;
+    let own = sched_getcpu();
+    if !isolated.trim().is_empty() || own >= CpuSet::MAX_CPU {
+        return None;
+    }
+    let all = sched_getaffinity(None).ok()?;
+    let mut others = all;
+    others.unset(own);
+    // The second call leaves it where it is, but free to leave a core that proves busy.
+    for cores in [others, all] {
+        #[expect(unsafe_code)]
+        // SAFETY: the thread is neither joined nor detached, and `CpuSet` is a transparent
+        // `cpu_set_t`.
+        unsafe {
+            let mask = std::ptr::from_ref(&cores).cast();
+            libc::pthread_setaffinity_np(thread.as_pthread_t(), size_of_val(&cores), mask);
+        }
+    }
+    Some(())
 }

@@ -76,6 +76,15 @@ impl Root {
         self.allowance.spend(bytes / BYTES_PER_STEP)
     }
 
+    pub fn steps_spent(&self) -> usize {
+        self.allowance.spent()
+    }
+
+    /// For work that is thrown away and done once more. `steps` were spent before it.
+    pub fn refund_since(&self, steps: usize) {
+        self.allowance.refund_since(steps);
+    }
+
     pub fn path(&self) -> &Path {
         &self.path
     }

@@ -5,6 +5,7 @@ use std::path::Path;
 
 use gpukit_e2e::*;
 
+use crate::common::assert_has;
 use crate::hook::run_hook;
 
 const SEEDS: u64 = 40;
@@ -223,6 +224,49 @@ fn a_wrong_guess_puts_no_folder_before_the_images_own() {
         assert_ne!(run_guessing(image.root(), &args), Some(false));
         let found = loaded(image.root(), &["libother.so.2".to_owned()]);
         assert_eq!(found[0].1.as_ref().unwrap().identity, "the image's");
+    });
+}
+
+/// Its link libx.so.1 dangles, so the guess at it is wrong.
+fn misleading(image: Image) -> Image {
+    let image = image.library("/usr/lib", Library::new("libx.so.1.0"));
+    let image = image.run_ldconfig();
+    let lib = |name| image.path("/usr/lib").join(name);
+    fs::rename(lib("libx.so.1.0"), lib("libx.so.1.1")).unwrap();
+    image
+}
+
+#[test]
+#[cfg(target_arch = "x86_64")]
+fn no_link_is_changed_by_a_search_that_is_made_again() {
+    sandboxed(Sandbox::plain().needs(Part::Tools), || {
+        // Searched before /usr/lib, and after it.
+        for conf in ["/opt/a\n", "/usr/lib\n/opt/a\n"] {
+            let image = (crowded().file("/etc/ld.so.conf.d/a.conf", conf))
+                .library("/opt/a", Library::new("libq.so.1.0"));
+            let image = misleading(image);
+            // The cache describes the file that libq.so.1 leads to, until that link is changed.
+            let newer = Library::new("libq.so.1.1").i386();
+            newer.write_into(image.path("/opt/a"));
+
+            run_guessing(image.root(), &["update-ldcache"]);
+            let entries = listed(image.root()).join("\n");
+            assert_has(&entries, &["libq.so.1 (libc6) => /opt/a/libq.so.1"]);
+        }
+    });
+}
+
+#[test]
+fn a_search_that_is_made_again_has_the_whole_limit_on_work() {
+    sandboxed(Sandbox::plain().needs(Part::Tools), || {
+        let image = misleading(crowded()).file("/etc/ld.so.conf.d/a.conf", "/usr/lib\n/opt/a\n");
+        fs::create_dir_all(image.path("/opt/a")).unwrap();
+        // Each is listed and opened, which takes over half of the limit.
+        for number in 0..60_000 {
+            fs::write(image.path(&format!("/opt/a/lib{number}.so")), "").unwrap();
+        }
+        assert_ne!(run_guessing(image.root(), &["update-ldcache"]), Some(false));
+        assert_has(&links(image.root()), &["./libx.so.1 libx.so.1.1"]);
     });
 }
 

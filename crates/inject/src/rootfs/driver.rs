@@ -67,7 +67,7 @@ pub(super) fn claim(listing: &mut Listing<'_>, role: Role<'_>) {
     for (soname, (_, name)) in best.iter().filter(|(soname, (_, name))| *soname != name) {
         let old = listing.position(soname).map(|at| &listing.items[at]);
         if old.is_none_or(|old| old.target.as_deref() != Some(name)) {
-            let is_unwritten = folder.link(soname, name).is_err();
+            let is_unwritten = !listing.change(|folder| folder.link(soname, name));
             listing.set_link(soname, name, is_unwritten);
         }
     }
@@ -88,7 +88,7 @@ fn remove_leftovers(listing: &mut Listing<'_>, files: &[OsString]) {
     let is_removed = |at: usize| {
         let file = &listing.items[listing.follow(at)].name;
         files.binary_search_by(|other| (**other).cmp(file)).is_ok()
-            && listing.folder.remove(&listing.items[at].name).is_ok()
+            && listing.change(|folder| folder.remove(&listing.items[at].name))
     };
     let removed: Vec<bool> = (0..listing.items.len()).map(is_removed).collect();
     let mut removed = removed.into_iter();
@@ -101,7 +101,7 @@ fn driver_version(name: &OsStr) -> Option<Version> {
 }
 
 /// Narrow enough to leave out the CUDA toolkit's many `libnv*` and `libcu*`.
-pub(super) fn is_driver_name(name: &[u8]) -> bool {
+fn is_driver_name(name: &[u8]) -> bool {
     const OTHERS: [&[u8]; 4] = [
         b"libcuda.so",
         b"libcudadebugger.so",

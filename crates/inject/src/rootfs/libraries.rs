@@ -129,14 +129,14 @@ impl<'a> Search<'a> {
         };
         let root = self.container.root;
         let links = self.links_in(&folder);
-        let names = self.ahead.list(&folder);
+        let names = self.ahead.list(root, &folder);
         let Ok(names) = names.map_err(|error| self.skip(&folder, error)) else {
             return false;
         };
         for (name, made) in &links {
             names.set_target(name, made.link.target.as_os_str());
         }
-        let mut listing = Listing::read(root, &folder, &names);
+        let mut listing = Listing::read(root, self.ahead, &folder, &names);
         // Each entry of the cache repeats the folder's path.
         if let Err(error) = root.reserve(listing.items.len() * path.as_os_str().len()) {
             self.skip(&folder, error);
@@ -177,6 +177,10 @@ impl<'a> Search<'a> {
 
     fn skip(&mut self, folder: &Folder, error: io::Error) {
         self.skipped.insert(folder.path().to_owned());
+        // Or else the second search says it.
+        if self.ahead.settle(self.container.root).is_err() {
+            return;
+        }
         if error.kind() == io::ErrorKind::FileTooLarge {
             let (effect, remedy) = (
                 "a library folder is not searched",

@@ -1,9 +1,10 @@
-//! One library folder, and what is known of each file in it. A file is opened at most once, and
-//! only if the image's cache does not tell what it is.
+//! One library folder, and what is known of each file in it. A search opens a file at most once,
+//! and only if the image's cache does not tell what it is.
 
 use std::borrow::Cow;
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
+use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
@@ -13,6 +14,7 @@ use gpukit_linux::{Root, ldcache};
 use rustix::fs::FileType;
 
 use super::names::{Name, Names};
+use super::read_ahead::ReadAhead;
 
 /// Longer chains of links are left to [`Root`], which also detects loops.
 const MAX_HOPS: usize = 8;
@@ -85,6 +87,8 @@ pub(super) struct Item<'a> {
 
 pub(super) struct Listing<'a> {
     root: &'a Root,
+    ahead: &'a ReadAhead,
+    /// To change it, use [`Self::change`].
     pub folder: &'a Folder,
     /// The files and links that are named like libraries, sorted by name.
     pub items: Vec<Item<'a>>,
@@ -92,7 +96,12 @@ pub(super) struct Listing<'a> {
 }
 
 impl<'a> Listing<'a> {
-    pub(super) fn read(root: &'a Root, folder: &'a Folder, names: &'a Names) -> Self {
+    pub(super) fn read(
+        root: &'a Root,
+        ahead: &'a ReadAhead,
+        folder: &'a Folder,
+        names: &'a Names,
+    ) -> Self {
         let has_hwcaps = names
             .sorted
             .iter()
@@ -115,10 +124,16 @@ impl<'a> Listing<'a> {
         items.extend(names.sorted.iter().enumerate().filter_map(item));
         Self {
             root,
+            ahead,
             folder,
             items,
             has_hwcaps,
         }
+    }
+
+    /// Changes the folder, unless the search is to be made again. Tells whether it did.
+    pub(super) fn change(&self, change: impl FnOnce(&Folder) -> io::Result<()>) -> bool {
+        self.ahead.settle(self.root).is_ok() && change(self.folder).is_ok()
     }
 
     fn search(&self, name: &OsStr) -> Result<usize, usize> {

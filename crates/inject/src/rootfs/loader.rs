@@ -54,8 +54,10 @@ impl<'a> OldCache<'a> {
 pub(crate) fn update(container: &Container<'_>, wanted: &Wanted<'_>, mut cache: OldCache<'_>) {
     let file = Path::new(config::FOLDERS_FILE);
     let listed = ldconf::folders_in(container.root, file);
+    let steps = container.root.steps_spent();
     if try_update(container, wanted, &cache, &listed).is_err() {
         cache.ahead = ReadAhead::default();
+        container.root.refund_since(steps);
         // The second try writes this file too, and reports a failure.
         let _ = config::set_folders(container, file, &listed);
         let _ = try_update(container, wanted, &cache, &listed);
@@ -63,7 +65,7 @@ pub(crate) fn update(container: &Container<'_>, wanted: &Wanted<'_>, mut cache: 
 }
 
 /// `listed` are the folders that our file in ld.so.conf.d came with. After a wrong guess, that
-/// file must be put back. SONAME links need not be, since the next try makes them right.
+/// file is all that must be put back.
 fn try_update(
     container: &Container<'_>,
     wanted: &Wanted<'_>,
@@ -81,7 +83,7 @@ fn try_update(
     let has_musl = config::has_musl(root);
     let is_contested = is_contested(&search.folders, &order, &winners);
     let entries = entries(&search, &winners, &order);
-    cache.ahead.confirm(root)?;
+    cache.ahead.settle(root)?;
 
     let pins = winners.values().filter(|_| is_contested || has_musl);
     let pins: Vec<&Found> = pins.map(|(found, _)| *found).collect();

@@ -9,8 +9,6 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use gpukit_linux::confined::Folder;
 use rustix::fs::FileType;
 
-use super::driver::is_driver_name;
-
 pub(super) struct Name {
     pub name: OsString,
     pub kind: FileType,
@@ -29,12 +27,11 @@ impl Name {
 
 pub(super) struct Names {
     pub sorted: Vec<Name>,
-    may_guess: bool,
+    may_guess: AtomicBool,
 }
 
 impl Names {
-    /// Whoever allows guesses must ask for [`Self::were_guesses_right`].
-    pub(super) fn list(folder: &Folder, may_guess: bool) -> io::Result<Self> {
+    pub(super) fn list(folder: &Folder) -> io::Result<Self> {
         let unread = |(name, kind)| Name {
             name,
             kind,
@@ -42,7 +39,15 @@ impl Names {
             is_guessed: AtomicBool::new(false),
         };
         let sorted = folder.list()?.into_iter().map(unread).collect();
-        Ok(Self { sorted, may_guess })
+        Ok(Self {
+            sorted,
+            may_guess: AtomicBool::new(false),
+        })
+    }
+
+    /// The caller must ask for [`Self::were_guesses_right`] later.
+    pub(super) fn allow_guesses(&self) {
+        self.may_guess.store(true, Ordering::Relaxed);
     }
 
     /// Spares reading a link that we made.
@@ -55,7 +60,7 @@ impl Names {
     /// What the link at a position says, or a guess at it.
     pub(super) fn target(&self, at: usize, folder: &Folder) -> Option<&OsStr> {
         let link = &self.sorted[at];
-        if self.may_guess
+        if self.may_guess.load(Ordering::Relaxed)
             && link.target.get().is_none()
             && let Some(file) = self.guess(at)
         {
@@ -72,7 +77,7 @@ impl Names {
     }
 
     /// `libfoo.so.1` leads to the one file `libfoo.so.1.*`. Links named `libfoo.so` often take a
-    /// detour, and those of a driver may be removed by what they say.
+    /// detour.
     fn guess(&self, at: usize) -> Option<&OsStr> {
         let link = self.sorted[at].name.as_bytes();
         let longer = |at: usize| {
@@ -80,6 +85,6 @@ impl Names {
             rest.starts_with(b".").then(|| &self.sorted[at])
         };
         let file = longer(at + 1).filter(|file| file.kind.is_file() && longer(at + 2).is_none())?;
-        (!link.ends_with(b".so") && !is_driver_name(link)).then_some(&file.name)
+        (!link.ends_with(b".so")).then_some(&file.name)
     }
 }

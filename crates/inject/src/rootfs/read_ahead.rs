@@ -27,7 +27,17 @@ const BATCH: usize = 16;
 #[derive(Default)]
 pub(super) struct ReadAhead {
     job: Option<Arc<Job>>,
-    is_used: Cell<bool>,
+    guesses: Cell<Guesses>,
+}
+
+#[derive(Clone, Copy, Default)]
+enum Guesses {
+    #[default]
+    Allowed,
+    Unchecked,
+    /// Those made were right, and no more are made.
+    Over,
+    Wrong,
 }
 
 /// What was made of a listing must be made again, without reading ahead.
@@ -43,10 +53,9 @@ struct Job {
 impl ReadAhead {
     /// `cached` tells which folder is the largest.
     pub(super) fn start(writer: &Writer<'_>, cached: &[Entry<'_>]) -> Self {
-        let cores = cores::others();
         let count = (cached.len() / LINKS_PER_THREAD)
             .min(MAX_THREADS)
-            .min(cores.count() as usize);
+            .min(cores::count_others());
         let folder = largest_folder(cached).filter(|_| count > 0);
         let Some(folder) = folder.and_then(|path| writer.folder(path).ok()) else {
             return Self::default();
@@ -59,43 +68,57 @@ impl ReadAhead {
         });
         for _ in 0..count {
             let job = job.clone();
-            cores::spawn_on(&cores, move || job.work());
+            cores::spawn_elsewhere(move || job.work());
         }
         Self {
             job: Some(job),
-            is_used: Cell::new(false),
+            guesses: Cell::default(),
         }
     }
 
     /// The names of any folder. They may not show the links that were made since the start.
-    pub(super) fn list(&self, folder: &Folder) -> io::Result<Arc<Names>> {
+    pub(super) fn list(&self, root: &Root, folder: &Folder) -> io::Result<Arc<Names>> {
         let job = (self.job.as_ref()).filter(|job| job.folder.path() == folder.path());
-        match job.and_then(|job| job.names()) {
-            Some(names) => {
-                self.is_used.set(true);
-                Ok(names.clone())
-            }
-            None => Names::list(folder, false).map(Arc::new),
+        let Some((job, names)) = job.and_then(|job| Some((job, job.names()?))) else {
+            return Names::list(folder).map(Arc::new);
+        };
+        if let Guesses::Allowed = self.guesses.get() {
+            names.allow_guesses();
+            self.guesses.set(Guesses::Unchecked);
+        } else {
+            job.work();
+            job.folder.pay(root)?;
         }
+        Ok(names.clone())
     }
 
-    /// Reads the remaining links, and checks what [`Self::list`] gave.
-    pub(super) fn confirm(&self, root: &Root) -> Result<(), WrongGuess> {
-        let Some(job) = self.job.as_ref().filter(|_| self.is_used.get()) else {
-            return Ok(());
+    /// Checks the guesses, and ends guessing. The search must call it before it changes a library
+    /// folder, because a second search would apply the image's cache to the changed links.
+    pub(super) fn settle(&self, root: &Root) -> Result<(), WrongGuess> {
+        let are_right = match (self.guesses.get(), &self.job) {
+            (Guesses::Unchecked, Some(job)) => job.check(root),
+            (guesses, _) => !matches!(guesses, Guesses::Wrong),
         };
-        job.work();
-        let were_right = (job.names()).is_some_and(|names| names.were_guesses_right(&job.folder));
-        // Past the limit every further step fails, and says so.
-        let _ = job.folder.pay(root);
-        were_right.then_some(()).ok_or(WrongGuess)
+        (self.guesses).set(if are_right {
+            Guesses::Over
+        } else {
+            Guesses::Wrong
+        });
+        are_right.then_some(()).ok_or(WrongGuess)
     }
 }
 
 impl Job {
     fn names(&self) -> Option<&Arc<Names>> {
-        let list = || Names::list(&self.folder, true).ok().map(Arc::new);
+        let list = || Names::list(&self.folder).ok().map(Arc::new);
         self.names.get_or_init(list).as_ref()
+    }
+
+    /// Over the limit on work, the second search is the one that tells so.
+    fn check(&self, root: &Root) -> bool {
+        self.work();
+        let are_right = |names: &Arc<Names>| names.were_guesses_right(&self.folder);
+        self.names().is_some_and(are_right) && self.folder.pay(root).is_ok()
     }
 
     fn work(&self) {

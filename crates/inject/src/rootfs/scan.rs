@@ -123,7 +123,7 @@ fn candidate<'a>(listing: &'a Listing<'_>, at: usize) -> Option<Candidate<'a>> {
 /// Makes the link that ldconfig would, and tells whether the folder has the key as a name.
 fn link_soname(listing: &Listing<'_>, best: &Candidate<'_>) -> bool {
     let Some(at) = listing.position_near(best.key, best.at) else {
-        return listing.folder.add_link(best.key, best.name).is_ok();
+        return listing.change(|folder| folder.add_link(best.key, best.name));
     };
     let is_file = listing.items[at].target.is_none();
     // A wrong link to the loader itself would stop every program.
@@ -132,5 +132,5 @@ fn link_soname(listing: &Listing<'_>, best: &Candidate<'_>) -> bool {
         return listing.is_written(at);
     }
     // Both may lead out of the folder to one file, and even through each other.
-    listing.is_same_file(at, best.at) || listing.folder.link(best.key, best.name).is_ok()
+    listing.is_same_file(at, best.at) || listing.change(|folder| folder.link(best.key, best.name))
 }

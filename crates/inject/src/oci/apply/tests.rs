@@ -1,5 +1,6 @@
 use gpukit_model::edits::NetDevice;
 use proptest::prelude::*;
+use serde_json::Value;
 
 use super::*;
 
