@@ -151,7 +151,7 @@ struct Survey<'a> {
 impl<'a> Survey<'a> {
     fn new(bundle: &'a Bundle) -> Self {
         let mut image = Image {
-            rootfs: bundle.rootfs().into(),
+            rootfs: bundle.rootfs(),
             resolved: HashMap::new(),
             detour: 0,
         };
@@ -175,7 +175,7 @@ impl<'a> Survey<'a> {
             .skip(1)
             .filter_map(|folder| Some((folder, self.mounts.get(folder)?)));
         let Some((folder, (_, volume))) = above.max_by_key(|(_, (position, _))| *position) else {
-            let blocked = self.read_only && !self.image.on_host(&path).exists();
+            let blocked = self.read_only && !beneath(&self.image.rootfs, &path).exists();
             return if blocked { Place::Blocked } else { Place::Free };
         };
         let Some(source) = volume.source.as_deref().filter(|_| volume.is_bind()) else {
@@ -205,7 +205,7 @@ impl<'a> Survey<'a> {
 
 /// Works out where a path will lead once the runtime has made what is missing. It only reads links.
 struct Image {
-    rootfs: OsString,
+    rootfs: PathBuf,
     /// The keys have one spelling each, and text is quicker to hash than a path.
     resolved: HashMap<OsString, PathBuf>,
     detour: usize,
@@ -215,12 +215,6 @@ impl Image {
     /// From then on, no answer is right.
     fn is_exhausted(&self) -> bool {
         self.detour > MAX_DETOUR
-    }
-
-    fn on_host(&self, absolute: &Path) -> PathBuf {
-        [&self.rootfs, absolute.as_os_str()]
-            .join("".as_ref())
-            .into()
     }
 
     fn resolve(&mut self, path: &Path) -> PathBuf {
@@ -252,7 +246,7 @@ impl Image {
         if let Some(known) = self.resolved.get(path.as_os_str()) {
             return known.clone();
         }
-        let place = match (fs::read_link(self.on_host(&path)), path.parent()) {
+        let place = match (fs::read_link(beneath(&self.rootfs, &path)), path.parent()) {
             (Ok(target), Some(folder)) if *links < MAX_LINKS => {
                 *links += 1;
                 self.walk(folder.to_owned(), &target, links)
