@@ -15,24 +15,28 @@ pub fn count_others() -> usize {
     sched_getaffinity(None).map_or(0, |cores| cores.count() as usize - 1)
 }
 
-/// Starts a thread if it can, and does not wait for it.
-pub fn spawn_elsewhere(work: impl FnOnce() + Send + 'static) {
+/// Starts `count` threads if it can, and does not wait for them.
+pub fn spawn_elsewhere(count: usize, work: impl FnOnce() + Clone + Send + 'static) {
+    let moves = moves();
     // Asked to move a thread that has ended, glibc would move the caller.
-    let is_moved = Arc::new(OnceLock::new());
-    let may_end = is_moved.clone();
-    let run = move || {
-        work();
-        may_end.wait();
-    };
-    if let Ok(thread) = thread::Builder::new().spawn(run) {
-        move_away(&thread);
-        is_moved.get_or_init(|| ());
+    let are_moved = Arc::new(OnceLock::new());
+    for work in std::iter::repeat_n(work, count) {
+        let may_end = are_moved.clone();
+        let run = move || {
+            work();
+            may_end.wait();
+        };
+        if let Ok(thread) = thread::Builder::new().spawn(run) {
+            (moves.iter().flatten()).for_each(|cores| confine(&thread, cores));
+        }
     }
+    are_moved.get_or_init(|| ());
 }
 
 /// The kernel often queues a new thread behind its parent, and gives it an idle core only some
-/// milliseconds later.
-fn move_away(thread: &JoinHandle<()>) -> Option<()> {
+/// milliseconds later. The first set moves it away. The second leaves it where it is, but free to
+/// leave a core that proves busy.
+fn moves() -> Option<[CpuSet; 2]> {
     // It could land behind a real-time task there, and nothing would move it back.
     let isolated = file::read_text(ISOLATED, 64 * KIB).ok()?;
     let own = sched_getcpu();
@@ -42,15 +46,14 @@ fn move_away(thread: &JoinHandle<()>) -> Option<()> {
     let all = sched_getaffinity(None).ok()?;
     let mut others = all;
     others.unset(own);
-    // The second call leaves it where it is, but free to leave a core that proves busy.
-    for cores in [others, all] {
-        #[expect(unsafe_code)]
-        // SAFETY: the thread is neither joined nor detached, and `CpuSet` is a transparent
-        // `cpu_set_t`.
-        unsafe {
-            let mask = std::ptr::from_ref(&cores).cast();
-            libc::pthread_setaffinity_np(thread.as_pthread_t(), size_of_val(&cores), mask);
-        }
+    Some([others, all])
+}
+
+fn confine(thread: &JoinHandle<()>, cores: &CpuSet) {
+    #[expect(unsafe_code)]
+    // SAFETY: the thread is neither joined nor detached, and `CpuSet` is a transparent `cpu_set_t`.
+    unsafe {
+        let mask = std::ptr::from_ref(cores).cast();
+        libc::pthread_setaffinity_np(thread.as_pthread_t(), size_of_val(cores), mask);
     }
-    Some(())
 }

@@ -66,10 +66,8 @@ impl ReadAhead {
             names: OnceLock::new(),
             next: AtomicUsize::new(0),
         });
-        for _ in 0..count {
-            let job = job.clone();
-            cores::spawn_elsewhere(move || job.work());
-        }
+        let shared = job.clone();
+        cores::spawn_elsewhere(count, move || shared.work());
         Self {
             job: Some(job),
             guesses: Cell::default(),
