@@ -165,14 +165,15 @@ fn crowded() -> Image {
 }
 
 /// Runs the hook while links are slow to read, so that it guesses at them. Tells whether it had to
-/// search again. With one core nothing is guessed, and this is `None`.
-fn run_guessing(root: &Path, args: &[&str]) -> Option<bool> {
+/// search again.
+fn run_guessing(root: &Path, args: &[&str]) -> bool {
     let slow = "strace -fqq --seccomp-bpf -o/run/trace -etrace=readlinkat \
         -einject=readlinkat:delay_enter=2000";
     let slow: Vec<_> = slow.split_whitespace().collect();
     assert_eq!(run_hook(&slow, root, args).stderr, "");
     let searches = read("/run/trace").matches("\"lib0pad0.so.1\"").count();
-    (sh("nproc").ok() != "1").then_some(searches == 2)
+    assert!((1..=2).contains(&searches), "{searches} searches");
+    searches == 2
 }
 
 fn links(root: &Path) -> String {
@@ -186,7 +187,7 @@ fn links(root: &Path) -> String {
 
 #[test]
 fn guessing_at_links_changes_no_result() {
-    sandboxed(Sandbox::plain().needs(Part::Tools), || {
+    sandboxed(Sandbox::plain().needs(Part::Tools).two_cores(), || {
         let mut searched_again = Vec::new();
         for seed in 0..SEEDS / 2 {
             let (random, mut names) = (&mut Random(seed), Vec::new());
@@ -194,19 +195,19 @@ fn guessing_at_links_changes_no_result() {
             let image = stir_in(&["/usr/lib"], image, random, 20, &mut names);
 
             let ours = Bundle::new(&image).rootfs();
-            searched_again.extend(run_guessing(&ours, &["update-ldcache"]));
+            searched_again.push(run_guessing(&ours, &["update-ldcache"]));
             let theirs = image.run_ldconfig();
             assert_eq!(listed(&ours), listed(theirs.root()), "seed {seed}");
             assert_eq!(links(&ours), links(theirs.root()), "seed {seed}");
         }
         let has_both = searched_again.contains(&true) && searched_again.contains(&false);
-        assert!(has_both || searched_again.is_empty(), "{searched_again:?}");
+        assert!(has_both, "{searched_again:?}");
     });
 }
 
 #[test]
 fn a_wrong_guess_puts_no_folder_before_the_images_own() {
-    sandboxed(Sandbox::plain().needs(Part::Tools), || {
+    sandboxed(Sandbox::plain().needs(Part::Tools).two_cores(), || {
         let image = crowded().library("/usr/lib", Library::new("libx.so.1.0"));
         let image = image.run_ldconfig().without("/usr/lib/libx.so.1.0");
         // Where libx.so.1 seems to lead, there is another library, which the driver's folder has too.
@@ -221,7 +222,7 @@ fn a_wrong_guess_puts_no_folder_before_the_images_own() {
             "--folder=/opt/driver",
             "--host-driver-version=570.1",
         ];
-        assert_ne!(run_guessing(image.root(), &args), Some(false));
+        assert!(run_guessing(image.root(), &args));
         let found = loaded(image.root(), &["libother.so.2".to_owned()]);
         assert_eq!(found[0].1.as_ref().unwrap().identity, "the image's");
     });
@@ -239,7 +240,7 @@ fn misleading(image: Image) -> Image {
 #[test]
 #[cfg(target_arch = "x86_64")]
 fn no_link_is_changed_by_a_search_that_is_made_again() {
-    sandboxed(Sandbox::plain().needs(Part::Tools), || {
+    sandboxed(Sandbox::plain().needs(Part::Tools).two_cores(), || {
         // Searched before /usr/lib, and after it.
         for conf in ["/opt/a\n", "/usr/lib\n/opt/a\n"] {
             let image = (crowded().file("/etc/ld.so.conf.d/a.conf", conf))
@@ -258,15 +259,35 @@ fn no_link_is_changed_by_a_search_that_is_made_again() {
 
 #[test]
 fn a_search_that_is_made_again_has_the_whole_limit_on_work() {
-    sandboxed(Sandbox::plain().needs(Part::Tools), || {
+    sandboxed(Sandbox::plain().needs(Part::Tools).two_cores(), || {
         let image = misleading(crowded()).file("/etc/ld.so.conf.d/a.conf", "/usr/lib\n/opt/a\n");
         fs::create_dir_all(image.path("/opt/a")).unwrap();
         // Each is listed and opened, which takes over half of the limit.
         for number in 0..60_000 {
             fs::write(image.path(&format!("/opt/a/lib{number}.so")), "").unwrap();
         }
-        assert_ne!(run_guessing(image.root(), &["update-ldcache"]), Some(false));
+        assert!(run_guessing(image.root(), &["update-ldcache"]));
         assert_has(&links(image.root()), &["./libx.so.1 libx.so.1.1"]);
+    });
+}
+
+#[test]
+fn no_thread_is_moved_on_a_node_with_isolated_cores() {
+    sandboxed(Sandbox::plain().needs(Part::Tools).two_cores(), || {
+        let list = "/sys/devices/system/cpu/isolated";
+        sh(&format!(
+            "touch /run/isolated; mount --bind /run/isolated {list}"
+        ))
+        .ok();
+        let image = crowded().run_ldconfig();
+        for (isolated, is_moved) in [("\n", true), ("1\n", false)] {
+            write("/run/isolated", isolated);
+            let strace = ["strace", "-fqq", "-o/run/trace"];
+            run_hook(&strace, image.root(), &["update-ldcache"]).ok();
+            let trace = read("/run/trace");
+            assert_has(&trace, &["CLONE_THREAD"]);
+            assert_eq!(trace.contains("sched_setaffinity("), is_moved, "{trace}");
+        }
     });
 }
 

@@ -78,7 +78,7 @@ fn a_gpu_container_costs_runc_one_hook() {
 #[test]
 fn the_hook_reads_one_link_for_a_known_library_with_or_without_threads() {
     const LIBRARIES: usize = 500;
-    sandboxed(Sandbox::plain().needs(Part::Tools), || {
+    sandboxed(Sandbox::plain().needs(Part::Tools).two_cores(), || {
         let add = |image: Image, number| {
             image.library("/usr/lib", Library::new(format!("libfill{number}.so.1.0")))
         };
@@ -129,18 +129,14 @@ fn the_hook_reads_one_link_for_a_known_library_with_or_without_threads() {
         };
         // The delay lets the threads finish before the first link is changed.
         let with_threads = traced(&["-einject=symlinkat:delay_enter=500000:when=1"]);
-        let has_a_second_core = sh("nproc").ok() != "1";
-        assert_eq!(
-            read("/run/trace").contains("CLONE_THREAD"),
-            has_a_second_core
-        );
+        assert_has(&read("/run/trace"), &["CLONE_THREAD"]);
         assert!(with_threads == traced(&["-einject=clone,clone3:error=EAGAIN"]));
     });
 }
 
 #[test]
 fn reading_ahead_in_a_folder_that_is_not_searched_uses_up_no_limit() {
-    sandboxed(Sandbox::plain().needs(Part::Tools), || {
+    sandboxed(Sandbox::plain().needs(Part::Tools).two_cores(), || {
         let add = |image: Image, number| {
             image.library("/opt/big", Library::new(format!("libfill{number}.so.1.0")))
         };
