@@ -82,6 +82,11 @@ impl Engine {
 
     /// Runs a container to its end and removes it. `flags` are those of the client's `run`.
     pub fn run(self, flags: &[&str], image: &str, command: &[&str]) -> Outcome {
+        Outcome::of(&mut self.run_command(flags, image, command))
+    }
+
+    /// The command of [`Self::run`], not yet started.
+    pub fn run_command(self, flags: &[&str], image: &str, command: &[&str]) -> Command {
         let mut client = self.command();
         client.args(["run", "--rm"]).args(flags);
         match self {
@@ -93,7 +98,8 @@ impl Engine {
             // Its default capabilities lack what the probe needs to try other devices.
             Self::Podman => client.args(["--cap-add", "MKNOD", image]),
         };
-        Outcome::of(client.args(command))
+        client.args(command);
+        client
     }
 
     /// Runs the probe, and asserts that the container started. See [`PROBE`] for the arguments.

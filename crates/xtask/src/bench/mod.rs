@@ -1,6 +1,7 @@
 //! `cargo xtask bench`. docs/performance.md has the method and the results.
 
 mod chart;
+mod engines;
 mod race;
 mod resources;
 mod scale;
@@ -137,7 +138,7 @@ fn measure(options: &Options) {
         scale::report_all(rounds, &mut node, &stage, ours);
     }
     if wanted(Measure::Engines) {
-        starts::cdi_engines(rounds, &stage, &toolkits);
+        engines::report_all(rounds, &stage, &toolkits);
     }
     if wanted(Measure::UnderFloor) {
         under_floor::report_tricks(rounds, &stage, ours);

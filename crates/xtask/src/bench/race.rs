@@ -9,7 +9,7 @@ use gpukit_e2e::Outcome;
 const WARM_UP: usize = 2;
 
 /// Each call gives the milliseconds of one run.
-pub(super) type Contender<'a> = (String, Box<dyn Fn() -> f64 + 'a>);
+pub(super) type Contender<'a, T = f64> = (String, Box<dyn Fn() -> T + 'a>);
 
 /// In milliseconds.
 #[derive(Debug, Clone)]
@@ -20,12 +20,25 @@ pub(super) struct Timing {
     by_round: Vec<f64>,
 }
 
-pub(super) fn contender<'a>(name: impl Into<String>, run: impl Fn() -> f64 + 'a) -> Contender<'a> {
+pub(super) fn contender<'a, T>(
+    name: impl Into<String>,
+    run: impl Fn() -> T + 'a,
+) -> Contender<'a, T> {
     (name.into(), Box::new(run))
 }
 
 pub(super) fn race(rounds: usize, contenders: &[Contender<'_>]) -> Vec<Timing> {
-    let mut samples = vec![Vec::new(); contenders.len()];
+    timings(&take_turns(rounds, contenders), |time| *time)
+}
+
+/// Each contender's name, and its result in each round.
+pub(super) fn take_turns<'a, T>(
+    rounds: usize,
+    contenders: &'a [Contender<'_, T>],
+) -> Vec<(&'a str, Vec<T>)> {
+    let mut results: Vec<_> = (contenders.iter())
+        .map(|(name, _)| (name.as_str(), Vec::new()))
+        .collect();
     let mut order: Vec<_> = (0..contenders.len()).collect();
     let mut seed = 195_usize;
     for round in 0..WARM_UP + rounds {
@@ -35,20 +48,28 @@ pub(super) fn race(rounds: usize, contenders: &[Contender<'_>]) -> Vec<Timing> {
             (seed >> 16) & 0x7fff
         });
         for &index in &order {
-            let time = contenders[index].1();
-            samples[index].extend((round >= WARM_UP).then_some(time));
+            let result = contenders[index].1();
+            results[index]
+                .1
+                .extend((round >= WARM_UP).then_some(result));
         }
     }
-    let summary = |((name, _), by_round): (&Contender<'_>, Vec<f64>)| {
+    results
+}
+
+/// Sums up the time that `pick` takes from each result.
+pub(super) fn timings<T>(results: &[(&str, Vec<T>)], pick: fn(&T) -> f64) -> Vec<Timing> {
+    let summary = |(name, results): &(&str, Vec<T>)| {
+        let by_round: Vec<_> = results.iter().map(pick).collect();
         let times = sorted(by_round.iter().copied());
         Timing {
-            name: name.clone(),
-            median: times[rounds / 2],
-            p95: times[rounds * 95 / 100],
+            name: (*name).to_owned(),
+            median: times[times.len() / 2],
+            p95: times[times.len() * 95 / 100],
             by_round,
         }
     };
-    contenders.iter().zip(samples).map(summary).collect()
+    results.iter().map(summary).collect()
 }
 
 fn sorted(values: impl Iterator<Item = f64>) -> Vec<f64> {

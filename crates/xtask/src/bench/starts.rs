@@ -1,6 +1,6 @@
 //! How long containers take to start, by each route.
 
-use gpukit_e2e::{Engine, Outcome, Value, json, scratch, write};
+use gpukit_e2e::{Value, json, scratch};
 
 use super::race::{Timing, contender, race, report, time};
 use super::stage::{Gets, Stage, Toolkit, floor, in_place_of, runc, with_hooks};
@@ -73,57 +73,6 @@ pub(super) fn ordinary_create(rounds: usize, stage: &Stage, toolkits: &[Toolkit]
         &race(rounds * 10, &contenders),
         &[0],
     );
-}
-
-/// The floor here is our spec without its hook. Every kind is on disk for every contender.
-pub(super) fn cdi_engines(rounds: usize, stage: &Stage, toolkits: &[Toolkit]) {
-    let spec = |toolkit: &Toolkit, class: &str, flags: &[&str]| {
-        let flags = [&["--class", class], flags].concat();
-        write(
-            format!("/etc/cdi/{class}.yaml"),
-            Outcome::of(toolkit.generate().args(flags)).ok(),
-        );
-        format!("nvidia.com/{class}=0")
-    };
-    let mut devices = vec![(
-        "the floor",
-        spec(&toolkits[0], "floor", &["--disable-hook=all"]),
-    )];
-    devices.extend(
-        toolkits
-            .iter()
-            .zip('a'..)
-            .map(|(toolkit, class)| (toolkit.name, spec(toolkit, &format!("gpu-{class}"), &[]))),
-    );
-    for engine in [Engine::Containerd, Engine::Podman] {
-        let image = &engine.start().load(&stage.image, &[]);
-        for (position, (_, device)) in devices.iter().enumerate() {
-            let gets = if position == 0 {
-                Gets::Devices
-            } else {
-                Gets::Driver
-            };
-            let script = ["/bin/sh", "-c", Gets::SCRIPT, "/"];
-            gets.check(&engine.run(&["--device", device], image, &script));
-        }
-        let run = |device: &str| {
-            let start = std::time::Instant::now();
-            engine
-                .run(&["--device", device], image, &["/bin/true"])
-                .ok();
-            start.elapsed().as_secs_f64() * 1000.0
-        };
-        let contenders: Vec<_> = devices
-            .iter()
-            .map(|(name, device)| contender(*name, move || run(device)))
-            .collect();
-        report(
-            &format!("A whole `run --device` under {engine:?}"),
-            &race(rounds, &contenders),
-            &[0],
-        );
-    }
-    let _ = std::fs::remove_dir_all("/etc/cdi");
 }
 
 pub(super) fn cdi_generate(rounds: usize, toolkits: &[&Toolkit]) {

@@ -1,0 +1,81 @@
+//! What a CDI device adds to a container under an engine.
+
+use std::io::{BufRead, BufReader};
+use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
+
+use gpukit_e2e::{Engine, Outcome, write};
+use gpukit_sim::must;
+
+use super::race::{contender, report, take_turns, timings};
+use super::stage::{Gets, Stage, Toolkit};
+
+const SPEC: &str = "/etc/cdi/nvidia.yaml";
+const FLAGS: [&str; 2] = ["--device", "nvidia.com/gpu=0"];
+/// Both engines go on cleaning up after their client has ended. That is not the next one's cost.
+const CLEAN_UP: Duration = Duration::from_millis(40);
+
+/// Milliseconds from the launch of the engine's client.
+struct Run {
+    to_first_output: f64,
+    to_removal: f64,
+}
+
+/// The floor here is our spec without its hook. Only the contender's own spec is on disk, so that
+/// it pays for being parsed.
+pub(super) fn report_all(rounds: usize, stage: &Stage, toolkits: &[Toolkit]) {
+    let spec = |toolkit: &Toolkit, flags: &[&str]| Outcome::of(toolkit.generate().args(flags)).ok();
+    let floor = spec(&toolkits[0], &["--disable-hook=all"]);
+    let mut specs = vec![("the floor", floor, Gets::Devices)];
+    specs.extend((toolkits.iter()).map(|toolkit| (toolkit.name, spec(toolkit, &[]), Gets::Driver)));
+
+    let script = &format!("echo started; {}", Gets::SCRIPT);
+    for engine in [Engine::Containerd, Engine::Podman] {
+        let image = &engine.start().load(&stage.image, &[]);
+        let mut contenders = Vec::new();
+        for (name, spec, gets) in &specs {
+            contenders.push(contender(*name, move || {
+                write(SPEC, spec);
+                std::thread::sleep(CLEAN_UP);
+                let script = ["/bin/sh", "-c", script, "/"];
+                time_run(engine.run_command(&FLAGS, image, &script), *gets)
+            }));
+        }
+        let runs = take_turns(rounds, &contenders);
+        report(
+            &format!("`run --device` under {engine:?}, to the container's first output"),
+            &timings(&runs, |run| run.to_first_output),
+            &[0],
+        );
+        report(
+            "The same runs, to the container's removal",
+            &timings(&runs, |run| run.to_removal),
+            &[0],
+        );
+    }
+    let _ = std::fs::remove_file(SPEC);
+}
+
+fn time_run(mut client: Command, gets: Gets) -> Run {
+    client.stdin(Stdio::null()).stdout(Stdio::piped());
+    let start = Instant::now();
+    let elapsed = || start.elapsed().as_secs_f64() * 1000.0;
+    let mut run = || {
+        let mut child = client.spawn()?;
+        let stdout = child.stdout.take().ok_or(std::io::ErrorKind::BrokenPipe)?;
+        let mut stdout = BufReader::new(stdout);
+        stdout.read_line(&mut String::new())?;
+        let to_first_output = elapsed();
+        let status = child.wait()?;
+        let to_removal = elapsed();
+        let mut rest = String::new();
+        stdout.read_line(&mut rest)?;
+        assert!(status.success(), "{client:?} failed");
+        assert_eq!(rest.trim(), format!("{gets:?}"), "what the container got");
+        std::io::Result::Ok(Run {
+            to_first_output,
+            to_removal,
+        })
+    };
+    must("the engine's client", run())
+}
