@@ -18,12 +18,14 @@ const CLEAN_UP: Duration = Duration::from_millis(40);
 /// Milliseconds from the launch of the engine's client.
 struct Run {
     to_first_output: f64,
-    to_removal: f64,
+    to_client_exit: f64,
 }
 
 /// The floor here is our spec without its hook. Only the contender's own spec is on disk, so that
 /// it pays for being parsed.
 pub(super) fn report_all(rounds: usize, stage: &Stage, toolkits: &[Toolkit]) {
+    // An agent that was measured earlier left its spec here, which would override theirs.
+    let _ = std::fs::remove_dir_all("/var/run/cdi");
     let spec = |toolkit: &Toolkit, flags: &[&str]| Outcome::of(toolkit.generate().args(flags)).ok();
     let floor = spec(&toolkits[0], &["--disable-hook=all"]);
     let mut specs = vec![("the floor", floor, Gets::Devices)];
@@ -48,8 +50,8 @@ pub(super) fn report_all(rounds: usize, stage: &Stage, toolkits: &[Toolkit]) {
             &[0],
         );
         report(
-            "The same runs, to the container's removal",
-            &timings(&runs, |run| run.to_removal),
+            "The same runs, until the client has removed the container",
+            &timings(&runs, |run| run.to_client_exit),
             &[0],
         );
     }
@@ -64,17 +66,17 @@ fn time_run(mut client: Command, gets: Gets) -> Run {
         let mut child = client.spawn()?;
         let stdout = child.stdout.take().ok_or(std::io::ErrorKind::BrokenPipe)?;
         let mut stdout = BufReader::new(stdout);
-        stdout.read_line(&mut String::new())?;
+        let mut printed = String::new();
+        stdout.read_line(&mut printed)?;
         let to_first_output = elapsed();
         let status = child.wait()?;
-        let to_removal = elapsed();
-        let mut rest = String::new();
-        stdout.read_line(&mut rest)?;
+        let to_client_exit = elapsed();
+        stdout.read_line(&mut printed)?;
         assert!(status.success(), "{client:?} failed");
-        assert_eq!(rest.trim(), format!("{gets:?}"), "what the container got");
+        assert_eq!(printed, format!("started\n{gets:?}\n"));
         std::io::Result::Ok(Run {
             to_first_output,
-            to_removal,
+            to_client_exit,
         })
     };
     must("the engine's client", run())
