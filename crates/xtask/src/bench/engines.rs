@@ -38,9 +38,12 @@ pub(super) fn report_all(rounds: usize, stage: &Stage, toolkits: &[Toolkit]) {
         for (name, spec, gets) in &specs {
             contenders.push(contender(*name, move || {
                 write(SPEC, spec);
-                std::thread::sleep(CLEAN_UP);
                 let script = ["/bin/sh", "-c", script, "/"];
-                time_run(engine.run_command(&FLAGS, image, &script), *gets)
+                let attempt = || {
+                    std::thread::sleep(CLEAN_UP);
+                    time_run(engine.run_command(&FLAGS, image, &script), *gets)
+                };
+                (attempt().or_else(attempt)).expect("the container's output was cut short twice")
             }));
         }
         let runs = take_turns(rounds, &contenders);
@@ -58,7 +61,8 @@ pub(super) fn report_all(rounds: usize, stage: &Stage, toolkits: &[Toolkit]) {
     let _ = std::fs::remove_file(SPEC);
 }
 
-fn time_run(mut client: Command, gets: Gets) -> Run {
+/// `None` if the end of the output is missing: once in thousands of runs, `ctr` ends without it.
+fn time_run(mut client: Command, gets: Gets) -> Option<Run> {
     client.stdin(Stdio::null()).stdout(Stdio::piped());
     let start = Instant::now();
     let elapsed = || start.elapsed().as_secs_f64() * 1000.0;
@@ -73,11 +77,39 @@ fn time_run(mut client: Command, gets: Gets) -> Run {
         let to_client_exit = elapsed();
         stdout.read_line(&mut printed)?;
         assert!(status.success(), "{client:?} failed");
+        if printed.lines().count() < 2 {
+            eprintln!("{client:?} printed only {printed:?}, so that run does not count");
+            return Ok(None);
+        }
         assert_eq!(printed, format!("started\n{gets:?}\n"));
-        std::io::Result::Ok(Run {
+        std::io::Result::Ok(Some(Run {
             to_first_output,
             to_client_exit,
-        })
+        }))
     };
     must("the engine's client", run())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{Command, Gets, time_run};
+
+    fn printing(text: &str) -> Command {
+        let mut client = Command::new("printf");
+        client.arg(text);
+        client
+    }
+
+    #[test]
+    fn only_a_run_with_all_its_output_counts() {
+        assert!(time_run(printing("started\nDriver\n"), Gets::Driver).is_some());
+        assert!(time_run(printing("started\n"), Gets::Driver).is_none());
+        assert!(time_run(printing(""), Gets::Driver).is_none());
+    }
+
+    #[test]
+    #[should_panic(expected = "Devices")]
+    fn a_container_without_its_driver_ends_the_benchmark() {
+        time_run(printing("started\nDevices\n"), Gets::Driver);
+    }
 }
