@@ -43,7 +43,8 @@ pub(super) fn report_all(rounds: usize, stage: &Stage, toolkits: &[Toolkit]) {
                     std::thread::sleep(CLEAN_UP);
                     time_run(engine.run_command(&FLAGS, image, &script), *gets)
                 };
-                (attempt().or_else(attempt)).expect("the container's output was cut short twice")
+                let run = attempt().or_else(attempt);
+                must("a timed run", run.ok_or("its output was cut short twice"))
             }));
         }
         let runs = take_turns(rounds, &contenders);
