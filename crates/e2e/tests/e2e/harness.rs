@@ -24,6 +24,29 @@ fn nothing_outlives_a_sandbox() {
 }
 
 #[test]
+fn a_failed_read_reaches_the_product_and_no_other_program() {
+    sandboxed(Sandbox::plain(), || {
+        let config = crate::common::CONFIG;
+        write(config, "disable-require = true\n");
+        let mut errors = Vec::new();
+        let (runs, last) = at_each_read(
+            |read| read.path.as_os_str() == config,
+            || {},
+            || sh(&format!("cat {config}; nvidia-ctk config")),
+            |_, outcome| {
+                assert_eq!(outcome.stdout, "disable-require = true\n");
+                errors.push(outcome.fails(&[config]));
+            },
+        );
+        last.ok();
+        assert!(runs > 3);
+        for (error, number) in errors.iter().zip([5, 13, 24, 5]) {
+            assert!(error.contains(&format!("(os error {number})")), "{error}");
+        }
+    });
+}
+
+#[test]
 fn the_probe_tells_allowed_devices_from_denied_ones() {
     let cases = [
         (bare(), "runc"),
