@@ -14,7 +14,7 @@ use crate::{Arch, PROGRAMS};
 /// That of Amazon Linux 2.
 pub const GLIBC: &str = "2.26";
 /// Every container's start pays for it.
-pub const RUNTIME_SIZE: usize = 2_500_000;
+pub const RUNTIME_SIZE: usize = 5_000_000;
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct Program {

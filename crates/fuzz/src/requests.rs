@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::sync::LazyLock;
 
 use gpukit_model::capability::Capabilities;
-use gpukit_model::config::{Config, RequestRules};
+use gpukit_model::config::{Config, RequestRules, UnprivilegedEnv};
 use gpukit_model::inventory::{Inventory, normal_bus_id};
 use gpukit_model::request::{Asked, Container, MOUNT_REQUEST_FOLDER, VISIBLE_DEVICES};
 use gpukit_model::select::Device;
@@ -78,7 +78,7 @@ fn device_list(input: &[u8]) -> bool {
         privileged: false,
     };
     let rules = |accept_unprivileged_env, accept_volume_mounts| RequestRules {
-        accept_unprivileged_env,
+        unprivileged_env: UnprivilegedEnv::from_key(Some(accept_unprivileged_env)),
         accept_volume_mounts,
         ..DEFAULTS.clone()
     };

@@ -161,7 +161,7 @@ impl Container {
     }
 
     fn may_use_env(&self, rules: &RequestRules) -> bool {
-        self.privileged || rules.accept_unprivileged_env
+        self.privileged || !rules.unprivileged_env.is_ignored()
     }
 
     fn annotated_devices(&self, rules: &RequestRules) -> Vec<String> {
@@ -254,7 +254,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::config::Config;
+    use crate::config::{Config, UnprivilegedEnv};
 
     fn container(env: &[&str], mounts: &[&str]) -> Container {
         Container {
@@ -386,7 +386,7 @@ mod tests {
             let mut asking = Container { env, ..Container::default() };
             let open = asking.asked(&rules, true);
 
-            rules.accept_unprivileged_env = false;
+            rules.unprivileged_env = UnprivilegedEnv::Ignored;
             let closed = if open == Asked::Nothing { Asked::Nothing } else { Asked::Ignored };
             prop_assert_eq!(asking.asked(&rules, true), closed);
             prop_assert!(asking.imex_channels(&rules).is_empty());

@@ -1,8 +1,9 @@
 //! What the kernel driver tells through /proc and /sys. None of this wakes a GPU.
 
-use std::fs;
 use std::path::{Path, PathBuf};
+use std::{fs, io};
 
+use gpukit_linux::Context;
 use gpukit_linux::file::{self, MIB};
 use gpukit_model::Version;
 use gpukit_model::version::parse_number;
@@ -33,6 +34,24 @@ pub fn list(folder: impl AsRef<Path>) -> Vec<PathBuf> {
     let mut paths: Vec<_> = entries.map(|entry| entry.path()).collect();
     paths.sort_unstable();
     paths
+}
+
+/// `None` if the file is absent, as the driver's files are while its module is not loaded.
+pub fn try_read(path: impl AsRef<Path>) -> io::Result<Option<String>> {
+    let bytes = file::optional(file::read(path, MAX_SIZE))?;
+    Ok(bytes.map(|bytes| String::from_utf8_lossy(&bytes).into_owned()))
+}
+
+/// The paths in a directory, sorted; none if it is absent.
+pub fn try_list(directory: impl AsRef<Path>) -> io::Result<Vec<PathBuf>> {
+    let list = || -> io::Result<Vec<_>> {
+        fs::read_dir(&directory)?
+            .map(|entry| Ok(entry?.path()))
+            .collect()
+    };
+    let mut paths = file::optional(list().cannot("list", &directory))?.unwrap_or_default();
+    paths.sort_unstable();
+    Ok(paths)
 }
 
 /// The value on the line `name: value`.

@@ -6,7 +6,7 @@ use std::path::Path;
 
 use gpukit_linux::atomic;
 use gpukit_linux::file::{self, KIB};
-use gpukit_model::config::{Config, OnGpuFailure};
+use gpukit_model::config::{Config, OnGpuFailure, UnprivilegedEnv};
 use serde::{Deserialize, Serialize};
 
 use crate::config::toolkit_of;
@@ -44,7 +44,7 @@ impl Record {
             other_runtimes: Vec::new(),
             refines: None,
             on_gpu_failure: config.on_gpu_failure,
-            accept_unprivileged_env: config.requests.accept_unprivileged_env,
+            accept_unprivileged_env: !config.requests.unprivileged_env.is_ignored(),
             accept_volume_mounts: config.requests.accept_volume_mounts,
         }
     }
@@ -132,7 +132,8 @@ impl Record {
     pub(crate) fn restore(self, config: &mut Config) {
         config.runtimes = [vec![self.runtime], self.other_runtimes].concat();
         config.on_gpu_failure = self.on_gpu_failure;
-        config.requests.accept_unprivileged_env = self.accept_unprivileged_env;
+        config.requests.unprivileged_env =
+            UnprivilegedEnv::from_key((!self.accept_unprivileged_env).then_some(false));
         config.requests.accept_volume_mounts = self.accept_volume_mounts;
     }
 }

@@ -209,7 +209,7 @@ fn lifts_ban(change: &FileChange, key: &Key) -> bool {
     let rules = Config::salvage(new).requests;
     let accepts = match key == VOLUME_MOUNTS {
         true => rules.accept_volume_mounts,
-        false => rules.accept_unprivileged_env,
+        false => !rules.unprivileged_env.is_ignored(),
     };
     accepts && Editor::parse(old).is_ok_and(|old| old.get(&[name]) == Some(&Value::Bool(false)))
 }

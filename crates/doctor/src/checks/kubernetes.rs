@@ -59,7 +59,7 @@ pub(super) fn isolation(facts: &Facts) -> Findings {
         .intact()
         .map_err(|_| Finding::skip("the config cannot be read"))?;
     let all_read = setup.engines.iter().all(|(_, state)| state.is_ok());
-    Ok(vec![if !config.requests.accept_unprivileged_env {
+    Ok(vec![if config.requests.unprivileged_env.is_ignored() {
         Finding::ok(format!(
             "only privileged pods can take GPUs by {VISIBLE_DEVICES}"
         ))

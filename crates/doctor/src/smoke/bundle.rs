@@ -157,14 +157,19 @@ fn config(
         format!("LD_LIBRARY_PATH={LIBRARIES}"),
         "NVIDIA_DRIVER_CAPABILITIES=compute,utility".to_owned(),
     ];
-    if !rules.accept_unprivileged_env && rules.accept_volume_mounts && !device.contains('/') {
+    if rules.unprivileged_env.is_ignored() && rules.accept_volume_mounts && !device.contains('/') {
         mounts.push(bind(
             &Path::new(MOUNT_REQUEST_FOLDER).join(device),
             Path::new("/dev/null"),
         ));
     } else {
         env.push(format!("{VISIBLE_DEVICES}={device}"));
-        bounding.extend((!rules.accept_unprivileged_env).then_some("CAP_SYS_ADMIN"));
+        bounding.extend(
+            rules
+                .unprivileged_env
+                .is_ignored()
+                .then_some("CAP_SYS_ADMIN"),
+        );
     }
     let namespaces = ["pid", "network", "ipc", "uts", "mount"].map(|kind| json!({"type": kind}));
     json!({

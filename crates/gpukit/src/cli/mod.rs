@@ -5,6 +5,7 @@ mod doctor;
 mod health;
 mod info;
 mod install;
+mod install_config;
 mod manual;
 mod refresh;
 mod rollback;

@@ -213,7 +213,9 @@ impl Config {
             (!rules.accept_volume_mounts)
                 .then_some((ListStrategy::VolumeMounts, keys::ACCEPT_VOLUME_MOUNTS))
         } else {
-            (!rules.accept_unprivileged_env)
+            rules
+                .unprivileged_env
+                .is_ignored()
                 .then_some((ListStrategy::Envvar, keys::ACCEPT_UNPRIVILEGED_ENV))
         }
     }

@@ -62,7 +62,8 @@ pub(super) fn check_runtime(
             return warnings.push(format!("the runtime will grant no GPU: {problem}"));
         }
     };
-    if is_default && rules.accept_unprivileged_env && !config.lists_by(ListStrategy::Envvar) {
+    if is_default && !rules.unprivileged_env.is_ignored() && !config.lists_by(ListStrategy::Envvar)
+    {
         warnings.push(format!(
             "a pod that asks for no GPU gets those that its image names, since the engine's \
                  default runtime trusts NVIDIA_VISIBLE_DEVICES; set {} = false in {}",

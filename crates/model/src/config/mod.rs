@@ -60,11 +60,38 @@ pub enum OnGpuFailure {
 /// Which ways of asking for a GPU count.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct RequestRules {
-    pub accept_unprivileged_env: bool,
+    pub unprivileged_env: UnprivilegedEnv,
     pub accept_volume_mounts: bool,
     pub annotation_prefixes: Vec<String>,
     pub swarm_variables: Vec<String>,
     pub ignore_imex: bool,
+}
+
+/// What `NVIDIA_VISIBLE_DEVICES` means in a container without `CAP_SYS_ADMIN`, by the key
+/// `accept-nvidia-visible-devices-envvar-when-unprivileged`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum UnprivilegedEnv {
+    /// The key is `true`.
+    Accepted,
+    /// The key is unset. The variable counts, except in a pod on a node whose GPUs the kubelet
+    /// manages: that gets what it was allocated.
+    AcceptedOutsidePods,
+    /// The key is `false`.
+    Ignored,
+}
+
+impl UnprivilegedEnv {
+    pub fn from_key(value: Option<bool>) -> Self {
+        match value {
+            Some(true) => Self::Accepted,
+            None => Self::AcceptedOutsidePods,
+            Some(false) => Self::Ignored,
+        }
+    }
+
+    pub fn is_ignored(self) -> bool {
+        self == Self::Ignored
+    }
 }
 
 /// All that the config says about finding the driver.
@@ -134,7 +161,9 @@ impl Config {
                 _ => OnGpuFailure::Refuse,
             },
             requests: RequestRules {
-                accept_unprivileged_env: values.flag(keys::ACCEPT_UNPRIVILEGED_ENV),
+                unprivileged_env: UnprivilegedEnv::from_key(
+                    values.flag_if_set(keys::ACCEPT_UNPRIVILEGED_ENV),
+                ),
                 accept_volume_mounts: values.flag(keys::ACCEPT_VOLUME_MOUNTS),
                 annotation_prefixes: values.list(keys::ANNOTATION_PREFIXES),
                 swarm_variables: crate::comma_list(values.text(keys::SWARM_RESOURCE))

@@ -27,7 +27,7 @@ fn reads_what_the_site_set_and_defaults_the_rest() {
         (Mode::Auto, OnGpuFailure::Refuse)
     );
     assert_eq!(expected.supported_capabilities, Capabilities::ALL);
-    expected.requests.accept_unprivileged_env = false;
+    expected.requests.unprivileged_env = UnprivilegedEnv::Ignored;
     expected.requests.swarm_variables = vec!["DOCKER_RESOURCE_GPU".into(), "OTHER".into()];
     expected.driver.root = Some("/run/nvidia/driver".into());
     expected.runtimes = vec!["/opt/runsc".into(), "runc".into()];

@@ -93,9 +93,12 @@ impl<'a> Values<'a> {
         self.wrong(key.name, self.get(key).unwrap_or(&Item::None), expected)
     }
 
+    pub(super) fn flag_if_set(&self, key: Key) -> Option<bool> {
+        self.get(key).and_then(Item::as_bool)
+    }
+
     pub(super) fn flag(&self, key: Key) -> bool {
-        self.get(key)
-            .and_then(Item::as_bool)
+        self.flag_if_set(key)
             .unwrap_or(key.kind == Kind::Flag(true))
     }
 
