@@ -75,7 +75,7 @@ fn device_list(input: &[u8]) -> bool {
         env: env.lines().map(String::from).collect(),
         annotations: [("cdi.k8s.io/a".into(), annotation)].into(),
         null_mounts: mounts.lines().map(mount).collect(),
-        privileged: false,
+        ..Container::default()
     };
     let rules = |accept_unprivileged_env, accept_volume_mounts| RequestRules {
         unprivileged_env: UnprivilegedEnv::from_key(Some(accept_unprivileged_env)),

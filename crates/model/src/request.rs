@@ -19,6 +19,8 @@ pub struct Container {
     pub annotations: BTreeMap<String, String>,
     /// Where /dev/null is mounted.
     pub null_mounts: Vec<PathBuf>,
+    /// The paths of the host that are mounted.
+    pub mount_sources: Vec<PathBuf>,
     /// `CAP_SYS_ADMIN` is in the bounding set.
     pub privileged: bool,
 }

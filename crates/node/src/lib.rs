@@ -8,6 +8,7 @@ pub mod extras;
 pub mod fingerprint;
 pub mod grant;
 pub mod kernel;
+pub mod kubelet;
 pub mod low_level;
 pub mod record;
 pub mod specs;

@@ -143,6 +143,9 @@ impl Bundle {
                 .filter(is_null)
                 .map(|m| m.destination.clone())
                 .collect(),
+            mount_sources: (mounts.iter().filter(|mount| mount.is_bind()))
+                .filter_map(|mount| mount.source.clone())
+                .collect(),
             privileged: process
                 .capabilities
                 .bounding

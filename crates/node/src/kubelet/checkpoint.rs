@@ -1,0 +1,163 @@
+//! The file in which the kubelet's device manager keeps its allocations.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use gpukit_linux::file::{self, MIB};
+use gpukit_model::edits::or_empty;
+use gpukit_model::{Problem, Remedy, Result};
+use prost::Message;
+use serde::Deserialize;
+use serde::de::IgnoredAny;
+
+/// The device plugin API fixes this path, so the kubelet's `--root-dir` does not move it.
+pub const DEVICE_PLUGINS: &str = "/var/lib/kubelet/device-plugins";
+const FILE_NAME: &str = "kubelet_internal_checkpoint";
+/// It lists every device, and a resource of 50,000 replicas takes 2.5 MB.
+const MAX_SIZE: u64 = 64 * MIB;
+const REMEDY: &str = "make the file readable; if it is damaged, drain the node, remove the file \
+                      and restart the kubelet";
+
+#[derive(Debug, Deserialize)]
+pub struct Checkpoint {
+    /// Those of finished pods stay until the kubelet next allocates something.
+    #[serde(rename = "PodDeviceEntries", deserialize_with = "or_empty")]
+    pub entries: Vec<PodDevicesEntry>,
+    #[serde(rename = "RegisteredDevices", deserialize_with = "or_empty")]
+    registered: BTreeMap<String, IgnoredAny>,
+}
+
+/// One resource of one container, which may be an init container.
+#[derive(Debug, Deserialize)]
+pub struct PodDevicesEntry {
+    #[serde(rename = "PodUID")]
+    pub pod_uid: String,
+    #[serde(rename = "ContainerName")]
+    pub container_name: String,
+    #[serde(rename = "ResourceName")]
+    pub resource_name: String,
+    #[serde(rename = "DeviceIDs")]
+    device_ids: Option<DeviceIds>,
+    /// A [`ContainerAllocateResponse`] in base64.
+    #[serde(rename = "AllocResp", deserialize_with = "or_empty")]
+    response: String,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(untagged)]
+enum DeviceIds {
+    ByNumaNode(BTreeMap<String, Vec<String>>),
+    /// Before Kubernetes 1.20.
+    Plain(Vec<String>),
+}
+
+/// What a device plugin told the kubelet to give a container, as far as a runtime acts on it.
+#[derive(Clone, PartialEq, Message)]
+pub struct ContainerAllocateResponse {
+    #[prost(btree_map = "string, string", tag = "1")]
+    pub envs: BTreeMap<String, String>,
+    #[prost(btree_map = "string, string", tag = "4")]
+    pub annotations: BTreeMap<String, String>,
+}
+
+impl Checkpoint {
+    /// `directory` is [`DEVICE_PLUGINS`] as this process sees it. `None` if there is no checkpoint.
+    /// The kubelet replaces the file by a rename, so it is never seen half written.
+    pub fn read(directory: &Path) -> Result<Option<Self>> {
+        let path = directory.join(FILE_NAME);
+        let bytes = file::optional(file::read(&path, MAX_SIZE)).remedy(REMEDY)?;
+        let checkpoint = bytes.map(|bytes| Self::parse(&bytes)).transpose();
+        checkpoint.map_err(|problem| problem.within(path.display()))
+    }
+
+    pub fn parse(bytes: &[u8]) -> Result<Self> {
+        #[derive(Deserialize)]
+        struct File {
+            #[serde(rename = "Data")]
+            data: Checkpoint,
+        }
+        Ok(serde_json::from_slice::<File>(bytes).remedy(REMEDY)?.data)
+    }
+
+    /// The resources that a plugin serves or a pod holds. The kubelet forgets one that no pod
+    /// holds five minutes after its plugin has gone.
+    pub fn resources(&self) -> impl Iterator<Item = &str> {
+        let held = self.entries.iter().map(|entry| &entry.resource_name);
+        self.registered.keys().chain(held).map(String::as_str)
+    }
+}
+
+impl PodDevicesEntry {
+    pub fn device_ids(&self) -> Vec<&str> {
+        match &self.device_ids {
+            Some(DeviceIds::ByNumaNode(ids)) => {
+                ids.values().flatten().map(String::as_str).collect()
+            }
+            Some(DeviceIds::Plain(ids)) => ids.iter().map(String::as_str).collect(),
+            None => Vec::new(),
+        }
+    }
+
+    pub fn response(&self) -> Result<ContainerAllocateResponse> {
+        let decode = || {
+            let bytes = BASE64_STANDARD.decode(&self.response).remedy(REMEDY)?;
+            ContainerAllocateResponse::decode(&*bytes).remedy(REMEDY)
+        };
+        decode().map_err(|problem: Problem| {
+            let (resource, pod) = (&self.resource_name, &self.pod_uid);
+            problem.within(format!("{FILE_NAME}, {resource} of the pod {pod}"))
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    fn checkpoint(ids: Value, response: &[u8]) -> Vec<u8> {
+        let entry = json!({
+            "PodUID": "u", "ContainerName": "c", "ResourceName": "nvidia.com/gpu",
+            "DeviceIDs": ids, "AllocResp": BASE64_STANDARD.encode(response),
+        });
+        let data = json!({"PodDeviceEntries": [entry], "RegisteredDevices": {"a.com/b": null}});
+        json!({"Data": data, "Checksum": 1, "BootID": "b"})
+            .to_string()
+            .into()
+    }
+
+    #[test]
+    fn reads_the_ids_of_every_kubelet() {
+        for ids in [json!(["a", "b"]), json!({"-1": ["a"], "0": ["b"]})] {
+            let read = Checkpoint::parse(&checkpoint(ids, b"")).unwrap();
+            assert_eq!(read.entries[0].device_ids(), ["a", "b"]);
+            assert!(read.resources().eq(["a.com/b", "nvidia.com/gpu"]));
+        }
+        let idle = br#"{"Data":{"PodDeviceEntries":null,"RegisteredDevices":{}},"Checksum":1}"#;
+        assert_eq!(Checkpoint::parse(idle).unwrap().resources().count(), 0);
+    }
+
+    #[test]
+    fn another_layout_is_not_taken_for_an_idle_node() {
+        for text in ["", "{}", r#"{"Data": {}}"#, r#"{"Data": {"Entries": []}}"#] {
+            assert!(Checkpoint::parse(text.as_bytes()).is_err(), "{text}");
+        }
+    }
+
+    proptest! {
+        #[test]
+        fn a_response_is_read_whole_and_a_cut_file_is_refused(
+            envs in prop::collection::btree_map("\\PC{0,8}", "\\PC{0,8}", 0..4),
+            cut in any::<prop::sample::Index>(),
+        ) {
+            let response = ContainerAllocateResponse { envs, ..Default::default() };
+            let bytes = checkpoint(Value::Null, &response.encode_to_vec());
+            let read = Checkpoint::parse(&bytes).unwrap();
+            prop_assert_eq!(read.entries[0].response().unwrap(), response);
+            prop_assert!(Checkpoint::parse(&bytes[..cut.index(bytes.len())]).is_err());
+        }
+    }
+}
