@@ -167,7 +167,7 @@ keys! {
         default: None,
         target: Target::Decides("whose annotations the agent heeds"),
         meaning: "Only pods here, and in the management namespaces, may ask for devices by \
-                  annotation. While it is unset any pod may, and so bypass the scheduler.",
+                  annotation. The name * lets any pod ask, and so bypass the scheduler.",
     };
     NRI_MANAGEMENT = Key {
         name: "nri-plugin.management-namespaces",

@@ -19,7 +19,7 @@ pub enum Kind {
     Choice(&'static [&'static str]),
     /// One of the words, or a list of different ones.
     Choices(&'static [&'static str]),
-    /// A list of Kubernetes namespaces, which may be empty.
+    /// A list of Kubernetes namespaces, which may be empty. `*` stands for all.
     Namespaces,
 }
 
@@ -79,7 +79,7 @@ impl Kind {
             }
             Self::Namespaces => json!({
                 "type": "array",
-                "items": {"type": "string", "pattern": "^[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?$"},
+                "items": {"type": "string", "pattern": "^([*]|[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?)$"},
             }),
         }
     }
@@ -87,7 +87,8 @@ impl Kind {
 
 fn is_namespace(name: &str) -> bool {
     let allowed = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '-';
-    (1..=63).contains(&name.len()) && name.chars().all(allowed) && name.trim_matches('-') == name
+    let is_label = name.chars().all(allowed) && name.trim_matches('-') == name;
+    name == "*" || (is_label && (1..=63).contains(&name.len()))
 }
 
 impl Display for Kind {

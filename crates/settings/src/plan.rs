@@ -10,8 +10,8 @@ use gpukit_model::{Problem, Result};
 use serde_json::Value;
 
 use crate::keys::{
-    KEYS, Key, LIST_STRATEGY, NRI, NRI_NAMESPACES, SHARING_STRATEGY, Target, UNPRIVILEGED_ENV,
-    VOLUME_MOUNTS,
+    KEYS, Key, LIST_STRATEGY, NRI, NRI_MANAGEMENT, NRI_NAMESPACES, SHARING_STRATEGY, Target,
+    UNPRIVILEGED_ENV, VOLUME_MOUNTS,
 };
 use crate::render::{Displaced, config, plugin};
 use crate::{Edit, Settings, service, store};
@@ -151,13 +151,7 @@ impl Plan {
             }
         }
         report.warnings.extend(pods_get_no_driver(&self.after));
-        let is_open = |all: &Settings| all.has(NRI, true) && all.get(NRI_NAMESPACES).is_none();
-        if is_open(&self.after) && !is_open(&self.before) {
-            report.warnings.push(format!(
-                "this widens access to GPUs: any pod may take one by annotation. To fix: gpukit \
-                 set {NRI_NAMESPACES}=NAME,…"
-            ));
-        }
+        report.warnings.extend(self.nri_warning());
         for key in [VOLUME_MOUNTS, UNPRIVILEGED_ENV] {
             let asked = edit.keys().any(|named| named == key) && self.after.get(key).is_some();
             if !asked && self.rendered().any(|change| lifts_ban(change, key)) {
@@ -168,6 +162,30 @@ impl Plan {
                 ));
             }
         }
+    }
+
+    /// Tells when annotations come to count in every namespace, or in none.
+    fn nri_warning(&self) -> Option<String> {
+        let warning = |all: &Settings| {
+            let lists = [NRI_NAMESPACES, NRI_MANAGEMENT];
+            let is_empty = |key| all.get(key).and_then(|list| list.get(0)).is_none();
+            if !all.has(NRI, true) {
+                None
+            } else if let Some(key) = lists.into_iter().find(|key| all.has(key, "*")) {
+                Some(format!(
+                    "this widens access to GPUs: any pod may take one by annotation. To fix: \
+                     gpukit set {key}=NAME,…"
+                ))
+            } else {
+                lists.into_iter().all(is_empty).then(|| {
+                    format!(
+                        "no pod may ask for devices by annotation, as no namespace is listed. To \
+                         fix: gpukit set {NRI_NAMESPACES}=NAME,…"
+                    )
+                })
+            }
+        };
+        warning(&self.after).filter(|now| Some(now) != warning(&self.before).as_ref())
     }
 
     fn matters(&self, key: &Key) -> bool {

@@ -20,7 +20,7 @@ config:
 nri:
   # Lets pods ask for devices by annotation, unknown to the scheduler. It is meant for monitoring.
   enabled: false
-  # Annotations count in these namespaces only.
+  # Annotations count in these namespaces only. "*" lets any pod take any GPU.
   namespaces: []
   # On the host. Empty means /var/run/nri/nri.sock.
   socket: ""

@@ -108,6 +108,14 @@ fn annotations_give_devices_within_the_namespace_rules() {
             ("/pod", "nvidia.com/gpu=0"),
         ];
         let pod = Pod::start(&image, "default", &annotations);
+        assert_eq!(pod.gpus("by-default"), NO_GPU);
+        agent.says("its namespace may not ask for devices by annotation");
+        sh("gpukit set 'nri-plugin.allowed-namespaces=*'").ok();
+        let mut names = 0..;
+        eventually("every namespace", || {
+            !pod.gpus(&format!("try{}", names.next().unwrap()))
+                .is_empty()
+        });
         let report = pod.probe("two").unwrap();
         assert_eq!(report.gpu_minors(), minors(&node, [1, 6]));
         assert!(report.loads("libcuda.so.1"));
@@ -116,12 +124,8 @@ fn annotations_give_devices_within_the_namespace_rules() {
             Pod::start(&image, "default", &management).gpus("main"),
             NO_GPU
         );
-        assert_eq!(
-            Pod::start(&image, "operator", &management)
-                .gpus("main")
-                .len(),
-            8
-        );
+        let operator = Pod::start(&image, "operator", &management);
+        assert_eq!(operator.gpus("main").len(), 8);
 
         Engine::Containerd.start();
         agent.says("the engine has hung up");
@@ -129,12 +133,10 @@ fn annotations_give_devices_within_the_namespace_rules() {
         assert_eq!(pod.gpus("after-restart"), minors(&node, [0]));
 
         sh("gpukit set nri-plugin.allowed-namespaces=lab").ok();
-        let mut names = 0..;
         eventually("the confinement", || {
             pod.gpus(&format!("try{}", names.next().unwrap()))
                 .is_empty()
         });
-        agent.says("its namespace may not ask for devices by annotation");
         let lab = Pod::start(&image, "lab", &annotations);
         assert_eq!(lab.gpus("main"), minors(&node, [0]));
 
@@ -156,20 +158,24 @@ fn annotations_give_devices_within_the_namespace_rules() {
             "{installer} --nri-namespace=a --nri-plugin-index=100"
         ))
         .fails(&["0 to 99"]);
-        let _installer = Daemon::start(&format!(
-            "NRI_NAMESPACE=operator NRI_ALLOWED_NAMESPACES=lab {installer}"
-        ));
-        eventually("the installer", || {
-            sh("nvidia-toolkit --check-ready").succeeded()
-        });
-        assert_eq!(
-            Pod::start(&image, "operator", &management)
-                .gpus("main")
-                .len(),
-            8
-        );
-        assert_eq!(lab.gpus("by-installer"), minors(&node, [0]));
-        assert_eq!(pod.gpus("by-installer"), NO_GPU);
+        let gpu = minors(&node, [0]);
+        for (allowed, in_lab, in_default) in [
+            ("", &NO_GPU[..], &NO_GPU[..]),
+            ("lab", &gpu, &NO_GPU),
+            ("*", &gpu, &gpu),
+        ] {
+            let daemon = Daemon::start(&format!(
+                "NRI_NAMESPACE=operator NRI_ALLOWED_NAMESPACES='{allowed}' {installer}"
+            ));
+            eventually("the installer", || {
+                sh("nvidia-toolkit --check-ready").succeeded()
+            });
+            let name = format!("try{}", names.next().unwrap());
+            assert_eq!(operator.gpus(&name).len(), 8);
+            assert_eq!(lab.gpus(&name), in_lab, "{allowed}");
+            assert_eq!(pod.gpus(&name), in_default, "{allowed}");
+            daemon.stop();
+        }
         assert_eq!(read("/etc/containerd/config.toml"), config);
     });
 }
@@ -182,7 +188,7 @@ fn an_engine_that_would_drop_the_devices_fails_only_annotated_containers() {
         let image = Engine::Containerd
             .start_after(nri_on)
             .load(&Image::debian(), &[]);
-        let _agent = Daemon::start("gpukit agent --nri");
+        let _agent = Daemon::start("gpukit agent --nri --nri-allowed-namespaces default");
         readiness_is(false, "upgrade to containerd 1.7.30");
         let pod = Pod::start(&image, "default", &[("/container.gpu", "nvidia.com/gpu=0")]);
         assert_eq!(pod.gpus("ordinary"), NO_GPU);

@@ -366,7 +366,8 @@ fn access_is_never_widened_in_silence() {
             warnings(&format!("set nri-plugin.enabled=true {namespaces}=ml")),
             ""
         );
-        assert!(warnings(&format!("unset {namespaces}")).contains("any pod may take one"));
+        assert!(warnings(&format!(r#"set {namespaces}=["*"]"#)).contains("any pod may take one"));
+        assert!(warnings(&format!("unset {namespaces}")).contains("no namespace is listed"));
         assert_eq!(warnings("unset settings"), "");
         assert_eq!(read(CONFIG), SITE_CONFIG);
     });

@@ -13,6 +13,7 @@ use gpukit_kube::nri::{self, Rules};
 use gpukit_kube::{Log, plugin};
 use gpukit_model::{Problem, Result, comma_list};
 use gpukit_settings::{PLUGIN_CONFIG, Settings, keys, transaction};
+use serde_json::Value;
 use tokio::sync::watch;
 
 use super::{Duties, blocking};
@@ -44,7 +45,7 @@ pub(super) struct Args {
     /// The engine's NRI socket on the host
     #[arg(long, value_name = "PATH", default_value = nri::DEFAULT_SOCKET)]
     nri_socket: PathBuf,
-    /// Only pods in these namespaces, and in the management ones, may ask for devices by annotation
+    /// Only pods in these namespaces, and in the management ones, may ask for devices by annotation; * means all
     #[arg(long, value_name = "NAMES")]
     nri_allowed_namespaces: Option<String>,
     /// Pods in these namespaces may ask for any device, also for management.nvidia.com/gpu
@@ -224,18 +225,16 @@ impl Follower {
         }
         self.complaint = complaint;
         let names = |flag: &Option<String>, key| match flag {
-            Some(list) => Some(comma_list(list).map(str::to_owned).collect()),
-            None => serde_json::from_value(settings.get(key)?.clone()).ok(),
+            Some(list) => comma_list(list).map(str::to_owned).collect(),
+            None => (settings.get(key).and_then(Value::as_array).into_iter())
+                .flatten()
+                .filter_map(|name| Some(name.as_str()?.to_owned()))
+                .collect(),
         };
-        let mut rules = Rules {
-            management_namespaces: names(&args.nri_management_namespaces, keys::NRI_MANAGEMENT)
-                .unwrap_or_default(),
+        let rules = Rules {
+            management_namespaces: names(&args.nri_management_namespaces, keys::NRI_MANAGEMENT),
             namespaces: names(&args.nri_allowed_namespaces, keys::NRI_NAMESPACES),
         };
-        // Settings that cannot be read may well confine annotations.
-        if self.settings.is_none() {
-            rules.namespaces.get_or_insert_default();
-        }
         let nri = args.nri || settings.get(keys::NRI).is_some_and(|on| on == true);
         Wanted {
             device_plugin,

@@ -43,13 +43,13 @@ pub struct Options {
     pub log: Log,
 }
 
-/// Whose annotations count.
+/// Whose annotations count. In either list, `*` stands for every namespace.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Rules {
     /// Only pods here get `management.nvidia.com/gpu`.
     pub management_namespaces: Vec<String>,
-    /// If given, only pods here, or in the namespaces above, get anything.
-    pub namespaces: Option<Vec<String>>,
+    /// Only pods here, or in the namespaces above, get anything.
+    pub namespaces: Vec<String>,
 }
 
 impl Rules {
@@ -68,16 +68,19 @@ impl Rules {
             .flat_map(|value| comma_list(value))
             .filter(|name| seen.insert(*name))
             .collect();
-        if names.is_empty() || self.management_namespaces.contains(&pod.namespace) {
+        let is_in = |list: &[String]| {
+            list.iter()
+                .any(|name| name == "*" || *name == pod.namespace)
+        };
+        if names.is_empty() || is_in(&self.management_namespaces) {
             Ok(names)
         } else if names.iter().any(|name| name.contains(MANAGEMENT_KIND)) {
             Err("its namespace may not have management devices")
-        } else if self
-            .namespaces
-            .as_ref()
-            .is_some_and(|allowed| !allowed.contains(&pod.namespace))
-        {
-            Err("its namespace may not ask for devices by annotation")
+        } else if !is_in(&self.namespaces) {
+            Err(
+                "its namespace may not ask for devices by annotation; to allow it, add it to the \
+                 NRI plugin's allowed namespaces",
+            )
         } else {
             Ok(names)
         }

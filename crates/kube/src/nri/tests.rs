@@ -17,6 +17,13 @@ fn devices(rules: &Rules, namespace: &str, annotations: &[(&str, &str)]) -> Opti
         .map(|names| names.join(" "))
 }
 
+fn open() -> Rules {
+    Rules {
+        management_namespaces: vec!["operator".into()],
+        namespaces: vec!["*".into()],
+    }
+}
+
 #[test]
 fn the_most_specific_annotation_wins_even_if_it_is_empty() {
     let all = [
@@ -29,10 +36,7 @@ fn the_most_specific_annotation_wins_even_if_it_is_empty() {
         .into_iter()
         .enumerate()
     {
-        assert_eq!(
-            devices(&Rules::default(), "any", &all[skipped..]).unwrap(),
-            expected
-        );
+        assert_eq!(devices(&open(), "any", &all[skipped..]).unwrap(), expected);
     }
 }
 
@@ -40,22 +44,20 @@ fn the_most_specific_annotation_wins_even_if_it_is_empty() {
 fn a_device_that_is_named_twice_is_claimed_once() {
     let twice = [("", "a.com/x=2,a.com/x=1, a.com/x=2")];
     assert_eq!(
-        devices(&Rules::default(), "any", &twice).unwrap(),
+        devices(&open(), "any", &twice).unwrap(),
         "a.com/x=2 a.com/x=1"
     );
 }
 
 #[test]
 fn namespaces_confine_annotations() {
-    let open = Rules {
-        management_namespaces: vec!["operator".into()],
-        namespaces: None,
-    };
+    let (open, unset) = (open(), Rules::default());
     let confined = Rules {
-        namespaces: Some(vec!["lab".into()]),
+        namespaces: vec!["lab".into()],
         ..open.clone()
     };
     for (rules, namespace, expected) in [
+        (&unset, "other", [false, false]),
         (&open, "operator", [true, true]),
         (&open, "other", [true, false]),
         (&confined, "operator", [true, true]),

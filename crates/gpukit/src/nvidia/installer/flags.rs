@@ -132,7 +132,7 @@ flags! {
     NRI_MANAGEMENT = ["nri-management-cdi-device-namespaces"], "NRI_MANAGEMENT_CDI_DEVICE_NAMESPACES",
         "", "So may pods in these";
     NRI_ALLOWED = ["nri-allowed-namespaces"], "NRI_ALLOWED_NAMESPACES", "",
-        "Only pods in these namespaces, and in those above, may ask for any device by annotation";
+        "Only pods in these namespaces, and in those above, may ask for devices by annotation; * means all";
 
     // Accepted for the sake of existing manifests. The source is always the running program.
     SOURCE_ROOT = ["toolkit-source-root"], "", "", "";

@@ -55,7 +55,7 @@ impl NriPlugin {
         };
         let rules = Rules {
             management_namespaces: [vec![namespace], flags.list(flags::NRI_MANAGEMENT)].concat(),
-            namespaces: Some(flags.list(flags::NRI_ALLOWED)).filter(|list| !list.is_empty()),
+            namespaces: flags.list(flags::NRI_ALLOWED),
         };
         Ok(Some(Self {
             options,
