@@ -4,6 +4,8 @@
 //! (<https://docs.nvidia.com/deploy/xid-errors/analyzing-xid-catalog.html>). Where that says to
 //! restart the application, the class is `Harmless` if an application can cause the error.
 
+pub(crate) use gpukit_node::faults::DOUBLE_BIT_ERROR;
+
 use crate::Action;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -23,7 +25,6 @@ const RESET: Class = Class::Fatal(Action::ResetGpu);
 const REBOOT: Class = Class::Fatal(Action::Reboot);
 const INSPECT: Class = Class::Fatal(Action::InspectHardware);
 
-pub(crate) const DOUBLE_BIT_ERROR: u32 = 48;
 pub(crate) const OFF_THE_BUS: u32 = 79;
 pub(crate) const RECOVERY_ACTION: u32 = 154;
 

@@ -9,12 +9,12 @@ use gpukit_discover::{Search, roots};
 use gpukit_model::config::DriverSettings;
 use gpukit_model::{Problem, Result};
 use gpukit_node::cache::{self, Discovery};
+use gpukit_node::faults::Uptime;
 use gpukit_node::fingerprint::Fingerprint;
 
 use crate::look::{self, Look, Unlisted};
 use crate::monitor::Input;
 use crate::reading::Reading;
-use crate::time::Uptime;
 use crate::worker::{self, Worker};
 use crate::{Options, release};
 

@@ -7,12 +7,12 @@ use std::time::Duration;
 use gpukit_discover::host::Host;
 use gpukit_model::inventory::normal_bus_id;
 use gpukit_model::{Problem, Result};
+use gpukit_node::faults::Uptime;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::fs::{Mode, OFlags};
 
 use crate::catalogue::OFF_THE_BUS;
 use crate::ledger::{Source, Xid};
-use crate::time::Uptime;
 
 const PATH: &str = "/dev/kmsg";
 /// Twice the kernel's longest record. A read into a buffer that is too small fails.

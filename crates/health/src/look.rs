@@ -4,10 +4,10 @@ use std::path::Path;
 
 use gpukit_model::inventory::{Inventory, normal_bus_id};
 use gpukit_model::{Problem, Result};
+use gpukit_node::faults::Uptime;
 use gpukit_node::kernel;
 
 use crate::Reading;
-use crate::time::Uptime;
 
 /// Every driver makes this folder's parent, with or without a switch.
 const PROC_SWITCHES: &str = "/proc/driver/nvidia-nvswitch/devices";

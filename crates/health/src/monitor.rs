@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use gpukit_model::config::DriverSettings;
 use gpukit_model::{Problem, Result};
+use gpukit_node::faults::Uptime;
 use tokio::sync::watch;
 
 use crate::follower::{Follower, Order};
@@ -12,7 +13,6 @@ use crate::kernel_log::{KernelLog, Record};
 use crate::ledger::{ErrorCount, Ledger, Xid};
 use crate::look::Look;
 use crate::store::Store;
-use crate::time::Uptime;
 use crate::view::View;
 use crate::worker::spawn;
 use crate::{Options, Reading, Snapshot, Time, once};

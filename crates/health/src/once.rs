@@ -6,12 +6,12 @@ use std::time::{Duration, Instant};
 use gpukit_model::Result;
 use gpukit_model::config::DriverSettings;
 use gpukit_node::cache;
+use gpukit_node::faults::Uptime;
 
 use crate::kernel_log::KernelLog;
 use crate::ledger::{Cleared, Ledger};
 use crate::look::{self, Look};
 use crate::store::Store;
-use crate::time::Uptime;
 use crate::view::View;
 use crate::worker::{self, Worker};
 use crate::{Options, Reading, Snapshot, Time};

@@ -12,10 +12,10 @@ use std::time::{Duration, Instant};
 use gpukit_linux::lock::Lock;
 use gpukit_linux::{atomic, file};
 use gpukit_model::{Problem, Remedy, Result};
+use gpukit_node::faults::{Uptime, boot_id, format};
 use serde::{Deserialize, Serialize};
 
-use crate::store::{self, MAKE_WRITABLE};
-use crate::time::{Uptime, boot_id};
+use crate::store::MAKE_WRITABLE;
 
 const FILE: &str = "release.json";
 const LOCK: &str = "nvml.lock";
@@ -32,10 +32,10 @@ struct Release {
 /// to spare a monitor at hand the time that it would take to notice.
 pub fn release(folder: &Path, period: Duration, tell: impl FnOnce()) -> Result<()> {
     let release = Release {
-        boot: boot_id(),
+        boot: boot_id()?,
         until: Uptime::now().plus(period),
     };
-    atomic::write(folder.join(FILE), &store::encode(&release)?, 0o644).remedy(MAKE_WRITABLE)?;
+    atomic::write(folder.join(FILE), &format::encode(&release)?, 0o644).remedy(MAKE_WRITABLE)?;
     tell();
     match Lock::acquire(folder.join(LOCK), Instant::now() + WAIT) {
         Err(error) if error.kind() == ErrorKind::TimedOut => Err(Problem::new(
@@ -54,8 +54,8 @@ pub fn resume(folder: &Path) -> Result<()> {
 
 pub(crate) fn is_released(folder: &Path) -> bool {
     let bytes = file::read(folder.join(FILE), MAX_SIZE).unwrap_or_default();
-    store::decode(&bytes)
-        .is_ok_and(|Release { boot, until }| Uptime::now() < until && boot == boot_id())
+    format::decode(&bytes)
+        .is_ok_and(|Release { boot, until }| Uptime::now() < until && Ok(boot) == boot_id())
 }
 
 /// Take it before asking [`is_released`]. Without a writable folder nobody can ask for a release.

@@ -3,47 +3,18 @@
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use gpukit_linux::file::{self, MIB};
+use gpukit_linux::file;
 use gpukit_linux::lock::Lock;
 use gpukit_linux::{Context, atomic};
 use gpukit_model::{Problem, Remedy, Result};
-use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
+use gpukit_node::faults::boot_id;
+use gpukit_node::faults::format::{MAX_SIZE, decode, encode};
 
 use crate::Time;
 use crate::ledger::Ledger;
-use crate::time::boot_id;
 
-const FORMAT: u32 = 1;
-/// A ledger that is full in every respect has about 400 KB.
-const MAX_SIZE: u64 = 16 * MIB;
 const LOCK_WAIT: Duration = Duration::from_secs(5);
 pub(crate) const MAKE_WRITABLE: &str = "run as root, with the folder writable and not full";
-
-#[derive(Serialize, Deserialize)]
-struct Versioned<T> {
-    format: u32,
-    #[serde(flatten)]
-    content: T,
-}
-
-pub(crate) fn encode(content: &impl Serialize) -> Result<Vec<u8>> {
-    serde_json::to_vec(&Versioned {
-        format: FORMAT,
-        content,
-    })
-    .remedy("report this as a bug")
-}
-
-pub(crate) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, String> {
-    let parsed = serde_json::from_slice::<Versioned<()>>(bytes);
-    match parsed.map_err(|error| error.to_string())?.format {
-        FORMAT => serde_json::from_slice(bytes).map_err(|error| error.to_string()),
-        other => Err(format!(
-            "it has format {other}, and this release reads {FORMAT}"
-        )),
-    }
-}
 
 pub(crate) struct Store {
     folder: PathBuf,
@@ -68,7 +39,7 @@ impl Store {
     /// Takes up what others have written. After an error the ledger is still of use.
     pub(crate) fn read(&mut self) -> Result<()> {
         let outcome = self.take_up_file();
-        self.ledger.enter_boot(boot_id());
+        self.ledger.enter_boot(boot_id()?);
         outcome
     }
 
@@ -79,8 +50,7 @@ impl Store {
             None => self.on_disk = Default::default(),
             Some(bytes) if !bytes.is_empty() && bytes == self.on_disk.0 => {}
             Some(bytes) => {
-                let unreadable =
-                    |why| Problem::new(format!("cannot read {}: {why}", path.display()), remedy);
+                let unreadable = |why: gpukit_node::faults::format::Undecodable| why.problem(&path);
                 self.ledger = decode(&bytes).map_err(unreadable)?;
                 self.on_disk = (bytes, self.ledger.clone());
             }

@@ -4,8 +4,7 @@ use std::cmp::Reverse;
 
 use gpukit_model::Problem;
 
-use crate::catalogue::DOUBLE_BIT_ERROR;
-use crate::ledger::{Cause, Fault, KnownGpu, Ledger};
+use crate::ledger::{Fault, KnownGpu, Ledger};
 use crate::look::Look;
 use crate::{Action, Device, Event, Snapshot, State, Time, XidFilter};
 
@@ -113,18 +112,11 @@ impl View<'_> {
 
     /// The state that one fault gives a GPU, or one of its instances.
     fn effect(&self, fault: &Fault, gpu: &KnownGpu, instance: Option<u32>) -> State {
-        let state = match fault.cause {
-            Cause::Sxid(_) => return self.filter.apply(None, fault.state),
-            _ if fault.address != gpu.address => return State::Healthy,
-            // No filter makes it usable.
-            Cause::NoAnswer => fault.state,
-            Cause::Xid(code) => self.filter.apply(Some(code), fault.state),
-            Cause::UncorrectedEcc => self.filter.apply(Some(DOUBLE_BIT_ERROR), fault.state),
-            _ => self.filter.apply(None, fault.state),
-        };
-        // Once the instance is gone, its part of the GPU may be in any other.
-        let exists = |id: &u32| gpu.mig_devices.iter().any(|mig| mig.instance == *id);
-        match (fault.instance.filter(exists), instance) {
+        if fault.address != gpu.address && !fault.affects_every_gpu() {
+            return State::Healthy;
+        }
+        let state = fault.state_under(std::slice::from_ref(self.filter));
+        match (fault.confined_to(gpu), instance) {
             (Some(_), None) => state.min(State::Degraded),
             (Some(faulty), Some(this)) if faulty != this => State::Healthy,
             _ => state,

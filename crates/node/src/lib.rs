@@ -5,6 +5,7 @@ pub mod cache;
 pub mod config;
 pub mod devices;
 pub mod extras;
+pub mod faults;
 pub mod fingerprint;
 pub mod grant;
 pub mod kernel;

@@ -3,12 +3,12 @@
 use std::hash::{BuildHasher, RandomState};
 use std::time::Duration;
 
+use gpukit_node::faults::Uptime;
 use serde::{Deserialize, Serialize};
 
 use super::{Cause, Ends, Fault, Ledger, MAX_ENTRIES, push_bounded};
 use crate::catalogue::{self, Class, DOUBLE_BIT_ERROR, RECOVERY_ACTION};
 use crate::kernel_log::{Record, Report};
-use crate::time::Uptime;
 use crate::{Action, State};
 
 /// The reports of one error by several sources come within this of each other.

@@ -14,10 +14,10 @@ pub use errors::ErrorCount;
 use errors::Tally;
 pub(crate) use errors::{Source, Xid};
 use gpukit_model::{Problem, Result};
-pub(crate) use roster::KnownGpu;
+use gpukit_node::faults::Ends;
+pub(crate) use gpukit_node::faults::{Cause, Fault, KnownGpu};
 use serde::{Deserialize, Serialize};
 
-use crate::time::Uptime;
 use crate::{Action, Event, State, Time};
 
 const MAX_EVENTS: usize = 200;
@@ -42,53 +42,6 @@ pub(crate) struct Ledger {
     pub(crate) events: Vec<Event>,
 }
 
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Fault {
-    pub(crate) address: String,
-    /// The MIG GPU instance to which it is confined.
-    pub(crate) instance: Option<u32>,
-    pub(crate) cause: Cause,
-    /// By the catalogue. Harmless XIDs are kept too, as a reader's filter may count them.
-    pub(crate) state: State,
-    pub(crate) reason: String,
-    pub(crate) action: Action,
-    pub(crate) since: Time,
-    /// When it was last raised. Not kept up for what probes show, which would mean endless writes.
-    raised: Uptime,
-    /// The sensor that showed it no longer answers, so no probe can end it.
-    unconfirmed: bool,
-    ends: Ends,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-pub(crate) enum Cause {
-    Xid(u32),
-    /// The address is the switch's, and every GPU is affected.
-    Sxid(u32),
-    NoAnswer,
-    UncorrectedEcc,
-    RemapPending,
-    RemapFailed,
-    Slowdown,
-    Heat,
-    LinkDown,
-    Fabric,
-}
-
-/// From the easiest to the hardest. Whatever ends a fault also ends the easier ones.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-enum Ends {
-    /// With the first good probe from then on.
-    After(Uptime),
-    /// When probes no longer show it.
-    WhenGone,
-    OnReset,
-    OnReboot,
-    OnClear,
-}
-
 /// The beginning of a fault.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 struct Strike {
@@ -104,26 +57,10 @@ pub struct Cleared {
     pub remaining: Vec<String>,
 }
 
-impl Ends {
-    fn by(action: Action) -> Self {
-        match action {
-            Action::InspectHardware => Self::OnClear,
-            Action::Reboot => Self::OnReboot,
-            _ => Self::OnReset,
-        }
-    }
-}
-
-impl Fault {
-    fn is_same(&self, other: &Self) -> bool {
-        (&self.address, self.instance, self.cause) == (&other.address, other.instance, other.cause)
-    }
-}
-
 impl Ledger {
     pub(crate) fn enter_boot(&mut self, boot: String) {
         if self.boot != boot {
-            self.end("the reboot", |fault| fault.ends <= Ends::OnReboot);
+            self.end("the reboot", |fault| !fault.outlasts_reboot());
             self.gpus.iter_mut().for_each(KnownGpu::forget_boot);
             self.tallies.clear();
             (self.boot, self.next_record) = (boot, 0);

@@ -3,11 +3,11 @@
 use std::time::Duration;
 
 use gpukit_model::inventory::LostGpu;
+use gpukit_node::faults::Uptime;
 
 use super::{Cause, Ends, Fault, Ledger};
 use crate::look::Look;
 use crate::reading::{Failure, Reading};
-use crate::time::Uptime;
 use crate::{Action, State, Time};
 
 /// Something wrong that a probe shows for as long as it lasts.

@@ -1,71 +1,10 @@
 //! Remembers the GPUs, so that one that is lost keeps its name.
 
-use gpukit_model::inventory::{Gpu, Inventory, normal_bus_id};
-use serde::{Deserialize, Serialize};
+use gpukit_model::inventory::{Inventory, normal_bus_id};
 
-use super::Ledger;
+use super::{KnownGpu, Ledger};
 use crate::State;
 use crate::look::{self, Unlisted};
-use crate::time::Uptime;
-
-#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct KnownGpu {
-    pub(crate) address: String,
-    pub(crate) uuid: Option<String>,
-    pub(crate) name: String,
-    pub(crate) index: Option<u32>,
-    pub(crate) mig_devices: Vec<KnownMigDevice>,
-    /// Seen in this boot. Others are kept only to know them again.
-    pub(crate) present: bool,
-    pub(super) most_nvlinks: u32,
-    pub(super) uncorrected_ecc_errors: u64,
-    /// The energy counter while a fault waits for a reset, which turns that counter back.
-    pub(super) energy_mark: Option<(Uptime, u64)>,
-}
-
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct KnownMigDevice {
-    pub(crate) uuid: String,
-    pub(crate) index: u32,
-    pub(crate) profile: String,
-    pub(crate) instance: u32,
-}
-
-impl KnownGpu {
-    pub(crate) fn id(&self) -> &str {
-        self.uuid.as_deref().unwrap_or(&self.address)
-    }
-
-    pub(crate) fn index_of(&self, mig: &KnownMigDevice) -> Option<String> {
-        Some(format!("{}:{}", self.index?, mig.index))
-    }
-
-    pub(super) fn forget_boot(&mut self) {
-        let Self {
-            address,
-            uuid,
-            name,
-            ..
-        } = std::mem::take(self);
-        *self = Self {
-            address,
-            uuid,
-            name,
-            ..Self::default()
-        };
-    }
-
-    fn update(&mut self, gpu: &Gpu) {
-        self.index = Some(gpu.index);
-        let devices = gpu.mig_devices.iter().map(|mig| KnownMigDevice {
-            uuid: mig.uuid.clone(),
-            index: mig.index,
-            profile: mig.profile.clone(),
-            instance: mig.gpu_instance,
-        });
-        self.mig_devices = devices.collect();
-    }
-}
 
 impl Ledger {
     pub(super) fn gpu_mut(&mut self, address: &str) -> Option<&mut KnownGpu> {
@@ -124,7 +63,7 @@ impl Ledger {
             self.strikes.retain(|strike| strike.address != address);
             // Only these outlive the boot in which the old GPU was there.
             self.end("a new GPU", |fault| {
-                fault.address == address && fault.ends == super::Ends::OnClear
+                fault.address == address && fault.outlasts_reboot()
             });
         }
         if !self.gpus.iter().any(is_there) {

@@ -3,9 +3,11 @@
 use std::fmt::{self, Display};
 use std::time::{Duration, SystemTime};
 
-use gpukit_node::kernel;
+use gpukit_model::{Problem, Remedy, Result};
 use rustix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+use crate::kernel;
 
 /// The last second of the year 9999, beyond which RFC 3339 cannot go.
 const LATEST: u64 = 253_402_300_799;
@@ -23,7 +25,7 @@ impl Time {
         self.0
     }
 
-    pub(crate) fn distance(self, other: Self) -> Duration {
+    pub fn distance(self, other: Self) -> Duration {
         Duration::from_secs(self.0.abs_diff(other.0))
     }
 
@@ -57,10 +59,10 @@ impl<'de> Deserialize<'de> for Time {
 
 /// Time since the boot. Nobody can set this clock, and all processes share it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub(crate) struct Uptime(pub(crate) Duration);
+pub struct Uptime(pub Duration);
 
 impl Uptime {
-    pub(crate) fn now() -> Self {
+    pub fn now() -> Self {
         Self(
             clock_gettime(ClockId::Monotonic)
                 .try_into()
@@ -68,16 +70,24 @@ impl Uptime {
         )
     }
 
-    pub(crate) fn plus(self, period: Duration) -> Self {
+    pub fn plus(self, period: Duration) -> Self {
         Self(self.0.saturating_add(period))
     }
 
-    pub(crate) fn time(self) -> Time {
+    pub fn time(self) -> Time {
         Time::ago(Self::now().0.saturating_sub(self.0))
     }
 }
 
-/// Says which boot an [`Uptime`] belongs to.
-pub(crate) fn boot_id() -> String {
-    kernel::read(kernel::BOOT_ID).trim().to_owned()
+/// Says which boot an [`Uptime`] belongs to. A failed read must never pass for a reboot.
+pub fn boot_id() -> Result<String> {
+    let remedy = "check that /proc is mounted, and that the limit on open files is not reached";
+    let text = kernel::try_read(kernel::BOOT_ID).remedy(remedy)?;
+    match text.as_deref().map(str::trim) {
+        None | Some("") => Err(Problem::new(
+            format!("{} is absent or empty", kernel::BOOT_ID),
+            remedy,
+        )),
+        Some(id) => Ok(id.to_owned()),
+    }
 }

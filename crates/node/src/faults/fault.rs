@@ -1,0 +1,106 @@
+//! A stored fault, and the rules for which devices it affects and how long it lasts.
+
+use serde::{Deserialize, Serialize};
+
+use super::{Action, KnownGpu, State, Time, Uptime, XidFilter};
+
+pub const DOUBLE_BIT_ERROR: u32 = 48;
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Fault {
+    pub address: String,
+    /// The MIG GPU instance to which it is confined.
+    pub instance: Option<u32>,
+    pub cause: Cause,
+    /// By the catalogue. Harmless XIDs are kept too, as a reader's filter may count them.
+    pub state: State,
+    pub reason: String,
+    pub action: Action,
+    pub since: Time,
+    /// When it was last raised. Not kept up for what probes show, which would mean endless writes.
+    pub raised: Uptime,
+    /// The sensor that showed it no longer answers, so no probe can end it.
+    pub unconfirmed: bool,
+    pub ends: Ends,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Cause {
+    Xid(u32),
+    /// The address is the switch's, and every GPU is affected.
+    Sxid(u32),
+    NoAnswer,
+    UncorrectedEcc,
+    RemapPending,
+    RemapFailed,
+    Slowdown,
+    Heat,
+    LinkDown,
+    Fabric,
+}
+
+/// From the easiest to the hardest. Whatever ends a fault also ends the easier ones.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Ends {
+    /// With the first good probe from then on.
+    After(Uptime),
+    /// When probes no longer show it.
+    WhenGone,
+    OnReset,
+    OnReboot,
+    OnClear,
+}
+
+impl Ends {
+    pub fn by(action: Action) -> Self {
+        match action {
+            Action::InspectHardware => Self::OnClear,
+            Action::Reboot => Self::OnReboot,
+            _ => Self::OnReset,
+        }
+    }
+}
+
+impl Fault {
+    pub fn is_same(&self, other: &Self) -> bool {
+        (&self.address, self.instance, self.cause) == (&other.address, other.instance, other.cause)
+    }
+
+    /// The state that it gives here. If monitors have different filters, the mildest result counts:
+    /// a container must not be refused a GPU that one of them offers.
+    pub fn state_under(&self, filters: &[XidFilter]) -> State {
+        let xid = match self.cause {
+            // No filter makes such a GPU usable.
+            Cause::NoAnswer => return self.state,
+            Cause::Xid(code) => Some(code),
+            Cause::UncorrectedEcc => Some(DOUBLE_BIT_ERROR),
+            _ => None,
+        };
+        let states = filters.iter().map(|filter| filter.apply(xid, self.state));
+        states.min().unwrap_or(self.state)
+    }
+
+    /// Whether it makes a device unhealthy until a reset, a reboot or a repair.
+    pub fn is_fatal(&self, filters: &[XidFilter]) -> bool {
+        self.state_under(filters) == State::Unhealthy
+            && self.action >= Action::ResetGpu
+            && self.ends >= Ends::WhenGone
+    }
+
+    /// A GPU records a failed remap in its own flash memory, so only a probe can show that it is over.
+    pub fn outlasts_reboot(&self) -> bool {
+        self.ends == Ends::OnClear
+            || (self.cause, self.ends) == (Cause::RemapFailed, Ends::WhenGone)
+    }
+
+    pub fn affects_every_gpu(&self) -> bool {
+        matches!(self.cause, Cause::Sxid(_))
+    }
+
+    /// Once its instance is gone, the faulty part of the GPU may be in any other.
+    pub fn confined_to(&self, gpu: &KnownGpu) -> Option<u32> {
+        (self.instance).filter(|id| gpu.mig_devices.iter().any(|mig| mig.instance == *id))
+    }
+}

@@ -1,0 +1,65 @@
+//! A GPU as the ledger remembers it, so that one that is lost keeps its name.
+
+use gpukit_model::inventory::Gpu;
+use serde::{Deserialize, Serialize};
+
+use super::Uptime;
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct KnownGpu {
+    pub address: String,
+    pub uuid: Option<String>,
+    pub name: String,
+    pub index: Option<u32>,
+    pub mig_devices: Vec<KnownMigDevice>,
+    /// Seen in this boot. Others are kept only to know them again.
+    pub present: bool,
+    pub most_nvlinks: u32,
+    pub uncorrected_ecc_errors: u64,
+    /// The energy counter while a fault waits for a reset, which turns that counter back.
+    pub energy_mark: Option<(Uptime, u64)>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct KnownMigDevice {
+    pub uuid: String,
+    pub index: u32,
+    pub profile: String,
+    pub instance: u32,
+}
+
+impl KnownGpu {
+    pub fn id(&self) -> &str {
+        self.uuid.as_deref().unwrap_or(&self.address)
+    }
+
+    pub fn index_of(&self, mig: &KnownMigDevice) -> Option<String> {
+        Some(format!("{}:{}", self.index?, mig.index))
+    }
+
+    pub fn forget_boot(&mut self) {
+        let Self {
+            address,
+            uuid,
+            name,
+            ..
+        } = std::mem::take(self);
+        *self = Self {
+            address,
+            uuid,
+            name,
+            ..Self::default()
+        };
+    }
+
+    pub fn update(&mut self, gpu: &Gpu) {
+        self.index = Some(gpu.index);
+        let devices = gpu.mig_devices.iter().map(|mig| KnownMigDevice {
+            uuid: mig.uuid.clone(),
+            index: mig.index,
+            profile: mig.profile.clone(),
+            instance: mig.gpu_instance,
+        });
+        self.mig_devices = devices.collect();
+    }
+}
