@@ -13,7 +13,7 @@ use gpukit_model::rootfs::HOOK_NAME;
 use gpukit_model::select::Device;
 use gpukit_model::{Problem, Remedy, Result};
 use gpukit_node::specs::Format;
-use gpukit_node::{devices, extras};
+use gpukit_node::{devices, extras, lookup};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Naming {
@@ -56,7 +56,7 @@ impl Generator {
         let (roots, options) = (&inventory.driver.roots, &self.options);
         let chosen = inventory.select(&self.device_ids)?;
         let mut shared = Plan::for_driver(inventory, &chosen, options);
-        extras::add_sockets(&mut shared, roots, options);
+        extras::add_sockets(&mut shared, roots, options)?;
         let mut devices = Vec::new();
         for device in &chosen {
             let mut own = Plan::default();
@@ -95,24 +95,26 @@ impl Generator {
         ) = (false, false);
         let roots = &inventory.driver.roots;
         let mut shared = Plan::for_driver(&inventory, &[], &options);
-        extras::add_sockets(&mut shared, roots, &options);
+        extras::add_sockets(&mut shared, roots, &options)?;
         let mut own = Plan::default();
-        own.add_nodes(roots, &extras::management_nodes(&roots.dev_root), &options);
+        own.add_nodes(roots, &extras::management_nodes(&roots.dev_root)?, &options);
         self.only_all(shared, own, "no NVIDIA device node")
     }
 
-    /// One device, `all`.
-    pub fn extra(&self, extra: Extra, roots: &Roots) -> Result<Spec> {
+    /// One device, `all`. `None` if the node has no such device.
+    pub fn extra(&self, extra: Extra, roots: &Roots) -> Result<Option<Spec>> {
         let mut own = Plan::default();
-        extras::add_extra(&mut own, extra, roots, &self.options);
-        let lacking = format!("no {} device", extra.class());
-        self.only_all(Plan::default(), own, &lacking)
+        extras::add_extra(&mut own, extra, roots, &self.options)?;
+        let is_there = !own.edits.device_nodes.is_empty();
+        let spec = || self.only_all(Plan::default(), own, extra.class());
+        is_there.then(spec).transpose()
     }
 
     /// A device for each channel, named by its number.
     pub fn imex(&self, roots: &Roots) -> Result<Spec> {
         let nodes = if self.device_ids.iter().any(|id| id == "all") {
             devices::matching(&roots.dev_root, extras::IMEX_FOLDER, "channel")
+                .map_err(lookup::problem)?
         } else {
             let numbers = self
                 .device_ids

@@ -1,5 +1,6 @@
 //! The file in which the GPU Operator says where it found the driver.
 
+use std::io;
 use std::path::{Component, Path, PathBuf};
 
 use gpukit_linux::Root;
@@ -7,6 +8,7 @@ use gpukit_linux::file::KIB;
 use gpukit_model::without_bom;
 
 use crate::host::Host;
+use crate::tree::hint;
 
 pub(crate) const PATH: &str = "/run/nvidia/validations/driver-ready";
 const MAX_SIZE: u64 = 64 * KIB;
@@ -21,9 +23,10 @@ pub struct DriverReady {
 
 impl DriverReady {
     /// A file that is absent or makes no sense names nothing.
-    pub(crate) fn read(host: &Host) -> Self {
+    pub(crate) fn read(host: &Host) -> io::Result<Self> {
         let bytes = Root::open(&host.view).and_then(|root| root.read(PATH, MAX_SIZE));
-        Self::parse(&String::from_utf8_lossy(&bytes.unwrap_or_default()))
+        let bytes = hint(bytes)?.unwrap_or_default();
+        Ok(Self::parse(&String::from_utf8_lossy(&bytes)))
     }
 
     pub fn parse(text: &str) -> Self {

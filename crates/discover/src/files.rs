@@ -1,8 +1,10 @@
 //! Lists the files of a driver that has been located.
 
 use std::collections::BTreeMap;
+use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
+use gpukit_linux::Context;
 use gpukit_linux::elf::Library;
 use gpukit_linux::root::Entry;
 use gpukit_model::Version;
@@ -10,6 +12,7 @@ use gpukit_model::capability::Capabilities;
 use gpukit_model::inventory::{DriverFile, FileKind};
 use gpukit_model::rootfs::Link;
 use gpukit_node::fingerprint::Fingerprint;
+use gpukit_node::lookup;
 
 use crate::roots::Located;
 use crate::tree::{Folder, Tree};
@@ -25,7 +28,7 @@ pub(crate) fn collect(
     located: &Located,
     config_folders: &[PathBuf],
     fingerprint: &mut Fingerprint,
-) -> Vec<DriverFile> {
+) -> io::Result<Vec<DriverFile>> {
     let tree = Tree {
         root: &located.root,
         fingerprint,
@@ -38,33 +41,38 @@ pub(crate) fn collect(
     let library_folders: Vec<_> = located.folders.iter().map(|f| f.path.clone()).collect();
     let prefixes = layout::prefixes(&library_folders);
     for folder in &located.folders {
-        collector.libraries(folder);
-        if let Some(vdpau) = collector.tree.folder(&folder.path.join("vdpau")) {
-            collector.libraries(&vdpau);
+        collector.libraries(folder)?;
+        if let Some(vdpau) = collector.tree.folder(&folder.path.join("vdpau"))? {
+            collector.libraries(&vdpau)?;
         }
     }
-    collector.xorg_modules(&layout::xorg_folders(&library_folders));
-    collector.programs(&layout::program_folders(&prefixes));
-    collector.firmware(&prefixes);
+    collector.xorg_modules(&layout::xorg_folders(&library_folders))?;
+    collector.programs(&layout::program_folders(&prefixes))?;
+    collector.firmware(&prefixes)?;
     match config_folders {
-        [] => collector.configs(&layout::config_folders(&prefixes), &library_folders),
-        given => collector.configs(given, &[]),
+        [] => collector.configs(&layout::config_folders(&prefixes), &library_folders)?,
+        given => collector.configs(given, &[])?,
     }
-    collector.files
+    Ok(collector.files)
 }
 
 /// `None` for a library of another architecture. What is not ELF at all is left to the loader.
-pub(crate) fn library_kind(entry: &Entry) -> Option<(FileKind, Option<String>)> {
-    match entry.open().and_then(|file| Library::read(&file)) {
-        Ok(elf) if elf.is_native() => Some((FileKind::Library, elf.soname)),
-        Ok(elf) if !elf.is_64_bit => Some((FileKind::Library32, elf.soname)),
-        Ok(_) => None,
-        Err(_) => Some((FileKind::Library, None)),
-    }
+pub(crate) fn library_kind(entry: &Entry) -> io::Result<Option<(FileKind, Option<String>)>> {
+    let read = |file| Library::read(&file).cannot("read", &entry.path);
+    let elf = match entry.open().and_then(read) {
+        Err(error) if error.kind() == ErrorKind::InvalidData => None,
+        elf => lookup::found(elf)?,
+    };
+    Ok(match elf {
+        Some(elf) if elf.is_native() => Some((FileKind::Library, elf.soname)),
+        Some(elf) if !elf.is_64_bit => Some((FileKind::Library32, elf.soname)),
+        Some(_) => None,
+        None => Some((FileKind::Library, None)),
+    })
 }
 
 impl Collector<'_> {
-    fn libraries(&mut self, folder: &Folder) {
+    fn libraries(&mut self, folder: &Folder) -> io::Result<()> {
         for name in &folder.names {
             let Some((stem, version)) = name.split_once(".so.") else {
                 continue;
@@ -72,8 +80,8 @@ impl Collector<'_> {
             let is_platform = catalog::PLATFORM_LIBRARIES.contains(&stem) && version.contains('.');
             let is_drivers = version == self.version.as_str() || stem == "libnvidia-nvvm70";
             if (is_drivers || is_platform)
-                && let Some(entry) = self.tree.file(&folder.path.join(name))
-                && let Some((kind, soname)) = library_kind(&entry)
+                && let Some(entry) = self.tree.file(&folder.path.join(name))?
+                && let Some((kind, soname)) = library_kind(&entry)?
             {
                 let kind = match kind {
                     FileKind::Library if is_platform => FileKind::PlatformLibrary,
@@ -83,6 +91,7 @@ impl Collector<'_> {
                 self.add_library(folder, name, entry.path, kind, soname);
             }
         }
+        Ok(())
     }
 
     fn add_library(
@@ -127,21 +136,23 @@ impl Collector<'_> {
         });
     }
 
-    fn xorg_modules(&mut self, folders: &[PathBuf]) {
-        if let Some((path, source)) = self.first(folders, "nvidia_drv.so") {
+    fn xorg_modules(&mut self, folders: &[PathBuf]) -> io::Result<()> {
+        if let Some((path, source)) = self.first(folders, "nvidia_drv.so")? {
             self.add(FileKind::XorgModule, source, path, Capabilities::RENDERING);
         }
         let name = format!("libglxserver_nvidia.so.{}", self.version);
-        if let Some((path, source)) = self.first(folders, &name)
-            && let Some(folder) = path.parent().and_then(|folder| self.tree.folder(folder))
+        if let Some((path, source)) = self.first(folders, &name)?
+            && let Some(parent) = path.parent()
+            && let Some(folder) = self.tree.folder(parent)?
         {
             self.add_library(&folder, &name, source, FileKind::XorgModule, None);
         }
+        Ok(())
     }
 
-    fn programs(&mut self, folders: &[PathBuf]) {
+    fn programs(&mut self, folders: &[PathBuf]) -> io::Result<()> {
         for (name, capabilities) in catalog::PROGRAMS {
-            let Some((found, source)) = self.first(folders, name) else {
+            let Some((found, source)) = self.first(folders, name)? else {
                 continue;
             };
             let on_path = |folder: &&str| Path::new(folder).join(name) == found;
@@ -149,18 +160,19 @@ impl Collector<'_> {
             let path = Path::new(folder.unwrap_or("/usr/bin")).join(name);
             self.add(FileKind::Program, source, path, capabilities);
         }
+        Ok(())
     }
 
-    fn firmware(&mut self, prefixes: &[&Path]) {
+    fn firmware(&mut self, prefixes: &[&Path]) -> io::Result<()> {
         let own = format!("nvidia/{}", self.version);
-        let usual = layout::firmware_folders()
+        let usual = layout::firmware_folders()?
             .into_iter()
             .map(|folder| (folder.clone(), folder));
         let moved = prefixes
             .iter()
             .map(|prefix| (prefix.join("firmware"), "/lib/firmware".into()));
         for (on_host, in_container) in usual.chain(moved) {
-            let Some(folder) = self.tree.folder(&on_host.join(&own)) else {
+            let Some(folder) = self.tree.folder(&on_host.join(&own))? else {
                 continue;
             };
             for name in folder
@@ -168,7 +180,7 @@ impl Collector<'_> {
                 .iter()
                 .filter(|n| n.starts_with("gsp") && n.ends_with(".bin"))
             {
-                if let Some(entry) = self.tree.file(&folder.path.join(name)) {
+                if let Some(entry) = self.tree.file(&folder.path.join(name))? {
                     let path = in_container.join(&own).join(name);
                     self.add(
                         FileKind::Firmware,
@@ -179,13 +191,14 @@ impl Collector<'_> {
                 }
             }
         }
+        Ok(())
     }
 
-    fn configs(&mut self, folders: &[PathBuf], library_folders: &[PathBuf]) {
+    fn configs(&mut self, folders: &[PathBuf], library_folders: &[PathBuf]) -> io::Result<()> {
         for (destination, name, capabilities) in catalog::configs() {
-            let mut found = self.first(folders, &name);
+            let mut found = self.first(folders, &name)?;
             if found.is_none() && name == "nvidia/nvoptix.bin" {
-                found = self.first(library_folders, "nvoptix.bin");
+                found = self.first(library_folders, "nvoptix.bin")?;
             }
             if let Some((_, source)) = found {
                 self.add(
@@ -196,12 +209,17 @@ impl Collector<'_> {
                 );
             }
         }
+        Ok(())
     }
 
     /// Where `name` is found first, and what that leads to.
-    fn first(&mut self, folders: &[PathBuf], name: &str) -> Option<(PathBuf, PathBuf)> {
-        let mut paths = folders.iter().map(|folder| folder.join(name));
-        paths.find_map(|path| self.tree.file(&path).map(|entry| (path, entry.path)))
+    fn first(&mut self, folders: &[PathBuf], name: &str) -> io::Result<Option<(PathBuf, PathBuf)>> {
+        for path in folders.iter().map(|folder| folder.join(name)) {
+            if let Some(entry) = self.tree.file(&path)? {
+                return Ok(Some((path, entry.path)));
+            }
+        }
+        Ok(None)
     }
 
     fn add(&mut self, kind: FileKind, source: PathBuf, path: PathBuf, capabilities: Capabilities) {

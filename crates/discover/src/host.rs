@@ -1,11 +1,13 @@
 //! The host's file system, which is at /host when gpukit runs in a container.
 
+use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Component, Path, PathBuf};
 use std::process::Command;
 
 use gpukit_linux::{Root, program};
 use gpukit_model::{Problem, beneath};
+use gpukit_node::lookup;
 use rustix::fs::{AtFlags, CWD, StatxAttributes, StatxFlags, statx};
 
 const HOST_MOUNT: &str = "/host";
@@ -65,8 +67,14 @@ impl Host {
         Some(Root::open(&self.view).ok()?.find(path).ok()?.path)
     }
 
+    /// Like [`Host::resolve`], for a path that may not exist. A failure to look is an error.
+    pub(crate) fn canonical(&self, path: &Path) -> io::Result<PathBuf> {
+        let entry = lookup::found(Root::open(&self.view).and_then(|root| root.find(path)))?;
+        Ok(entry.map_or_else(|| Self::normal(path), |entry| entry.path))
+    }
+
     /// For a path that does not exist: `..` must still not lead out of the host's view.
-    pub(crate) fn normal(path: &Path) -> PathBuf {
+    fn normal(path: &Path) -> PathBuf {
         let mut normal = PathBuf::from("/");
         for component in path.components() {
             match component {
@@ -106,7 +114,8 @@ impl Host {
 
     /// Their drivers are laid out in another way, which would otherwise read as "no driver".
     pub(crate) fn unsupported_platform(&self) -> Option<Problem> {
-        let family = gpukit_node::kernel::read("/sys/devices/soc0/family");
+        // This only words an error, so a failed read costs no more than the better message.
+        let family = lookup::text("/sys/devices/soc0/family").unwrap_or_default();
         let has = |path: &str| self.seen(path).exists();
         let platform = if has("/dev/dxg") || has("/usr/lib/wsl/lib/libdxcore.so") {
             "WSL2"

@@ -1,11 +1,14 @@
 //! Where distributions put the driver. This is the only such list in gpukit.
 
 use std::env::consts::ARCH;
+use std::io;
 use std::path::{Path, PathBuf};
 
 use gpukit_linux::{Root, ldcache, ldconf};
 use gpukit_model::Version;
-use gpukit_node::kernel;
+use gpukit_node::lookup;
+
+use crate::tree::hint;
 
 /// Programs that are found here keep their path. Others appear in /usr/bin, where `PATH` looks.
 pub(crate) const STANDARD_PROGRAM_FOLDERS: [&str; 6] = [
@@ -24,7 +27,7 @@ fn kernel_release() -> String {
         .into_owned()
 }
 
-pub(crate) fn library_folders(root: &Root, module: Option<&Version>) -> Vec<PathBuf> {
+pub(crate) fn library_folders(root: &Root, module: Option<&Version>) -> io::Result<Vec<PathBuf>> {
     let mut folders = Vec::new();
     for lib in ["/usr/lib", "/lib"] {
         for triplet in [&format!("{ARCH}-linux-gnu"), "i386-linux-gnu"] {
@@ -52,12 +55,18 @@ pub(crate) fn library_folders(root: &Root, module: Option<&Version>) -> Vec<Path
     folders.extend(module.map(|v| format!("/opt/nvidia/{v}/{}/usr/lib64", kernel_release())));
     let mut folders: Vec<_> = folders.into_iter().map(PathBuf::from).collect();
     // A root may be the library folder itself. The top of a whole system changes too often to watch.
-    if root.find("/etc").is_err() {
+    if lookup::found(root.find("/etc"))?.is_none() {
         folders.push("/".into());
     }
-    folders.extend(ldconf::folders(root));
-    folders.extend(ldcache::folders(root));
-    folders
+    let (configured, errors) = ldconf::folders_and_errors(root, Path::new(ldconf::PATH));
+    for error in errors {
+        hint::<()>(Err(error))?;
+    }
+    folders.extend(configured);
+    if let Some(cache) = hint(root.read(ldcache::PATH, ldcache::MAX_SIZE))? {
+        folders.extend(ldcache::folders(&cache));
+    }
+    Ok(folders)
 }
 
 /// The folders above those of the libraries. A driver outside /usr has `bin` and `share` there.
@@ -105,9 +114,9 @@ pub(crate) fn config_folders(prefixes: &[&Path]) -> Vec<PathBuf> {
 }
 
 /// Where the kernel looks, in its order.
-pub(crate) fn firmware_folders() -> Vec<PathBuf> {
+pub(crate) fn firmware_folders() -> io::Result<Vec<PathBuf>> {
     let release = kernel_release();
-    let custom = kernel::read("/sys/module/firmware_class/parameters/path");
+    let custom = lookup::text("/sys/module/firmware_class/parameters/path")?;
     let folders = [
         custom.trim().to_owned(),
         format!("/lib/firmware/updates/{release}"),
@@ -115,11 +124,8 @@ pub(crate) fn firmware_folders() -> Vec<PathBuf> {
         format!("/lib/firmware/{release}"),
         "/lib/firmware".to_owned(),
     ];
-    folders
-        .into_iter()
-        .map(PathBuf::from)
-        .filter(|folder| folder.is_absolute())
-        .collect()
+    let folders = folders.into_iter().map(PathBuf::from);
+    Ok(folders.filter(|folder| folder.is_absolute()).collect())
 }
 
 pub(crate) fn xorg_folders(library_folders: &[PathBuf]) -> Vec<PathBuf> {

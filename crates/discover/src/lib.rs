@@ -16,11 +16,13 @@ mod tree;
 
 use std::path::PathBuf;
 
+use gpukit_model::Result;
 use gpukit_model::config::DriverSettings;
 use gpukit_model::inventory::{Driver, Inventory};
 use gpukit_node::cache::{Discovery, Reply};
 use gpukit_node::fingerprint::{Fingerprint, Look};
 use gpukit_node::kernel;
+use gpukit_node::lookup::problem;
 
 use crate::nodes::Nodes;
 use crate::roots::{Attempt, Located};
@@ -60,14 +62,14 @@ pub struct Report {
 pub fn discover(search: &Search) -> Report {
     let mut fingerprint = Fingerprint::default();
     let (attempts, located) = roots::locate(search, &mut fingerprint);
-    let reply = located.and_then(|located| describe(search, &located, fingerprint));
+    let reply = located.and_then(|located| Ok(describe(search, &located, fingerprint)?));
     Report { attempts, reply }
 }
 
-fn describe(search: &Search, located: &Located, mut fingerprint: Fingerprint) -> Reply {
+fn describe(search: &Search, located: &Located, mut fingerprint: Fingerprint) -> Result<Discovery> {
     let mut warnings = Vec::new();
     if located.may_load_modules {
-        warnings.extend(modules::load_companions(&located.host));
+        warnings.extend(modules::load_companions(&located.host).map_err(problem)?);
     }
     // The boot, and what can change under a loaded driver: majors, the set of GPUs, MIG instances.
     fingerprint.watch(Look::Content, kernel::BOOT_ID);
@@ -76,7 +78,8 @@ fn describe(search: &Search, located: &Located, mut fingerprint: Fingerprint) ->
     fingerprint.watch(Look::Identity, kernel::MIG_MINORS);
     fingerprint.watch(Look::Tree, kernel::PROC_GPUS);
     fingerprint.watch(Look::Tree, kernel::PROC_CAPABILITIES);
-    let files = files::collect(located, &search.config_folders, &mut fingerprint);
+    let files =
+        files::collect(located, &search.config_folders, &mut fingerprint).map_err(problem)?;
     if !files.iter().any(|file| {
         file.path
             .ends_with(format!("libcuda.so.{}", located.version))
@@ -85,21 +88,20 @@ fn describe(search: &Search, located: &Located, mut fingerprint: Fingerprint) ->
     }
 
     // NVML opens these nodes, so they come first.
-    let mut nodes = Nodes::new(&located.roots, &located.host, search.prepare);
-    let control_nodes = nodes.control();
-    nodes.gpus_in_proc();
-    let (mig_config_node, mig_monitor_node) =
-        (nodes.mig_control("config"), nodes.mig_control("monitor"));
+    let mut nodes = Nodes::new(&located.roots, &located.host, search.prepare).map_err(problem)?;
+    let control_nodes = nodes.control().map_err(problem)?;
+    let kernel_gpus = nodes.gpus_in_proc().map_err(problem)?;
+    let mig_config_node = nodes.mig_control("config").map_err(problem)?;
+    let mig_monitor_node = nodes.mig_control("monitor").map_err(problem)?;
     let answer = if search.use_nvml {
         nvml::ask(located.nvml_path(), search.settings.timeout)?
     } else {
         nvml::Answer::default()
     };
-    let gpus = answer
-        .gpus
-        .into_iter()
-        .map(|gpu| gpus::complete(gpu, &mut nodes))
-        .collect();
+    let mut gpus = Vec::new();
+    for facts in answer.gpus {
+        gpus.extend(gpus::complete(facts, &mut nodes).map_err(problem)?);
+    }
     warnings.extend(answer.warnings);
     warnings.extend(nodes.finish(&mut fingerprint));
 
@@ -112,11 +114,13 @@ fn describe(search: &Search, located: &Located, mut fingerprint: Fingerprint) ->
         mig_config_node,
         mig_monitor_node,
     };
-    let inventory = Inventory {
+    let mut inventory = Inventory {
         driver,
         gpus,
         lost_gpus: answer.lost,
+        withheld_gpus: Vec::new(),
     };
+    gpus::withhold(&mut inventory, kernel_gpus);
     Ok(Discovery {
         inventory,
         fingerprint,

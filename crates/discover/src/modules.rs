@@ -1,11 +1,12 @@
 //! Loads a host driver's kernel modules.
 
-use std::path::Path;
+use std::io;
 use std::time::Duration;
 
 use gpukit_linux::program;
 use gpukit_model::{Remedy, Result};
 use gpukit_node::kernel::Majors;
+use gpukit_node::lookup;
 
 use crate::host::Host;
 
@@ -20,16 +21,16 @@ pub fn load(host: &Host, module: &str) -> Result<()> {
 }
 
 /// Loads what is missing beside `nvidia` itself, and returns warnings.
-pub(crate) fn load_companions(host: &Host) -> Vec<String> {
+pub(crate) fn load_companions(host: &Host) -> io::Result<Vec<String>> {
     let mut warnings = Vec::new();
-    if Majors::read().get("nvidia-uvm").is_none()
+    if Majors::read()?.get("nvidia-uvm").is_none()
         && let Err(problem) = load(host, "nvidia-uvm")
     {
         warnings.push(format!("CUDA needs the module nvidia-uvm, but {problem}"));
     }
-    if !Path::new("/sys/module/nvidia_modeset").exists() {
+    if !lookup::exists("/sys/module/nvidia_modeset")? {
         // Only displays need it, and drivers for servers often come without it.
         let _ = load(host, "nvidia-modeset");
     }
-    warnings
+    Ok(warnings)
 }

@@ -5,18 +5,31 @@ use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
 use gpukit_model::beneath;
-use gpukit_model::inventory::{Node, Roots};
+use gpukit_model::inventory::{Node, Roots, normal_bus_id};
 use gpukit_node::devices::{self, CHAR_LINKS};
 use gpukit_node::extras::CAPS_FOLDER;
 use gpukit_node::fingerprint::{Fingerprint, Look};
-use gpukit_node::kernel::{self, Majors, MigMinors};
+use gpukit_node::kernel::{self, Majors, MigMinors, Params};
+use gpukit_node::lookup;
 
 use crate::host::Host;
 
 /// Reserved for NVIDIA in the kernel's list of devices.
 const GPU_MAJOR: u32 = 195;
+pub const MAKE_CONTROL_NODES: &str =
+    "run `sudo nvidia-ctk system create-device-nodes --control-devices`";
+
+/// A GPU that the kernel module lists.
+#[derive(Debug)]
+pub(crate) struct KernelGpu {
+    pub(crate) pci_bus_id: String,
+    pub(crate) is_withheld: bool,
+}
 
 /// Works out nodes, and makes the missing ones if asked to.
+///
+/// With `ModifyDeviceFiles: 0` in the module's parameters the administrator manages the nodes. None
+/// is made then, and a device whose node is missing is withheld: no container gets it.
 #[derive(Debug)]
 pub struct Nodes {
     roots: Roots,
@@ -24,39 +37,46 @@ pub struct Nodes {
     create: bool,
     majors: Majors,
     mig_minors: MigMinors,
-    /// From the module's parameters, by which a site restricts its GPUs to a group.
-    mode: u32,
-    gid: u32,
+    params: Params,
     paths: BTreeSet<PathBuf>,
     warnings: Vec<String>,
 }
 
 impl Nodes {
-    pub fn new(roots: &Roots, host: &Host, create: bool) -> Self {
-        let params = kernel::read(kernel::PROC_PARAMS);
-        Self {
+    pub fn new(roots: &Roots, host: &Host, create: bool) -> io::Result<Self> {
+        Ok(Self {
             roots: roots.clone(),
             host: host.clone(),
             create,
-            majors: Majors::read(),
-            mig_minors: MigMinors::read(),
-            mode: kernel::number_field(&params, "DeviceFileMode").unwrap_or(0o666) & 0o777,
-            gid: kernel::number_field(&params, "DeviceFileGID").unwrap_or(0),
+            majors: Majors::read()?,
+            mig_minors: MigMinors::read()?,
+            params: Params::read()?,
             paths: BTreeSet::new(),
             warnings: Vec::new(),
-        }
+        })
     }
 
     /// The control nodes to give to containers.
-    pub fn control(&mut self) -> Vec<Node> {
-        let mut nodes = self.all_control();
-        // Few programs need this one, and a rootless engine fails on a node that it cannot bind.
-        let exists = |node: &Node| devices::present(&self.roots.dev_root, node).is_some();
-        nodes.retain(|node| !node.path.ends_with("nvidia-modeset") || exists(node));
-        nodes
+    pub fn control(&mut self) -> io::Result<Vec<Node>> {
+        let mut nodes = Vec::new();
+        for wanted in self.all_control() {
+            // Few programs need this one, and a rootless engine fails on a node that it cannot bind.
+            let is_optional = wanted.path.ends_with("nvidia-modeset");
+            match self.settle(&wanted)? {
+                Some(node) => nodes.push(node),
+                None if is_optional => {}
+                None if self.params.allow_making_nodes() => nodes.push(wanted),
+                None => self.warnings.push(format!(
+                    "{} is missing or out of date, and ModifyDeviceFiles is 0; {MAKE_CONTROL_NODES}",
+                    self.roots.node_on_host(&wanted.path).display()
+                )),
+            }
+        }
+        Ok(nodes)
     }
 
-    pub fn all_control(&mut self) -> Vec<Node> {
+    /// The control nodes as they should be, whether or not they exist.
+    pub fn all_control(&self) -> Vec<Node> {
         let mut nodes = vec![
             self.of_gpu_major("nvidiactl", 255),
             self.of_gpu_major("nvidia-modeset", 254),
@@ -64,22 +84,22 @@ impl Nodes {
         // A node left from before a reload may by now be some other driver's major.
         if let Some(major) = self.majors.get("nvidia-uvm") {
             for (name, minor) in [("nvidia-uvm", 0), ("nvidia-uvm-tools", 1)] {
-                let path = Path::new("/dev").join(name);
-                nodes.push(self.settle(Node {
-                    path,
+                nodes.push(Node {
+                    path: Path::new("/dev").join(name),
                     major,
                     minor,
                     mode: 0o666,
                     gid: 0,
-                }));
+                });
             }
         }
         nodes
     }
 
     /// Every node that the driver may come to have, whatever MIG instances are made.
-    pub fn all_possible(&mut self) -> Vec<Node> {
-        let gpus = self.gpus_in_proc();
+    pub fn all_possible(&self) -> io::Result<Vec<Node>> {
+        let minors = gpu_minors()?.into_iter();
+        let gpus: Vec<_> = minors.map(|(_, minor)| self.gpu_node(minor)).collect();
         let prefixes: Vec<_> = gpus
             .iter()
             .map(|gpu| format!("gpu{}/", gpu.minor))
@@ -90,47 +110,53 @@ impl Nodes {
         let capabilities = self.mig_minors.all().filter(|(name, _)| possible(name));
         let capabilities =
             capabilities.filter_map(|(_, minor)| Some(capability_node(major?, minor, 0o444)));
-        [capabilities.collect(), self.all_control(), gpus].concat()
+        Ok([capabilities.collect(), self.all_control(), gpus].concat())
     }
 
-    /// The GPUs that the kernel module lists.
-    pub(crate) fn gpus_in_proc(&mut self) -> Vec<Node> {
-        let minor = |gpu: &PathBuf| {
-            kernel::number_field(&kernel::read(gpu.join("information")), "Device Minor")
+    /// Settles the node of each GPU that the kernel module lists.
+    pub(crate) fn gpus_in_proc(&mut self) -> io::Result<Vec<KernelGpu>> {
+        let settle = |(pci_bus_id, minor)| {
+            Ok(KernelGpu {
+                pci_bus_id,
+                is_withheld: self.gpu(minor)?.is_none(),
+            })
         };
-        let minors: Vec<_> = kernel::list(kernel::PROC_GPUS)
-            .iter()
-            .filter_map(minor)
-            .collect();
-        minors.into_iter().map(|minor| self.gpu(minor)).collect()
+        gpu_minors()?.into_iter().map(settle).collect()
     }
 
-    pub fn gpu(&mut self, minor: u32) -> Node {
-        self.of_gpu_major(&format!("nvidia{minor}"), minor)
+    /// `None` if the GPU is withheld. A runtime that runs as root needs only the numbers, so a node
+    /// that this process merely cannot make stays in.
+    pub(crate) fn gpu(&mut self, minor: u32) -> io::Result<Option<Node>> {
+        let wanted = self.gpu_node(minor);
+        let node = self.settle(&wanted)?;
+        Ok(node.or(self.params.allow_making_nodes().then_some(wanted)))
     }
 
     /// `name` is `config` or `monitor`.
-    pub(crate) fn mig_control(&mut self, name: &str) -> Option<Node> {
+    pub(crate) fn mig_control(&mut self, name: &str) -> io::Result<Option<Node>> {
         self.capability(name, &format!("mig/{name}"))
     }
 
     /// `instance` is like `gi1` or `gi1/ci0`.
-    pub(crate) fn mig_instance(&mut self, gpu_minor: u32, instance: &str) -> Option<Node> {
+    pub(crate) fn mig_instance(
+        &mut self,
+        gpu_minor: u32,
+        instance: &str,
+    ) -> io::Result<Option<Node>> {
         let listed_as = format!("gpu{gpu_minor}/{instance}/access");
-        let node = self.capability(&listed_as, &format!("gpu{gpu_minor}/mig/{instance}/access"));
-        if node.is_none() {
+        let node = self.capability(&listed_as, &format!("gpu{gpu_minor}/mig/{instance}/access"))?;
+        if node.is_none() && self.mig_minors.get(&listed_as).is_none() {
             self.warnings
                 .push(format!("{} does not list {listed_as}", kernel::MIG_MINORS));
         }
-        node
+        Ok(node)
     }
 
     /// A node that is not ours to make.
-    pub(crate) fn foreign(&mut self, path: PathBuf) -> Option<Node> {
+    pub(crate) fn foreign(&mut self, path: PathBuf) -> io::Result<Option<Node>> {
         self.paths.insert(path.clone());
         let node = devices::existing(&self.roots.dev_root, path)?;
-        self.link(&node);
-        Some(node)
+        Ok(node.inspect(|node| self.link(node)))
     }
 
     /// Watches the nodes as they are now that all are made, and returns warnings.
@@ -140,47 +166,56 @@ impl Nodes {
         for path in &self.paths {
             fingerprint.watch(Look::Identity, beneath(&self.roots.dev_root, path));
         }
+        // The other way round, nothing changes until a node is removed, which is seen above.
+        if !self.params.allow_making_nodes() {
+            fingerprint.watch(Look::Content, kernel::PROC_PARAMS);
+        }
         self.warnings
     }
 
-    fn capability(&mut self, listed_as: &str, described_in: &str) -> Option<Node> {
-        let description = kernel::read(Path::new(kernel::PROC_CAPABILITIES).join(described_in));
-        let minor = kernel::number_field(&description, "DeviceFileMinor")
-            .or_else(|| self.mig_minors.get(listed_as))?;
+    fn capability(&mut self, listed_as: &str, described_in: &str) -> io::Result<Option<Node>> {
+        let description = lookup::text(Path::new(kernel::PROC_CAPABILITIES).join(described_in))?;
+        let number = |name| kernel::number_field(&description, name);
+        let minor = number("DeviceFileMinor").or_else(|| self.mig_minors.get(listed_as));
+        let (Some(major), Some(minor)) = (self.majors.get("nvidia-caps"), minor) else {
+            return Ok(None);
+        };
         let usual_mode = if listed_as == "config" { 0o400 } else { 0o444 };
-        let mode =
-            kernel::number_field(&description, "DeviceFileMode").unwrap_or(usual_mode) & 0o777;
-        Some(self.settle(capability_node(
-            self.majors.get("nvidia-caps")?,
-            minor,
-            mode,
-        )))
+        let mode = number("DeviceFileMode").unwrap_or(usual_mode) & 0o777;
+        let wanted = capability_node(major, minor, mode);
+        // A capability has a switch of its own. While that is on, the driver's libraries make the
+        // node when they need it, so its absence withholds nothing.
+        let is_withheld =
+            !self.params.allow_making_nodes() && number("DeviceFileModify") == Some(0);
+        Ok(self.settle(&wanted)?.or((!is_withheld).then_some(wanted)))
     }
 
-    fn of_gpu_major(&mut self, name: &str, minor: u32) -> Node {
-        let (path, major) = (
-            Path::new("/dev").join(name),
-            self.majors.gpus().unwrap_or(GPU_MAJOR),
-        );
-        self.settle(Node {
-            path,
-            major,
-            minor,
-            mode: self.mode,
-            gid: self.gid,
-        })
+    fn gpu_node(&self, minor: u32) -> Node {
+        self.of_gpu_major(&format!("nvidia{minor}"), minor)
     }
 
-    /// A runtime that runs as root needs only the numbers, so a node that cannot be made stays in.
-    fn settle(&mut self, wanted: Node) -> Node {
-        if self.paths.insert(wanted.path.clone()) && self.create {
-            let made = devices::ensure(&self.roots.dev_root, &wanted);
-            if made.is_ok() {
-                self.link(&wanted);
-            }
-            self.note(made.map(drop));
+    /// By the mode and the group in the module's parameters, a site restricts who may use its GPUs.
+    fn of_gpu_major(&self, name: &str, minor: u32) -> Node {
+        Node {
+            path: Path::new("/dev").join(name),
+            major: self.majors.gpus().unwrap_or(GPU_MAJOR),
+            minor,
+            mode: self.params.number("DeviceFileMode").unwrap_or(0o666) & 0o777,
+            gid: self.params.number("DeviceFileGID").unwrap_or(0),
         }
-        devices::present(&self.roots.dev_root, &wanted).unwrap_or(wanted)
+    }
+
+    /// Makes the node if it may, and returns it as it then is.
+    fn settle(&mut self, wanted: &Node) -> io::Result<Option<Node>> {
+        let is_new = self.paths.insert(wanted.path.clone());
+        if is_new && self.create && self.params.allow_making_nodes() {
+            self.note(devices::ensure(&self.roots.dev_root, wanted).map(drop));
+        }
+        let node = devices::present(&self.roots.dev_root, wanted)?;
+        if is_new && node.is_some() {
+            self.link(wanted);
+        }
+        Ok(node)
     }
 
     fn link(&mut self, node: &Node) {
@@ -203,6 +238,19 @@ impl Nodes {
             .filter(|error| !expected.contains(&error.kind()));
         self.warnings.extend(error.map(|error| error.to_string()));
     }
+}
+
+/// The PCI address and the minor of each GPU that the kernel module lists.
+fn gpu_minors() -> io::Result<Vec<(String, u32)>> {
+    let mut gpus = Vec::new();
+    for directory in lookup::list(kernel::PROC_GPUS)? {
+        let information = lookup::text(directory.join("information"))?;
+        let address = directory
+            .file_name()
+            .and_then(|name| normal_bus_id(name.to_str()?));
+        gpus.extend(address.zip(kernel::number_field(&information, "Device Minor")));
+    }
+    Ok(gpus)
 }
 
 fn capability_node(major: u32, minor: u32, mode: u32) -> Node {

@@ -7,13 +7,17 @@ use std::path::{Path, PathBuf};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 
+use gpukit_linux::Root;
 use gpukit_model::inventory::{LostGpu, MigDevice, Peer, normal_bus_id};
 use gpukit_model::{Problem, Remedy, Result, Version};
+use gpukit_node::lookup;
 use nvml_wrapper::enum_wrappers::device::Brand;
 use nvml_wrapper::error::NvmlError;
 use nvml_wrapper::{Device, Nvml};
 
+use self::errors::ends_session;
 pub use self::errors::is_forbidden;
+pub(crate) use self::errors::optional;
 
 #[derive(Debug, Default)]
 pub(crate) struct Answer {
@@ -82,8 +86,15 @@ pub(crate) fn ask(path: PathBuf, timeout: Duration) -> Result<Answer> {
 fn describe_all(nvml: &Nvml) -> Result<Answer> {
     let count = nvml.device_count().remedy("see `dmesg | grep NVRM`");
     let count = count.map_err(|problem| problem.within("NVML cannot count the GPUs"))?;
-    let cuda = calls::cuda_version(nvml)
-        .ok()
+    let failed = |error: NvmlError| {
+        let cause = format!(
+            "NVML failed while it described the GPUs: {}",
+            errors::cause(&error)
+        );
+        Problem::new(cause, "see `dmesg | grep NVRM`, and try again")
+    };
+    let cuda = optional(calls::cuda_version(nvml))
+        .map_err(failed)?
         .and_then(|number| u32::try_from(number).ok());
     let cuda_version = cuda.map(|number| Version::major_minor(number / 1000, number % 1000 / 10));
     let mut answer = Answer {
@@ -93,6 +104,7 @@ fn describe_all(nvml: &Nvml) -> Result<Answer> {
     for index in 0..count {
         match describe(nvml, index, &mut answer.warnings) {
             Ok(gpu) => answer.gpus.push(gpu),
+            Err(error) if ends_session(&error) => return Err(failed(error)),
             Err(error) => answer.lost.push(LostGpu {
                 index,
                 reason: errors::cause(&error),
@@ -100,7 +112,9 @@ fn describe_all(nvml: &Nvml) -> Result<Answer> {
             }),
         }
     }
-    crate::topology::add_peers(nvml, &mut answer.gpus);
+    // NVML keeps descriptors for each GPU, and blames the GPU for which none was left.
+    Root::open("/").map_err(lookup::problem)?;
+    crate::topology::add_peers(nvml, &mut answer.gpus).map_err(failed)?;
     Ok(answer)
 }
 
@@ -126,21 +140,22 @@ fn describe(nvml: &Nvml, index: u32, warnings: &mut Vec<String>) -> Result<GpuFa
         {
             Ok(mig) => mig_devices.push(mig),
             Err(NvmlError::NotFound) => {}
+            Err(error) if ends_session(&error) => return Err(error),
             Err(error) => warnings.push(format!("leaving out MIG device {index}:{slot}: {error}")),
         }
     }
-    let capability = device.cuda_compute_capability().ok();
+    let capability = optional(device.cuda_compute_capability())?;
     Ok(GpuFacts {
         index,
         uuid: device.uuid()?,
         minor: device.minor_number()?,
         pci_bus_id: normal_bus_id(&device.pci_info()?.bus_id).ok_or(NvmlError::GetPciInfoFailed)?,
-        name: device.name().unwrap_or_default(),
-        brand: device.brand().map_or("Unknown", brand_name),
+        name: optional(device.name())?.unwrap_or_default(),
+        brand: optional(device.brand())?.map_or("Unknown", brand_name),
         compute_capability: capability.map(|found| {
             Version::major_minor(found.major.unsigned_abs(), found.minor.unsigned_abs())
         }),
-        memory_mib: calls::memory(&device).ok().map(|memory| memory.total >> 20),
+        memory_mib: optional(calls::memory(&device))?.map(|memory| memory.total >> 20),
         mig_enabled,
         mig_devices,
         peers: Vec::new(),
@@ -150,7 +165,7 @@ fn describe(nvml: &Nvml, index: u32, warnings: &mut Vec<String>) -> Result<GpuFa
 fn describe_mig(device: &Device<'_>, index: u32) -> Result<MigDevice, NvmlError> {
     let (gpu_instance, compute_instance) = calls::instance_ids(device)?;
     // The name ends in the profile: "NVIDIA A100-SXM4-40GB MIG 1g.5gb".
-    let name = device.name().unwrap_or_default();
+    let name = optional(device.name())?.unwrap_or_default();
     let profile = name
         .rsplit_once("MIG ")
         .map_or("", |(_, profile)| profile)

@@ -1,11 +1,13 @@
 //! Looks around in a driver root, and notes each folder that the answer depends on.
 
+use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
 use gpukit_linux::Root;
 use gpukit_linux::root::Entry;
 use gpukit_model::beneath;
 use gpukit_node::fingerprint::{Fingerprint, Look};
+use gpukit_node::lookup;
 use rustix::fs::FileType;
 
 pub(crate) struct Tree<'a> {
@@ -22,31 +24,46 @@ pub(crate) struct Folder {
 }
 
 impl Tree<'_> {
-    pub(crate) fn folder(&mut self, path: &Path) -> Option<Folder> {
+    pub(crate) fn folder(&mut self, path: &Path) -> io::Result<Option<Folder>> {
         self.watch(path);
-        let entry = self.root.find(path).ok()?;
+        let Some(entry) = lookup::found(self.root.find(path))? else {
+            return Ok(None);
+        };
         self.watch(&entry.path);
-        let names = entry
-            .list()
-            .ok()?
-            .into_iter()
-            .filter_map(|(name, _)| name.into_string().ok());
-        Some(Folder {
-            names: names.collect(),
+        Ok(lookup::found(entry.list())?.map(|listed| Folder {
+            names: (listed.into_iter())
+                .filter_map(|(name, _)| name.into_string().ok())
+                .collect(),
             path: entry.path,
-        })
+        }))
     }
 
     /// The regular file that `path` leads to.
-    pub(crate) fn file(&mut self, path: &Path) -> Option<Entry> {
-        self.watch(path.parent()?);
-        let entry = self.root.find(path).ok()?;
-        self.watch(entry.path.parent()?);
-        (entry.file_type() == FileType::RegularFile).then_some(entry)
+    pub(crate) fn file(&mut self, path: &Path) -> io::Result<Option<Entry>> {
+        self.watch(path.parent().unwrap_or(path));
+        let Some(entry) = lookup::found(self.root.find(path))? else {
+            return Ok(None);
+        };
+        self.watch(entry.path.parent().unwrap_or(&entry.path));
+        Ok((entry.file_type() == FileType::RegularFile).then_some(entry))
     }
 
     fn watch(&mut self, folder: &Path) {
         self.fingerprint
             .watch(Look::Identity, beneath(self.root.path(), folder));
+    }
+}
+
+/// Like [`lookup::found`], for another program's file that only says where to search. One that is
+/// too large or no regular file says nothing, like one that holds nonsense.
+pub(crate) fn hint<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+    let nonsense = [
+        ErrorKind::FileTooLarge,
+        ErrorKind::IsADirectory,
+        ErrorKind::InvalidInput,
+    ];
+    match result {
+        Err(error) if nonsense.contains(&error.kind()) => Ok(None),
+        result => lookup::found(result),
     }
 }

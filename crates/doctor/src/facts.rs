@@ -9,7 +9,7 @@ use gpukit_health::{Options, Reading, Snapshot};
 use gpukit_model::Result;
 use gpukit_model::inventory::{Inventory, Node};
 use gpukit_node::fingerprint::Fingerprint;
-use gpukit_node::{devices, kernel};
+use gpukit_node::{devices, kernel, lookup};
 
 use crate::report::Finding;
 use crate::setup::Setup;
@@ -62,15 +62,18 @@ impl Facts {
     pub(crate) fn located(&self) -> Result<&Located, Finding> {
         let located = self.driver().located.as_ref();
         located.map_err(|_| match kernel::module_version() {
-            Some(_) => Finding::skip("there is no usable driver"),
-            None => Finding::skip("no driver is loaded"),
+            Ok(Some(_)) | Err(_) => Finding::skip("there is no usable driver"),
+            Ok(None) => Finding::skip("no driver is loaded"),
         })
     }
 
     pub(crate) fn gpus(&self) -> Result<&Gpus, Finding> {
         let ask = || {
             let located = self.located()?;
-            if devices::existing(&located.roots.dev_root, CONTROL_NODE).is_none() {
+            if devices::existing(&located.roots.dev_root, CONTROL_NODE)
+                .map_err(unreadable)?
+                .is_none()
+            {
                 // NVML would make the nodes, and we change nothing.
                 let detail = format!("NVML was not started, since {CONTROL_NODE} is missing");
                 return Err(Finding::skip(detail));
@@ -92,6 +95,11 @@ impl Facts {
         let inventory = self.gpus()?.snapshot.inventory.as_ref();
         inventory.map_err(|_| Finding::skip("NVML gave no list of GPUs"))
     }
+}
+
+/// What a check says that could not read what it judges.
+pub(crate) fn unreadable(error: std::io::Error) -> Finding {
+    Finding::of(true, &lookup::problem(error))
 }
 
 /// The nodes of the GPUs and of their MIG devices.

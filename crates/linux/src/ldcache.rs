@@ -11,7 +11,6 @@ use std::path::{Path, PathBuf};
 
 use elf::abi;
 
-use crate::Root;
 use crate::elf::{Library, NATIVE_MACHINE, until_nul};
 use crate::file::MIB;
 
@@ -97,11 +96,10 @@ const fn flags_for(machine: u16, is_64_bit: bool, elf_flags: u32) -> Option<u32>
     Some(abi | GLIBC)
 }
 
-/// The distinct folders that the root's cache names. None, if it is absent or damaged.
-pub fn folders(root: &Root) -> Vec<PathBuf> {
-    let bytes = root.read(PATH, MAX_SIZE).unwrap_or_default();
+/// The distinct folders that a cache names. None, if it is damaged.
+pub fn folders(cache: &[u8]) -> Vec<PathBuf> {
     let mut seen = HashSet::new();
-    let entries = parse(&bytes).unwrap_or_default().into_iter();
+    let entries = parse(cache).unwrap_or_default().into_iter();
     entries
         .map(|entry| entry.split_path().0)
         .filter(|folder| folder.starts_with(b"/") && seen.insert(*folder))

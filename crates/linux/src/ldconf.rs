@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 use std::ffi::{OsStr, OsString};
-use std::io::ErrorKind;
+use std::io::{self, ErrorKind};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
 
@@ -34,9 +34,15 @@ pub fn folders(root: &Root) -> Vec<PathBuf> {
 
 /// Like [`folders`], starting from another file.
 pub fn folders_in(root: &Root, file: &Path) -> Vec<PathBuf> {
+    folders_and_errors(root, file).0
+}
+
+/// Like [`folders_in`], and tells why each skipped file or directory was skipped.
+pub fn folders_and_errors(root: &Root, file: &Path) -> (Vec<PathBuf>, Vec<io::Error>) {
     let mut reader = Reader {
         root,
         folders: Vec::new(),
+        errors: Vec::new(),
         seen_folders: HashSet::new(),
         seen_files: HashSet::new(),
         opens_left: MAX_OPENS,
@@ -45,12 +51,13 @@ pub fn folders_in(root: &Root, file: &Path) -> Vec<PathBuf> {
         text_left: MAX_TEXT,
     };
     reader.read(file, 0);
-    reader.folders
+    (reader.folders, reader.errors)
 }
 
 struct Reader<'a> {
     root: &'a Root,
     folders: Vec<PathBuf>,
+    errors: Vec<io::Error>,
     seen_folders: HashSet<PathBuf>,
     seen_files: HashSet<PathBuf>,
     opens_left: usize,
@@ -62,7 +69,11 @@ struct Reader<'a> {
 impl Reader<'_> {
     fn find(&mut self, path: &Path) -> Option<crate::root::Entry> {
         self.opens_left = self.opens_left.checked_sub(1)?;
-        self.root.find(path).ok()
+        self.noting_error(self.root.find(path))
+    }
+
+    fn noting_error<T>(&mut self, result: io::Result<T>) -> Option<T> {
+        result.map_err(|error| self.errors.push(error)).ok()
     }
 
     fn read(&mut self, path: &Path, nesting: usize) {
@@ -70,7 +81,8 @@ impl Reader<'_> {
         if nesting > MAX_NESTING || !self.seen_files.insert(file.path.clone()) {
             return;
         }
-        let text = file.read(MAX_SIZE.min(self.text_left)).unwrap_or_default();
+        let text = file.read(MAX_SIZE.min(self.text_left));
+        let text = self.noting_error(text).unwrap_or_default();
         self.text_left -= text.len() as u64;
         let text = without_bom(&text);
         for line in text.split(|byte| *byte == b'\n') {
@@ -105,12 +117,12 @@ impl Reader<'_> {
     fn list(&mut self, folder: &Path) -> Vec<OsString> {
         let folder = (self.matches_left > 0).then(|| self.find(folder));
         let names = match folder.flatten().map(|folder| folder.list()) {
-            Some(Ok(names)) => names,
             Some(Err(error)) if error.kind() == ErrorKind::FileTooLarge => {
                 self.matches_left = 0;
                 return Vec::new();
             }
-            _ => return Vec::new(),
+            Some(listed) => self.noting_error(listed).unwrap_or_default(),
+            None => return Vec::new(),
         };
         let allowed = names.len().min(self.matches_left);
         self.matches_left -= allowed;

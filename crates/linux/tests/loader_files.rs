@@ -48,7 +48,7 @@ fn reads_the_soname_and_a_note_of_a_real_library() {
 
 #[test]
 fn reads_each_cache_format_that_ldconfig_writes() {
-    let (dir, root) = root_with(&[("etc/ld.so.conf", b"/opt/lib\n"), ("opt/lib/other", b"")]);
+    let (dir, _) = root_with(&[("etc/ld.so.conf", b"/opt/lib\n"), ("opt/lib/other", b"")]);
     fs::copy(libc(), dir.path().join("opt/lib/libc.so.6")).unwrap();
     for format in ["old", "compat", "new"] {
         let mut ldconfig = Command::new("/sbin/ldconfig");
@@ -60,7 +60,7 @@ fn reads_each_cache_format_that_ldconfig_writes() {
         let entries: Vec<_> = entries.iter().map(|e| (e.name, e.path, e.flags)).collect();
         let libc: (&[u8], &[u8], _) = (b"libc.so.6", b"/opt/lib/libc.so.6", ldcache::NATIVE_FLAGS);
         assert_eq!(entries, [libc], "{format}");
-        assert_eq!(ldcache::folders(&root), [Path::new("/opt/lib")]);
+        assert_eq!(ldcache::folders(&bytes), [Path::new("/opt/lib")]);
     }
 }
 

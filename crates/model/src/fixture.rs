@@ -58,6 +58,7 @@ pub(crate) fn inventory() -> Inventory {
         driver,
         gpus,
         lost_gpus,
+        withheld_gpus: Vec::new(),
     }
 }
 

@@ -14,6 +14,10 @@ pub struct Inventory {
     /// In NVML's order.
     pub gpus: Vec<Gpu>,
     pub lost_gpus: Vec<LostGpu>,
+    /// The PCI addresses of the GPUs whose device nodes the administrator has removed, on a node
+    /// with `ModifyDeviceFiles: 0`. They are not faulty, and no container gets them.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub withheld_gpus: Vec<String>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]

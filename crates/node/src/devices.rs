@@ -11,42 +11,43 @@ use gpukit_model::inventory::Node;
 use gpukit_model::{Problem, Remedy, Result, beneath};
 use rustix::fs::{CWD, FileType, Mode, major, makedev, minor, mknodat};
 
-use crate::kernel;
+use crate::lookup;
 
 pub const CHAR_LINKS: &str = "/dev/char";
 
 /// The character device at `path` beneath `dev_root`, if there is one.
-pub fn existing(dev_root: &Path, path: impl Into<PathBuf>) -> Option<Node> {
+pub fn existing(dev_root: &Path, path: impl Into<PathBuf>) -> io::Result<Option<Node>> {
     let path = path.into();
-    let file = fs::metadata(beneath(dev_root, &path)).ok()?;
-    file.file_type().is_char_device().then(|| Node {
+    let file = lookup::metadata(beneath(dev_root, &path))?;
+    let device = file.filter(|file| file.file_type().is_char_device());
+    Ok(device.map(|file| Node {
         path,
         major: major(file.rdev()),
         minor: minor(file.rdev()),
         mode: file.mode() & 0o777,
         gid: file.gid(),
-    })
+    }))
 }
 
 /// The character devices in `folder` whose names start with `prefix`.
-pub fn matching(dev_root: &Path, folder: &str, prefix: &str) -> Vec<Node> {
-    let paths = kernel::list(beneath(dev_root, folder));
+pub fn matching(dev_root: &Path, folder: &str, prefix: &str) -> io::Result<Vec<Node>> {
+    let paths = lookup::list(beneath(dev_root, folder))?;
     let names = paths.iter().filter_map(|path| path.file_name()?.to_str());
     let names = names.filter(|name| name.starts_with(prefix));
     names
-        .filter_map(|name| existing(dev_root, Path::new(folder).join(name)))
+        .filter_map(|name| existing(dev_root, Path::new(folder).join(name)).transpose())
         .collect()
 }
 
 /// The node as it is, if it has the numbers of `wanted`. Its mode and group are the site's affair.
-pub fn present(dev_root: &Path, wanted: &Node) -> Option<Node> {
-    existing(dev_root, &wanted.path)
-        .filter(|node| (node.major, node.minor) == (wanted.major, wanted.minor))
+pub fn present(dev_root: &Path, wanted: &Node) -> io::Result<Option<Node>> {
+    let node = existing(dev_root, &wanted.path)?;
+    Ok(node.filter(|node| (node.major, node.minor) == (wanted.major, wanted.minor)))
 }
 
 /// Makes the node, or replaces one whose numbers are out of date, and returns it as it then is.
 pub fn ensure(dev_root: &Path, wanted: &Node) -> io::Result<Node> {
-    if let Some(node) = present(dev_root, wanted) {
+    if let Some(node) = present(dev_root, wanted)? {
         return Ok(node);
     }
     let path = beneath(dev_root, &wanted.path);
@@ -88,8 +89,10 @@ pub fn complete(node: &mut DeviceNode) -> Result<()> {
     let numbered = node.major.is_some_and(|major| major != 0);
     if node.kind.as_deref() == Some("p") || (node.kind.is_some() && numbered) {
         // Without a mode, a runtime opens the node to all users.
-        let on_host = |node: &DeviceNode| Some(fs::metadata(node.source()).ok()?.mode() & 0o777);
-        node.file_mode = node.file_mode.or_else(|| on_host(node));
+        if node.file_mode.is_none() {
+            let on_host = lookup::metadata(node.source()).map_err(lookup::problem)?;
+            node.file_mode = on_host.map(|file| file.mode() & 0o777);
+        }
         return Ok(());
     }
     let remedy = "load the device's driver, or generate the CDI spec again";

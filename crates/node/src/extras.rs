@@ -1,9 +1,11 @@
 //! What comes and goes while the driver stays, and so is looked up at each start.
 
+use std::io;
 use std::os::unix::fs::MetadataExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use gpukit_linux::Root;
+use gpukit_linux::root::Entry;
+use gpukit_linux::{Context, Root};
 use gpukit_model::capability::Capabilities;
 use gpukit_model::edits::Mount;
 use gpukit_model::inventory::{Node, Roots};
@@ -14,8 +16,8 @@ use gpukit_model::{Problem, Remedy, Result, beneath};
 use rustix::fs::FileType;
 use rustix::process::geteuid;
 
-use crate::devices;
-use crate::kernel::Majors;
+use crate::kernel::{Majors, Params};
+use crate::{devices, lookup};
 
 pub const IMEX_FOLDER: &str = "/dev/nvidia-caps-imex-channels";
 pub const CAPS_FOLDER: &str = "/dev/nvidia-caps";
@@ -24,58 +26,65 @@ const MPS_PIPES: &str = "/tmp/nvidia-mps";
 const IMEX_CHANNEL_LIMIT: u32 = 1 << 20;
 
 /// The sockets of the persistence daemon and the fabric manager, and the pipes of MPS.
-pub fn add_sockets(plan: &mut Plan, roots: &Roots, options: &Options) {
-    let Some(root) = Root::open(&roots.root).ok().filter(|_| options.sockets) else {
-        return;
-    };
-    let mut found = Vec::new();
-    if options.capabilities.overlaps(Capabilities::UTILITY) {
-        for daemon in ["nvidia-persistenced", "nvidia-fabricmanager"] {
-            let paths = ["/run", "/var/run"].map(|run| format!("{run}/{daemon}/socket"));
-            let socket = paths
-                .into_iter()
-                .find_map(|path| Some((root.find(&path).ok()?, path)));
-            found.extend(socket.filter(|(entry, _)| entry.file_type() == FileType::Socket));
+pub fn add_sockets(plan: &mut Plan, roots: &Roots, options: &Options) -> Result<()> {
+    if options.sockets {
+        for (entry, path) in sockets(roots, options.capabilities).map_err(lookup::problem)? {
+            let source = roots.file_on_host(&entry.path);
+            plan.edits.mounts.push(Mount::socket(source, path));
         }
     }
-    if options.capabilities.overlaps(Capabilities::COMPUTE) {
+    Ok(())
+}
+
+/// Each with its path in the container.
+fn sockets(roots: &Roots, capabilities: Capabilities) -> io::Result<Vec<(Entry, PathBuf)>> {
+    let mut found = Vec::new();
+    let Some(root) = lookup::found(Root::open(&roots.root))? else {
+        return Ok(found);
+    };
+    if capabilities.overlaps(Capabilities::UTILITY) {
+        for daemon in ["nvidia-persistenced", "nvidia-fabricmanager"] {
+            for path in ["/run", "/var/run"].map(|run| Path::new(run).join(daemon).join("socket")) {
+                if let Some(entry) = lookup::found(root.find(&path))? {
+                    let is_socket = entry.file_type() == FileType::Socket;
+                    found.extend(is_socket.then_some((entry, path)));
+                    break;
+                }
+            }
+        }
+    }
+    if capabilities.overlaps(Capabilities::COMPUTE) {
         // Any user can put a link in /tmp, or swap a folder of theirs for one after we have looked,
         // and this mount is writable.
-        let file = beneath(&roots.root, MPS_PIPES).symlink_metadata();
+        let pipes = beneath(&roots.root, MPS_PIPES);
+        let file = lookup::found(pipes.symlink_metadata().cannot("look at", &pipes))?;
         if file
-            .is_ok_and(|file| !file.is_symlink() && [0, geteuid().as_raw()].contains(&file.uid()))
+            .is_some_and(|file| !file.is_symlink() && [0, geteuid().as_raw()].contains(&file.uid()))
         {
-            found.extend(
-                root.find(MPS_PIPES)
-                    .map(|entry| (entry, MPS_PIPES.to_owned())),
-            );
+            let entry = lookup::found(root.find(MPS_PIPES))?;
+            found.extend(entry.map(|entry| (entry, MPS_PIPES.into())));
         }
     }
-    for (entry, path) in found {
-        plan.edits
-            .mounts
-            .push(Mount::socket(roots.file_on_host(&entry.path), path.into()));
-    }
+    Ok(found)
 }
 
 /// Adds nothing where the node has no such device.
-pub fn add_extra(plan: &mut Plan, extra: Extra, roots: &Roots, options: &Options) {
-    let matching = |folder, prefix| devices::matching(&roots.dev_root, folder, prefix);
-    let nodes = match extra {
-        Extra::Gds => matching("/dev", "nvidia-fs"),
-        Extra::Mofed => [
-            matching("/dev/infiniband", "uverbs"),
-            matching("/dev/infiniband", "rdma_cm"),
-        ]
-        .concat(),
-        Extra::Nvswitch => matching("/dev", "nvidia-nvswitch"),
-        Extra::Gdrcopy => matching("/dev", "gdrdrv"),
+pub fn add_extra(plan: &mut Plan, extra: Extra, roots: &Roots, options: &Options) -> Result<()> {
+    let places: &[_] = match extra {
+        Extra::Gds => &[("/dev", "nvidia-fs")],
+        Extra::Mofed => &[
+            ("/dev/infiniband", "uverbs"),
+            ("/dev/infiniband", "rdma_cm"),
+        ],
+        Extra::Nvswitch => &[("/dev", "nvidia-nvswitch")],
+        Extra::Gdrcopy => &[("/dev", "gdrdrv")],
     };
+    let nodes = nodes_in(&roots.dev_root, places)?;
     plan.add_nodes(roots, &nodes, options);
     if extra == Extra::Gds && !nodes.is_empty() {
-        let root = Root::open(&roots.root);
         for path in ["/run/udev", "/etc/cufile.json"] {
-            if let Some(entry) = root.iter().find_map(|root| root.find(path).ok()) {
+            let entry = Root::open(&roots.root).and_then(|root| root.find(path));
+            if let Some(entry) = lookup::found(entry).map_err(lookup::problem)? {
                 let source = roots.file_on_host(&entry.path);
                 plan.edits
                     .mounts
@@ -83,9 +92,19 @@ pub fn add_extra(plan: &mut Plan, extra: Extra, roots: &Roots, options: &Options
             }
         }
     }
+    Ok(())
 }
 
-/// The node of an IMEX channel. With `create`, a missing one is made.
+/// Each place is a directory and the start of a name.
+fn nodes_in(dev_root: &Path, places: &[(&str, &str)]) -> Result<Vec<Node>> {
+    let mut nodes = Vec::new();
+    for (directory, prefix) in places {
+        nodes.extend(devices::matching(dev_root, directory, prefix).map_err(lookup::problem)?);
+    }
+    Ok(nodes)
+}
+
+/// The node of an IMEX channel. With `create`, a missing one is made if the driver allows that.
 pub fn imex_channel(dev_root: &Path, channel: &str, create: bool) -> Result<Node> {
     let number = parse_number(channel).filter(|number| *number < IMEX_CHANNEL_LIMIT);
     let minor = number.ok_or_else(|| {
@@ -94,12 +113,14 @@ pub fn imex_channel(dev_root: &Path, channel: &str, create: bool) -> Result<Node
     })?;
     let path = format!("{IMEX_FOLDER}/channel{minor}");
     let remedy = format!("make it with `nvidia-modprobe -i {minor}:1`");
-    if let Some(node) = devices::existing(dev_root, &path) {
+    if let Some(node) = devices::existing(dev_root, &path).map_err(lookup::problem)? {
         return Ok(node);
     }
-    match Majors::read()
+    let majors = Majors::read().map_err(lookup::problem)?;
+    let params = Params::read().map_err(lookup::problem)?;
+    match majors
         .get("nvidia-caps-imex-channels")
-        .filter(|_| create)
+        .filter(|_| create && params.allow_making_nodes())
     {
         Some(major) => {
             let wanted = Node {
@@ -119,8 +140,13 @@ pub fn imex_channel(dev_root: &Path, channel: &str, create: bool) -> Result<Node
 }
 
 /// Every node of the driver but those of GDS and the switches, for containers that manage GPUs.
-pub fn management_nodes(dev_root: &Path) -> Vec<Node> {
-    let mut nodes = devices::matching(dev_root, "/dev", "nvidia");
+pub fn management_nodes(dev_root: &Path) -> Result<Vec<Node>> {
+    let places = [
+        ("/dev", "nvidia"),
+        (CAPS_FOLDER, "nvidia-cap"),
+        (IMEX_FOLDER, "channel"),
+    ];
+    let mut nodes = nodes_in(dev_root, &places)?;
     let others = [
         "/dev/nvidia-fs",
         "/dev/nvidia-nvswitch",
@@ -131,7 +157,5 @@ pub fn management_nodes(dev_root: &Path) -> Vec<Node> {
             .iter()
             .any(|prefix| node.path.to_string_lossy().starts_with(prefix))
     });
-    nodes.extend(devices::matching(dev_root, CAPS_FOLDER, "nvidia-cap"));
-    nodes.extend(devices::matching(dev_root, IMEX_FOLDER, "channel"));
-    nodes
+    Ok(nodes)
 }

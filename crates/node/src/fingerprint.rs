@@ -3,18 +3,21 @@
 //! Discovery notes what it depends on as it goes, and a start only looks at those places again.
 
 use std::fs::{self, Metadata};
+use std::io;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use crate::kernel;
+use crate::lookup;
 use crate::storage::hash;
 
 /// Deep enough for `gpu0/mig`, `gi1` and `ci0`.
 const TREE_DEPTH: usize = 3;
 /// How the stamp of a node ends in a user namespace that does not map its group.
 const UNMAPPED_GROUP: &str = ":65534";
+/// Stands for the stamp of a place that could not be read. No real stamp equals it.
+const UNKNOWN: &str = "unknown";
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
@@ -35,23 +38,27 @@ impl Fingerprint {
     pub fn watch(&mut self, look: Look, path: impl AsRef<Path>) {
         let path = path.as_ref();
         // Most places are absent, and many for the same reason. None can appear before its folder.
-        let is_absent =
-            |place: &&Path| look == Look::Identity && place.has_root() && !place.exists();
+        let is_absent = |place: &&Path| {
+            look == Look::Identity && place.has_root() && matches!(lookup::exists(place), Ok(false))
+        };
         let absent = path.ancestors().take_while(is_absent).last();
         let path = absent.unwrap_or(path);
         let mut watched = self.0.iter();
         if watched.all(|(known_look, known, _)| (*known_look, &**known) != (look, path)) {
-            let stamp = absent.map_or_else(|| stamp(look, path), |_| String::new());
+            let stamp = match absent {
+                Some(_) => String::new(),
+                None => stamp(look, path).unwrap_or_else(|_| UNKNOWN.to_owned()),
+            };
             self.0.push((look, path.to_owned(), stamp));
         }
     }
 
-    /// The first place that differs now.
+    /// The first place that differs now, or that could not be read then or cannot now.
     pub fn change(&self) -> Option<&Path> {
         let changed = self
             .0
             .iter()
-            .find(|(look, path, old)| !is_same(old, &stamp(*look, path)));
+            .find(|(look, path, old)| !stamp(*look, path).is_ok_and(|new| is_same(old, &new)));
         changed.map(|(_, path, _)| &**path)
     }
 }
@@ -62,18 +69,18 @@ fn is_same(old: &str, new: &str) -> bool {
     old == new || without_group.is_some_and(|rest| new.strip_suffix(UNMAPPED_GROUP) == Some(rest))
 }
 
-fn stamp(look: Look, path: &Path) -> String {
-    match look {
-        Look::Content => hash(kernel::read(path).as_bytes()),
-        Look::Identity => fs::metadata(path)
-            .map(|file| identity(path, &file))
-            .unwrap_or_default(),
+fn stamp(look: Look, path: &Path) -> io::Result<String> {
+    Ok(match look {
+        Look::Content => hash(lookup::text(path)?.as_bytes()),
+        Look::Identity => {
+            lookup::metadata(path)?.map_or_else(String::new, |file| identity(path, &file))
+        }
         Look::Tree => {
             let mut folders = String::new();
-            describe_tree(path, TREE_DEPTH, &mut folders);
+            describe_tree(path, TREE_DEPTH, &mut folders)?;
             hash(folders.as_bytes())
         }
-    }
+    })
 }
 
 fn identity(path: &Path, file: &Metadata) -> String {
@@ -94,11 +101,14 @@ fn identity(path: &Path, file: &Metadata) -> String {
     }
 }
 
-fn describe_tree(folder: &Path, depth: usize, description: &mut String) {
-    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
-    let mut folders: Vec<_> = entries
-        .filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()))
-        .collect();
+fn describe_tree(folder: &Path, depth: usize, description: &mut String) -> io::Result<()> {
+    let mut folders = Vec::new();
+    for entry in lookup::found(fs::read_dir(folder))?.into_iter().flatten() {
+        let entry = entry?;
+        if entry.file_type()?.is_dir() {
+            folders.push(entry);
+        }
+    }
     folders.sort_unstable_by_key(fs::DirEntry::file_name);
     for entry in folders {
         let (name, mut path) = (entry.file_name(), entry.path());
@@ -112,13 +122,14 @@ fn describe_tree(folder: &Path, depth: usize, description: &mut String) {
         // A MIG instance that is destroyed and made again has its old name, and only its time
         // tells. A time that moved for the kernel's own reasons costs one needless discovery.
         if name.starts_with(b"ci")
-            && let Ok(file) = entry.metadata()
+            && let Some(file) = lookup::found(entry.metadata())?
         {
             description.push_str(&format!("{}.{}", file.ctime(), file.ctime_nsec()));
         }
         // A folder that is named for a PCI address holds only files.
         if depth > 1 && !name.contains(&b':') {
-            describe_tree(&path, depth - 1, description);
+            describe_tree(&path, depth - 1, description)?;
         }
     }
+    Ok(())
 }

@@ -8,6 +8,8 @@ use gpukit_linux::file::{self, MIB};
 use gpukit_model::Version;
 use gpukit_model::version::parse_number;
 
+use crate::lookup;
+
 pub const BOOT_ID: &str = "/proc/sys/kernel/random/boot_id";
 pub const PCI_DEVICES: &str = "/sys/bus/pci/devices";
 pub const SYS_MODULE: &str = "/sys/module/nvidia";
@@ -65,12 +67,32 @@ pub fn number_field(text: &str, name: &str) -> Option<u32> {
 }
 
 /// `None` while the module is not loaded.
-pub fn module_version() -> Option<Version> {
-    read(SYS_VERSION)
-        .trim()
-        .parse()
-        .ok()
-        .or_else(|| version_in_banner(&read(PROC_VERSION)))
+pub fn module_version() -> io::Result<Option<Version>> {
+    match lookup::text(SYS_VERSION)?.trim().parse() {
+        Ok(version) => Ok(Some(version)),
+        Err(_) => Ok(try_read(PROC_VERSION)?.and_then(|banner| version_in_banner(&banner))),
+    }
+}
+
+/// The module's parameters. There are none while it is not loaded.
+#[derive(Debug)]
+pub struct Params(Option<String>);
+
+impl Params {
+    pub fn read() -> io::Result<Self> {
+        // A user who may not read them gets no number and no permission from them.
+        let text = lookup::found(try_read(PROC_PARAMS))?;
+        Ok(Self(text.unwrap_or(Some(String::new()))))
+    }
+
+    pub fn number(&self, name: &str) -> Option<u32> {
+        number_field(self.0.as_deref()?, name)
+    }
+
+    /// With `ModifyDeviceFiles: 0` the administrator decides which device nodes exist.
+    pub fn allow_making_nodes(&self) -> bool {
+        self.0.is_none() || self.number("ModifyDeviceFiles").is_some_and(|on| on != 0)
+    }
 }
 
 /// The words around the version differ between the open and the proprietary module.
@@ -84,8 +106,8 @@ pub fn version_in_banner(banner: &str) -> Option<Version> {
 pub struct Majors(pub String);
 
 impl Majors {
-    pub fn read() -> Self {
-        Self(read(PROC_DEVICES))
+    pub fn read() -> io::Result<Self> {
+        Ok(Self(try_read(PROC_DEVICES)?.unwrap_or_default()))
     }
 
     pub fn get(&self, name: &str) -> Option<u32> {
@@ -109,8 +131,8 @@ impl Majors {
 pub struct MigMinors(pub String);
 
 impl MigMinors {
-    pub fn read() -> Self {
-        Self(read(MIG_MINORS))
+    pub fn read() -> io::Result<Self> {
+        lookup::text(MIG_MINORS).map(Self)
     }
 
     /// Names are `config`, `monitor` or like `gpu0/gi1/ci0/access`, where 0 is the GPU's minor.
@@ -126,15 +148,16 @@ impl MigMinors {
     }
 
     /// Whether `minor` is listed for an instance that does not exist now.
-    pub fn is_gone(&self, minor: u32) -> bool {
+    pub fn is_gone(&self, minor: u32) -> io::Result<bool> {
         let name = self
             .all()
             .find(|(_, listed)| *listed == minor)
             .map(|(name, _)| name);
-        let instance = name.and_then(|name| name.split_once('/'));
+        let Some((gpu, rest)) = name.and_then(|name| name.split_once('/')) else {
+            return Ok(false);
+        };
         let root = Path::new(PROC_CAPABILITIES);
-        root.exists()
-            && instance.is_some_and(|(gpu, rest)| !root.join(gpu).join("mig").join(rest).exists())
+        Ok(lookup::exists(root)? && !lookup::exists(root.join(gpu).join("mig").join(rest))?)
     }
 }
 

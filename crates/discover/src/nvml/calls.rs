@@ -166,7 +166,7 @@ pub fn remapping(gpu: &Device<'_>) -> Result<(bool, bool)> {
 }
 
 /// The number of each NVLink that the GPU has, and whether it is up. The numbers may have gaps.
-pub fn nvlinks(gpu: &Device<'_>) -> Vec<(u32, bool)> {
+pub fn nvlinks(gpu: &Device<'_>) -> Result<Vec<(u32, bool)>> {
     let mut links = Vec::new();
     for link in 0..MAX_NVLINKS {
         match gpu.link_wrapper_for(link).is_active() {
@@ -175,10 +175,11 @@ pub fn nvlinks(gpu: &Device<'_>) -> Vec<(u32, bool)> {
                 links.push((link, true))
             }
             Err(NvmlError::NotSupported) => {}
+            Err(error) if super::ends_session(&error) => return Err(error),
             Err(_) => break,
         }
     }
-    links
+    Ok(links)
 }
 
 /// nvml-wrapper's version of this drops the answer.

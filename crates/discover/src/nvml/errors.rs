@@ -8,6 +8,25 @@ pub fn is_forbidden(error: &NvmlError) -> bool {
     matches!(error, NvmlError::NoPermission | NvmlError::OperatingSystem)
 }
 
+/// Whether the session with the driver has failed, so that the error says nothing about a GPU.
+pub(crate) fn ends_session(error: &NvmlError) -> bool {
+    matches!(
+        error,
+        NvmlError::DriverNotLoaded
+            | NvmlError::Uninitialized
+            | NvmlError::InsufficientMemory
+            | NvmlError::UnexpectedVariant(sys::nvmlReturn_enum_NVML_ERROR_INSUFFICIENT_RESOURCES)
+    )
+}
+
+/// For a fact that a GPU or a driver may not have.
+pub(crate) fn optional<T>(answer: Result<T, NvmlError>) -> Result<Option<T>, NvmlError> {
+    match answer {
+        Err(error) if ends_session(&error) => Err(error),
+        answer => Ok(answer.ok()),
+    }
+}
+
 /// nvml-wrapper has no words for the newer codes.
 pub(super) fn cause(error: &NvmlError) -> String {
     match *error {

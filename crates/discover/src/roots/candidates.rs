@@ -1,12 +1,13 @@
 //! The roots to try, in order, and the dev root that goes with each.
 
 use std::collections::HashSet;
+use std::io;
 use std::path::{Path, PathBuf};
 
 use gpukit_model::config::DriverSettings;
 use gpukit_model::inventory::Roots;
-use gpukit_node::devices;
 use gpukit_node::fingerprint::{Fingerprint, Look};
+use gpukit_node::{devices, lookup};
 use serde::Serialize;
 
 use crate::driver_ready::{self, DriverReady};
@@ -35,36 +36,38 @@ pub(super) struct Candidate {
     dev_root: Option<PathBuf>,
 }
 
-pub(super) fn list(settings: &DriverSettings, fingerprint: &mut Fingerprint) -> Vec<Candidate> {
+pub(super) fn list(
+    settings: &DriverSettings,
+    fingerprint: &mut Fingerprint,
+) -> io::Result<Vec<Candidate>> {
     let mut candidates = Vec::new();
     let hosts = Host::candidates();
     for host in &hosts {
         // Only root can read it, and the cache is for users too.
         fingerprint.watch(Look::Identity, host.seen(driver_ready::PATH));
-        let ready = DriverReady::read(host);
-        let resolve = |path: &Path| host.resolve(path).unwrap_or_else(|| Host::normal(path));
-        let named: Vec<_> = ready.roots.iter().map(|root| resolve(root)).collect();
+        let ready = DriverReady::read(host)?;
+        let named = ready.roots.iter().map(|root| host.canonical(root));
+        let named = named.collect::<io::Result<Vec<_>>>()?;
+        let operator_root = host.canonical(Path::new(OPERATOR_ROOT))?;
         let mut roots = match &settings.root {
-            Some(root) => vec![(Origin::Configured, resolve(&host.on_host(root)))],
+            Some(root) => vec![(Origin::Configured, host.canonical(&host.on_host(root))?)],
             None => vec![(Origin::Host, "/".into())],
         };
         if settings.root.is_none() {
             roots.extend(named.iter().map(|root| (Origin::DriverReady, root.clone())));
-            roots.push((Origin::Operator, resolve(Path::new(OPERATOR_ROOT))));
+            roots.push((Origin::Operator, operator_root.clone()));
         }
         for (origin, root) in roots {
             let is_named = root != Path::new("/") && named.contains(&root);
             let dev_root = settings.dev_root.as_deref().map(|path| host.on_host(path));
+            let dev_root = dev_root.or(ready.dev_root.clone().filter(|_| is_named));
             candidates.push(Candidate {
                 host: host.clone(),
                 origin,
                 is_driver_container: is_named
-                    || root == resolve(Path::new(OPERATOR_ROOT))
+                    || root == operator_root
                     || (origin == Origin::Configured && settings.driver_container),
-                dev_root: dev_root
-                    .as_deref()
-                    .or(ready.dev_root.as_deref().filter(|_| is_named))
-                    .map(resolve),
+                dev_root: dev_root.map(|path| host.canonical(&path)).transpose()?,
                 root,
             });
         }
@@ -83,7 +86,7 @@ pub(super) fn list(settings: &DriverSettings, fingerprint: &mut Fingerprint) -> 
     {
         fingerprint.watch(Look::Identity, candidate.seen());
     }
-    candidates
+    Ok(candidates)
 }
 
 impl Candidate {
@@ -91,15 +94,16 @@ impl Candidate {
         self.host.seen(&self.root)
     }
 
-    pub(super) fn roots(&self) -> Roots {
-        let has_nodes = |root: &Path| devices::existing(root, "/dev/nvidiactl").is_some();
+    pub(super) fn roots(&self) -> io::Result<Roots> {
+        let has_nodes =
+            |root: &Path| devices::existing(root, "/dev/nvidiactl").map(|node| node.is_some());
         let dev_root_on_host = match &self.dev_root {
             Some(dev_root) => dev_root.clone(),
-            None if has_nodes(&self.seen()) => self.root.clone(),
+            None if has_nodes(&self.seen())? => self.root.clone(),
             // A root that a user named may hold nodes other than the GPUs'.
             None if self.origin == Origin::Configured
-                && self.seen().join("dev").is_dir()
-                && !has_nodes(&self.host.view) =>
+                && lookup::metadata(self.seen().join("dev"))?.is_some_and(|dev| dev.is_dir())
+                && !has_nodes(&self.host.view)? =>
             {
                 self.root.clone()
             }
@@ -107,14 +111,14 @@ impl Candidate {
         };
         let mut dev_root = self.host.seen(&dev_root_on_host);
         // A host that was mounted without what is mounted on it has an empty /dev.
-        if dev_root == self.host.view && !has_nodes(&dev_root) && has_nodes(Path::new("/")) {
+        if dev_root == self.host.view && !has_nodes(&dev_root)? && has_nodes(Path::new("/"))? {
             dev_root = "/".into();
         }
-        Roots {
+        Ok(Roots {
             root: self.seen(),
             dev_root,
             root_on_host: self.root.clone(),
             dev_root_on_host,
-        }
+        })
     }
 }

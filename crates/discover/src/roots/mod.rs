@@ -1,14 +1,15 @@
 //! The one driver-root resolver. A root counts only if its libraries match the loaded module.
 
 use std::collections::{BTreeSet, HashSet};
+use std::io;
 use std::path::{Path, PathBuf};
 
 use gpukit_linux::Root;
 use gpukit_model::inventory::{FileKind, Roots};
-use gpukit_model::{Version, beneath};
+use gpukit_model::{Problem, Version, beneath};
 use gpukit_node::cache::Unavailable;
 use gpukit_node::fingerprint::{Fingerprint, Look};
-use gpukit_node::kernel;
+use gpukit_node::{kernel, lookup};
 
 use crate::host::Host;
 use crate::tree::{Folder, Tree};
@@ -53,22 +54,33 @@ pub fn locate(
     search: &Search,
     fingerprint: &mut Fingerprint,
 ) -> (Vec<Attempt>, Result<Located, Unavailable>) {
-    let candidates = candidates::list(&search.settings, fingerprint);
+    let mut attempts = Vec::new();
+    let located = try_each(search, fingerprint, &mut attempts)
+        .unwrap_or_else(|error| Err(lookup::problem(error).into()));
+    (attempts, located)
+}
+
+/// A root that cannot be read ends the search, since it may be the one that should win.
+fn try_each(
+    search: &Search,
+    fingerprint: &mut Fingerprint,
+    attempts: &mut Vec<Attempt>,
+) -> io::Result<Result<Located, Unavailable>> {
+    let candidates = candidates::list(&search.settings, fingerprint)?;
     let may_load = search.prepare && search.settings.load_modules;
     let mut load_failure = None;
     if may_load
-        && kernel::module_version().is_none()
-        && let Some(host) = host_to_load_from(search, &candidates)
+        && kernel::module_version()?.is_none()
+        && let Some(host) = host_to_load_from(search, &candidates)?
     {
         load_failure = modules::load(host, "nvidia").err();
     }
     fingerprint.watch(Look::Content, kernel::SYS_VERSION);
     fingerprint.watch(Look::Content, kernel::PROC_VERSION);
-    let module = kernel::module_version();
+    let module = kernel::module_version()?;
 
-    let mut attempts = Vec::new();
     for candidate in &candidates {
-        let examined = examine(search, candidate, module.as_ref(), fingerprint);
+        let examined = examine(search, candidate, module.as_ref(), fingerprint)?;
         let verdict = match &examined {
             Ok(located) => Verdict::Matches(located.version.clone()),
             Err(verdict) => verdict.clone(),
@@ -79,14 +91,10 @@ pub fn locate(
             verdict,
         });
         if let Ok(located) = examined {
-            let may_load_modules = may_load && !candidate.is_driver_container;
-            return (
-                attempts,
-                Ok(Located {
-                    may_load_modules,
-                    ..located
-                }),
-            );
+            return Ok(Ok(Located {
+                may_load_modules: may_load && !candidate.is_driver_container,
+                ..located
+            }));
         }
     }
 
@@ -100,58 +108,55 @@ pub fn locate(
     let problem = (candidates
         .iter()
         .find_map(|candidate| candidate.host.unsupported_platform()))
-    .unwrap_or_else(|| explain(&attempts, module, load_failure, driver_container_down));
-    (
-        attempts,
-        Err(Unavailable {
-            problem,
-            driver_container_down,
-        }),
-    )
+    .unwrap_or_else(|| explain(attempts, module, load_failure, driver_container_down));
+    Ok(Err(Unavailable {
+        problem,
+        driver_container_down,
+    }))
 }
 
 /// For device nodes that need no GPU driver: where it is if there is one, else the first root tried.
-pub fn for_nodes(search: &Search) -> Roots {
+pub fn for_nodes(search: &Search) -> Result<Roots, Problem> {
     let search = Search {
         prepare: false,
         use_nvml: false,
         ..search.clone()
     };
     let fingerprint = &mut Fingerprint::default();
-    match locate(&search, fingerprint).1 {
-        Ok(located) => located.roots,
-        Err(_) => candidates::list(&search.settings, fingerprint)
-            .first()
-            .map_or_else(
-                || Roots::at(Path::new("/"), Path::new("/")),
-                Candidate::roots,
-            ),
-    }
+    let mut find = || {
+        if let Ok(located) = try_each(&search, fingerprint, &mut Vec::new())? {
+            return Ok(located.roots);
+        }
+        match candidates::list(&search.settings, fingerprint)?.first() {
+            Some(first) => first.roots(),
+            None => Ok(Roots::at(Path::new("/"), Path::new("/"))),
+        }
+    };
+    find().map_err(lookup::problem)
 }
 
 /// The host whose `modprobe` a container's start would run for a missing module, if it may.
-pub fn would_load_from(search: &Search) -> Option<Host> {
-    let candidates = candidates::list(&search.settings, &mut Fingerprint::default());
-    host_to_load_from(search, &candidates).cloned()
+pub fn would_load_from(search: &Search) -> io::Result<Option<Host>> {
+    let candidates = candidates::list(&search.settings, &mut Fingerprint::default())?;
+    Ok(host_to_load_from(search, &candidates)?.cloned())
 }
 
 /// Loading a host's leftover module while a driver container is in charge would race with it.
-fn host_to_load_from<'a>(search: &Search, candidates: &'a [Candidate]) -> Option<&'a Host> {
-    let has_libraries = |candidate: &Candidate| {
-        let examined = examine(search, candidate, None, &mut Fingerprint::default());
-        matches!(examined, Err(Verdict::Mismatch { .. }))
-    };
-    let in_charge = |candidate: &Candidate| {
-        candidate.is_driver_container
-            && (candidate.origin != Origin::Operator || has_libraries(candidate))
-    };
-    if candidates.iter().any(in_charge) {
-        return None;
+fn host_to_load_from<'a>(
+    search: &Search,
+    candidates: &'a [Candidate],
+) -> io::Result<Option<&'a Host>> {
+    let mut host = None;
+    for candidate in candidates {
+        let examined = examine(search, candidate, None, &mut Fingerprint::default())?;
+        let has_libraries = matches!(examined, Err(Verdict::Mismatch { .. }));
+        if candidate.is_driver_container && (candidate.origin != Origin::Operator || has_libraries)
+        {
+            return Ok(None);
+        }
+        host = host.or(has_libraries.then_some(&candidate.host));
     }
-    candidates
-        .iter()
-        .find(|candidate| has_libraries(candidate))
-        .map(|candidate| &candidate.host)
+    Ok(host)
 }
 
 fn examine(
@@ -159,24 +164,26 @@ fn examine(
     candidate: &Candidate,
     module: Option<&Version>,
     fingerprint: &mut Fingerprint,
-) -> Result<Located, Verdict> {
-    let root = Root::open(candidate.seen()).map_err(|_| Verdict::Missing)?;
+) -> io::Result<Result<Located, Verdict>> {
+    let Some(root) = lookup::found(Root::open(candidate.seen()))? else {
+        return Ok(Err(Verdict::Missing));
+    };
     let mut tree = Tree {
         root: &root,
         fingerprint,
     };
     let paths = match &search.library_folders[..] {
-        [] => layout::library_folders(&root, module),
+        [] => layout::library_folders(&root, module)?,
         given => given.to_vec(),
     };
-    let mut seen = HashSet::new();
-    let folders = paths.iter().filter_map(|path| tree.folder(path));
-    let mut folders: Vec<_> = folders
-        .filter(|folder| seen.insert(folder.path.clone()))
-        .collect();
+    let (mut folders, mut seen) = (Vec::new(), HashSet::new());
+    for path in &paths {
+        let folder = tree.folder(path)?;
+        folders.extend(folder.filter(|folder| seen.insert(folder.path.clone())));
+    }
 
-    let nvml_files = native_versions(&mut tree, &folders, NVML);
-    let cuda_files = native_versions(&mut tree, &folders, CUDA);
+    let nvml_files = native_versions(&mut tree, &folders, NVML)?;
+    let cuda_files = native_versions(&mut tree, &folders, CUDA)?;
     let of_module = |files: &[(Version, PathBuf)]| {
         files
             .iter()
@@ -193,15 +200,15 @@ fn examine(
         .map(|(v, _)| v.clone())
         .collect();
     if !libraries.is_empty() {
-        return Err(Verdict::Mismatch {
+        return Ok(Err(Verdict::Mismatch {
             libraries,
             module: module.cloned(),
-        });
+        }));
     }
     let has_cuda = cuda.is_some();
     let (version, nvml) = match (nvml, cuda) {
-        (None, None) => return Err(Verdict::NoLibraries),
-        (None, Some((version, _))) if search.use_nvml => return Err(Verdict::NoNvml(version)),
+        (None, None) => return Ok(Err(Verdict::NoLibraries)),
+        (None, Some((version, _))) if search.use_nvml => return Ok(Err(Verdict::NoNvml(version))),
         (None, Some((version, cuda))) => (
             version.clone(),
             cuda.with_file_name(format!("{NVML}.{version}")),
@@ -210,8 +217,8 @@ fn examine(
     };
     let suffix = format!(".so.{version}");
     folders.retain(|folder| folder.names.iter().any(|name| name.ends_with(&suffix)));
-    let (roots, host) = (candidate.roots(), candidate.host.clone());
-    Ok(Located {
+    let (roots, host) = (candidate.roots()?, candidate.host.clone());
+    Ok(Ok(Located {
         version,
         roots,
         host,
@@ -220,7 +227,7 @@ fn examine(
         root,
         folders,
         nvml,
-    })
+    }))
 }
 
 /// The copies of `library` that this architecture can load. A dangling link is none.
@@ -228,7 +235,7 @@ fn native_versions(
     tree: &mut Tree<'_>,
     folders: &[Folder],
     library: &str,
-) -> Vec<(Version, PathBuf)> {
+) -> io::Result<Vec<(Version, PathBuf)>> {
     let mut found = Vec::new();
     for folder in folders {
         for name in &folder.names {
@@ -236,12 +243,12 @@ fn native_versions(
                 .strip_prefix(library)
                 .and_then(|rest| rest.strip_prefix('.'));
             if let Some(Ok(version)) = suffix.filter(|suffix| suffix.contains('.')).map(str::parse)
-                && let Some(entry) = tree.file(&folder.path.join(name))
-                && files::library_kind(&entry).is_some_and(|(kind, _)| kind == FileKind::Library)
+                && let Some(entry) = tree.file(&folder.path.join(name))?
+                && files::library_kind(&entry)?.is_some_and(|(kind, _)| kind == FileKind::Library)
             {
                 found.push((version, entry.path));
             }
         }
     }
-    found
+    Ok(found)
 }

@@ -11,7 +11,7 @@ use gpukit_node::specs::{SpecFile, Specs};
 use gpukit_node::{kernel, stale};
 
 use super::{Findings, or_ok};
-use crate::facts::Facts;
+use crate::facts::{Facts, unreadable};
 use crate::report::{Finding, listed};
 use crate::setup::{Setup, host_program};
 
@@ -57,7 +57,7 @@ pub(super) fn specs(facts: &Facts) -> Findings {
             "there is none for NVIDIA GPUs, and the GPU runtime needs none",
         );
     }
-    if kernel::module_version().is_none() {
+    if kernel::module_version().map_err(unreadable)?.is_none() {
         faults.push(Finding::skip(
             "no driver is loaded to compare the specs with",
         ));
@@ -95,7 +95,11 @@ fn out_of_date(facts: &Facts, file: &SpecFile, in_use: bool) -> Option<Finding> 
             inventory,
         )
     };
-    if let Some(reason) = stale::why(&edits).or_else(moved) {
+    let reason = match stale::why(&edits) {
+        Ok(reason) => reason.or_else(moved),
+        Err(problem) => return Some(Finding::of(in_use, &problem)),
+    };
+    if let Some(reason) = reason {
         // The GPU runtime sees this and serves the live inventory. Engines read the file blindly.
         let has_reader = !setup.engines.is_empty() || host_program(&setup.host, "podman").is_some();
         let detail = format!("{shown} is stale: {reason}");

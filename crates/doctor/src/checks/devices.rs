@@ -1,21 +1,23 @@
 //! Device nodes and their links. The shim makes both when it finds them missing, so their absence
 //! is a risk only for the routes that go around it.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
-use gpukit_discover::nodes::Nodes;
+use gpukit_discover::nodes::{MAKE_CONTROL_NODES, Nodes};
 use gpukit_linux::systemd;
 use gpukit_model::inventory::Node;
 use gpukit_node::devices::{self, CHAR_LINKS};
+use gpukit_node::kernel::Params;
 
 use super::{Findings, or_ok};
-use crate::facts::{Facts, REFRESH, gpu_nodes};
+use crate::facts::{CONTROL_NODE, Facts, REFRESH, gpu_nodes, unreadable};
 use crate::report::{Finding, counted, listed};
 
 /// Those that a GPU container is given.
 fn wanted(facts: &Facts) -> Result<Vec<Node>, Finding> {
     let located = facts.located()?;
-    let mut nodes = Nodes::new(&located.roots, &located.host, false).control();
+    let mut driver = Nodes::new(&located.roots, &located.host, false).map_err(unreadable)?;
+    let mut nodes = driver.control().map_err(unreadable)?;
     nodes.extend(facts.inventory().into_iter().flat_map(gpu_nodes).cloned());
     nodes.sort_by(|one, other| one.path.cmp(&other.path));
     nodes.dedup();
@@ -25,10 +27,13 @@ fn wanted(facts: &Facts) -> Result<Vec<Node>, Finding> {
 pub(super) fn nodes(facts: &Facts) -> Findings {
     let roots = &facts.located()?.roots;
     let wanted = wanted(facts)?;
+    if !Params::read().map_err(unreadable)?.allow_making_nodes() {
+        return managed_nodes(facts, &wanted);
+    }
     let (mut missing, mut faults) = (Vec::new(), Vec::new());
     for node in &wanted {
         let path = roots.node_on_host(&node.path).display().to_string();
-        match devices::existing(&roots.dev_root, &node.path) {
+        match devices::existing(&roots.dev_root, &node.path).map_err(unreadable)? {
             None => missing.push(path),
             Some(found) if number(&found) != number(node) => {
                 let detail = format!(
@@ -55,6 +60,27 @@ pub(super) fn nodes(facts: &Facts) -> Findings {
     )
 }
 
+/// With `ModifyDeviceFiles: 0` a GPU's node is missing on purpose, and nothing makes a control node.
+fn managed_nodes(facts: &Facts, given: &[Node]) -> Findings {
+    let roots = &facts.located()?.roots;
+    let mut findings = Vec::new();
+    for path in [CONTROL_NODE, "/dev/nvidia-uvm"].map(Path::new) {
+        if given.iter().all(|node| node.path != path) {
+            let path = roots.node_on_host(path);
+            let detail = format!("{} is missing or out of date", path.display());
+            findings.push(Finding::fail(detail, MAKE_CONTROL_NODES));
+        }
+    }
+    let mut detail = "ModifyDeviceFiles is 0, so no node is made".to_owned();
+    if let Ok(inventory) = facts.inventory()
+        && !inventory.withheld_gpus.is_empty()
+    {
+        detail = format!("{detail}; withheld: {}", listed(&inventory.withheld_gpus));
+    }
+    findings.push(Finding::ok(detail));
+    Ok(findings)
+}
+
 pub(super) fn links(facts: &Facts) -> Findings {
     let (host, roots) = (&facts.setup().host, &facts.located()?.roots);
     if !systemd::is_running(&host.view) {
@@ -62,21 +88,21 @@ pub(super) fn links(facts: &Facts) -> Findings {
             "only systemd needs them, and it is not running",
         ));
     }
-    if devices::existing(&host.view, "/dev/null").is_none() {
+    if devices::existing(&host.view, "/dev/null")
+        .map_err(unreadable)?
+        .is_none()
+    {
         return Err(Finding::skip("the host's /dev is not mounted here"));
     }
-    let mut wanted = wanted(facts)?;
-    wanted.retain(|node| devices::present(&roots.dev_root, node).is_some());
-    let link = |node: &Node| -> PathBuf { Path::new(CHAR_LINKS).join(number(node)) };
-    let leads_there = |node: &&Node| {
-        let found = devices::existing(Path::new("/"), host.reach(link(node)));
-        found.is_some_and(|found| number(&found) == number(node))
-    };
-    let missing: Vec<_> = wanted
-        .iter()
-        .filter(|node| !leads_there(node))
-        .map(number)
-        .collect();
+    let mut missing = Vec::new();
+    for node in wanted(facts)? {
+        let link = host.reach(Path::new(CHAR_LINKS).join(number(&node)));
+        let linked = devices::existing(Path::new("/"), link).map_err(unreadable)?;
+        let present = devices::present(&roots.dev_root, &node).map_err(unreadable)?;
+        if present.is_some() && linked.is_none_or(|found| number(&found) != number(&node)) {
+            missing.push(number(&node));
+        }
+    }
     if missing.is_empty() {
         return Ok(vec![Finding::ok(format!(
             "each node has its link in {CHAR_LINKS}"

@@ -7,9 +7,10 @@ use std::time::Duration;
 use gpukit_discover::roots::{self, Verdict};
 use gpukit_linux::program;
 use gpukit_node::kernel::{self, Majors, PCI_DEVICES};
+use gpukit_node::lookup;
 
 use super::Findings;
-use crate::facts::{Facts, REFRESH};
+use crate::facts::{Facts, REFRESH, unreadable};
 use crate::report::{Finding, counted, listed};
 use crate::setup::host_program;
 
@@ -26,9 +27,9 @@ pub(super) fn pci(_: &Facts) -> Findings {
             .into_owned()
     };
     let mut by_driver = BTreeMap::<Option<String>, Vec<String>>::new();
-    for device in kernel::list(PCI_DEVICES) {
-        let has = |file, start| kernel::read(device.join(file)).starts_with(start);
-        if has("vendor", NVIDIA_VENDOR) && has("class", DISPLAY_CLASS) {
+    for device in lookup::list(PCI_DEVICES).map_err(unreadable)? {
+        let read = |file| lookup::text(device.join(file)).map_err(unreadable);
+        if read("vendor")?.starts_with(NVIDIA_VENDOR) && read("class")?.starts_with(DISPLAY_CLASS) {
             let driver = device
                 .join("driver")
                 .read_link()
@@ -39,19 +40,25 @@ pub(super) fn pci(_: &Facts) -> Findings {
     }
     let total = by_driver.values().map(Vec::len).sum();
     if total == 0 {
-        return Err(if kernel::list(kernel::PROC_GPUS).is_empty() {
-            let remedy = "see `lspci -d 10de:`; a virtual machine needs a GPU passed through";
-            Finding::fail("no NVIDIA GPU is on the PCI bus", remedy)
-        } else {
-            Finding::skip(format!(
-                "the driver has GPUs that {PCI_DEVICES} does not show"
-            ))
-        });
+        return Err(
+            if lookup::list(kernel::PROC_GPUS)
+                .map_err(unreadable)?
+                .is_empty()
+            {
+                let remedy = "see `lspci -d 10de:`; a virtual machine needs a GPU passed through";
+                Finding::fail("no NVIDIA GPU is on the PCI bus", remedy)
+            } else {
+                Finding::skip(format!(
+                    "the driver has GPUs that {PCI_DEVICES} does not show"
+                ))
+            },
+        );
     }
 
     let mut usable = by_driver.remove(&Some("nvidia".into())).is_some();
     // Until the module is loaded, a GPU has no driver.
-    usable |= kernel::module_version().is_none() && by_driver.remove(&None).is_some();
+    usable |= kernel::module_version().map_err(unreadable)?.is_none()
+        && by_driver.remove(&None).is_some();
     let others = by_driver.into_iter().map(|(driver, addresses)| {
         let addresses = listed(addresses);
         let Some(driver) = driver else {
@@ -85,9 +92,13 @@ pub(super) fn pci(_: &Facts) -> Findings {
 
 pub(super) fn modules(facts: &Facts) -> Findings {
     // Only displays need nvidia-modeset.
-    let missing = if kernel::module_version().is_none() {
+    let missing = if kernel::module_version().map_err(unreadable)?.is_none() {
         "nvidia"
-    } else if Majors::read().get("nvidia-uvm").is_none() {
+    } else if Majors::read()
+        .map_err(unreadable)?
+        .get("nvidia-uvm")
+        .is_none()
+    {
         "nvidia-uvm"
     } else {
         return Ok(vec![Finding::ok("nvidia and nvidia-uvm are loaded")]);
@@ -101,7 +112,7 @@ pub(super) fn modules(facts: &Facts) -> Findings {
             load,
         ));
     }
-    let Some(host) = roots::would_load_from(search) else {
+    let Some(host) = roots::would_load_from(search).map_err(unreadable)? else {
         let remedy = "install the driver; with the GPU Operator, read its driver pod's log";
         return Err(Finding::fail(
             format!("{detail}, and the host has no driver to load it from"),

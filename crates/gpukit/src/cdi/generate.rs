@@ -199,14 +199,23 @@ impl Flags {
     }
 
     fn spec(&self, generator: &Generator, search: Search) -> Result<Spec> {
-        let extra = |extra| generator.extra(extra, &roots::for_nodes(&search));
+        let extra = |extra: Extra| {
+            let spec = generator.extra(extra, &roots::for_nodes(&search)?)?;
+            spec.ok_or_else(|| {
+                let cause = format!(
+                    "cannot make a CDI spec: this node has no {} device",
+                    extra.class()
+                );
+                Problem::new(cause, "load its kernel module first")
+            })
+        };
         match self.mode {
             Mode::Auto | Mode::Nvml => generator.gpus(&inventory(&search)?),
             Mode::Management => generator.management(&inventory(&Search {
                 use_nvml: false,
                 ..search
             })?),
-            Mode::Imex => generator.imex(&roots::for_nodes(&search)),
+            Mode::Imex => generator.imex(&roots::for_nodes(&search)?),
             Mode::Gds => extra(Extra::Gds),
             Mode::Mofed => extra(Extra::Mofed),
             Mode::Nvswitch => extra(Extra::Nvswitch),

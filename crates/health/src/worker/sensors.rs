@@ -82,7 +82,7 @@ pub(super) fn read(nvml: &Nvml, pci_bus_id: String) -> Reading {
 }
 
 fn nvlinks_up(gpu: &Device<'_>) -> Option<u32> {
-    let links = calls::nvlinks(gpu).into_iter();
+    let links = calls::nvlinks(gpu).ok()?.into_iter();
     links
         .map(|(_, up)| u32::from(up))
         .reduce(|sum, up| sum + up)

@@ -42,7 +42,7 @@ pub(super) fn write_specs(
     let mut others = Vec::new();
     for extra in config.extras() {
         // These are switched on for whole clusters, in which some nodes lack the device.
-        others.extend(generator(extra.class()).extra(extra, roots));
+        others.extend(generator(extra.class()).extra(extra, roots)?);
     }
     if !imex.is_empty() {
         let device_ids = imex.iter().map(|node| node.minor.to_string()).collect();

@@ -66,7 +66,7 @@ pub(super) fn grant(
         let edits = std::iter::once(&file.spec.container_edits).chain(own_edits);
         let outdated = if !OUR_KINDS.contains(&&*file.spec.kind) {
             None
-        } else if let Some(reason) = stale::why(edits) {
+        } else if let Some(reason) = stale::why(edits).map_err(Failure::node)? {
             Some(reason)
         } else {
             moved_device(file, listed.clone(), config, warnings)?
@@ -189,7 +189,7 @@ fn serve_live(
         let roots = &inventory.driver.roots;
         plan.add_nodes(
             roots,
-            &extras::management_nodes(&roots.dev_root),
+            &extras::management_nodes(&roots.dev_root).map_err(Failure::node)?,
             &wants.options,
         );
     }

@@ -9,7 +9,7 @@ use gpukit_model::select::Device;
 use gpukit_model::{Problem, Result, requirement};
 
 use super::Failure;
-use crate::{cache, extras};
+use crate::{cache, extras, options};
 
 /// A request, whether it came from a container's config or from a command line.
 #[derive(Debug, Clone, Default)]
@@ -36,7 +36,7 @@ impl Wants {
     ) -> Result<Self, Failure> {
         let mut wants = Self {
             devices: simplify(devices),
-            options: options(config, legacy).map_err(Failure::node)?,
+            options: options::from_config(config, legacy).map_err(Failure::node)?,
             requirements: if config.disable_require {
                 Vec::new()
             } else {
@@ -66,24 +66,6 @@ impl Wants {
         self.mig_monitor = asks_for_mig_control(container, "NVIDIA_MIG_MONITOR_DEVICES")?;
         Ok(())
     }
-}
-
-fn options(config: &Config, legacy: bool) -> Result<Options> {
-    let mut options = Options {
-        additional_gids: config.additional_gids,
-        ..Options::default()
-    };
-    options.steps.cuda_compat = config.cuda_compat && (!legacy || config.legacy_cuda_compat);
-    if !legacy {
-        let in_config = |problem: Problem| problem.within("modes.jit-cdi in config.toml");
-        for name in &config.disabled_hooks {
-            options.steps.switch(name, false).map_err(in_config)?;
-        }
-        for name in &config.feature_flags {
-            options.set_feature(name).map_err(in_config)?;
-        }
-    }
-    Ok(options)
 }
 
 fn asks_for_mig_control(container: &Container, variable: &str) -> Result<bool> {
@@ -163,9 +145,9 @@ pub(super) fn plan(
     }
 
     let mut plan = Plan::new(inventory, &devices, options);
-    extras::add_sockets(&mut plan, &driver.roots, options);
+    extras::add_sockets(&mut plan, &driver.roots, options).map_err(Failure::node)?;
     for extra in &wants.extras {
-        extras::add_extra(&mut plan, *extra, &driver.roots, options);
+        extras::add_extra(&mut plan, *extra, &driver.roots, options).map_err(Failure::node)?;
     }
     for channel in &wants.imex_channels {
         let node =

@@ -1,5 +1,6 @@
 //! `nvidia-ctk system`: device nodes, and the links by which systemd knows them.
 
+use std::io;
 use std::path::{Path, PathBuf};
 
 use clap::{Args, Subcommand};
@@ -11,6 +12,7 @@ use gpukit_model::{Problem, Remedy, Result, beneath};
 use gpukit_node::devices::{self, CHAR_LINKS};
 use gpukit_node::extras::CAPS_FOLDER;
 use gpukit_node::kernel::Majors;
+use gpukit_node::lookup;
 
 use crate::driver::any_path;
 use crate::nvidia::switch;
@@ -115,8 +117,10 @@ impl Links {
         if self.create_device_nodes {
             make_control_nodes(&root, self.dry_run)?;
         }
-        let mut nodes = devices::matching(&root, "/dev", "nvidia");
-        nodes.extend(devices::matching(&root, CAPS_FOLDER, "nvidia-cap"));
+        let mut nodes = Vec::new();
+        for (directory, prefix) in [("/dev", "nvidia"), (CAPS_FOLDER, "nvidia-cap")] {
+            nodes.extend(devices::matching(&root, directory, prefix).map_err(lookup::problem)?);
+        }
         if self.create_all {
             nodes.extend(wanted_nodes(&root, Nodes::all_possible)?);
         }
@@ -167,10 +171,15 @@ fn load_modules(root: &Path, dry_run: bool) -> Result<()> {
     Ok(())
 }
 
+/// Unlike discovery, this disregards `ModifyDeviceFiles`, because the user asked for these nodes.
 fn make_control_nodes(dev_root: &Path, dry_run: bool) -> Result<()> {
-    let mut missing = wanted_nodes(dev_root, Nodes::all_control)?;
-    missing.retain(|node| devices::present(dev_root, node).is_none());
-    for node in missing {
+    for node in wanted_nodes(dev_root, |nodes| Ok(nodes.all_control()))? {
+        if devices::present(dev_root, &node)
+            .map_err(lookup::problem)?
+            .is_some()
+        {
+            continue;
+        }
         if !dry_run {
             devices::ensure(dev_root, &node).remedy("run as root")?;
         }
@@ -183,17 +192,16 @@ fn make_control_nodes(dev_root: &Path, dry_run: bool) -> Result<()> {
     Ok(())
 }
 
-fn wanted_nodes(dev_root: &Path, list: fn(&mut Nodes) -> Vec<Node>) -> Result<Vec<Node>> {
-    if Majors::read().gpus().is_none() {
+fn wanted_nodes(dev_root: &Path, list: fn(&Nodes) -> io::Result<Vec<Node>>) -> Result<Vec<Node>> {
+    if Majors::read().map_err(lookup::problem)?.gpus().is_none() {
         let remedy = "add --load-kernel-modules, or run `modprobe nvidia`";
         return Err(Problem::new(
             "the NVIDIA kernel module is not loaded",
             remedy,
         ));
     }
-    Ok(list(&mut Nodes::new(
-        &Roots::at(dev_root, dev_root),
-        &Host::here(),
-        false,
-    )))
+    let nodes = Nodes::new(&Roots::at(dev_root, dev_root), &Host::here(), false);
+    nodes
+        .and_then(|nodes| list(&nodes))
+        .map_err(lookup::problem)
 }
