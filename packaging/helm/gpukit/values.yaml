@@ -26,7 +26,7 @@ nri:
   socket: ""
 
 health:
-  # How long a passing fault must stay away before it clears. Empty means 5m.
+  # How long a transient fault must stay away before it clears. Empty means 5m.
   quietPeriod: ""
   # How often the sensors are read. Empty means 15s.
   probeInterval: ""

@@ -109,7 +109,14 @@ fn the_chart_passes_lint_and_refuses_wrong_values() {
             PRODUCT_IMAGE
         );
 
-        let share = |share| json!({"config": {"sharing": {"timeSlicing": {"resources": [share]}}}});
+        let shares = |items: &[(Value, u32)]| {
+            let item = |(devices, replicas): &(Value, u32)| json!({"name": "gpu", "devices": devices, "replicas": replicas});
+            let resources: Value = items.iter().map(item).collect();
+            json!({"config": {"sharing": {"timeSlicing": {"renameByDefault": true, "resources": resources}}}})
+        };
+        let disjoint = [(json!(2), 4), (json!([2, "3", "4:1", "GPU-5"]), 12_499)];
+        helm(&["template"], &shares(&disjoint)).ok();
+        let share = |share| json!({"config": {"sharing": {"timeSlicing": {"renameByDefault": true, "resources": [share]}}}});
         for (values, word) in [
             (json!({"tolerances": []}), "tolerances"),
             (json!({"config": {"migStrategy": "mixed"}}), "migStrategy"),
@@ -123,6 +130,21 @@ fn the_chart_passes_lint_and_refuses_wrong_values() {
             ),
             (json!({"config": {"sharing": {"mps": {}}}}), "mps"),
             (share(json!({"name": "gpu", "replicas": 1})), "replicas"),
+            (shares(&[(json!("all"), 100_000)]), "replicas"),
+            (
+                shares(&[(json!([0, 1]), 30_000)]),
+                "at least 60000 replicas",
+            ),
+            (shares(&[(json!(["six"]), 2)]), "devices"),
+            (shares(&[(json!([-1]), 2)]), "devices"),
+            (shares(&[(json!([1]), 2), (json!("all"), 2)]), "two items"),
+            (shares(&[(json!(2), 2), (json!(["1"]), 2)]), "two items"),
+            (
+                share(json!({"name": "g".repeat(50), "replicas": 2})),
+                "63 characters",
+            ),
+            (json!({"health": {"quietPeriod": "25h"}}), "100ms to 24h"),
+            (json!({"health": {"probeInterval": "5ms"}}), "100ms to 24h"),
             (json!({"nri": {"enabled": true}}), "namespaces"),
             (json!({"health": {"quietPeriod": "5"}}), "quietPeriod"),
             (json!({"hookFolder": "/usr/bin"}), "hookFolder"),

@@ -1,3 +1,4 @@
+{{- include "gpukit.validate" . -}}
 apiVersion: v1
 kind: ConfigMap
 metadata:
