@@ -58,13 +58,7 @@ impl Monitor {
     /// list no device; the first that does holds the stored faults, the XIDs that were already in
     /// the kernel log, and a probe. A missing driver is no error: snapshots tell of it.
     pub fn start(options: Options) -> Result<Self> {
-        let starting = Problem::new("the driver has not answered yet", "wait a moment");
-        let (snapshots_in, snapshots) = watch::channel(Snapshot {
-            inventory: Err(starting),
-            devices: Vec::new(),
-            events: Vec::new(),
-            warnings: Vec::new(),
-        });
+        let (snapshots_in, snapshots) = watch::channel(Snapshot::starting());
         let (measurements_in, measurements) = watch::channel(Measurements::default());
         let (inputs, received) = mpsc::sync_channel(QUEUE);
         let (orders, ordered) = mpsc::channel();

@@ -19,6 +19,21 @@ pub struct Snapshot {
 }
 
 impl Snapshot {
+    pub(crate) fn starting() -> Self {
+        let waiting = Problem::new("the driver has not answered yet", "wait a moment");
+        Self {
+            inventory: Err(waiting),
+            devices: Vec::new(),
+            events: Vec::new(),
+            warnings: Vec::new(),
+        }
+    }
+
+    /// Whether the driver has yet to answer or fail for the first time.
+    pub fn is_starting(&self) -> bool {
+        *self == Self::starting()
+    }
+
     pub fn device(&self, uuid: &str) -> Option<&Device> {
         self.devices.iter().find(|device| device.uuid == uuid)
     }

@@ -1,7 +1,7 @@
 //! Asks the kubelet's engine, over the CRI, whether it would act on CDI devices.
 
 use std::collections::BTreeMap;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use gpukit_model::Problem;
 use gpukit_model::programs::is_gpu_runtime;
@@ -19,6 +19,11 @@ pub(crate) const SOCKETS: [&str; 6] = [
     "/run/cri-dockerd.sock",
     "/run/containerd/containerd.sock",
 ];
+
+/// Whether this may be the socket of an engine that listens in an unusual place.
+pub(crate) fn is_socket(path: &Path) -> bool {
+    (SOCKETS.iter()).any(|usual| Path::new(usual).file_name() == path.file_name())
+}
 
 #[derive(Clone, PartialEq, Message)]
 struct VersionAnswer {
@@ -46,8 +51,8 @@ pub(crate) struct Engine {
     pub(crate) version: String,
     /// containerd's `enable_cdi`, as the running process has it.
     pub(crate) enable_cdi: Option<bool>,
-    /// Whether containerd starts every pod through our runtime, or NVIDIA's.
-    pub(crate) defaults_to_gpu_runtime: bool,
+    /// Our runtime or NVIDIA's, if containerd starts every pod through it.
+    pub(crate) default_gpu_runtime: Option<PathBuf>,
 }
 
 impl Engine {
@@ -69,7 +74,9 @@ impl Engine {
             name,
             version,
             enable_cdi: config["enableCDI"].as_bool(),
-            defaults_to_gpu_runtime: program.is_some_and(is_gpu_runtime),
+            default_gpu_runtime: program
+                .filter(|name| is_gpu_runtime(name))
+                .map(PathBuf::from),
         })
     }
 

@@ -223,17 +223,18 @@ fn by_mig_strategy(
     }
     let mut resources = Resources::new();
     for gpu in gpus {
-        if !gpu.mig_enabled || strategy == MigStrategy::None {
-            if gpu.mig_enabled {
-                warnings.push(format!(
-                    "GPU {} is in MIG mode but is offered whole, so CUDA will not run on it; set migStrategy to single or mixed",
-                    gpu.index
-                ));
-            }
+        if !gpu.mig_enabled {
             resources
                 .entry(ResourceName::gpu())
                 .or_default()
                 .push(Device::whole(gpu));
+            continue;
+        }
+        if strategy == MigStrategy::None {
+            warnings.push(format!(
+                "GPU {} is not offered, since CUDA cannot use a whole GPU that is in MIG mode; set migStrategy to single or mixed",
+                gpu.index
+            ));
             continue;
         }
         if gpu.mig_devices.is_empty() {

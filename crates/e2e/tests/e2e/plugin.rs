@@ -10,10 +10,11 @@ use crate::common::{CONFIG, assert_has, capability_minors, minors};
 use crate::plugin_kubelet::{Daemon, GPU, Kubelet, PLUGIN_CONFIG, configure};
 
 const SOCKET: &str = "/var/lib/kubelet/device-plugins/nvidia-gpu.sock";
-const SPEC: &str = "/var/run/cdi/k8s.device-plugin.nvidia.com-gpu.json";
-const QUARTERS: &str = "sharing: {timeSlicing: {resources: [{name: nvidia.com/gpu, replicas: 4}]}}";
+pub(crate) const SPEC: &str = "/var/run/cdi/k8s.device-plugin.nvidia.com-gpu.json";
+pub(crate) const QUARTERS: &str =
+    "sharing: {timeSlicing: {resources: [{name: nvidia.com/gpu, replicas: 4}]}}";
 
-fn start(config: &str) -> Daemon {
+pub(crate) fn start(config: &str) -> Daemon {
     configure(config);
     Daemon::start(&format!("CONFIG_FILE={PLUGIN_CONFIG} nvidia-device-plugin"))
 }
@@ -26,7 +27,7 @@ fn uuids(node: &Node, indices: &[usize]) -> Vec<String> {
 }
 
 /// A container made as the kubelet would. The shim stands in for an engine that knows CDI.
-fn container(grant: &Grant) -> Bundle {
+pub(crate) fn container(grant: &Grant) -> Bundle {
     let mut bundle = Bundle::new(&Image::debian());
     for (name, value) in &grant.envs {
         bundle = bundle.env(name, value);
@@ -159,7 +160,7 @@ fn resources_follow_the_mig_layout_and_the_sharing() {
             .with_mig(3, &[3, 1, 1])
             .install();
         let (kubelet, plugin) = (Kubelet::start(), start(""));
-        kubelet.sees(&[(GPU, 4, 4)]);
+        kubelet.sees(&[(GPU, 3, 3)]);
 
         configure(
             "flags: {migStrategy: mixed}

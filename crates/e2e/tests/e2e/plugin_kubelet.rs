@@ -19,7 +19,7 @@ use tokio::sync::oneshot;
 
 pub(crate) const GPU: &str = "nvidia.com/gpu";
 pub(crate) const PLUGIN_CONFIG: &str = "/etc/plugin/config.yaml";
-const POD_RESOURCES: &str = "/var/lib/kubelet/pod-resources/kubelet.sock";
+pub(crate) const CHECKPOINT: &str = "/var/lib/kubelet/device-plugins/kubelet_internal_checkpoint";
 
 fn runtime() -> tokio::runtime::Runtime {
     tokio::runtime::Builder::new_current_thread()
@@ -98,6 +98,18 @@ struct Known {
     /// The most devices that any one list had as healthy.
     most_healthy: usize,
     pods: Fields,
+    /// What is written to the checkpoint at each list.
+    checkpoint: Option<String>,
+}
+
+impl Known {
+    fn write_checkpoint(&self) {
+        if let Some(text) = &self.checkpoint {
+            let temporary = format!("{CHECKPOINT}.new");
+            write(&temporary, text);
+            fs::rename(temporary, CHECKPOINT).unwrap();
+        }
+    }
 }
 
 pub(crate) struct Kubelet {
@@ -106,10 +118,15 @@ pub(crate) struct Kubelet {
 }
 
 impl Kubelet {
-    /// Like the real one, it first removes every plugin's socket.
     pub(crate) fn start() -> Self {
+        Self::start_in("/var/lib/kubelet")
+    }
+
+    /// With this `--root-dir`. Like the real one, it first removes every plugin's socket.
+    pub(crate) fn start_in(root: &str) -> Self {
         assert!(in_sandbox());
-        let sockets = [api::KUBELET_SOCKET, POD_RESOURCES].map(Path::new);
+        let pod_resources = Path::new(root).join("pod-resources/kubelet.sock");
+        let sockets = [Path::new(api::KUBELET_SOCKET), &pod_resources];
         let runtime = runtime();
         let known = Arc::<Mutex<Known>>::default();
         for socket in sockets {
@@ -117,7 +134,9 @@ impl Kubelet {
             fs::create_dir_all(folder).unwrap();
             fs::read_dir(folder)
                 .unwrap()
-                .for_each(|entry| _ = fs::remove_file(entry.unwrap().path()));
+                .map(|entry| entry.unwrap().path())
+                .filter(|path| path != Path::new(CHECKPOINT))
+                .for_each(|path| _ = fs::remove_file(path));
             let listener = runtime.block_on(async { UnixListener::bind(socket).unwrap() });
             let known = known.clone();
             runtime.spawn(async move {
@@ -187,6 +206,24 @@ impl Kubelet {
         });
     }
 
+    /// Allocates a device to an init container, which only the checkpoint shows; or ends its pod.
+    /// As with the real one, the end reaches the file only with a plugin's next list.
+    pub(crate) fn runs_init_container_with(&self, held: Option<(&str, &str)>) {
+        let entries = held.map(|(resource, id)| {
+            json!([{
+                "PodUID": "uid-1", "ContainerName": "init", "ResourceName": resource,
+                "DeviceIDs": {"0": [id]}, "AllocResp": "",
+            }])
+        });
+        let text =
+            json!({"Data": {"PodDeviceEntries": entries, "RegisteredDevices": {}}}).to_string();
+        let mut known = self.known.lock().unwrap();
+        known.checkpoint = Some(text);
+        if held.is_some() {
+            known.write_checkpoint();
+        }
+    }
+
     fn socket(&self, resource: &str) -> PathBuf {
         self.known.lock().unwrap().resources[resource].0.clone()
     }
@@ -248,6 +285,7 @@ async fn serve(mut call: Call, known: Arc<Mutex<Known>>) {
     let mut lists = grpc::open(&socket, api::LIST_AND_WATCH, &()).await.unwrap();
     while let Ok(DeviceList { devices }) = lists.next().await {
         let mut known = known.lock().unwrap();
+        known.write_checkpoint();
         known.most_healthy = known.most_healthy.max(healthy(&devices));
         known
             .resources

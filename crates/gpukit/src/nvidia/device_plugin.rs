@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use clap::Parser;
 use gpukit_discover::host::Host;
-use gpukit_health::Monitor;
+use gpukit_health::{Monitor, Snapshot};
 use gpukit_kube::config::{
     Config, DiscoveryStrategy, IdStrategy, ListStrategy, MigStrategy, Policy,
 };
@@ -16,6 +16,7 @@ use gpukit_model::config::DriverSettings;
 use gpukit_model::{Problem, Remedy, Result, comma_list};
 use gpukit_node::config::Location;
 use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::watch;
 
 use super::switch;
 use crate::agent::{self, kube::LOG};
@@ -69,7 +70,7 @@ struct Flags {
     /// uuid or index [default: uuid]
     #[arg(long, value_name = "STRATEGY", env = "DEVICE_ID_STRATEGY")]
     device_id_strategy: Option<Given<IdStrategy>>,
-    /// gpukit's CDI hook on the host; also NVIDIA_CTK_PATH [default: search for it]
+    /// The CDI hook on the host; also NVIDIA_CTK_PATH [default: search for it]
     #[arg(long, visible_alias = "nvidia-ctk-path", value_name = "FILE", env = first_set(["NVIDIA_CDI_HOOK_PATH", "NVIDIA_CTK_PATH"]))]
     nvidia_cdi_hook_path: Option<Given<Absolute>>,
     /// distributed or packed [default: distributed]
@@ -130,7 +131,7 @@ pub(crate) fn main() -> Result<ExitCode> {
         file: flags.config_file.filter(named),
         flags: Box::new(move |config| overriding.apply(config)),
     };
-    let (config, _) = source.load()?;
+    let config = source.load_or_last_good()?;
     let mut options = Options {
         kubelet_socket: Some(flags.kubelet_socket).filter(named),
         cri_socket: flags.cri_socket,
@@ -152,16 +153,6 @@ pub(crate) fn main() -> Result<ExitCode> {
     }
     let driver = driver_settings(&config, &mut options)?;
     let monitor = Monitor::start(gpukit_health::Options::new(driver))?;
-    if let (Err(problem), true) = (
-        &monitor.subscribe().borrow().inventory,
-        config.fail_on_init_error,
-    ) {
-        let remedy = format!(
-            "{}; to wait for the driver instead, give --fail-on-init-error=false",
-            problem.remedy
-        );
-        return Err(Problem::new(&problem.cause, remedy));
-    }
     agent::supervise(|duties| {
         let mut hangup = signal(SignalKind::hangup()).remedy("raise the limit on open files")?;
         duties.spawn_until_stopped("SIGHUP", async move {
@@ -169,11 +160,29 @@ pub(crate) fn main() -> Result<ExitCode> {
             while hangup.recv().await.is_some() {}
             Ok(())
         });
-        let duty = plugin::run(Arc::new(options), monitor.subscribe(), |_| {});
-        duties.spawn_until_stopped("the device plugin", duty);
+        let mut snapshots = monitor.subscribe();
+        duties.spawn_until_stopped("the device plugin", async move {
+            if config.fail_on_init_error {
+                require_driver(&mut snapshots).await?;
+            }
+            plugin::run(Arc::new(options), snapshots, |_| {}).await
+        });
         Ok(())
     })?;
     Ok(ExitCode::SUCCESS)
+}
+
+/// Waits for the driver's first answer. NVML takes many seconds to start on idle GPUs, and the
+/// monitor's own timeout ends the wait for one that hangs.
+async fn require_driver(snapshots: &mut watch::Receiver<Snapshot>) -> Result<()> {
+    let first = snapshots.wait_for(|snapshot| !snapshot.is_starting()).await;
+    match &first.remedy("start the plugin again")?.inventory {
+        Ok(_) => Ok(()),
+        Err(Problem { cause, remedy, .. }) => Err(Problem::new(
+            cause,
+            format!("{remedy}; to wait for the driver instead, give --fail-on-init-error=false"),
+        )),
+    }
 }
 
 /// NVIDIA's chart mounts the driver root and not the host. Anywhere else the usual search applies.

@@ -183,9 +183,17 @@ impl Default for Config {
 impl Config {
     /// Returns warnings as well. Both they and errors name the file and the line.
     pub fn load(path: &Path) -> Result<(Self, Vec<String>)> {
-        let text = read_text(path, MAX_SIZE).remedy("restore the device plugin's config file")?;
+        Self::parse(&Self::read(path)?, path)
+    }
+
+    pub(crate) fn read(path: &Path) -> Result<String> {
+        read_text(path, MAX_SIZE).remedy("restore the device plugin's config file")
+    }
+
+    /// `path` is only for messages.
+    pub(crate) fn parse(text: &str, path: &Path) -> Result<(Self, Vec<String>)> {
         let (config, warnings) =
-            file::parse(&text).map_err(|problem| problem.within(path.display()))?;
+            file::parse(text).map_err(|problem| problem.within(path.display()))?;
         let named = |warning| format!("{}: {warning}", path.display());
         Ok((config, warnings.into_iter().map(named).collect()))
     }

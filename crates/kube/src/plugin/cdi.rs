@@ -1,15 +1,41 @@
 //! The CDI specs behind the names that the plugin gives out.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use gpukit_discover::cdi::{self, Generator};
 use gpukit_model::cdi::{DYNAMIC_FOLDER, Spec};
+use gpukit_model::edits;
+use gpukit_model::rootfs::HOOK_COMMAND;
 use gpukit_model::{Problem, Result, plan};
 use gpukit_node::specs::Format;
 
+use super::hook::{Hook, Maker};
 use super::offer::Terms;
 
 pub(super) const VENDOR: &str = "k8s.device-plugin.nvidia.com";
+
+/// In the order in which they must run: each subcommand, the flag of our hook that calls for it,
+/// and the flag that it takes. NVIDIA's program fails on a flag that its release lacks, so the
+/// newer ones of `enable-cuda-compat` are left out.
+const NVIDIAS_HOOKS: [(&str, &str, Option<&str>); 5] = [
+    ("create-symlinks", "--link", Some("--link")),
+    (
+        "enable-cuda-compat",
+        "--cuda-compat-container-root",
+        Some("--host-driver-version"),
+    ),
+    ("update-ldcache", "--folder", Some("--folder")),
+    (
+        "disable-device-node-modification",
+        "--disable-device-node-modification",
+        None,
+    ),
+    (
+        "update-application-profile",
+        "--update-application-profile",
+        None,
+    ),
+];
 
 /// Writes what has changed, and returns the names of the devices other than GPUs.
 ///
@@ -17,7 +43,7 @@ pub(super) const VENDOR: &str = "k8s.device-plugin.nvidia.com";
 /// comes with the names that it was once given.
 pub(super) fn write_specs(
     terms: &Terms,
-    hook: PathBuf,
+    hook: &Hook,
     options: plan::Options,
 ) -> Result<Vec<String>> {
     let Terms {
@@ -31,14 +57,20 @@ pub(super) fn write_specs(
         kind: format!("{VENDOR}/{class}"),
         all_device: false,
         options,
-        ..Generator::new(hook.clone())
+        ..Generator::new(hook.path.clone())
     };
     // The kubelet is never given `all`. It is for monitoring pods, which name it in an annotation.
     let gpus = Generator {
         all_device: true,
         ..generator("gpu")
     };
-    write(&gpus.gpus(inventory)?)?;
+    let mut spec = gpus.gpus(inventory)?;
+    if hook.maker != Maker::Gpukit {
+        for edits in spec.all_edits_mut() {
+            edits.hooks = edits.hooks.iter().flat_map(as_nvidias_hooks).collect();
+        }
+    }
+    write(&spec)?;
     let mut others = Vec::new();
     for extra in config.extras() {
         // These are switched on for whole clusters, in which some nodes lack the device.
@@ -61,6 +93,32 @@ pub(super) fn write_specs(
             .map(|device| format!("{}={}", spec.kind, device.name))
     });
     Ok(names.collect())
+}
+
+/// Our one hook as the several of NVIDIA's that do its work, and that gpukit's program knows too.
+/// NVIDIA's program would skip ours and exit 0.
+fn as_nvidias_hooks(hook: &edits::Hook) -> Vec<edits::Hook> {
+    let Some(command) = hook.args.iter().position(|arg| arg == HOOK_COMMAND) else {
+        return vec![hook.clone()];
+    };
+    let (program, flags) = hook.args.split_at(command);
+    let named = |name| {
+        flags
+            .iter()
+            .filter(move |flag| flag.split('=').next() == Some(name))
+    };
+    let steps = NVIDIAS_HOOKS
+        .into_iter()
+        .filter(|(_, needed_for, _)| named(*needed_for).next().is_some());
+    let hooks = steps.map(|(subcommand, _, takes)| {
+        let mut args = [program, &[subcommand.to_owned()]].concat();
+        args.extend(takes.into_iter().flat_map(named).cloned());
+        edits::Hook {
+            args,
+            ..hook.clone()
+        }
+    });
+    hooks.collect()
 }
 
 fn write(spec: &Spec) -> Result<()> {

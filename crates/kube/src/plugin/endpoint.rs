@@ -23,15 +23,20 @@ const OPTIONS: Options = Options {
     pre_start_required: false,
     get_preferred_allocation_available: true,
 };
+const NEEDS_DIRECTORY: &str =
+    "run as root on a node with a kubelet; in a pod, mount that directory from the host";
 /// How long after a registration the kubelet may take to ask for the devices.
 const WATCH_DEADLINE: Duration = Duration::from_secs(5);
 /// A kubelet that learns of an old connection's end after a new registration drops the new one.
 const SETTLE: Duration = Duration::from_millis(200);
+/// Each list costs the kubelet a synced write.
+const REPEAT_PAUSE: Duration = Duration::from_secs(5);
 
 pub(super) struct Endpoint {
     name: ResourceName,
     pub(super) offer: watch::Sender<Arc<Offer>>,
     server: Option<Server>,
+    repeated: Option<Instant>,
     log: Log,
 }
 
@@ -39,7 +44,7 @@ struct Server {
     path: PathBuf,
     stamp: Option<Stamp>,
     task: JoinHandle<()>,
-    /// Has a receiver for each `ListAndWatch` under way.
+    /// Has a receiver for each `ListAndWatch` under way, which answers a signal with its list.
     watchers: watch::Sender<()>,
     /// The kubelet's socket at that time.
     registered: Option<(Option<Stamp>, Instant)>,
@@ -51,6 +56,7 @@ impl Endpoint {
             name,
             offer: watch::Sender::new(Arc::new(offer)),
             server: None,
+            repeated: None,
             log,
         }
     }
@@ -58,6 +64,19 @@ impl Endpoint {
     pub(super) fn update(&self, offer: Offer) {
         if **self.offer.borrow() != offer {
             self.offer.send_replace(Arc::new(offer));
+        }
+    }
+
+    /// Sends the device list although it has not changed, which makes the kubelet write its
+    /// checkpoint.
+    pub(super) fn repeat_list(&mut self) {
+        if let Some(server) = &self.server
+            && self
+                .repeated
+                .is_none_or(|time| time.elapsed() > REPEAT_PAUSE)
+        {
+            server.watchers.send_replace(());
+            self.repeated = Some(Instant::now());
         }
     }
 
@@ -95,7 +114,7 @@ impl Endpoint {
                         "cannot register with the kubelet at {}: {error}",
                         kubelet.display()
                     ),
-                    "start the kubelet; in a pod, mount that folder from the host",
+                    "start the kubelet; in a pod, mount that directory from the host",
                 )
             })?;
         server.registered = Some((stamp, Instant::now()));
@@ -123,8 +142,17 @@ impl Server {
     ) -> Result<Self> {
         let path = Path::new(api::FOLDER).join(socket_name(name));
         // NVIDIA's plugin has the same socket. Two plugins would take the resource from each other.
-        let connected = UnixStream::connect(&path).await;
-        if connected.map_or_else(|error| error.kind() == ErrorKind::WouldBlock, |_| true) {
+        let served_by_another = match UnixStream::connect(&path)
+            .await
+            .map_err(|error| (error.kind(), error))
+        {
+            Ok(_) | Err((ErrorKind::WouldBlock, _)) => true,
+            Err((ErrorKind::NotFound | ErrorKind::ConnectionRefused, _)) => false,
+            Err((_, error)) => Err(error)
+                .cannot("connect to", &path)
+                .remedy(NEEDS_DIRECTORY)?,
+        };
+        if served_by_another {
             return Err(Problem::new(
                 format!(
                     "another device plugin is serving {name} at {}",
@@ -136,9 +164,7 @@ impl Server {
         let listener = file::optional(std::fs::remove_file(&path))
             .and_then(|_| UnixListener::bind(&path))
             .cannot("listen on", &path)
-            .remedy(
-                "run as root on a node with a kubelet; in a pod, mount that folder from the host",
-            )?;
+            .remedy(NEEDS_DIRECTORY)?;
         let watchers = watch::Sender::new(());
         Ok(Self {
             stamp: Stamp::of(&path),
@@ -230,7 +256,7 @@ impl Service {
     }
 
     async fn list_and_watch(mut self, mut call: Call) {
-        let _watching = self.watchers.subscribe();
+        let mut repeats = self.watchers.subscribe();
         let mut sent = None;
         loop {
             let list = self.offer.borrow_and_update().list();
@@ -239,6 +265,7 @@ impl Service {
             }
             tokio::select! {
                 changed = self.offer.changed() => if changed.is_err() { return },
+                Ok(()) = repeats.changed() => sent = None,
                 () = call.abandoned() => return,
             }
         }

@@ -3,97 +3,105 @@
 //! The kubelet only compares ids, so to it `GPU-a` and `GPU-a::0` are two devices.
 
 use std::collections::BTreeMap;
-use std::path::Path;
 use std::time::{Duration, Instant};
 
-use gpukit_model::inventory::Node;
-use prost::Message;
+use gpukit_discover::host::Host;
+use gpukit_model::Result;
 
+use super::allocations::{Allocation, Allocations, REACH_THE_API};
+use super::mig_history::MigHistory;
 use super::stamp::Stamp;
 use super::survey::Offers;
-use crate::config::ResourceName;
-use crate::grpc;
-use crate::resources::{Device, find};
+use crate::resources::{Device, Resources, find};
 
-pub(super) const SOCKET: &str = "/var/lib/kubelet/pod-resources/kubelet.sock";
 /// An answer may miss a pod that is being admitted, so none is final.
 const RECHECK: Duration = Duration::from_secs(10);
+/// For this long after a change, the kubelet may still record allocations from the old offers.
+const SETTLE_TIME: Duration = Duration::from_secs(3);
 /// A kubelet that has just started answers before the API server has told it of its pods.
 const SYNC_TIME: Duration = Duration::from_secs(60);
 
-#[derive(Message)]
-struct Pods {
-    #[prost(message, repeated, tag = "1")]
-    pods: Vec<Pod>,
-}
-
-#[derive(Message)]
-struct Pod {
-    #[prost(string, tag = "1")]
-    name: String,
-    #[prost(string, tag = "2")]
-    namespace: String,
-    #[prost(message, repeated, tag = "3")]
-    containers: Vec<Container>,
-}
-
-#[derive(Message)]
-struct Container {
-    #[prost(message, repeated, tag = "2")]
-    devices: Vec<Held>,
-}
-
-#[derive(Message)]
-struct Held {
-    #[prost(string, tag = "1")]
-    resource: String,
-    #[prost(string, repeated, tag = "2")]
-    ids: Vec<String>,
-}
-
 #[derive(Default)]
 pub(super) struct Holders {
-    /// What was on offer when the kubelet last answered.
-    checked: BTreeMap<ResourceName, Vec<Device>>,
-    /// When that was, and the socket that answered.
-    answered: Option<(Instant, Option<Stamp>)>,
+    /// What was on offer when the holders were last known, and since when.
+    checked: Option<(Resources, Instant)>,
+    /// When the kubelet was last asked, and whether that made the holders known.
+    asked: Option<(Instant, Result<()>)>,
+    /// The socket of the pod-resources API when it last answered.
+    socket: Option<Stamp>,
     /// When a new socket first answered in place of another.
     restarted: Option<Instant>,
-    /// Every device that has been on offer, by UUID: that of a MIG device does not tell its GPU.
-    known: BTreeMap<String, Device>,
-    /// The UUID of each device that is held on older terms, and a pod that holds it.
+    mig_history: MigHistory,
+    /// The UUID of each device that is held on older terms, and what must happen to free it.
     held: BTreeMap<String, String>,
+    checkpoint_may_be_stale: bool,
+    warnings: Vec<String>,
 }
 
 impl Holders {
-    /// Marks as unusable each device that a pod holds on other terms than those now offered.
+    /// Why it is not known which devices pods hold.
+    pub(super) fn known(&self) -> Result<()> {
+        self.asked
+            .as_ref()
+            .map_or(Ok(()), |(_, known)| known.clone())
+    }
+
+    /// Whether a device is withheld for a pod that only the checkpoint lists, and that the kubelet
+    /// would drop from the file, if it has ended, on getting a device list.
+    pub(super) fn wants_new_checkpoint(&self) -> bool {
+        self.checkpoint_may_be_stale
+    }
+
+    /// Marks as unusable each device that a pod holds, or may hold, on other terms than those now
+    /// offered. It fails if that is every device, because the holders have never been known.
     pub(super) async fn withhold(
         &mut self,
         offers: &mut Offers,
-        socket: &Path,
+        host: Option<&Host>,
         warnings: &mut Vec<String>,
-    ) {
-        let offered = offers.iter().map(|(name, offer)| (name, &offer.devices));
-        let is_settled = offered.eq(&self.checked)
-            && self.held.is_empty()
-            && !self.kubelet_is_new()
-            && self.answered.is_some_and(|(time, stamp)| {
-                time.elapsed() < RECHECK && stamp == Stamp::of(socket)
-            });
-        if !is_settled {
-            self.ask(offers, socket).await;
+    ) -> Result<()> {
+        if !self.is_settled(offers) {
+            self.update(offers, Allocations::read(host).await);
         }
-        for offer in offers.values_mut() {
+        warnings.extend_from_slice(&self.warnings);
+        let known = self.known();
+        for (name, offer) in offers {
+            let checked = self.checked.as_ref().and_then(|(all, _)| all.get(name));
             for device in &offer.devices {
-                if let Some(pod) = self.held.get(&device.uuid) {
-                    offer.unusable.insert(device.uuid.clone());
-                    warnings.push(format!(
-                        "device {} is withheld until pod {pod} ends, which got it before its sharing or MIG layout changed",
-                        device.index
-                    ));
-                }
+                let is_same =
+                    |old: &Device| old.uuid == device.uuid && old.replicas == device.replicas;
+                let reason = match (self.held.get(&device.uuid), &known) {
+                    (Some(reason), _) => reason.clone(),
+                    (None, Err(_)) if !checked.into_iter().flatten().any(is_same) => {
+                        "until it is known which GPUs pods hold".to_owned()
+                    }
+                    (None, _) => continue,
+                };
+                offer.unusable.insert(device.uuid.clone());
+                warnings.push(format!("device {} is withheld {reason}", device.index));
             }
         }
+        if self.checked.is_some() {
+            Ok(())
+        } else {
+            known
+        }
+    }
+
+    fn is_settled(&self, offers: &Offers) -> bool {
+        let (Some((_, since)), Some((asked, Ok(())))) = (&self.checked, &self.asked) else {
+            return false;
+        };
+        self.has_checked(offers)
+            && since.elapsed() > SETTLE_TIME
+            && asked.elapsed() < RECHECK
+            && self.held.is_empty()
+            && !self.kubelet_is_new()
+    }
+
+    fn has_checked(&self, offers: &Offers) -> bool {
+        let offered = offers.iter().map(|(name, offer)| (name, &offer.devices));
+        (self.checked.as_ref()).is_some_and(|(checked, _)| offered.eq(checked))
     }
 
     fn kubelet_is_new(&self) -> bool {
@@ -101,66 +109,97 @@ impl Holders {
             .is_some_and(|time| time.elapsed() < SYNC_TIME)
     }
 
-    async fn ask(&mut self, offers: &Offers, socket: &Path) {
-        let devices = offers.values().flat_map(|offer| &offer.devices);
-        self.known
-            .extend(devices.map(|device| (device.uuid.clone(), device.clone())));
-        let list = grpc::call::<Pods>(socket, "/v1.PodResourcesLister/List", &());
-        // Without the socket nothing is withheld, and while the kubelet is down nothing changes.
-        let Ok(Pods { pods }) = list.await else {
+    fn update(&mut self, offers: &Offers, allocations: Allocations) {
+        let devices: Vec<_> = offers.values().flat_map(|offer| &offer.devices).collect();
+        self.warnings.clear();
+        if let Err(problem) = self.mig_history.record(&devices) {
+            (self.warnings).push(format!("cannot keep a record of the MIG layout: {problem}"));
+        }
+        let (now, known) = (Instant::now(), allocations.check(self.checked.is_some()));
+        self.checkpoint_may_be_stale = false;
+        if let (_, Err(problem)) = self.asked.insert((now, known)) {
+            self.warnings.push(problem.to_string());
             return;
-        };
-        let (now, stamp) = (Instant::now(), Stamp::of(socket));
-        let before = self.answered.replace((now, stamp));
-        if before.is_some_and(|(_, old)| old != stamp) {
-            self.restarted = Some(now);
         }
-        if !self.kubelet_is_new() {
-            self.held.clear();
-        }
-        for pod in pods {
-            let name = format!("{}/{}", pod.namespace, pod.name);
-            for held in pod
-                .containers
-                .iter()
-                .flat_map(|container| &container.devices)
-            {
-                for id in &held.ids {
-                    for device in self.clashes(&held.resource, id, offers) {
-                        self.held.insert(device.uuid.clone(), name.clone());
-                    }
-                }
+        let Allocations { listed, recorded } = allocations;
+        if let Some((socket, _)) = &listed {
+            let before = std::mem::replace(&mut self.socket, *socket);
+            if before.is_some() && before != *socket {
+                self.restarted = Some(now);
             }
         }
-        self.checked = offers
-            .iter()
-            .map(|(name, offer)| (name.clone(), offer.devices.clone()))
-            .collect();
+        // The API alone misses every pod while the kubelet is new.
+        if matches!(recorded, Ok(Some(_))) || (recorded.is_ok() && !self.kubelet_is_new()) {
+            self.held.clear();
+        }
+        let recorded = match recorded {
+            Ok(recorded) => recorded.unwrap_or_default(),
+            Err(problem) => {
+                let warning = format!("the GPUs of init containers are not known: {problem}");
+                self.warnings.push(warning);
+                Vec::new()
+            }
+        };
+        let from_api = listed.iter().flat_map(|(_, listed)| listed);
+        let all =
+            (from_api.map(|held| (held, true))).chain(recorded.iter().map(|held| (held, false)));
+        let mut held = BTreeMap::new();
+        for (allocation, is_listed) in all {
+            for device in self.clashes(allocation, offers) {
+                held.entry(device.uuid.clone()).or_insert_with(|| {
+                    self.checkpoint_may_be_stale |= !is_listed && listed.is_some();
+                    reason(&allocation.pod, listed.is_some())
+                });
+            }
+        }
+        self.held.append(&mut held);
+        if !self.has_checked(offers) {
+            let offered =
+                (offers.iter()).map(|(name, offer)| (name.clone(), offer.devices.clone()));
+            self.checked = Some((offered.collect(), now));
+        }
     }
 
-    /// The devices that the kubelet takes for free, though whoever holds `id` can use them.
-    fn clashes<'a>(&self, resource: &str, id: &str, offers: &'a Offers) -> Vec<&'a Device> {
+    /// The devices that the kubelet takes for free, though the pod can use them.
+    fn clashes<'a>(&self, held: &Allocation, offers: &'a Offers) -> Vec<&'a Device> {
+        let Allocation { resource, id, .. } = held;
         let is_counted = offers
             .iter()
-            .any(|(name, offer)| name.to_string() == resource && find(&offer.devices, id).is_ok());
+            .any(|(name, offer)| name.to_string() == *resource && find(&offer.devices, id).is_ok());
         if is_counted {
             return Vec::new();
         }
         let uuid = id.split("::").next().unwrap_or(id);
         let devices = || offers.values().flat_map(|offer| &offer.devices);
-        match (devices().find(|now| now.uuid == uuid), self.known.get(uuid)) {
+        match devices().find(|now| now.uuid == uuid) {
             // A pod that took a share does not mind other shares.
-            (Some(now), _) if uuid != id && now.replicas.is_some() => Vec::new(),
-            (Some(now), _) => vec![now],
-            (None, Some(old)) => devices().filter(|now| overlap(old, now)).collect(),
-            (None, None) => Vec::new(),
+            Some(now) if uuid != id && now.replicas.is_some() => Vec::new(),
+            Some(now) => vec![now],
+            None if uuid.starts_with("MIG-") => devices()
+                .filter(|now| self.mig_history.may_reach(uuid, now))
+                .collect(),
+            // A whole GPU may have been partitioned since.
+            None => {
+                let mut gpus = offers
+                    .values()
+                    .flat_map(|offer| &offer.terms.inventory.gpus);
+                let index = gpus.find(|gpu| gpu.uuid == uuid).map(|gpu| gpu.index);
+                devices()
+                    .filter(|now| Some(now.gpu_index) == index)
+                    .collect()
+            }
         }
     }
 }
 
-/// A container keeps its nodes when a GPU is cut anew, and they then lead to what took their place.
-fn overlap(old: &Device, new: &Device) -> bool {
-    let shared = |node: &&Node| new.nodes.iter().any(|other| other.path == node.path);
-    // All MIG devices of a GPU have that GPU's own node in common.
-    old.nodes.iter().filter(shared).count() > usize::from(old.is_mig && new.is_mig)
+fn reason(pod: &str, api_answers: bool) -> String {
+    let reason =
+        format!("until pod {pod} ends, which got it before its sharing or MIG layout changed");
+    match api_answers {
+        true => reason,
+        false => format!(
+            "{reason}. Without the kubelet's pod-resources API, its end shows only when another \
+             pod gets a device. To fix: {REACH_THE_API}"
+        ),
+    }
 }

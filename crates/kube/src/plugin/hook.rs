@@ -17,18 +17,36 @@ use super::stamp::Stamp;
 /// Where a package puts the hook.
 const PACKAGED_HOOKS: [&str; 2] = ["/usr/bin/nvidia-cdi-hook", "/usr/bin/nvidia-ctk"];
 
+/// Whose program a hook or a runtime is.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Maker {
+    Gpukit,
+    /// It knows the subcommands of NVIDIA's hook.
+    Nvidia,
+    Unknown,
+}
+
+pub(super) struct Hook {
+    /// On the host.
+    pub(super) path: PathBuf,
+    pub(super) maker: Maker,
+}
+
 /// Finds the hook, and reads each program only once.
 #[derive(Default)]
 pub(super) struct Hooks {
-    examined: Vec<(Stamp, bool)>,
+    examined: Vec<(Stamp, Maker)>,
     placed: Option<Stamp>,
 }
 
 impl Hooks {
-    /// Where the host cannot be seen, nothing can be checked.
-    pub(super) fn find(&mut self, named: Option<&Path>, host: Option<&Host>) -> Result<PathBuf> {
+    /// Prefers gpukit's to NVIDIA's. Where the host cannot be seen, nothing can be checked.
+    pub(super) fn find(&mut self, named: Option<&Path>, host: Option<&Host>) -> Result<Hook> {
         let Some(host) = host else {
-            return Ok(named.unwrap_or(Path::new(PACKAGED_HOOKS[1])).to_owned());
+            return Ok(Hook {
+                path: named.unwrap_or(Path::new(PACKAGED_HOOKS[1])).to_owned(),
+                maker: Maker::Unknown,
+            });
         };
         let candidates: Vec<PathBuf> = match named {
             Some(path) => vec![path.to_owned()],
@@ -37,17 +55,24 @@ impl Hooks {
                 .chain([default_toolkit().join(HOOK_NAME)])
                 .collect(),
         };
-        let mut foreign = None;
+        let (mut nvidias, mut foreign) = (None, None);
         for path in &candidates {
-            match host.find(path).filter(|seen| program::is_executable(seen)) {
-                Some(seen) if self.is_ours(&seen) => return Ok(path.clone()),
-                Some(_) => foreign = foreign.or(Some(path)),
-                None => {}
+            let Some(maker) = self.maker(path, host)? else {
+                continue;
+            };
+            let hook = Hook {
+                path: path.clone(),
+                maker,
+            };
+            match maker {
+                Maker::Gpukit => return Ok(hook),
+                Maker::Nvidia => nvidias = nvidias.or(Some(hook)),
+                Maker::Unknown => foreign = foreign.or(Some(path)),
             }
         }
         let cause = match foreign {
             Some(path) => format!(
-                "the host's {} is not gpukit's, and would skip our CDI hook",
+                "the host's {} is not gpukit's CDI hook, nor NVIDIA's",
                 path.display()
             ),
             None => format!(
@@ -55,23 +80,38 @@ impl Hooks {
                 candidates[0].display()
             ),
         };
-        Err(Problem::new(
-            cause,
-            "install gpukit on the host, name its nvidia-cdi-hook in flags.plugin.nvidiaCTKPath, \
-             or run `gpukit agent` with --install-hook",
-        ))
+        nvidias.ok_or_else(|| {
+            Problem::new(
+                cause,
+                "install gpukit on the host, name its nvidia-cdi-hook in \
+                 flags.plugin.nvidiaCTKPath, or run `gpukit agent` with --install-hook",
+            )
+        })
     }
 
-    fn is_ours(&mut self, program: &Path) -> bool {
-        let Some(stamp) = Stamp::of(program) else {
-            return false;
+    /// `None` if the host has no program at `path`.
+    pub(super) fn maker(&mut self, path: &Path, host: &Host) -> Result<Option<Maker>> {
+        let seen = host.find(path).filter(|seen| program::is_executable(seen));
+        let Some((stamp, seen)) = seen.and_then(|seen| Some((Stamp::of(&seen)?, seen))) else {
+            return Ok(None);
         };
-        if let Some((_, verdict)) = self.examined.iter().find(|(known, _)| *known == stamp) {
-            return *verdict;
+        if let Some((_, maker)) = self.examined.iter().find(|(known, _)| *known == stamp) {
+            return Ok(Some(*maker));
         }
-        let verdict = contains(program, b"gpukit").unwrap_or(false);
-        self.examined.push((stamp, verdict));
-        verdict
+        let has = |word: &[u8]| {
+            contains(&seen, word)
+                .cannot("read", &seen)
+                .remedy("make that program readable")
+        };
+        let maker = if has(b"gpukit")? {
+            Maker::Gpukit
+        } else if has(b"update-ldcache")? {
+            Maker::Nvidia
+        } else {
+            Maker::Unknown
+        };
+        self.examined.push((stamp, maker));
+        Ok(Some(maker))
     }
 
     /// Copies the `gpukit-runtime` that came with us to `path` on the host, unless we have already.

@@ -4,13 +4,17 @@
 //! Looking at everything anew covers what file watches would each need a case for: swapped
 //! ConfigMaps, remade sockets, a deleted CDI spec, a driver's sockets that come and go.
 
+mod allocations;
 mod cdi;
 mod endpoint;
 mod holders;
 mod hook;
+mod mig_history;
 mod offer;
 mod prerequisites;
+mod source;
 mod stamp;
+mod stored;
 mod survey;
 
 use std::collections::BTreeMap;
@@ -28,9 +32,10 @@ use tokio::sync::watch;
 use self::endpoint::Endpoint;
 use self::holders::Holders;
 use self::offer::Offer;
+pub use self::source::Source;
 use self::stamp::Stamp;
 use self::survey::{Offers, Survey, Surveyor};
-use crate::config::{Config, ResourceName};
+use crate::config::ResourceName;
 use crate::engine::{self, Engine};
 use crate::{Log, api, host};
 
@@ -50,22 +55,6 @@ pub struct Options {
     pub install_hook: Option<PathBuf>,
     pub cdi: plan::Options,
     pub log: Log,
-}
-
-/// A config file, and the flags that outrank it.
-pub struct Source {
-    pub file: Option<PathBuf>,
-    pub flags: Box<dyn Fn(&mut Config) + Send + Sync>,
-}
-
-impl Source {
-    /// Returns warnings as well.
-    pub fn load(&self) -> Result<(Config, Vec<String>)> {
-        let loaded = self.file.as_deref().map(Config::load).transpose()?;
-        let (mut config, warnings) = loaded.unwrap_or_default();
-        (self.flags)(&mut config);
-        Ok((config, warnings))
-    }
 }
 
 impl Options {
@@ -132,8 +121,12 @@ pub async fn run(
     loop {
         let engine = plugin.engine().await;
         let snapshot = snapshots.borrow_and_update().clone();
+        let holders = plugin.holders.known();
         let work = tokio::task::spawn_blocking(move || {
-            (surveyor.survey(&snapshot, engine.as_ref()), surveyor)
+            (
+                surveyor.survey(&snapshot, engine.as_ref(), holders),
+                surveyor,
+            )
         });
         let survey;
         (survey, surveyor) = work
@@ -166,12 +159,19 @@ struct Plugin {
 impl Plugin {
     /// Asks again after the engine has restarted. While it is down, its last answer stands.
     async fn engine(&mut self) -> Option<Engine> {
-        let sockets = match &self.options.cri_socket {
+        let (host, named) = (self.options.host.as_ref(), &self.options.cri_socket);
+        let sockets = match named {
             Some(socket) => vec![socket.as_path()],
             None => engine::SOCKETS.map(Path::new).into(),
         };
-        for socket in sockets {
-            let socket = host::socket(self.options.host.as_ref(), socket);
+        let sockets: Vec<_> = sockets
+            .iter()
+            .map(|path| host::socket(host, path))
+            .collect();
+        let locate = |bound: &Path| engine::is_socket(bound).then(|| bound.to_owned());
+        let found =
+            std::iter::once_with(|| host::find_sockets(host.filter(|_| named.is_none()), locate));
+        for socket in sockets.into_iter().chain(found.flatten()) {
             let Some(stamp) = Stamp::of(&socket) else {
                 continue;
             };
@@ -197,11 +197,20 @@ impl Plugin {
         };
         match survey.offers {
             Ok(mut offers) => {
-                let socket = host::socket(self.options.host.as_ref(), Path::new(holders::SOCKET));
-                self.holders
-                    .withhold(&mut offers, &socket, &mut status.warnings)
-                    .await;
+                let host = self.options.host.as_ref();
+                let warnings = &mut status.warnings;
+                status.problem = self
+                    .holders
+                    .withhold(&mut offers, host, warnings)
+                    .await
+                    .err();
                 self.replace_offers(offers).await;
+                if self.holders.wants_new_checkpoint() {
+                    self.endpoints
+                        .values_mut()
+                        .take(1)
+                        .for_each(Endpoint::repeat_list);
+                }
             }
             Err(problem) => {
                 status.problem = Some(problem);

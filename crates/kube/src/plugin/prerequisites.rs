@@ -4,10 +4,11 @@ use std::path::Path;
 
 use gpukit_discover::host::Host;
 use gpukit_model::Result;
-use gpukit_model::config::keys;
+use gpukit_model::config::{UnprivilegedEnv, keys};
 use gpukit_model::inventory::Inventory;
 use gpukit_node::config::{INSTALLED_PATH, Location, SITE_CONFIG, default_toolkit};
 
+use super::hook::{Hooks, Maker};
 use crate::config::{Config, DEFAULT_ANNOTATION_PREFIX, ListStrategy};
 use crate::engine::Engine;
 
@@ -40,10 +41,11 @@ pub(super) fn check_runtime(
     host: Option<&Host>,
     config: &Config,
     engine: Option<&Engine>,
+    hooks: &mut Hooks,
     warnings: &mut Vec<String>,
 ) {
-    let is_default = engine.is_some_and(|engine| engine.defaults_to_gpu_runtime);
-    let matters = is_default || !config.uses_cdi();
+    let default_runtime = engine.and_then(|engine| engine.default_gpu_runtime.as_ref());
+    let matters = default_runtime.is_some() || !config.uses_cdi();
     let Some(host) = host.filter(|_| matters) else {
         return;
     };
@@ -62,21 +64,35 @@ pub(super) fn check_runtime(
             return warnings.push(format!("the runtime will grant no GPU: {problem}"));
         }
     };
-    if is_default && !rules.unprivileged_env.is_ignored() && !config.lists_by(ListStrategy::Envvar)
-    {
-        warnings.push(format!(
-            "a pod that asks for no GPU gets those that its image names, since the engine's \
-                 default runtime trusts NVIDIA_VISIBLE_DEVICES; set {} = false in {}",
-            keys::ACCEPT_UNPRIVILEGED_ENV.name,
-            loaded.path.display()
-        ));
+    let (key, path) = (keys::ACCEPT_UNPRIVILEGED_ENV.name, loaded.path.display());
+    if let Some(runtime) = default_runtime {
+        // A bare name is searched for in the engine's PATH, which packages install into.
+        let maker = hooks.maker(&Path::new("/usr/bin").join(runtime), host);
+        let is_foreign = matches!(maker, Ok(Some(Maker::Nvidia | Maker::Unknown)));
+        let remedy = match rules.unprivileged_env {
+            UnprivilegedEnv::Ignored => None,
+            _ if is_foreign => Some(format!(
+                "replace that runtime with gpukit's, or use the list strategy cdi-cri and set {key} = false in {path}"
+            )),
+            UnprivilegedEnv::Accepted => Some(format!("remove {key} = true from {path}")),
+            UnprivilegedEnv::AcceptedOutsidePods => None,
+        };
+        warnings.extend(remedy.map(|remedy| {
+            format!(
+                "a pod that asks for no GPU gets those that its image names, since the engine's \
+                 default runtime trusts NVIDIA_VISIBLE_DEVICES; {remedy}"
+            )
+        }));
     }
     if let Some((strategy, key)) = config.ignored_by(rules) {
+        let remedy = match strategy {
+            // With `true`, any pod could take any GPU.
+            ListStrategy::Envvar => format!("remove {} = false from {path}", key.name),
+            _ => format!("set {} = true in {path}", key.name),
+        };
         warnings.push(format!(
-            "the runtime will not give pods the GPUs that are listed by {strategy}; \
-                 set {} = true in {}, or use the list strategy cdi-cri",
-            key.name,
-            loaded.path.display()
+            "the runtime will not give pods the GPUs that are listed by {strategy}; {remedy}, or \
+             use the list strategy cdi-cri"
         ));
     }
 }

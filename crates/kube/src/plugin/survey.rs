@@ -14,6 +14,7 @@ use super::cdi;
 use super::hook::Hooks;
 use super::offer::{Offer, Terms};
 use super::prerequisites::{check_driver_root, check_engine, check_runtime};
+use super::source::Loaded;
 use crate::config::{Config, ResourceName};
 use crate::engine::Engine;
 use crate::resources::resources;
@@ -25,7 +26,8 @@ pub(super) type Offers = BTreeMap<ResourceName, Offer>;
 
 pub(super) struct Surveyor {
     options: Arc<Options>,
-    last_good: Option<Config>,
+    last_good: Option<Loaded>,
+    last_good_is_stored: bool,
     last_read: Option<Config>,
     hooks: Hooks,
 }
@@ -40,37 +42,81 @@ impl Surveyor {
         Self {
             options,
             last_good: None,
+            last_good_is_stored: false,
             last_read: None,
             hooks: Hooks::default(),
         }
     }
 
-    pub(super) fn survey(&mut self, snapshot: &Snapshot, engine: Option<&Engine>) -> Survey {
-        let mut warnings = Vec::new();
-        let newest = self.read_config(&mut warnings);
-        let mut offers = newest
-            .clone()
-            .and_then(|config| self.offers(config, snapshot, engine, &mut warnings));
-        match (&offers, self.last_good.clone()) {
-            (Ok(_), _) => self.last_good = newest.ok(),
-            (Err(problem), Some(good)) if newest.as_ref() != Ok(&good) => {
-                warnings = vec![format!("keeping the last good config: {problem}")];
-                offers = self.offers(good, snapshot, engine, &mut warnings);
+    /// `holders` is an error while it is not known which devices pods hold.
+    pub(super) fn survey(
+        &mut self,
+        snapshot: &Snapshot,
+        engine: Option<&Engine>,
+        holders: Result<()>,
+    ) -> Survey {
+        let (mut warnings, newest) = (Vec::new(), self.read_config());
+        let served = newest.clone().and_then(|loaded| {
+            if let Err(problem) = holders
+                && self.changes_resources(&loaded.config, snapshot)
+            {
+                return Err(problem.within("the change waits"));
             }
-            (Err(_), _) => {}
-        }
+            warnings.clone_from(&loaded.warnings);
+            let offers = self.offers(loaded.config.clone(), snapshot, engine, &mut warnings)?;
+            self.remember(loaded, &mut warnings);
+            Ok(offers)
+        });
+        let offers = served.or_else(|problem| match self.last_good(&mut warnings) {
+            Some(good) if !newest.is_ok_and(|newest| newest.config == good) => {
+                warnings = vec![format!("keeping the last good config: {problem}")];
+                self.offers(good, snapshot, engine, &mut warnings)
+            }
+            _ => Err(problem),
+        });
         Survey { offers, warnings }
     }
 
-    fn read_config(&mut self, warnings: &mut Vec<String>) -> Result<Config> {
-        let (mut config, mut remarks) = self.options.source.load()?;
-        if self.last_read.as_ref().is_some_and(|last| *last != config) {
+    fn read_config(&mut self) -> Result<Loaded> {
+        let mut loaded = self.options.source.load()?;
+        if (self.last_read.as_ref()).is_some_and(|last| *last != loaded.config) {
             std::thread::sleep(WRITE_TIME);
-            (config, remarks) = self.options.source.load()?;
+            loaded = self.options.source.load()?;
             (self.options.log.note)(&"the device plugin's config has changed");
         }
-        warnings.append(&mut remarks);
-        Ok(self.last_read.insert(config).clone())
+        self.last_read = Some(loaded.config.clone());
+        Ok(loaded)
+    }
+
+    fn changes_resources(&self, config: &Config, snapshot: &Snapshot) -> bool {
+        let (Some(good), Ok(inventory)) = (&self.last_good, &snapshot.inventory) else {
+            return false;
+        };
+        let under = |config| resources(inventory, config, &mut Vec::new());
+        matches!((under(&good.config), under(config)), (Ok(old), Ok(new)) if old != new)
+    }
+
+    fn remember(&mut self, loaded: Loaded, warnings: &mut Vec<String>) {
+        if self.last_good_is_stored && self.last_good.as_ref() == Some(&loaded) {
+            return;
+        }
+        let stored = self.last_good.insert(loaded).store();
+        self.last_good_is_stored = stored.is_ok();
+        if let Err(problem) = stored {
+            warnings.push(format!("cannot store the last good config: {problem}"));
+        }
+    }
+
+    fn last_good(&mut self, warnings: &mut Vec<String>) -> Option<Config> {
+        if self.last_good.is_none() {
+            match self.options.source.last_good() {
+                Ok(stored) => self.last_good = stored,
+                Err(problem) => {
+                    warnings.push(format!("cannot load the last good config: {problem}"))
+                }
+            }
+        }
+        self.last_good.as_ref().map(|good| good.config.clone())
     }
 
     fn offers(
@@ -83,14 +129,17 @@ impl Surveyor {
         let inventory = self.options.as_on_host(snapshot.inventory.clone()?);
         let resources = resources(&inventory, &config, warnings)?;
         if resources.is_empty() {
-            return Err(Problem::new(
-                "this node has no GPU to offer",
-                "see `gpukit info` and `gpukit health`",
-            ));
+            let remedy = match inventory.gpus.iter().any(|gpu| gpu.mig_enabled) {
+                true => {
+                    "make MIG devices and set migStrategy to single or mixed, or turn MIG mode off"
+                }
+                false => "see `gpukit info` and `gpukit health`",
+            };
+            return Err(Problem::new("this node has no GPU to offer", remedy));
         }
         let host = self.options.host.as_ref();
         check_driver_root(host, &config, &inventory, warnings);
-        check_runtime(host, &config, engine, warnings);
+        check_runtime(host, &config, engine, &mut self.hooks, warnings);
         let imex = imex_channels(&config, &inventory, warnings)?;
         let mut terms = Terms {
             config,
@@ -107,7 +156,7 @@ impl Surveyor {
             let hook = self
                 .hooks
                 .find(own_hook.or(terms.config.hook_path.as_deref()), host)?;
-            terms.other_cdi_devices = cdi::write_specs(&terms, hook, self.options.cdi)?;
+            terms.other_cdi_devices = cdi::write_specs(&terms, &hook, self.options.cdi)?;
         }
         let terms = Arc::new(terms);
         let offers = resources.into_iter().map(|(name, devices)| {
