@@ -38,8 +38,11 @@ pub(crate) fn find_sockets(
         .lines()
         .filter_map(|line| line.get(line.find(" /")? + 1..));
     let paths: BTreeSet<_> = bound.filter_map(|path| locate(Path::new(path))).collect();
-    let sockets = paths.iter().map(|path| socket(host, path));
-    // Any user can bind a socket of such a name.
-    let is_roots = |socket: &PathBuf| socket.symlink_metadata().is_ok_and(|file| file.uid() == 0);
-    sockets.filter(is_roots).collect()
+    // Any user can bind a socket of such a name, or link the name to some other socket of root's.
+    let trusted = |path: &PathBuf| {
+        let seen = socket(host, path);
+        let is_roots = seen.symlink_metadata().is_ok_and(|file| file.uid() == 0);
+        (is_roots && seen.file_name() == path.file_name()).then_some(seen)
+    };
+    paths.iter().filter_map(trusted).collect()
 }

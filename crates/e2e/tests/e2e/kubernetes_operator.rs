@@ -107,7 +107,11 @@ fn the_toolkits_pod_repairs_a_node_whose_default_runtime_has_lost_its_config() {
         let _node = Node::default().install();
         write(DRIVER_READY, VALIDATED_HOST_DRIVER);
         let cluster = Cluster::start("");
-        cluster.apply(&[toolkit(&[])]);
+        let trusting = (
+            "ACCEPT_NVIDIA_VISIBLE_DEVICES_ENVVAR_WHEN_UNPRIVILEGED",
+            "true",
+        );
+        cluster.apply(&[toolkit(&[trusting])]);
         until_toolkit_is_ready(&cluster);
         let env = [
             ("PASS_DEVICE_SPECS", "true"),
@@ -164,7 +168,7 @@ fn the_toolkits_pod_repairs_a_node_whose_default_runtime_has_lost_its_config() {
         assert!(other.iter().all(|minor| !kept.contains(minor)));
         assert_eq!(holds(&cluster.probe("before"), 2), kept);
 
-        // This runtime trusts the variable, which the chart cannot undo. So its agent warns.
+        // This runtime is told to trust the variable, which the chart cannot undo. So its agent warns.
         cluster
             .sh("kubectl delete daemonset nvidia-device-plugin --cascade=foreground")
             .ok();

@@ -50,6 +50,9 @@ fn the_settings_drive_the_plugin_unless_another_one_runs() {
         kubelet.sees(&[]);
         set("enabled=true");
         readiness_is(false, "580.65.06");
+        write(UNIT, "#".repeat(20 << 20));
+        agent.says(UNIT);
+        readiness_is(false, "580.65.06");
         write(UNIT, "[Service]\nExecStart=/usr/bin/nvidia-device-plugin\n");
         agent.says("leaving the device plugin to its own systemd unit");
         readiness_is(true, "neither plugin");

@@ -128,3 +128,53 @@ fn an_engine_on_an_unusual_socket_is_asked_whether_it_acts_on_cdi_devices() {
         plugin.says("upgrade to containerd 1.7.2");
     });
 }
+
+#[test]
+fn one_failed_read_of_the_hook_does_not_keep_the_plugin_from_serving() {
+    sandboxed(Sandbox::plain(), || {
+        let _node = Node::default().with_gpus(2).install();
+        sh("cp /usr/bin/gpukit-runtime /srv/hook").ok();
+        let kubelet = Kubelet::start();
+        let mut failure = Some(Errno::EIO);
+        with_failed_reads(
+            |read| failure.take_if(|_| !read.is_open && read.path.ends_with("srv/hook")),
+            || {
+                let plugin = start(
+                    "flags: {plugin: {deviceListStrategy: cdi-cri, nvidiaCTKPath: /srv/hook}}",
+                );
+                kubelet.sees(&[(GPU, 2, 2)]);
+                plugin.stop();
+            },
+        );
+        assert_eq!(failure, None);
+    });
+}
+
+#[test]
+fn the_agent_warns_only_where_the_default_runtime_lets_any_pod_take_gpus() {
+    sandboxed(Sandbox::plain().suite(Part::Forky), || {
+        let _node = Node::default().with_gpus(2).install();
+        Engine::Containerd
+            .start_after("nvidia-ctk runtime configure --runtime=containerd --set-as-default");
+        configure("");
+        let _kubelet = Kubelet::start();
+        let _agent = Daemon::start(&format!(
+            "gpukit agent --device-plugin-config {PLUGIN_CONFIG}"
+        ));
+        readiness_is(true, "2 of 2");
+        assert!(
+            !sh("gpukit raw -u /readyz")
+                .ok()
+                .contains("NVIDIA_VISIBLE_DEVICES")
+        );
+        let key = "accept-nvidia-visible-devices-envvar-when-unprivileged";
+        for value in [true, false] {
+            write(CONFIG, format!("{key} = {value}\n"));
+            readiness_is(true, &format!("remove {key} = {value} from {CONFIG}"));
+        }
+        write(CONFIG, "disable-require = false\n");
+        fs::remove_file("/usr/bin/nvidia-container-runtime").unwrap();
+        write_program("/usr/bin/nvidia-container-runtime", "#!/bin/sh\n");
+        readiness_is(true, "replace that runtime with gpukit's");
+    });
+}

@@ -85,6 +85,7 @@ pub(super) fn start(
     let mut follower = Follower {
         args: args.clone(),
         settings: None,
+        has_own_unit: false,
         complaint: None,
     };
     let first = follower.wanted();
@@ -202,6 +203,8 @@ struct Follower {
     args: Args,
     /// The last that could be read.
     settings: Option<Settings>,
+    /// As last known. If that is wrong, our plugin yields to one that already serves the socket.
+    has_own_unit: bool,
     complaint: Option<String>,
 }
 
@@ -215,9 +218,13 @@ impl Follower {
         let (args, settings) = (&self.args, self.settings.clone().unwrap_or_default());
         let mut device_plugin = args.device_plugin_config.is_some();
         if !device_plugin && settings.runs_plugin() {
-            device_plugin = matches!(gpukit_settings::plugin_unit(), Ok(None));
-            if !device_plugin {
-                complaint = Some("leaving the device plugin to its own systemd unit".to_owned());
+            match gpukit_settings::plugin_unit() {
+                Ok(unit) => self.has_own_unit = unit.is_some(),
+                Err(problem) => complaint = Some(problem.to_string()),
+            }
+            device_plugin = !self.has_own_unit;
+            if self.has_own_unit {
+                complaint.get_or_insert("leaving the device plugin to its own systemd unit".into());
             }
         }
         if let Some(complaint) = complaint.as_ref().filter(|_| complaint != self.complaint) {

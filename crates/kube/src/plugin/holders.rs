@@ -31,6 +31,8 @@ pub(super) struct Holders {
     socket: Option<Stamp>,
     /// When a new socket first answered in place of another.
     restarted: Option<Instant>,
+    /// What the checkpoint held when it could last be read.
+    recorded: Vec<Allocation>,
     mig_history: MigHistory,
     /// The UUID of each device that is held on older terms, and what must happen to free it.
     held: BTreeMap<String, String>,
@@ -129,20 +131,19 @@ impl Holders {
             }
         }
         // The API alone misses every pod while the kubelet is new.
-        if matches!(recorded, Ok(Some(_))) || (recorded.is_ok() && !self.kubelet_is_new()) {
+        if matches!(recorded, Ok(Some(_))) || !self.kubelet_is_new() {
             self.held.clear();
         }
-        let recorded = match recorded {
-            Ok(recorded) => recorded.unwrap_or_default(),
+        match recorded {
+            Ok(recorded) => self.recorded = recorded.unwrap_or_default(),
             Err(problem) => {
                 let warning = format!("the GPUs of init containers are not known: {problem}");
                 self.warnings.push(warning);
-                Vec::new()
             }
-        };
+        }
         let from_api = listed.iter().flat_map(|(_, listed)| listed);
-        let all =
-            (from_api.map(|held| (held, true))).chain(recorded.iter().map(|held| (held, false)));
+        let all = (from_api.map(|held| (held, true)))
+            .chain(self.recorded.iter().map(|held| (held, false)));
         let mut held = BTreeMap::new();
         for (allocation, is_listed) in all {
             for device in self.clashes(allocation, offers) {
