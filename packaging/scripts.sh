@@ -25,7 +25,8 @@ before_first_install() {
 
 after_install() {
     # Scripts expect a file to edit. It is the site's from here on, and no package step touches it.
-    [ -e "$config" ] || [ -L "$config" ] || /usr/bin/nvidia-ctk config default --output "$config" || :
+    # One that was deleted comes back with its recorded keys, since the defaults may be wider.
+    [ -e "$config" ] || [ -L "$config" ] || /usr/bin/nvidia-ctk config --in-place --config-file "$config" || :
     # Left by a removal that was called off.
     rm -f "$spare_runtime" || :
     [ ! -d /run/udev ] || udevadm control --reload-rules >/dev/null 2>&1 || :

@@ -9,7 +9,7 @@ use gpukit_install::toolkit::Toolkit;
 use gpukit_linux::{installed, program};
 use gpukit_model::Result;
 use gpukit_model::programs::{OUR_RUNTIME, RUNTIME, is_gpu_runtime};
-use gpukit_node::config::{INSTALLED_PATH, Loaded, Location, default_toolkit};
+use gpukit_node::config::{Loaded, Location, default_toolkit};
 
 pub(crate) struct Setup {
     pub(crate) host: Host,
@@ -97,23 +97,12 @@ fn config_of(host: &Host, runtime: Option<&Path>) -> Location {
         installed::toolkit_of(&resolved).or(theirs.map(Path::to_owned))
     });
     if let Some(toolkit) = toolkit {
-        let path = host.seen(toolkit.join(INSTALLED_PATH));
-        let path = if path.exists() {
-            path
-        } else {
-            host.reach(toolkit.join(INSTALLED_PATH))
-        };
-        return Location {
-            path,
-            required: true,
-        };
+        return Location::of_toolkit_on_host(&toolkit, |path| host.reach(path));
     }
     let own = Location::find(None);
     if own.required || host.is_here() {
         return own;
     }
-    Location {
-        path: host.reach(&own.path),
-        ..own
-    }
+    let path = host.reach(&own.path);
+    own.at(path)
 }

@@ -202,11 +202,7 @@ fn programs_named_in(files: impl IntoIterator<Item = PathBuf>) -> Vec<String> {
 
 /// The one that made the running containers, which may be a sandbox.
 fn low_level_runtime() -> String {
-    let site = Location {
-        path: SITE_CONFIG.into(),
-        required: false,
-    };
-    let loaded = site.load();
+    let loaded = Location::site().load();
     match LowLevel::find(&loaded) {
         Ok(found) => found.path.display().to_string(),
         Err(_) => (loaded.config.runtimes.into_iter().next()).unwrap_or_else(|| "runc".into()),

@@ -1,14 +1,15 @@
-//! Finds and reads config.toml, and stands in for it when it is damaged.
+//! Decides which config.toml is in force, reads it, and stands in for it when it is damaged.
 
-use std::io::ErrorKind;
+use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
 use gpukit_linux::file::{self, MIB};
-use gpukit_linux::installed;
-use gpukit_model::config::Config;
-use gpukit_model::{Problem, Result};
+use gpukit_linux::{Context, installed};
+use gpukit_model::config::{Config, KeyValues, keys};
+use gpukit_model::{Problem, Result, without_bom};
 
 use crate::record::Record;
+use crate::storage::read_with_retry;
 
 const PATH_VARIABLE: &str = "NVIDIA_CTK_CONFIG_FILE_PATH";
 pub const MAX_SIZE: u64 = MIB;
@@ -16,8 +17,13 @@ pub const MAX_SIZE: u64 = MIB;
 pub const SITE_CONFIG: &str = "/etc/nvidia-container-runtime/config.toml";
 /// Where a toolkit is installed unless another folder is named.
 pub const DEFAULT_INSTALL_FOLDER: &str = "/usr/local/nvidia";
-/// Within an installed toolkit.
+/// Within a toolkit that has a config of its own, as the GPU Operator expects.
 pub const INSTALLED_PATH: &str = ".config/nvidia-container-runtime/config.toml";
+/// Within any other toolkit: a link to [`SITE_CONFIG`].
+pub const SITE_LINK: &str = "config.toml";
+/// Within a toolkit: what its installer put there.
+pub const MANIFEST: &str = ".manifest.json";
+pub const MANIFEST_LIMIT: u64 = 4 * MIB;
 const RELATIVE_PATH: &str = "nvidia-container-runtime/config.toml";
 pub const REINSTALL: &str = "run `gpukit install` again, or restart the toolkit's pod";
 
@@ -26,6 +32,9 @@ pub struct Location {
     pub path: PathBuf,
     /// Somebody chose this file, so its absence is damage and not a wish for the defaults.
     pub required: bool,
+    /// A toolkit whose installer found the engine's low-level runtime. That is the default for
+    /// `runtimes`, so that replacing the file cannot take containers out of the engine's sandbox.
+    toolkit: Option<PathBuf>,
 }
 
 #[derive(Debug, Clone)]
@@ -34,12 +43,14 @@ pub struct Loaded {
     pub state: State,
     /// After damage, this only tells the runtime, the policy and what counts as a request.
     pub config: Config,
+    /// The keys of a good file that differ from their defaults.
+    pub(crate) chosen: KeyValues,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum State {
     Good,
-    /// Nothing is at the default path.
+    /// The file is missing or empty, and no record shows that anything was lost with it.
     Absent,
     Damaged(Problem),
 }
@@ -49,76 +60,188 @@ pub fn default_toolkit() -> PathBuf {
     Path::new(DEFAULT_INSTALL_FOLDER).join(installed::LINK)
 }
 
+/// Whether nothing is left of a file's text, as after a truncation or a power cut.
+pub fn is_blank(text: &str) -> bool {
+    (without_bom(text).chars()).all(|c| c.is_whitespace() || c == '\0')
+}
+
 impl Location {
-    /// `named` is the value of a flag. Without it, an installed program takes its own toolkit's
-    /// config, whatever the engine's environment says.
+    /// The config of the running program. `named` is the value of a flag. Without it, an installed
+    /// program ignores the engine's environment.
     pub fn find(named: Option<&Path>) -> Self {
         let variable = |name| std::env::var_os(name).filter(|value| !value.is_empty());
-        match named
-            .map(Path::to_owned)
-            .or_else(|| Some(installed::toolkit()?.join(INSTALLED_PATH)))
-            .or_else(|| variable(PATH_VARIABLE).map(PathBuf::from))
-        {
-            Some(path) => Self {
-                path: std::path::absolute(&path).unwrap_or(path),
-                required: true,
-            },
-            None => {
-                let folder = variable("XDG_CONFIG_HOME").unwrap_or_else(|| "/etc".into());
-                Self {
-                    path: Path::new(&folder).join(RELATIVE_PATH),
-                    required: false,
-                }
-            }
+        if let Some(path) = named {
+            Self::named(path)
+        } else if let Some(toolkit) = installed::toolkit() {
+            Self::of_toolkit(&toolkit)
+        } else if let Some(path) = variable(PATH_VARIABLE) {
+            Self::named(path.as_ref())
+        } else if let Some(folder) = variable("XDG_CONFIG_HOME") {
+            Self::site().at(Path::new(&folder).join(RELATIVE_PATH))
+        } else {
+            Self::site()
         }
+    }
+
+    /// The config of a package's programs.
+    pub fn site() -> Self {
+        Self {
+            path: SITE_CONFIG.into(),
+            required: false,
+            toolkit: None,
+        }
+    }
+
+    fn named(path: &Path) -> Self {
+        Self {
+            path: std::path::absolute(path).unwrap_or_else(|_| path.to_owned()),
+            required: true,
+            toolkit: None,
+        }
+    }
+
+    /// The config of the programs in `toolkit`, be they ours or NVIDIA's.
+    pub fn of_toolkit(toolkit: &Path) -> Self {
+        Self::of_toolkit_on_host(toolkit, Path::to_owned)
+    }
+
+    /// Like [`Self::of_toolkit`], from a container. `reach` gives our path for one of the host's.
+    pub fn of_toolkit_on_host(toolkit: &Path, reach: impl Fn(&Path) -> PathBuf) -> Self {
+        let folder = reach(toolkit);
+        // Either sign is enough, so that the loss of one does not change the config in force.
+        let follows_site = folder.join(SITE_LINK).is_symlink()
+            || matches!(Record::installed(&folder), Ok(Some(record)) if record.follows_site);
+        if follows_site {
+            return Self {
+                path: reach(SITE_CONFIG.as_ref()),
+                required: false,
+                toolkit: Some(folder),
+            };
+        }
+        Self::named(&reach(&toolkit.join(INSTALLED_PATH)))
+    }
+
+    /// The config in force on a host whose engines are not known: that of a toolkit in the usual
+    /// place, or else the package's.
+    pub fn of_host(reach: impl Fn(&Path) -> PathBuf) -> Self {
+        match reach(&default_toolkit()).try_exists() {
+            Ok(false) => Self::site().at(reach(SITE_CONFIG.as_ref())),
+            _ => Self::of_toolkit_on_host(&default_toolkit(), reach),
+        }
+    }
+
+    /// The same config, seen at another path.
+    #[must_use]
+    pub fn at(self, path: PathBuf) -> Self {
+        Self { path, ..self }
+    }
+
+    /// Whether the file is a toolkit's own, which its installer writes.
+    pub fn is_installed_copy(&self) -> bool {
+        self.path.ends_with(INSTALLED_PATH)
     }
 
     /// Never fails: an ordinary container must start whatever is there.
     pub fn load(self) -> Loaded {
-        let Self { path, required } = self;
-        let (problem, mut config) = match file::read_text(&path, MAX_SIZE) {
-            // The installer never writes an empty config, and the defaults may be wider than it was.
-            Ok(text) if text.trim().is_empty() && toolkit_of(&path).is_some() => {
-                let cause = format!("{} is empty", path.display());
-                (Problem::new(cause, REINSTALL), Config::default())
-            }
-            Ok(text) => match Config::parse(&text) {
-                Ok(config) => {
-                    return Loaded {
-                        path,
-                        state: State::Good,
-                        config,
-                    };
+        let text = read_with_retry(&self.path, MAX_SIZE)
+            .and_then(|bytes| file::text(bytes).cannot("read", &self.path));
+        let mut loaded = match text {
+            Ok(text) if is_blank(&text) && !text.contains('\0') => self.without_text(true),
+            Ok(text) => match Config::parse_with_keys(&text) {
+                Ok((config, chosen)) => Loaded {
+                    chosen,
+                    ..self.loaded(State::Good, config)
+                },
+                Err(problem) => {
+                    let problem = problem.within(self.path.display());
+                    self.stand_in(problem, Config::salvage(&text), Record::load(&self.path))
                 }
-                Err(problem) => (problem.within(path.display()), Config::salvage(&text)),
             },
             Err(error)
-                if error.kind() == ErrorKind::NotFound && !required && !path.is_symlink() =>
+                if error.kind() == ErrorKind::NotFound
+                    && !self.required
+                    && !self.path.is_symlink() =>
             {
-                return Loaded {
-                    path,
-                    state: State::Absent,
-                    config: Config::default(),
-                };
-            }
-            Err(error) if toolkit_of(&path).is_some() => {
-                (Problem::new(error, REINSTALL), Config::default())
+                self.without_text(false)
             }
             Err(error) => {
-                let remedy = format!(
-                    "restore the file, or start again from `nvidia-ctk config default -o {}`",
-                    path.display()
-                );
-                (Problem::new(error, remedy), Config::default())
+                let record = Record::load(&self.path);
+                self.stand_in(self.problem(error), Config::default(), record)
             }
         };
-        if let Some(record) = Record::load(&path) {
-            record.restore(&mut config);
+        if let Some(toolkit) = &self.toolkit
+            && loaded.config.has_default_runtimes()
+        {
+            loaded.use_engines_runtimes(toolkit);
         }
+        loaded
+    }
+
+    /// An empty or missing file means the defaults only if there was nothing to lose.
+    fn without_text(&self, exists: bool) -> Loaded {
+        let record = Record::load(&self.path);
+        let is_lost = match &record {
+            // The installer never writes an empty config.
+            _ if self.is_installed_copy() => true,
+            Ok(Some(record)) => record.keys().is_some_and(|keys| exists || !keys.is_empty()),
+            Ok(None) => false,
+            Err(_) => true,
+        };
+        if !is_lost {
+            return self.loaded(State::Absent, Config::default());
+        }
+        let how = if exists { "empty" } else { "missing" };
+        let cause = format!("{} is {how}, but it once had content", self.path.display());
+        self.stand_in(self.problem(cause), Config::default(), record)
+    }
+
+    fn stand_in(
+        &self,
+        mut problem: Problem,
+        mut config: Config,
+        record: io::Result<Option<Record>>,
+    ) -> Loaded {
+        match record {
+            Ok(Some(record)) => {
+                let named_runtimes =
+                    (record.keys()).is_some_and(|chosen| chosen.contains_key(keys::RUNTIMES.name));
+                record.restore(&mut config);
+                // The record may be from a program that knew nothing of this toolkit's engine.
+                if self.toolkit.is_some() && !named_runtimes {
+                    config.runtimes = Config::default().runtimes;
+                }
+            }
+            Ok(None) => {}
+            Err(error) => {
+                // A record that cannot be read may name a sandbox, so no default replaces it. A
+                // corrupt one will never tell, and must not stop ordinary containers for good.
+                if error.kind() != ErrorKind::InvalidData && config.has_default_runtimes() {
+                    config.runtimes.clear();
+                }
+                problem.cause = format!("{}; {error}", problem.cause);
+            }
+        }
+        self.loaded(State::Damaged(problem), config)
+    }
+
+    fn problem(&self, cause: impl std::fmt::Display) -> Problem {
+        if self.is_installed_copy() {
+            return Problem::new(cause, REINSTALL);
+        }
+        let path = self.path.display();
+        let remedy = format!(
+            "restore the file, rebuild it from its last known keys with `nvidia-ctk config \
+             --in-place -c {path}`, or start again from `nvidia-ctk config default -o {path}`"
+        );
+        Problem::new(cause, remedy)
+    }
+
+    fn loaded(&self, state: State, config: Config) -> Loaded {
         Loaded {
-            path,
-            state: State::Damaged(problem),
+            path: self.path.clone(),
+            state,
             config,
+            chosen: KeyValues::new(),
         }
     }
 }
@@ -131,10 +254,29 @@ impl Loaded {
             State::Good | State::Absent => Ok(&self.config),
         }
     }
+
+    fn use_engines_runtimes(&mut self, toolkit: &Path) {
+        let from_manifest = || {
+            let manifest = read_with_retry(&toolkit.join(MANIFEST), MANIFEST_LIMIT).ok()?;
+            let manifest: serde_json::Value = serde_json::from_slice(&manifest).ok()?;
+            Some(Config::parse(manifest["config"].as_str()?).ok()?.runtimes)
+        };
+        let from_last_start = || Some(Record::load(&self.path).ok()??.runtimes());
+        let runtimes = match Record::installed(toolkit) {
+            Ok(Some(record)) => Some(record.runtimes()),
+            Ok(None) | Err(_) => from_manifest().or_else(from_last_start),
+        };
+        match runtimes {
+            Some(runtimes) => self.config.runtimes = runtimes,
+            None => {
+                let cause = format!("{} has lost its record and manifest", toolkit.display());
+                self.state = State::Damaged(Problem::new(cause, REINSTALL));
+            }
+        }
+    }
 }
 
 /// The toolkit that a config belongs to, if it is an installed one.
 pub(crate) fn toolkit_of(config: &Path) -> Option<&Path> {
-    let toolkit = config.ancestors().nth(3)?;
-    (config.ends_with(INSTALLED_PATH) && toolkit.ends_with(installed::LINK)).then_some(toolkit)
+    (config.ancestors().nth(3)).filter(|_| config.ends_with(INSTALLED_PATH))
 }

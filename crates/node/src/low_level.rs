@@ -19,10 +19,13 @@ impl LowLevel {
     pub fn find(loaded: &Loaded) -> Result<Self> {
         let runtimes = &loaded.config.runtimes;
         Self::first(runtimes).ok_or_else(|| {
-            let cause = format!(
-                "cannot find a low-level runtime: tried {}",
-                runtimes.join(", ")
-            );
+            let cause = match runtimes.is_empty() {
+                true => "cannot tell which low-level runtime to use".to_owned(),
+                false => format!(
+                    "cannot find a low-level runtime: tried {}",
+                    runtimes.join(", ")
+                ),
+            };
             match &loaded.state {
                 State::Damaged(problem) => problem.clone().within(format!("{cause}; besides")),
                 State::Good | State::Absent => {

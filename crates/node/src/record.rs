@@ -1,29 +1,30 @@
-//! The little that must outlive a damaged config. It never grants a GPU.
+//! What must outlive a damaged config. It never grants a GPU.
 
-use std::io;
+use std::io::{self, ErrorKind};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use gpukit_linux::atomic;
-use gpukit_linux::file::{self, KIB};
-use gpukit_model::config::{Config, OnGpuFailure, UnprivilegedEnv};
+use gpukit_linux::file::MIB;
+use gpukit_linux::{Context, atomic};
+use gpukit_model::config::{Config, KeyValues, OnGpuFailure, UnprivilegedEnv, keys};
 use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
 
-use crate::config::toolkit_of;
-use crate::low_level::LowLevel;
-use crate::storage::{Folders, hash};
+use crate::config::{Loaded, State, toolkit_of};
+use crate::storage::{Folders, hash, read_with_retry};
 
 /// The installer's record, within a toolkit. It is outside `.config`, so as to outlive that folder.
 pub const INSTALLED_NAME: &str = ".record.json";
 /// Later formats may only add fields, so that an older runtime can still fall back on them.
 const FORMAT: u32 = 1;
-const MAX_SIZE: u64 = 64 * KIB;
+/// The keys of the largest config fit, also with JSON's escapes and indentation.
+const MAX_SIZE: u64 = 8 * MIB;
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Record {
     format: u32,
     /// The one entry of `runtimes` that was in use. It may be a sandbox, so no other will do.
-    pub runtime: String,
+    runtime: String,
     /// The rest of `runtimes`, where the one in use is not known: the installer cannot see the
     /// engine's `PATH`.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -31,109 +32,182 @@ pub struct Record {
     /// A hash of the installer's record that this one refines. After another install it is void.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     refines: Option<String>,
-    pub on_gpu_failure: OnGpuFailure,
-    pub accept_unprivileged_env: bool,
-    pub accept_volume_mounts: bool,
+    on_gpu_failure: OnGpuFailure,
+    accept_unprivileged_env: bool,
+    accept_volume_mounts: bool,
+    /// The keys that differed from their defaults. The first release did not record them.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    keys: Option<KeyValues>,
+    /// In an installer's record: the toolkit has no config of its own.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) follows_site: bool,
 }
 
 impl Record {
-    pub fn new(config: &Config, runtime: &str) -> Self {
+    /// What the installer leaves in a toolkit, as [`INSTALLED_NAME`].
+    pub fn at_install(config: &Config, follows_site: bool) -> Self {
+        let mut runtimes = config.runtimes.iter().cloned();
         Self {
             format: FORMAT,
-            runtime: runtime.to_owned(),
-            other_runtimes: Vec::new(),
+            runtime: runtimes.next().unwrap_or_default(),
+            other_runtimes: runtimes.collect(),
             refines: None,
             on_gpu_failure: config.on_gpu_failure,
             accept_unprivileged_env: !config.requests.unprivileged_env.is_ignored(),
             accept_volume_mounts: config.requests.accept_volume_mounts,
+            keys: None,
+            follows_site,
         }
     }
 
-    /// What the installer leaves in a toolkit, as [`INSTALLED_NAME`].
-    pub fn at_install(config: &Config) -> Self {
-        let mut runtimes = config.runtimes.iter().cloned();
-        let first = runtimes.next().unwrap_or_default();
-        Self {
-            other_runtimes: runtimes.collect(),
-            ..Self::new(config, &first)
+    /// Records a good config, and the entry of its `runtimes` that the shim chose.
+    pub fn keep(loaded: &Loaded, runtime: &str) -> io::Result<()> {
+        Self::update(loaded, |_| vec![runtime.to_owned()])
+    }
+
+    /// Like [`Self::keep`], for a program whose `PATH` is not the shim's. The shim's choice stays
+    /// while the config lists the same runtimes. Otherwise the choice is left to the shim.
+    pub fn keep_without_runtime(loaded: &Loaded) -> io::Result<()> {
+        let (listed, name) = (&loaded.config.runtimes, keys::RUNTIMES.name);
+        let still_holds = |stored: &&Self| {
+            let same_list = |keys: &KeyValues| keys.get(name) == loaded.chosen.get(name);
+            listed.contains(&stored.runtime) && stored.keys.as_ref().is_none_or(same_list)
+        };
+        Self::update(loaded, |stored| {
+            (stored.filter(still_holds)).map_or_else(|| listed.clone(), Self::runtimes)
+        })
+    }
+
+    /// Makes the absence of the config mean the defaults again, after it was removed on purpose.
+    pub fn forget(config_path: &Path) -> io::Result<()> {
+        match Folders::records().writable() {
+            Some(folder) => atomic::remove(folder.join(file_name(config_path))).map(drop),
+            None => Ok(()),
         }
-    }
-
-    /// The runtime to record, for a program whose `PATH` is not the shim's. The one that the shim
-    /// has recorded stays while the config lists it.
-    pub fn likely_runtime(recorded: Option<Self>, runtimes: &[String]) -> String {
-        (recorded.map(|record| record.runtime))
-            .filter(|name| runtimes.contains(name))
-            .or_else(|| Some(LowLevel::first(runtimes)?.name))
-            .or_else(|| runtimes.first().cloned())
-            .unwrap_or_default()
-    }
-
-    /// Whether it still leaves the choice among several runtimes to the shim.
-    pub fn is_undecided(&self) -> bool {
-        !self.other_runtimes.is_empty()
-    }
-
-    /// The record for the config at `config_path`, unless it is absent or damaged too.
-    pub fn load(config_path: &Path) -> Option<Self> {
-        let name = file_name(config_path);
-        let installed = Self::installed(config_path);
-        let base = installed.as_ref().map(Self::hash);
-        Folders::records()
-            .readable()
-            .iter()
-            .find_map(|folder| Self::read(&folder.join(&name)))
-            .filter(|stored| base.is_none() || stored.refines == base)
-            .or(installed)
-    }
-
-    fn installed(config_path: &Path) -> Option<Self> {
-        Self::read(&toolkit_of(config_path)?.join(INSTALLED_NAME))
-    }
-
-    fn hash(&self) -> String {
-        hash(&self.to_json())
-    }
-
-    pub fn read(path: &Path) -> Option<Self> {
-        serde_json::from_slice(&file::read(path, MAX_SIZE).ok()?).ok()
     }
 
     /// Writes only if the stored record differs.
-    pub fn store(&self, config_path: &Path) -> io::Result<()> {
-        let stored = Self::load(config_path).map(|stored| Self {
-            format: FORMAT,
-            refines: None,
-            ..stored
-        });
-        if stored.as_ref() == Some(self) {
+    fn update(
+        loaded: &Loaded,
+        choose: impl FnOnce(Option<&Self>) -> Vec<String>,
+    ) -> io::Result<()> {
+        if loaded.state != State::Good {
+            return Ok(());
+        }
+        let stored = match Self::stored(&loaded.path) {
+            Err(error) if error.kind() == ErrorKind::InvalidData => None,
+            stored => stored?,
+        };
+        if stored.as_ref().is_some_and(|stored| stored.format > FORMAT) {
+            return Err(io::Error::other("the one there is from a newer release"));
+        }
+        let base = toolkit_of(&loaded.path).map_or(Ok(None), Self::installed)?;
+        let refines = base.as_ref().map(Self::hash);
+        let config = Config {
+            runtimes: choose(stored.as_ref().filter(|stored| stored.refines == refines)),
+            ..loaded.config.clone()
+        };
+        let record = Self {
+            keys: Some(loaded.chosen.clone()),
+            refines,
+            ..Self::at_install(&config, false)
+        };
+        if stored.as_ref() == Some(&record) {
             return Ok(());
         }
         let folders = Folders::records();
         let folder = folders
             .writable()
             .ok_or_else(|| io::Error::other("no folder is writable"))?;
-        let record = Self {
-            refines: Self::installed(config_path).as_ref().map(Self::hash),
-            ..self.clone()
+        let path = folder.join(file_name(&loaded.path));
+        atomic::write(path, &record.to_json(), 0o644).map(drop)
+    }
+
+    /// The record for the config at `config_path`. A corrupt one is an error of kind `InvalidData`.
+    pub fn load(config_path: &Path) -> io::Result<Option<Self>> {
+        let installed = toolkit_of(config_path).map_or(Ok(None), Self::installed);
+        match (Self::stored(config_path), installed) {
+            (Ok(Some(stored)), Ok(Some(base))) if stored.refines != Some(base.hash()) => {
+                Ok(Some(base))
+            }
+            (Ok(Some(record)), _) | (_, Ok(Some(record))) => Ok(Some(record)),
+            (Err(error), _) | (_, Err(error)) => Err(error),
+            (Ok(None), Ok(None)) => Ok(None),
+        }
+    }
+
+    fn stored(config_path: &Path) -> io::Result<Option<Self>> {
+        let (folders, name) = (Folders::records(), file_name(config_path));
+        (folders.readable().iter())
+            .find_map(|folder| Self::read(&folder.join(&name)).transpose())
+            .transpose()
+    }
+
+    pub(crate) fn installed(toolkit: &Path) -> io::Result<Option<Self>> {
+        Self::read(&toolkit.join(INSTALLED_NAME))
+    }
+
+    fn hash(&self) -> String {
+        hash(&self.to_json())
+    }
+
+    fn read(path: &Path) -> io::Result<Option<Self>> {
+        use ErrorKind::{
+            FileTooLarge, InvalidData, InvalidInput, IsADirectory, NotADirectory, NotFound,
+            PermissionDenied,
         };
-        atomic::write(
-            folder.join(file_name(config_path)),
-            &record.to_json(),
-            0o644,
-        )
-        .map(drop)
+        // Unlike `open`, this needs no descriptor. A directory that is closed to this user holds no
+        // record of theirs.
+        if let Err(error) = path.symlink_metadata()
+            && matches!(error.kind(), NotFound | NotADirectory | PermissionDenied)
+        {
+            return Ok(None);
+        }
+        let bytes = read_with_retry(path, MAX_SIZE).map_err(|error| match error.kind() {
+            FileTooLarge | InvalidInput | IsADirectory | NotFound => {
+                io::Error::new(InvalidData, error)
+            }
+            _ => error,
+        })?;
+        (serde_json::from_slice(&bytes))
+            .map_err(|error| io::Error::new(InvalidData, error))
+            .cannot("read", path)
     }
 
     pub fn to_json(&self) -> Vec<u8> {
         serde_json::to_vec_pretty(self).unwrap_or_default()
     }
 
+    pub(crate) fn runtimes(&self) -> Vec<String> {
+        [std::slice::from_ref(&self.runtime), &self.other_runtimes].concat()
+    }
+
+    /// The keys that the config set to other values than their defaults. `None` if the record does
+    /// not show that the file had any content: the first release recorded an empty one too.
+    pub fn keys(&self) -> Option<KeyValues> {
+        if self.keys.is_some() {
+            return self.keys.clone();
+        }
+        let keys = [
+            (!Config::default().runtimes.contains(&self.runtime))
+                .then(|| (keys::RUNTIMES, json!(self.runtimes()))),
+            (self.on_gpu_failure != OnGpuFailure::Refuse)
+                .then(|| (keys::ON_GPU_FAILURE, json!(self.on_gpu_failure))),
+            (!self.accept_unprivileged_env)
+                .then_some((keys::ACCEPT_UNPRIVILEGED_ENV, json!(false))),
+            (self.accept_volume_mounts).then_some((keys::ACCEPT_VOLUME_MOUNTS, json!(true))),
+        ];
+        let named = |(key, value): (keys::Key, Value)| (key.name.to_owned(), value);
+        Some(keys.into_iter().flatten().map(named).collect())
+            .filter(|keys: &KeyValues| !keys.is_empty())
+    }
+
     pub(crate) fn restore(self, config: &mut Config) {
-        config.runtimes = [vec![self.runtime], self.other_runtimes].concat();
+        let accepted = (self.keys().as_ref())
+            .and_then(|keys| keys.get(keys::ACCEPT_UNPRIVILEGED_ENV.name)?.as_bool());
+        config.runtimes = self.runtimes();
         config.on_gpu_failure = self.on_gpu_failure;
-        config.requests.unprivileged_env =
-            UnprivilegedEnv::from_key((!self.accept_unprivileged_env).then_some(false));
+        config.requests.unprivileged_env = UnprivilegedEnv::from_key(accepted);
         config.requests.accept_volume_mounts = self.accept_volume_mounts;
     }
 }

@@ -1,8 +1,9 @@
 //! Where our own files go: a system folder for root, and the user's own for rootless engines.
 
+use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
-use gpukit_linux::atomic;
+use gpukit_linux::{atomic, file};
 use rustix::fs::{Access, access};
 
 pub(crate) struct Folders {
@@ -40,6 +41,14 @@ impl Folders {
     pub(crate) fn writable(&self) -> Option<&Path> {
         let folder = *self.readable().first()?;
         (may_write(folder) && atomic::create_folders(folder).is_ok()).then_some(folder)
+    }
+}
+
+/// Reads a file that may name a sandbox. No caller can wait, but a transient error gets a second try.
+pub(crate) fn read_with_retry(path: &Path, limit: u64) -> io::Result<Vec<u8>> {
+    match file::read(path, limit) {
+        Err(error) if error.kind() != ErrorKind::NotFound => file::read(path, limit),
+        result => result,
     }
 }
 

@@ -17,8 +17,6 @@ use gpukit_node::config::{Loaded, Location};
 use gpukit_node::grant;
 use gpukit_node::record::Record;
 
-use crate::shim;
-
 const USAGE: &str = "\
 Usage: nvidia-container-runtime-hook [-config FILE] [-debug] [-version] COMMAND
 
@@ -152,12 +150,9 @@ fn prestart(loaded: &Loaded, log: &Log) -> Result<()> {
 }
 
 fn remember(loaded: &Loaded, log: &Log) {
-    let runtimes = &loaded.config.runtimes;
-    let record = Record::load(&loaded.path);
-    if record.as_ref().is_some_and(Record::is_undecided) {
-        return;
+    if let Err(error) = Record::keep_without_runtime(loaded) {
+        log.debug(format_args!("cannot keep a record of the config: {error}"));
     }
-    shim::remember(loaded, &Record::likely_runtime(record, runtimes), log);
 }
 
 /// A site that chose another mode, such as `cdi`, may rely on it to limit what is given.

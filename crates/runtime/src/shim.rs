@@ -61,10 +61,8 @@ pub(crate) fn main(args: &[OsString], forced_mode: Option<Mode>) -> ExitCode {
     ExitCode::FAILURE
 }
 
-pub(crate) fn remember(loaded: &Loaded, runtime: &str, log: &Log) {
-    if loaded.state == State::Good
-        && let Err(error) = Record::new(&loaded.config, runtime).store(&loaded.path)
-    {
+fn remember(loaded: &Loaded, runtime: &str, log: &Log) {
+    if let Err(error) = Record::keep(loaded, runtime) {
         log.debug(format_args!(
             "cannot keep a record of {}: {error}",
             loaded.path.display()

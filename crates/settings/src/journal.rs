@@ -8,7 +8,7 @@ use std::path::Path;
 use gpukit_install::change::{self, FileChange};
 use gpukit_linux::{atomic, systemd};
 use gpukit_model::{Problem, Remedy, Result};
-use gpukit_node::config::{Location, State};
+use gpukit_node::config::{Location, is_blank};
 use gpukit_node::record::Record;
 use serde::{Deserialize, Serialize};
 
@@ -28,6 +28,9 @@ pub(crate) struct Journal {
     store: Option<FileChange>,
     /// The plugin's unit was running, and must be left running.
     restart: bool,
+    /// config.toml was missing or blank, though its record showed that it once had content.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    was_lost: bool,
 }
 
 fn apply(change: &FileChange) -> Result<()> {
@@ -44,6 +47,7 @@ impl Journal {
             files: plan.files.clone(),
             store: plan.store.clone(),
             restart: false,
+            was_lost: Location::site().load().intact().is_err(),
         };
         journal.restart = journal.concerns_plugin()
             && systemd::is_running("/")
@@ -95,7 +99,7 @@ impl Journal {
 
     fn make(&self, report: &mut Report) -> Result<()> {
         self.files.iter().try_for_each(apply)?;
-        self.keep_record(report);
+        self.keep_record(false, report);
         self.follow_with_service()?;
         match &self.store {
             Some(store) => store.apply(),
@@ -152,7 +156,7 @@ impl Journal {
             let (path, old, new) = (path.clone(), now, restored);
             apply(&FileChange { path, old, new })?;
         }
-        self.keep_record(report);
+        self.keep_record(true, report);
         // A unit that fails on its old files too must not block every later command.
         if let Err(problem) = self.follow_with_service() {
             report
@@ -174,14 +178,20 @@ impl Journal {
 
     /// The new rules must outlive damage to the config even if no container starts before it. An
     /// installed toolkit's record is among the files.
-    fn keep_record(&self, report: &mut Report) {
-        let (path, required) = (config::PATH.into(), false);
-        let loaded = Location { path, required }.load();
-        if !self.changes(config::PATH) || matches!(loaded.state, State::Damaged(_)) {
+    fn keep_record(&self, undone: bool, report: &mut Report) {
+        let Some(change) =
+            (self.files.iter()).find(|change| change.path == Path::new(config::PATH))
+        else {
             return;
-        }
-        let runtime = Record::likely_runtime(Record::load(&loaded.path), &loaded.config.runtimes);
-        if let Err(error) = Record::new(&loaded.config, &runtime).store(&loaded.path) {
+        };
+        let text = if undone { &change.old } else { &change.new };
+        // A file that the settings themselves took away, or emptied, is not lost.
+        let is_given_up = text.as_deref().is_none_or(is_blank) && !(undone && self.was_lost);
+        let kept = match is_given_up {
+            true => Record::forget(&change.path),
+            false => Record::keep_without_runtime(&Location::site().load()),
+        };
+        if let Err(error) = kept {
             report
                 .warnings
                 .push(format!("cannot keep a record of {}: {error}", config::PATH));

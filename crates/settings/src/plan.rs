@@ -3,10 +3,11 @@
 use std::path::Path;
 
 use gpukit_install::change::{self, FileChange};
+use gpukit_install::toolkit::config::Remains;
 use gpukit_install::toolkit::overrides;
-use gpukit_model::config::Config;
-use gpukit_model::toml::Editor;
+use gpukit_model::config::{Config, ConfigFile};
 use gpukit_model::{Problem, Result};
+use gpukit_node::config::Location;
 use serde_json::Value;
 
 use crate::keys::{
@@ -15,6 +16,8 @@ use crate::keys::{
 };
 use crate::render::{Displaced, config, plugin};
 use crate::{Edit, Settings, service, store};
+
+const REBUILT: &str = "# Rebuilt by gpukit from its record, after the file was lost.\n\n";
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Scope {
@@ -80,7 +83,11 @@ impl Plan {
                     "restore that file, or remove the link to start from the defaults",
                 ));
             }
-            let new = (held.render(old.as_deref(), &wanted))
+            let base = match Location::site().load().intact() {
+                Ok(_) => old.clone(),
+                Err(_) => Some(Remains::of(path)?.into_text(REBUILT)?),
+            };
+            let new = (held.render(base.as_deref(), &wanted))
                 .map_err(|problem| problem.within(path.display()))?;
             self.add(path, old, new);
         }
@@ -229,7 +236,7 @@ fn lifts_ban(change: &FileChange, key: &Key) -> bool {
         true => rules.accept_volume_mounts,
         false => !rules.unprivileged_env.is_ignored(),
     };
-    accepts && Editor::parse(old).is_ok_and(|old| old.get(&[name]) == Some(&Value::Bool(false)))
+    accepts && ConfigFile::parse(old).is_ok_and(|old| old.get(name) == Some(&Value::Bool(false)))
 }
 
 /// Whether the runtime would ignore what the plugin tells it.

@@ -19,13 +19,16 @@ pub(super) fn file(facts: &Facts) -> Findings {
     match &loaded.state {
         State::Damaged(problem) => return Err(Finding::of(true, problem)),
         State::Absent => {
-            return Ok(vec![Finding::ok(format!(
-                "there is no {path}, so the defaults apply"
-            ))]);
+            let state = match loaded.path.exists() {
+                true => format!("{path} is empty"),
+                false => format!("there is no {path}"),
+            };
+            return Ok(vec![Finding::ok(format!("{state}, so the defaults apply"))]);
         }
         State::Good => {}
     }
-    let text = file::read_text(&loaded.path, MAX_SIZE).unwrap_or_default();
+    let text = file::read_text(&loaded.path, MAX_SIZE)
+        .map_err(|error| Finding::fail(error.to_string(), "run `gpukit doctor` again"))?;
     let unknown = Config::unknown_keys(&text).into_iter().map(|key| {
         let detail = format!(
             "{path}: line {}: the unknown key {} has no effect",

@@ -295,7 +295,7 @@ fn a_host_drivers_modules_are_loaded_and_its_nodes_and_links_made() {
             .fails(&["kernel module is not loaded", "modprobe nvidia"]);
         assert_eq!(node.modprobe_calls(), [""; 0]);
 
-        write(CONFIG, "");
+        write(CONFIG, "# The defaults.");
         assert_serves(&node);
         assert_eq!(
             node.modprobe_calls(),

@@ -48,7 +48,10 @@ fn the_smoke_test_passes_under_any_rules_and_leaves_nothing() {
         ];
         run("gpukit", &[&["cdi", "generate"], &by_index[..]].concat()).ok();
         assert_passes_with("7", &smoke());
-        sh("rm -r /etc/cdi /etc/nvidia-container-runtime").ok();
+        sh(&format!(
+            "rm -r /etc/cdi; nvidia-ctk config default -o {CONFIG}"
+        ))
+        .ok();
 
         node.change(|node| {
             node.gpus[7].lost = true;

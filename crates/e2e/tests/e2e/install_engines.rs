@@ -229,7 +229,7 @@ fn gpukit_install_serves_docker(suite: Part) {
         gpukit("install").ok();
         let report = docker.probe(&["--gpus", "all"], &image, &["libcuda.so.1"]);
         assert!(report.gpu_minors().len() == 8 && report.loads("libcuda.so.1"));
-        let config = toml(format!("{TOOLKIT}/{CONFIG}"));
+        let config = toml(crate::common::CONFIG);
         assert!(
             config["disable-require"] == true && config["nvidia-container-cli"]["root"].is_null()
         );
@@ -250,7 +250,7 @@ fn gpukit_install_serves_docker(suite: Part) {
         assert!(again.contains("nothing to change") && default() == "nvidia");
         gpukit("install --reset --no-runtime-config").ok();
         assert!(!gpukit("install").ok().contains("Engine") && default() == "nvidia");
-        assert!(toml(format!("{TOOLKIT}/{CONFIG}"))["gpukit"].is_null());
+        assert!(toml(crate::common::CONFIG)["gpukit"]["on-gpu-failure"].is_null());
         gpukit("install --reset").ok();
         assert_eq!(default(), "runc");
         gpukit("install --set-as-default").ok();

@@ -126,7 +126,7 @@ fn containers_that_start_at_once_share_one_discovery_and_its_failure() {
         }
         assert_eq!(node.nvml_starts(), 1);
 
-        write(CONFIG, "");
+        write(CONFIG, "# The defaults.");
         node.change(|node| node.nvml = Nvml::Slow(Duration::from_secs(1)));
         for (index, outcome) in run_all().iter().enumerate() {
             assert_eq!(outcome.report().gpu_minors(), minors(&node, [index]));

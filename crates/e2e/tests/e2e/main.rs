@@ -9,6 +9,8 @@
 mod cdi_generate;
 mod cdi_specs;
 mod common;
+mod config_in_force;
+mod config_loss;
 mod configure;
 mod configure_toml;
 mod container_cli;

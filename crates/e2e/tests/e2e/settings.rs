@@ -325,18 +325,18 @@ fn an_installed_toolkit_follows_and_goes_back_to_the_sites_rules() {
         let again = gpukit("install --no-runtime-config").ok();
         assert!(again.contains("nothing to change"), "{again}");
         assert!(served());
-        assert!(said("unset settings").contains(INSTALLED_CONFIG));
+        assert!(said("unset settings").contains(CONFIG));
         assert!(!served());
 
         said(&allow);
         assert!(served());
         gpukit("status").ok();
-        run("rm", &[INSTALLED_CONFIG]).ok();
+        run("rm", &[CONFIG]).ok();
         gpukit("install --no-runtime-config").ok();
         assert!(served());
 
         said(&format!("set {R}.on-gpu-failure=start-without-gpu"));
-        write(INSTALLED_CONFIG, "\0\0\0");
+        write(CONFIG, "\0\0\0");
         assert!(!served());
     });
 }

@@ -64,7 +64,8 @@ fn tear() {
 fn a_kill_at_any_call_leaves_all_of_a_change_or_none() {
     sandboxed(Sandbox::plain(), || {
         prepare();
-        gpukit("install --no-runtime-config").ok();
+        // The Operator's toolkit has a config of its own, which must follow too.
+        sh("env -i /usr/bin/nvidia-ctk-installer -n --no-runtime-config").ok();
         let unset = mended();
         said(&set());
         let states = [(UNSET.to_owned(), unset), (set(), mended())];
@@ -169,6 +170,6 @@ fn an_install_does_not_take_a_torn_change_for_the_sites_rules() {
         assert!(killed.code.is_none());
         gpukit("install --no-runtime-config").ok();
         mended();
-        assert!(!read(INSTALLED_CONFIG).contains("debug"));
+        assert!(!read(CONFIG).contains("debug"));
     });
 }

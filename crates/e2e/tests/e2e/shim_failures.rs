@@ -53,7 +53,7 @@ fn assert_ordinary_containers_work() {
 /// The last column, under both policies. `site` is the rest of the config.
 #[track_caller]
 fn assert_policy_decides(site: &str, words: &[&str]) {
-    write(CONFIG, site);
+    write(CONFIG, format!("# The site's.\n{site}"));
     assert_ordinary_containers_work();
     assert_has(&asking("all").run(&[PROBE]).fails(words), &["To fix:"]);
 
@@ -199,8 +199,8 @@ fn a_config_cut_at_any_length_is_either_valid_or_falls_back_on_the_record() {
             let text = String::from_utf8_lossy(cut);
             let last_line = text.rsplit('\n').next().unwrap();
             let is_comment = last_line.starts_with('#') && str::from_utf8(cut).is_ok();
-            let valid =
-                last_line.is_empty() || is_comment || whole.lines().any(|line| line == last_line);
+            let is_whole_line = last_line.is_empty() || whole.lines().any(|line| line == last_line);
+            let valid = length > 0 && (is_whole_line || is_comment);
             let expected = if valid && !text.contains("runtimes") {
                 "default"
             } else {
@@ -211,7 +211,7 @@ fn a_config_cut_at_any_length_is_either_valid_or_falls_back_on_the_record() {
                 assert_eq!(create(&gpu).ok(), expected, "{text:?}");
                 assert!(read(gpu.config_path()).contains("/dev/nvidiactl"));
             } else {
-                create(&gpu).fails(&[CONFIG, "line "]);
+                create(&gpu).fails(&[CONFIG, if length > 0 { "line " } else { "empty" }]);
                 refused += 1;
             }
         }
@@ -241,7 +241,7 @@ fn the_policy_decides_when_the_driver_is_absent_mismatched_or_hung() {
         assert_policy_decides("[gpukit]\ndiscovery-timeout-seconds = 1", &["NVML hangs"]);
 
         node.change(|node| node.nvml = Nvml::Slow(Duration::from_millis(50)));
-        write(CONFIG, "");
+        write(CONFIG, "# The defaults.");
         assert_eq!(asking("1").probe(&[]).gpu_minors(), minors(&node, [1]));
     });
 }

@@ -9,7 +9,7 @@ use gpukit_install::engine::Request;
 use gpukit_install::lock::Lock;
 use gpukit_install::service::Restart;
 use gpukit_install::target::Target;
-use gpukit_install::toolkit::{DEFAULT_FOLDER, Toolkit, Wanted};
+use gpukit_install::toolkit::{DEFAULT_FOLDER, Toolkit};
 use gpukit_install::{Run, links, package, register};
 use gpukit_linux::program;
 use gpukit_model::config::{Config, keys};
@@ -17,7 +17,9 @@ use gpukit_model::{Problem, Result};
 use gpukit_node::config::SITE_CONFIG;
 use gpukit_node::fingerprint::Fingerprint;
 
-use super::install_config::{config, keep_anothers_strictness, mend_settings, site_config};
+use super::install_config::{
+    self, PolicyFlags, mend_settings, remembered_policy, site_config, update_policy_setting,
+};
 use crate::output;
 
 const ENGINES: [&str; 6] = ["docker", "containerd", "crio", "k3s", "rke2", "microk8s"];
@@ -121,14 +123,14 @@ pub(super) fn run(args: &Args) -> Result<()> {
     if !run.dry {
         mend_settings(run);
     }
+    update_policy_setting(args.on_gpu_failure.as_deref(), run)?;
     let site = site_config()?;
     report_driver(&site, run);
     let _locks = args.job.exclude_others(&toolkit)?;
     let mut changed = false;
     if !toolkit.is_packaged() {
-        keep_anothers_strictness(&toolkit, &site)?;
-        let config = config(&choices, &site, &toolkit, &targets)?;
-        changed |= toolkit.install(&Wanted::this_release(config, "/".into())?, run)?;
+        let (policy, reset) = (args.on_gpu_failure.as_deref(), args.reset);
+        changed |= install_config::install(&toolkit, PolicyFlags { policy, reset }, &targets, run)?;
         changed |= links::add(&toolkit, run)?;
     }
 
@@ -192,7 +194,8 @@ impl Args {
                 || (earlier.no_runtime_config && !is_for_engines),
             set_as_default: self.set_as_default || earlier.set_as_default,
             enable_cdi: self.enable_cdi || earlier.enable_cdi,
-            on_gpu_failure: (self.on_gpu_failure.clone()).or(earlier.on_gpu_failure.clone()),
+            on_gpu_failure: (self.on_gpu_failure.clone())
+                .or_else(|| remembered_policy(toolkit, earlier.on_gpu_failure.clone())),
         };
         let mut kept = earlier.flags();
         kept.retain(|flag| choices.flags().contains(flag));

@@ -1,58 +1,130 @@
-//! The config that `gpukit install` gives a toolkit.
-
-use std::path::Path;
+//! What `gpukit install` does to the site's config, which the installed programs read.
 
 use gpukit_install::choices::Choices;
 use gpukit_install::target::Target;
-use gpukit_install::toolkit::Toolkit;
-use gpukit_install::toolkit::overrides::{self, Overrides};
-use gpukit_install::{Run, change, register};
-use gpukit_model::config::{Config, keys};
-use gpukit_model::{Problem, Result, without_bom};
-use gpukit_node::config::SITE_CONFIG;
-use serde_json::json;
+use gpukit_install::toolkit::config::{Remains, write_site};
+use gpukit_install::toolkit::{Toolkit, Wanted};
+use gpukit_install::{Run, register};
+use gpukit_model::config::{Config, ConfigFile, keys};
+use gpukit_model::{Problem, Result};
+use gpukit_node::config::{Location, SITE_CONFIG, State};
+use gpukit_node::record::Record;
+use gpukit_settings::keys::ON_GPU_FAILURE;
+use gpukit_settings::{Edit, Report, Scope, transaction};
+use serde_json::{Value, json};
 
 use crate::nvidia::ctk;
 
-const HEADER: &str =
-    "# Installed by gpukit, which undoes edits to this file. Use `gpukit set`, or edit";
+/// What the command line says about `on-gpu-failure`.
+#[derive(Clone, Copy)]
+pub(super) struct PolicyFlags<'a> {
+    pub policy: Option<&'a str>,
+    pub reset: bool,
+}
 
-pub(super) fn config(
-    choices: &Choices,
-    site: &str,
+/// Installs the programs, after the site's config has been given all that it must have for them.
+pub(super) fn install(
     toolkit: &Toolkit,
+    flags: PolicyFlags<'_>,
     targets: &[Target],
-) -> Result<String> {
-    let mut keys = Overrides::new();
-    if let Some(policy) = &choices.on_gpu_failure {
-        keys.insert(keys::ON_GPU_FAILURE.name.to_owned(), json!(policy));
+    run: Run<'_>,
+) -> Result<bool> {
+    let site = site_config()?;
+    let mut file = ConfigFile::parse(&site)?;
+    let name = keys::ON_GPU_FAILURE.name;
+    let earlier = Choices::load(toolkit)?.on_gpu_failure;
+    if toolkit.has_copy_of_site_config()? {
+        let is_lost = matches!(Remains::of(SITE_CONFIG.as_ref())?, Remains::Keys(_));
+        toolkit.carry_over_copy(&mut file, is_lost)?;
+        if earlier.is_some() && !flags.reset {
+            file.set(name, &policy_in_force(toolkit)?)?;
+        }
+    } else {
+        keep_anothers_strictness(toolkit, &site)?;
     }
-    if Config::parse(site)?.runtimes == Config::default().runtimes {
-        // One toolkit serves all engines, so the first engine's choice has to do for the others.
-        let mut choices = targets
-            .iter()
-            .map(|target| register::low_level_runtimes(toolkit, target));
-        let runtimes = choices.find_map(Result::ok).or_else(|| toolkit.runtimes());
-        let runtimes = runtimes.unwrap_or_else(|| Config::default().runtimes);
-        keys.insert(keys::RUNTIMES.name.to_owned(), json!(runtimes));
+    let is_earlier = |value: &Value| value.as_str() == earlier.as_deref();
+    if let Some(policy) = flags.policy {
+        file.set(name, &json!(policy))?;
+    } else if flags.reset && file.get(name).is_some_and(is_earlier) && !is_a_setting()? {
+        file.put(name, None)?;
     }
-    // The settings are laid over the toolkit apart, so that unsetting one has its effect.
-    let body = gpukit_settings::without_settings(site)?;
-    let body = without_bom(&body);
-    overrides::apply(
-        &format!("{HEADER}\n# {SITE_CONFIG} and run `gpukit install`.\n{body}"),
-        &keys,
-    )
+    let is_lost = matches!(Location::site().load().state, State::Damaged(_));
+    let mut changed = false;
+    if file.to_string() != site || is_lost {
+        changed = write_site(file.to_string(), "which the programs read", run)?;
+    }
+    let wanted = Wanted {
+        follows_site: true,
+        ..Wanted::this_release(engines_runtimes(toolkit, targets)?, "/".into())?
+    };
+    changed |= toolkit.install(&wanted, run)?;
+    // The rules must outlive damage to the file even if no container starts before it.
+    if !run.dry
+        && let Err(error) = Record::keep_without_runtime(&toolkit.config_location().load())
+    {
+        run.warn(format_args!(
+            "cannot keep a record of {SITE_CONFIG}: {error}"
+        ));
+    }
+    Ok(changed)
+}
+
+/// A stored setting would undo `--on-gpu-failure` at the next `gpukit set`, so it changes too. Call
+/// this before taking the toolkit's lock, which a change of settings takes itself.
+pub(super) fn update_policy_setting(policy: Option<&str>, run: Run<'_>) -> Result<()> {
+    let Some(policy) = policy else {
+        return Ok(());
+    };
+    let stored = transaction::stored()?;
+    let pair = format!("{ON_GPU_FAILURE}={policy}");
+    if stored.get(ON_GPU_FAILURE).is_some_and(|old| old != policy)
+        && run.step(format_args!("set {pair}"))
+    {
+        let mut report = Report::default();
+        let committed = transaction::commit(&Edit::from_pairs(&[pair])?, Scope::Node, &mut report);
+        report.warnings.iter().for_each(|warning| run.warn(warning));
+        committed?;
+    }
+    Ok(())
+}
+
+/// The `--on-gpu-failure` of an earlier install, unless a later choice has replaced it.
+pub(super) fn remembered_policy(toolkit: &Toolkit, earlier: Option<String>) -> Option<String> {
+    earlier.filter(|policy| policy_in_force(toolkit).is_ok_and(|now| now == **policy))
+}
+
+fn policy_in_force(toolkit: &Toolkit) -> Result<Value> {
+    Ok(json!(match toolkit.own_config()? {
+        Some((_, in_force)) => Config::parse(&in_force)?.on_gpu_failure,
+        None => Location::site().load().config.on_gpu_failure,
+    }))
+}
+
+fn is_a_setting() -> Result<bool> {
+    Ok(transaction::stored()?.get(ON_GPU_FAILURE).is_some())
+}
+
+/// The toolkit's default for `runtimes`, as the text of a config.
+fn engines_runtimes(toolkit: &Toolkit, targets: &[Target]) -> Result<String> {
+    // One toolkit serves all engines, so the first engine's choice has to do for the others. If
+    // that engine's config cannot be read, its own step reports it.
+    let of_engines = |targets: &[Target]| {
+        (targets.iter()).find_map(|target| register::low_level_runtimes(toolkit, target).ok())
+    };
+    let (first, others) = targets.split_at(targets.len().min(1));
+    let runtimes = (of_engines(first).or_else(|| toolkit.runtimes()))
+        .or_else(|| of_engines(others))
+        .unwrap_or_else(|| Config::default().runtimes);
+    let mut file = ConfigFile::parse("")?;
+    file.set(keys::RUNTIMES.name, &json!(runtimes))?;
+    Ok(file.to_string())
 }
 
 /// The GPU Operator's toolkit has its rules from variables, which the site's config knows nothing of.
-pub(super) fn keep_anothers_strictness(toolkit: &Toolkit, site: &str) -> Result<()> {
-    let trusts_variables =
-        |text: &str| !Config::salvage(text).requests.unprivileged_env.is_ignored();
-    let anothers = toolkit
-        .installed_config()
-        .filter(|text| !text.starts_with(HEADER));
-    if anothers.is_none_or(|text| trusts_variables(&text)) || !trusts_variables(site) {
+fn keep_anothers_strictness(toolkit: &Toolkit, site: &str) -> Result<()> {
+    let is_strict = |text: &str| Config::salvage(text).requests.unprivileged_env.is_ignored();
+    let was_strict = (toolkit.own_config()?).is_some_and(|(_, in_force)| is_strict(&in_force));
+    if !was_strict || is_strict(site) {
         return Ok(());
     }
     let key = keys::ACCEPT_UNPRIVILEGED_ENV.name;
@@ -63,24 +135,25 @@ pub(super) fn keep_anothers_strictness(toolkit: &Toolkit, site: &str) -> Result<
         ),
         format!(
             "under the GPU Operator, restart the toolkit's pod instead; otherwise first run \
-             `nvidia-ctk config --in-place --set {key}=false`"
+             `nvidia-ctk config --in-place -c {SITE_CONFIG} --set {key}=false`"
         ),
     ))
 }
 
-/// The values of a torn change would pass for the site's, and stay in the toolkit after its undoing.
+/// Recovers an interrupted settings transaction, whose uncommitted values would otherwise pass for
+/// the administrator's.
 pub(super) fn mend_settings(run: Run<'_>) {
-    let mut report = gpukit_settings::Report::default();
-    let mended = gpukit_settings::transaction::mend(&mut report);
+    let mut report = Report::default();
+    let mended = transaction::mend(&mut report);
     let failure = mended.err().map(|problem| problem.to_string());
     for warning in report.warnings.iter().chain(&failure) {
         run.warn(warning);
     }
 }
 
-/// The installed config starts from the site's, whose rules may be stricter than the defaults.
+/// The text of the site's config. One that was lost is rebuilt from its record.
 pub(super) fn site_config() -> Result<String> {
-    let text = change::read(Path::new(SITE_CONFIG))?.unwrap_or_else(ctk::default_config);
+    let text = Remains::of(SITE_CONFIG.as_ref())?.into_text(&ctk::default_config())?;
     Config::parse(&text).map_err(|problem| problem.within(SITE_CONFIG))?;
     Ok(text)
 }

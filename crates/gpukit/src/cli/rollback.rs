@@ -3,6 +3,7 @@
 use gpukit_model::{Problem, Result};
 
 use super::install::Job;
+use super::install_config::site_config;
 
 /// Engines name the link, so none needs an edit or a restart. A daemon may go on running.
 pub(super) fn run(job: &Job) -> Result<()> {
@@ -15,5 +16,6 @@ pub(super) fn run(job: &Job) -> Result<()> {
     }
     let changes = !run.dry && toolkit.is_installed();
     let _lock = changes.then(|| toolkit.lock()).transpose()?;
-    toolkit.roll_back(run)
+    let site = || gpukit_settings::without_settings(&site_config()?);
+    toolkit.roll_back(&site, run)
 }

@@ -6,20 +6,18 @@ use std::io::{self, Read};
 use std::os::unix::fs::{OpenOptionsExt, PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
-use gpukit_linux::file::{self, MIB};
-use gpukit_linux::{Context, atomic};
+use gpukit_linux::{Context, atomic, file};
 use gpukit_model::config::Config;
 use gpukit_model::{Remedy, Result};
-use gpukit_node::config::INSTALLED_PATH;
+use gpukit_node::config::{INSTALLED_PATH, MANIFEST, MANIFEST_LIMIT, SITE_CONFIG, SITE_LINK};
 use gpukit_node::record::{self, Record};
 use serde::{Deserialize, Serialize};
 
+use super::Wanted;
 use super::overrides::{self, Overrides};
 use crate::NOT_WRITABLE;
 use crate::journal::Format;
 
-const MANIFEST: &str = ".manifest.json";
-const MANIFEST_LIMIT: u64 = 4 * MIB;
 pub(super) const GPUKIT: &str = "gpukit";
 pub(super) const RUNTIME: &str = gpukit_model::programs::OUR_RUNTIME;
 
@@ -48,7 +46,8 @@ pub(super) struct Manifest {
     pub version: String,
     pub programs: BTreeMap<String, Checksum>,
     links: BTreeMap<String, String>,
-    /// Before the overrides.
+    /// The toolkit's own config, before the overrides. If `links` has the link to the site's, this
+    /// only holds the default for `runtimes`.
     pub config: String,
 }
 
@@ -74,8 +73,10 @@ enum Part<'a> {
 }
 
 impl Manifest {
-    /// For the executables in the folder `source`.
-    pub(super) fn new(source: &Path, config: String) -> Result<Self> {
+    pub(super) fn new(wanted: &Wanted) -> Result<Self> {
+        let source = &wanted.source;
+        let site_link = wanted.follows_site.then_some((SITE_LINK, SITE_CONFIG));
+        let links = NAMES.into_iter().chain(site_link);
         let program = |name: &str| Ok((name.to_owned(), Checksum::of(&source.join(name))?));
         let programs: io::Result<_> = [GPUKIT, RUNTIME].into_iter().map(program).collect();
         Ok(Self {
@@ -84,18 +85,27 @@ impl Manifest {
             programs: programs.remedy(
                 "put gpukit and gpukit-runtime side by side; `cargo install` takes both names",
             )?,
-            links: NAMES.map(|(name, to)| (name.into(), to.into())).into(),
-            config,
+            links: links.map(|(name, to)| (name.into(), to.into())).collect(),
+            config: wanted.config.clone(),
         })
     }
 
-    /// The config and the record of it, by their names in a generation.
-    pub(super) fn texts(&self, overrides: &Overrides) -> Result<[(&'static str, String); 2]> {
-        let config = overrides::apply(&self.config, overrides)?;
-        let parsed = Config::parse(&config).map_err(|problem| problem.within("the new config"))?;
-        let record = Record::at_install(&parsed).to_json();
+    pub(super) fn follows_site(&self) -> bool {
+        self.links.contains_key(SITE_LINK)
+    }
+
+    /// The record, and the config if the toolkit has its own, by their names in a generation.
+    pub(super) fn texts(&self, overrides: &Overrides) -> Result<Vec<(&'static str, String)>> {
+        let own = (!self.follows_site())
+            .then(|| overrides::apply(&self.config, overrides))
+            .transpose()?;
+        let parsed = Config::parse(own.as_ref().unwrap_or(&self.config))
+            .map_err(|problem| problem.within("the new config"))?;
+        let record = Record::at_install(&parsed, own.is_none()).to_json();
         let record = String::from_utf8_lossy(&record).into_owned();
-        Ok([(record::INSTALLED_NAME, record), (INSTALLED_PATH, config)])
+        let mut texts = vec![(record::INSTALLED_NAME, record)];
+        texts.extend(own.map(|config| (INSTALLED_PATH, config)));
+        Ok(texts)
     }
 }
 
@@ -182,9 +192,11 @@ impl Generation {
             .map(|(name, sum)| (&**name, Part::Program(*sum)));
         let links = links.iter().map(|(name, to)| (&**name, Part::Link(to)));
         let texts = self.manifest.texts(overrides)?;
-        let texts = texts.map(|(name, text)| (name, Part::Text(text)));
+        let texts = texts
+            .into_iter()
+            .map(|(name, text)| (name, Part::Text(text)));
         // A name that a repair brings back finds all that it needs.
-        Ok(texts.into_iter().chain(programs).chain(links).collect())
+        Ok(texts.chain(programs).chain(links).collect())
     }
 
     /// Removes what a rename to `path` would trip over.

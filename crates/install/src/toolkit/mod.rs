@@ -7,6 +7,7 @@
 //! .gpukit/journal.json, overrides.json, and two locks
 //! ```
 
+pub mod config;
 mod generation;
 pub mod overrides;
 mod switch;
@@ -15,10 +16,10 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use gpukit_linux::installed::{self, GENERATIONS, LINK};
-use gpukit_linux::{Root, file, program};
+use gpukit_linux::{Root, program};
 use gpukit_model::config::Config;
 use gpukit_model::{Result, beneath};
-use gpukit_node::config::{INSTALLED_PATH, MAX_SIZE};
+use gpukit_node::config::{INSTALLED_PATH, Location};
 use serde::Serialize;
 
 use self::generation::Generation;
@@ -111,8 +112,9 @@ impl Toolkit {
         }
     }
 
+    /// The config that its programs read.
     pub fn config_path(&self) -> PathBuf {
-        self.path().join(INSTALLED_PATH)
+        self.config_location().path
     }
 
     /// Whether gpukit has installed here, whatever has become of that since.
@@ -136,13 +138,17 @@ impl Toolkit {
             return package::status();
         }
         let current = self.current();
-        let faults = match &current {
+        let mut faults = match &current {
             Some(generation) => (self.overrides().and_then(|keys| generation.faults(&keys)))
                 .unwrap_or_else(|problem| vec![problem.cause]),
             None if self.is_foreign() => vec!["it holds another installer's toolkit".to_owned()],
             None if self.path().is_dir() => vec!["its manifest is missing or damaged".to_owned()],
             None => vec!["it is missing".to_owned()],
         };
+        let location = self.config_location();
+        if !location.is_installed_copy() {
+            faults.extend(location.load().intact().err().map(|problem| problem.cause));
+        }
         let release = |generation: Generation| Release {
             generation: generation.number,
             version: generation.manifest.version,
@@ -166,14 +172,13 @@ impl Toolkit {
 
     /// The low-level runtimes of the last install, be it NVIDIA's.
     pub fn runtimes(&self) -> Option<Vec<String>> {
-        Some(Config::parse(&self.installed_config()?).ok()?.runtimes)
-    }
-
-    /// The config as the last installer wrote it, whether that was ours or NVIDIA's.
-    pub fn installed_config(&self) -> Option<String> {
-        let ours = self.current().map(|current| current.manifest.config);
-        let text = ours.or_else(|| file::read_text(self.config_path(), MAX_SIZE).ok());
-        text.filter(|text| !text.is_empty())
+        if let Some(current) = self.current() {
+            return Some(Config::parse(&current.manifest.config).ok()?.runtimes);
+        }
+        let own = self.path().join(INSTALLED_PATH);
+        let loaded = Location::find(Some(&own)).load();
+        let is_known = loaded.intact().is_ok() || !loaded.config.has_default_runtimes();
+        Some(loaded.config.runtimes).filter(|runtimes| is_known && !runtimes.is_empty())
     }
 
     /// Keeps other installers away, for as long as this one runs.

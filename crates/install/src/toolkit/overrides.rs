@@ -1,15 +1,13 @@
-//! Keys that the node's settings lay over an installed config.
+//! Keys that the node's settings lay over a toolkit's own config.
 //!
 //! The host keeps them for toolkits that are installed later. Each toolkit keeps a copy, which is
 //! the one that counts, because its installer may see nothing else of the host.
 
-use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use gpukit_model::toml::Editor;
+use gpukit_model::config::{ConfigFile, KeyValues};
 use gpukit_model::{Problem, Result, beneath};
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
 
 use super::Toolkit;
 use crate::change::{self, FileChange};
@@ -18,7 +16,7 @@ use crate::journal::Format;
 const ON_HOST: &str = "/var/lib/gpukit/toolkit-overrides.json";
 
 /// Values by their dotted names in config.toml.
-pub type Overrides = BTreeMap<String, Value>;
+pub type Overrides = KeyValues;
 
 #[derive(Serialize, Deserialize)]
 struct Stored {
@@ -36,7 +34,11 @@ pub fn follow(host_root: &Path, overrides: &Overrides) -> Result<Vec<FileChange>
         files.push((toolkit.overrides_path(), text(overrides)));
         if let Some(generation) = toolkit.current() {
             let texts = generation.manifest.texts(overrides)?;
-            files.extend(texts.map(|(name, text)| (toolkit.path().join(name), Some(text))));
+            files.extend(
+                texts
+                    .into_iter()
+                    .map(|(name, text)| (toolkit.path().join(name), Some(text))),
+            );
         }
     }
     let changes = files
@@ -52,10 +54,8 @@ fn of_host(host_root: &Path) -> Result<Option<Overrides>> {
 
 /// The text of a config with these keys set.
 pub fn apply(config: &str, overrides: &Overrides) -> Result<String> {
-    let mut file = Editor::parse(config)?;
-    for (name, value) in overrides {
-        file.set(&name.split('.').collect::<Vec<_>>(), value)?;
-    }
+    let mut file = ConfigFile::parse(config)?;
+    file.set_all(overrides)?;
     Ok(file.to_string())
 }
 

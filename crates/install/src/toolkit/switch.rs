@@ -28,6 +28,8 @@ pub struct Wanted {
     pub source: PathBuf,
     /// The text of config.toml.
     pub config: String,
+    /// The programs read the site's config, and `config` only gives the default for `runtimes`.
+    pub follows_site: bool,
     /// Where the host's `/` is seen.
     pub host_root: PathBuf,
 }
@@ -41,6 +43,7 @@ impl Wanted {
         Ok(Self {
             source,
             config,
+            follows_site: false,
             host_root,
         })
     }
@@ -50,7 +53,7 @@ impl Toolkit {
     /// Makes the toolkit what is wanted, and tells whether that changed anything.
     pub fn install(&self, wanted: &Wanted, run: Run<'_>) -> Result<bool> {
         self.check_that_it_is_a_toolkit()?;
-        let manifest = Manifest::new(&wanted.source, wanted.config.clone())?;
+        let manifest = Manifest::new(wanted)?;
         let (overrides, adoption) = self.adopt_overrides(&wanted.host_root)?;
         manifest.texts(&overrides)?;
         if let Some(adoption) = adoption.filter(|_| !run.dry) {
@@ -88,10 +91,15 @@ impl Toolkit {
         }
     }
 
-    /// Goes back to what was in use before the last install.
-    pub fn roll_back(&self, run: Run<'_>) -> Result<()> {
+    /// Goes back to what was in use before the last install, and keeps the rules in force.
+    pub fn roll_back(
+        &self,
+        site_without_settings: &dyn Fn() -> Result<String>,
+        run: Run<'_>,
+    ) -> Result<()> {
         let path = self.path();
-        if let Some(previous) = self.previous() {
+        if let Some(mut previous) = self.previous() {
+            self.hand_rules_to(&mut previous, site_without_settings, run)?;
             let (number, version) = (previous.number, &previous.manifest.version);
             let path = path.display();
             if run.step(format_args!(
@@ -109,6 +117,7 @@ impl Toolkit {
                 "install the release that you want, or run `gpukit uninstall`",
             ));
         }
+        self.hand_rules_to_foreign(&replaced, run)?;
         if run.step(format_args!(
             "switch {} back to the toolkit that gpukit took over",
             path.display()
@@ -275,7 +284,7 @@ impl Toolkit {
         // The link on disk must not be one that leads into what goes.
         atomic::sync_folder(&self.folder)?;
         trees.iter().try_for_each(|tree| remove_tree(tree))?;
-        let config = self.config_path().with_file_name("");
+        let config = self.path().join(INSTALLED_PATH).with_file_name("");
         for folder in [self.folder.clone(), self.state(), self.path(), config] {
             atomic::remove_leftovers(folder);
         }

@@ -6,7 +6,7 @@ use gpukit_discover::host::Host;
 use gpukit_model::Result;
 use gpukit_model::config::{UnprivilegedEnv, keys};
 use gpukit_model::inventory::Inventory;
-use gpukit_node::config::{INSTALLED_PATH, Location, SITE_CONFIG, default_toolkit};
+use gpukit_node::config::Location;
 
 use super::hook::{Hooks, Maker};
 use crate::config::{Config, DEFAULT_ANNOTATION_PREFIX, ListStrategy};
@@ -49,15 +49,7 @@ pub(super) fn check_runtime(
     let Some(host) = host.filter(|_| matters) else {
         return;
     };
-    // The installer's, and else a package's.
-    let configs = [default_toolkit().join(INSTALLED_PATH), SITE_CONFIG.into()];
-    let found = configs.iter().find_map(|path| host.find(path));
-    let path = found.unwrap_or_else(|| host.seen(SITE_CONFIG));
-    let loaded = Location {
-        path,
-        required: false,
-    }
-    .load();
+    let loaded = Location::of_host(|path| host.reach(path)).load();
     let rules = match loaded.intact() {
         Ok(runtime) => &runtime.requests,
         Err(problem) => {

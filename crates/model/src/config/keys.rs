@@ -1,5 +1,7 @@
 //! Every key of config.toml, with its type and default.
 
+use serde_json::{Value, json};
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Key {
     /// With its tables, joined by dots.
@@ -19,6 +21,19 @@ pub enum Kind {
     List(&'static [&'static str]),
     /// From 1 to [`MAX_SECONDS`].
     Seconds(u32),
+}
+
+impl Kind {
+    pub fn default_value(self) -> Value {
+        match self {
+            Self::Flag(flag) => json!(flag),
+            Self::Text(text) => json!(text),
+            Self::Path => json!(""),
+            Self::Choice(words) => json!(words.first()),
+            Self::List(items) => json!(items),
+            Self::Seconds(seconds) => json!(seconds),
+        }
+    }
 }
 
 pub(crate) const MAX_SECONDS: u32 = 3600;

@@ -1,11 +1,13 @@
 //! config.toml, in the format of NVIDIA's toolkit, with a `[gpukit]` table for our own keys.
 
+mod file;
 pub mod keys;
 mod values;
 
 use std::path::PathBuf;
 use std::time::Duration;
 
+pub use file::{ConfigFile, KeyValues};
 pub use keys::{KEYS, Key, Kind};
 use serde::{Deserialize, Serialize};
 use values::Values;
@@ -109,6 +111,11 @@ pub struct DriverSettings {
 impl Config {
     /// Errors name the line; the caller adds the file.
     pub fn parse(text: &str) -> Result<Self> {
+        Self::parse_with_keys(text).map(|(config, _)| config)
+    }
+
+    /// Also gives the known keys whose values differ from their defaults.
+    pub fn parse_with_keys(text: &str) -> Result<(Self, KeyValues)> {
         let values = Values::parse(text)?;
         for key in KEYS {
             values.check(*key)?;
@@ -120,7 +127,11 @@ impl Config {
             let expected = format!("\"all\" or a part of \"{}\"", Capabilities::ALL);
             return Err(values.refuse(keys::SUPPORTED_CAPABILITIES, &expected));
         }
-        Ok(Self::read(&values))
+        Ok((Self::read(&values), values.chosen()))
+    }
+
+    pub fn has_default_runtimes(&self) -> bool {
+        self.runtimes == Values::empty().list(keys::RUNTIMES)
     }
 
     /// What can still be read from a config that [`Config::parse`] refuses, with defaults for the

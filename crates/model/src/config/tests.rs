@@ -115,3 +115,41 @@ proptest! {
         }
     }
 }
+
+#[test]
+fn a_key_counts_in_lower_or_upper_case_and_is_edited_where_it_is() {
+    let text =
+        "DISABLE-REQUIRE = true\n[NVIDIA-CONTAINER-RUNTIME]\nmode = 'cdi'\nLog-Level = 'x'\n";
+    let config = Config::parse(text).unwrap();
+    assert!(config.disable_require && config.mode == Mode::Cdi && config.log_level == "info");
+    let unknown = Config::unknown_keys(text);
+    assert_eq!(unknown.len(), 1);
+    assert_eq!(unknown[0].suggestion, Some(keys::LOG_LEVEL.name));
+
+    let mut file = ConfigFile::parse(text).unwrap();
+    file.set(keys::DISABLE_REQUIRE.name, &false.into()).unwrap();
+    file.set(keys::DEBUG.name, &"/log".into()).unwrap();
+    let edited = text.replace("true", "false") + "debug = \"/log\"\n";
+    assert_eq!(file.to_string(), edited);
+    file.normalize().unwrap();
+    let lower = ["nvidia-container-runtime", "mode"];
+    assert_eq!(file.0.get(&lower), Some(&"cdi".into()));
+    assert_eq!(Config::parse(&file.to_string()), Config::parse(&edited));
+}
+
+#[test]
+fn spellings_that_disagree_are_refused() {
+    assert!(Config::parse("disable-require = true\nDISABLE-REQUIRE = true").is_ok());
+    for text in [
+        "disable-require = true\nDISABLE-REQUIRE = false",
+        // NVIDIA's reader would not look into the second table.
+        "[gpukit]\nGPUKIT = 1\n[GPUKIT]\ncuda-compat = false",
+    ] {
+        let cause = Config::parse(text).unwrap_err().cause;
+        let line = format!("line {}: ", text.lines().count());
+        assert!(
+            cause.starts_with(&line) && cause.contains("disagree"),
+            "{cause}"
+        );
+    }
+}

@@ -2,8 +2,10 @@
 
 use toml_edit::{Document, Item, TableLike};
 
-use super::keys::{KEYS, Key, Kind, MAX_SECONDS};
+use super::file::{KeyValues, spellings};
+use super::keys::{self, KEYS, Key, Kind, MAX_SECONDS};
 use crate::problem::closest;
+use crate::toml::tree;
 use crate::{Problem, Result, without_bom};
 
 pub(super) struct Values<'a> {
@@ -57,6 +59,7 @@ impl<'a> Values<'a> {
 
     /// Checks the type of one key. The getters give the default for a key that fails this.
     pub(super) fn check(&self, key: Key) -> Result<()> {
+        self.check_spellings(key)?;
         let Some(item) = self.find(key)? else {
             return Ok(());
         };
@@ -86,6 +89,41 @@ impl<'a> Values<'a> {
         } else {
             Err(self.wrong(key.name, item, &expected))
         }
+    }
+
+    /// Refuses a key that is written a second time, in another case, to another effect.
+    fn check_spellings(&self, key: Key) -> Result<()> {
+        let mut items = vec![&self.top];
+        for part in key.name.split('.') {
+            let tables = items.iter().filter_map(|item| item.as_table_like());
+            let members = tables.flat_map(|table| spellings(part).map(|part| table.get(&part)));
+            items = members.flatten().collect();
+        }
+        let in_force = self.get(key).map(tree);
+        match items.iter().find(|item| Some(tree(item)) != in_force) {
+            Some(item) => Err(Problem::new(
+                format!(
+                    "line {}: `{}` or its table is written in both lower and upper case, and the \
+                     two disagree",
+                    self.line(item),
+                    key.name
+                ),
+                "keep only the one in lower case",
+            )),
+            None => Ok(()),
+        }
+    }
+
+    /// The keys that differ from their defaults. `environment` has no effect, and may hold secrets.
+    pub(super) fn chosen(&self) -> KeyValues {
+        let chosen = |key: &Key| {
+            let value = tree(self.get(*key)?);
+            // For this one key, `true` is not the same as leaving it out.
+            (*key == keys::ACCEPT_UNPRIVILEGED_ENV || value != key.kind.default_value())
+                .then(|| (key.name.to_owned(), value))
+        };
+        let keys = KEYS.iter().filter(|key| **key != keys::CLI_ENVIRONMENT);
+        keys.filter_map(chosen).collect()
     }
 
     /// Refuses the value of a key that is set.
@@ -138,8 +176,8 @@ impl<'a> Values<'a> {
             let name = format!("{prefix}{leaf}");
             if item.is_table_like() {
                 self.collect_unknown(item, &format!("{name}."), found);
-            } else if KEYS.iter().all(|key| key.name != name) {
-                let (line, suggestion) = (self.line(item), suggest(&name));
+            } else if !is_known(&name) {
+                let (line, suggestion) = (self.line(item), suggest(&name.to_lowercase()));
                 found.push(UnknownKey {
                     name,
                     line,
@@ -160,7 +198,7 @@ impl<'a> Values<'a> {
             let table = item
                 .as_table_like()
                 .ok_or_else(|| self.wrong(parent, item, "a table"))?;
-            let Some(inner) = table.get(name) else {
+            let Some(inner) = spellings(name).iter().find_map(|name| table.get(name)) else {
                 return Ok(None);
             };
             (item, parent) = (inner, name);
@@ -181,6 +219,13 @@ impl<'a> Values<'a> {
     fn line(&self, item: &Item) -> usize {
         line_at(self.text, item.span().map_or(0, |span| span.start))
     }
+}
+
+fn is_known(name: &str) -> bool {
+    let lower = name.to_lowercase();
+    let mut parts = name.split('.').zip(lower.split('.'));
+    KEYS.iter().any(|key| key.name == lower)
+        && parts.all(|(written, part)| spellings(part).iter().any(|known| known == written))
 }
 
 /// The key that `name` misspells, or else the one that it names under a wrong table.

@@ -4,8 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 use gpukit_model::Result;
-use gpukit_model::config::Config;
-use gpukit_model::toml::Editor;
+use gpukit_model::config::{Config, ConfigFile};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -57,7 +56,7 @@ impl Held {
         now: Option<&str>,
         wanted: &[(&str, Value)],
     ) -> Result<Option<String>> {
-        let mut file = Editor::parse(now.unwrap_or_default())?;
+        let mut file = ConfigFile::parse(now.unwrap_or_default())?;
         self.made_file |= now.is_none();
         // Adding all anew keeps the order of lines from depending on the order of commands.
         let grows = wanted
@@ -65,14 +64,14 @@ impl Held {
             .any(|(name, _)| !self.keys.contains_key(*name));
         let stays = |name: &str| !grows && wanted.iter().any(|(wanted, _)| *wanted == name);
         for (name, key) in self.keys.extract_if(.., |name, _| !stays(name)) {
-            if file.get(&parts(&name)) == Some(&key.wrote) {
-                put(&mut file, &name, key.was.as_deref())?;
+            if file.get(&name) == Some(&key.wrote) {
+                file.put(&name, key.was.as_deref())?;
             }
         }
         for table in &self.made_tables {
-            file.prune(&[table])?;
+            file.0.prune(&[table])?;
         }
-        self.made_tables.retain(|table| file.declares(&[table]));
+        self.made_tables.retain(|table| file.0.declares(&[table]));
         for (name, value) in wanted {
             self.hold(&mut file, name, value)?;
         }
@@ -84,47 +83,35 @@ impl Held {
         Ok(Some(text).filter(|text| !(self.made_file && text.is_empty())))
     }
 
-    fn hold(&mut self, file: &mut Editor, name: &str, value: &Value) -> Result<()> {
-        let key = parts(name);
-        if let [table, _] = key[..]
-            && !file.declares(&[table])
+    fn hold(&mut self, file: &mut ConfigFile, name: &str, value: &Value) -> Result<()> {
+        if let Some((table, _)) = name.split_once('.')
+            && !file.0.declares(&[table])
         {
             self.made_tables.insert(table.to_owned());
         }
         let was = match self.keys.remove(name) {
-            Some(held) if file.get(&key) == Some(&held.wrote) => held.was,
-            _ => file.spelling(&key).map(str::to_owned),
+            Some(held) if file.get(name) == Some(&held.wrote) => held.was,
+            _ => file.spelling(name).map(str::to_owned),
         };
         let wrote = value.clone();
         self.keys.insert(name.to_owned(), HeldKey { was, wrote });
-        file.set(&key, value)
+        file.set(name, value)
     }
 }
 
 /// Takes the change from `old` to `new` out of a file that the site has edited since.
 pub(crate) fn undo(old: &str, new: &str, now: &str) -> Result<String> {
     let (old, new, mut now) = (
-        Editor::parse(old)?,
-        Editor::parse(new)?,
-        Editor::parse(now)?,
+        ConfigFile::parse(old)?,
+        ConfigFile::parse(new)?,
+        ConfigFile::parse(now)?,
     );
     for key in KEYS {
         if let Target::Config(name) = key.target
-            && now.get(&parts(name)) == new.get(&parts(name))
+            && now.get(name) == new.get(name)
         {
-            put(&mut now, name, old.spelling(&parts(name)))?;
+            now.put(name, old.spelling(name))?;
         }
     }
     Ok(now.to_string())
-}
-
-fn put(file: &mut Editor, name: &str, spelling: Option<&str>) -> Result<()> {
-    match spelling {
-        Some(spelling) => file.set_spelling(&parts(name), spelling),
-        None => file.remove(&parts(name)),
-    }
-}
-
-fn parts(name: &str) -> Vec<&str> {
-    name.split('.').collect()
 }

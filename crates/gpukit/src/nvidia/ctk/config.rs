@@ -5,11 +5,13 @@ use std::path::Path;
 use clap::builder::NonEmptyStringValueParser;
 use clap::{Args, Subcommand};
 use gpukit_discover::roots::OPERATOR_ROOT;
-use gpukit_install::change::{self, FileChange};
-use gpukit_model::config::{self, Config, KEYS, Key, Kind, keys};
+use gpukit_install::change::FileChange;
+use gpukit_install::toolkit::config::Remains;
+use gpukit_model::config::{self, Config, ConfigFile, KEYS, Key, Kind, keys};
 use gpukit_model::toml::{Editor, spell};
 use gpukit_model::{Problem, Result};
 use gpukit_node::config::Location;
+use gpukit_node::record::Record;
 use serde_json::{Value, json};
 
 use super::runtime::given;
@@ -82,11 +84,11 @@ enum Defaults {
 impl Command {
     pub(super) fn run(self, usual: Location) -> Result<()> {
         if let Some(Defaults::Default { output }) = &self.defaults {
-            return write(given(output), default_text());
+            return write(given(output), default_text(), usual);
         }
-        let path = given(&self.config_file)
-            .map_or(usual, |file| Location::find(Some(file)))
-            .path;
+        let source =
+            given(&self.config_file).map_or(usual.clone(), |file| Location::find(Some(file)));
+        let path = source.path.clone();
         let destination = match given(&self.output) {
             Some(_) if self.in_place => {
                 return Err(Problem::new(
@@ -97,8 +99,9 @@ impl Command {
             None if self.in_place => Some(&*path),
             output => output,
         };
-        let text = change::read(&path)?.unwrap_or_else(default_text);
-        let mut file = Editor::parse(&text).map_err(|problem| problem.within(path.display()))?;
+        let text = Remains::of(&path)?.into_text(&default_text())?;
+        let mut file =
+            ConfigFile::parse(&text).map_err(|problem| problem.within(path.display()))?;
         for setting in &self.set {
             set(&mut file, setting, &self.set_list_separator)
                 .map_err(|problem| problem.within(format!("--set {setting}")))?;
@@ -115,20 +118,37 @@ impl Command {
                  `docker run --gpus` cannot open their GPUs; to undo it, use --set {name}=false"
             ));
         }
-        write(destination, text)
+        if self.in_place && source.is_installed_copy() {
+            output::warn(format_args!(
+                "the toolkit's installer owns {} and will undo this; for a lasting change use its \
+                 variables, or `gpukit set`",
+                path.display()
+            ));
+        }
+        write(destination, text, usual)
     }
 }
 
-fn write(destination: Option<&Path>, text: String) -> Result<()> {
+fn write(destination: Option<&Path>, text: String, usual: Location) -> Result<()> {
     match destination {
         Some(path) if path != Path::new("/dev/stdout") => {
-            FileChange::to(path, Some(text))?.map_or(Ok(()), |change| change.apply())
+            FileChange::to(path, Some(text))?.map_or(Ok(()), |change| change.apply())?;
+            // The new rules must outlive damage even if no container starts before it.
+            if path == usual.path
+                && let Err(error) = Record::keep_without_runtime(&usual.load())
+            {
+                output::warn(format_args!(
+                    "cannot keep a record of {}: {error}",
+                    path.display()
+                ));
+            }
+            Ok(())
         }
         _ => output::print(text),
     }
 }
 
-fn set(file: &mut Editor, setting: &str, separator: &str) -> Result<()> {
+fn set(file: &mut ConfigFile, setting: &str, separator: &str) -> Result<()> {
     let (name, text) = setting
         .split_once('=')
         .map_or((setting, None), |(name, text)| (name, Some(text)));
@@ -141,7 +161,7 @@ fn set(file: &mut Editor, setting: &str, separator: &str) -> Result<()> {
     };
     let parts: Vec<_> = name.split('.').collect();
     let value = match (key.kind, text) {
-        (Kind::Flag(_), Some("nil")) => return file.remove(&parts),
+        (Kind::Flag(_), Some("nil")) => return file.put(name, None),
         (Kind::Flag(_), None) => json!(true),
         (Kind::Flag(_), Some(text)) => json!(
             switch::parse(text).map_err(|remedy| Problem::new("the key is a switch", remedy))?
@@ -163,10 +183,12 @@ fn set(file: &mut Editor, setting: &str, separator: &str) -> Result<()> {
         }
         (Kind::Text(_) | Kind::Path | Kind::Choice(_), Some(text)) => json!(text),
     };
-    if let Some(uncommented) = uncomment(file, &parts) {
-        *file = uncommented;
+    if file.get(name).is_none()
+        && let Some(uncommented) = uncomment(&file.0, &parts)
+    {
+        file.0 = uncommented;
     }
-    file.set(&parts, &value)
+    file.set(name, &value)
 }
 
 /// The file with the `#` taken off the line that would set `key`. Left there, the line would
@@ -177,7 +199,7 @@ fn uncomment(file: &Editor, key: &[&str]) -> Option<Editor> {
         .match_indices('#')
         .map(|(at, _)| (&text[..at], text[at + 1..].trim_start_matches(' ')));
     marks
-        .filter(|(_, rest)| file.get(key).is_none() && rest.starts_with(name))
+        .filter(|(_, rest)| rest.starts_with(name))
         .filter_map(|(before, rest)| Editor::parse(&format!("{before}{rest}")).ok())
         .find(|uncommented| uncommented.get(key).is_some())
 }
@@ -201,20 +223,9 @@ pub(crate) fn default_text() -> String {
                 "#"
             };
             let example = EXAMPLES.iter().find(|(known, _)| known == key);
-            let value = example.map_or_else(|| default_value(key.kind), |(_, text)| json!(text));
+            let value = example.map_or_else(|| key.kind.default_value(), |(_, text)| json!(text));
             text += &format!("{mark}{} = {}\n", split(key).1, spell(&value));
         }
     }
     text
-}
-
-fn default_value(kind: Kind) -> Value {
-    match kind {
-        Kind::Flag(flag) => json!(flag),
-        Kind::Text(text) => json!(text),
-        Kind::Path => json!(""),
-        Kind::Choice(words) => json!(words.first()),
-        Kind::List(items) => json!(items),
-        Kind::Seconds(seconds) => json!(seconds),
-    }
 }

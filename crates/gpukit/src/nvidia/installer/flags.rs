@@ -116,7 +116,7 @@ flags! {
     CLI_LOG_FILE = [keys::CLI_DEBUG.name, "nvidia-container-cli-debug"], "NVIDIA_CONTAINER_CLI_DEBUG", "",
         "Sets that key";
     ACCEPT_ENV = [keys::ACCEPT_UNPRIVILEGED_ENV.name],
-        "ACCEPT_NVIDIA_VISIBLE_DEVICES_ENVVAR_WHEN_UNPRIVILEGED", "true", "Sets that key";
+        "ACCEPT_NVIDIA_VISIBLE_DEVICES_ENVVAR_WHEN_UNPRIVILEGED", "false", "Sets that key, which is otherwise left unset";
     ACCEPT_MOUNTS = [keys::ACCEPT_VOLUME_MOUNTS.name],
         "ACCEPT_NVIDIA_VISIBLE_DEVICES_AS_VOLUME_MOUNTS", "false", "Sets that key";
     FEATURES = ["opt-in-features"], "NVIDIA_CONTAINER_TOOLKIT_OPT_IN_FEATURES", "",

@@ -83,6 +83,8 @@ fn config_keys(flags: &Flags, toolkit: &Toolkit) -> Result<Overrides> {
     let mut set = |key: config::Key, value| all.insert(key.name.to_owned(), value);
     for (flag, key) in flags::CONFIG_KEYS {
         let value = match key.kind {
+            // An explicit `true` would let pods take more than they were allocated.
+            _ if key == keys::ACCEPT_UNPRIVILEGED_ENV && !flags.is_given(flag) => continue,
             config::Kind::Flag(_) => json!(flags.switch(flag)?),
             config::Kind::List(_) if !flags.list(flag).is_empty() => json!(flags.list(flag)),
             config::Kind::List(_) => continue,
