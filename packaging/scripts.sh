@@ -4,7 +4,6 @@
 
 config=/etc/nvidia-container-runtime/config.toml
 state=/var/lib/gpukit/package
-hook_arrived=/run/gpukit/hook-arrived
 # A hard link, which needs no space on a disk that is full.
 spare_runtime=/usr/bin/.gpukit-runtime.spare
 # Some releases of NVIDIA's packages own these, and delete them as they go.
@@ -13,14 +12,6 @@ site_files="$config /etc/nvidia-container-toolkit/nvidia-cdi-refresh.env /etc/do
 
 systemd() {
     [ ! -d /run/systemd/system ] || systemctl "$@" >/dev/null 2>&1 || :
-}
-
-# Docker offers --gpus only if it found the hook at its start, so `gpukit install` must know whether
-# the hook is new. apt has removed NVIDIA's by now, but that leaves a link behind until it is purged.
-before_first_install() {
-    if [ ! -e /usr/bin/nvidia-container-runtime-hook ] && [ ! -L /usr/bin/nvidia-container-toolkit ]; then
-        { mkdir -p "${hook_arrived%/*}" && touch "$hook_arrived"; } || :
-    fi
 }
 
 after_install() {
@@ -66,6 +57,8 @@ after_removal() {
             echo "gpukit: $program stays; delete it once no engine's config names it" >&2
         fi
     done
-    rm -rf "$state" "$hook_arrived" "$spare_runtime" || :
+    # The journal is still there only if a handler had to stay in an engine's config.
+    rm -rf "$state/placeholders" "$spare_runtime" || :
+    [ -e "$state/journal.json" ] || rm -rf "$state" || :
     systemd daemon-reload
 }

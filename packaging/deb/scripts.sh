@@ -20,7 +20,6 @@ release_site_files() {
 }
 
 preinst() {
-    [ "$1" != install ] || before_first_install
     protect_site_files
 }
 

@@ -12,7 +12,6 @@ save_site_files() {
 
 pre() {
     [ "$1" = 1 ] || return 0
-    before_first_install
     # NVIDIA's packages are erased after ours is installed.
     save_site_files
 }

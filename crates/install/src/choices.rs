@@ -22,12 +22,12 @@ pub struct Choices {
 
 impl Choices {
     pub fn load(toolkit: &Toolkit) -> Result<Self> {
-        Ok(Journal::load(toolkit, Run::SILENT)?.choices)
+        Ok(Journal::load(toolkit)?.choices)
     }
 
     /// Hold the toolkit's lock.
     pub fn store(&self, toolkit: &Toolkit, run: Run<'_>) -> Result<()> {
-        let mut journal = Journal::load(toolkit, Run::SILENT)?;
+        let mut journal = Journal::load(toolkit)?;
         if journal.choices == *self || run.dry {
             return Ok(());
         }

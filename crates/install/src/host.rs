@@ -3,12 +3,16 @@
 use std::path::{Path, PathBuf};
 
 use gpukit_linux::{mount_table, program};
+use gpukit_model::{Remedy, Result};
 
-/// The host's name for a file that we see at `path`, or `path` if that cannot be told.
-pub(crate) fn path_on_host(host_root: &Path, path: &Path) -> PathBuf {
+/// The host's name for a file that we see at `path`, or `path` if the host does not see it.
+pub(crate) fn path_on_host(host_root: &Path, path: &Path) -> Result<PathBuf> {
+    if host_root == Path::new("/") {
+        return Ok(path.to_owned());
+    }
+    let mounts = mount_table::read().remedy("check that /proc is mounted")?;
     let find = || {
         let folder = path.parent()?.canonicalize().ok()?;
-        let mounts = mount_table::read().ok()?;
         let around = mounts
             .iter()
             .filter(|mount| folder.starts_with(&mount.point));
@@ -20,6 +24,5 @@ pub(crate) fn path_on_host(host_root: &Path, path: &Path) -> PathBuf {
             program::is_same(&seen, &folder).then_some(on_host.join(path.file_name()?))
         })
     };
-    let found = (host_root != Path::new("/")).then(find).flatten();
-    found.unwrap_or_else(|| path.to_owned())
+    Ok(find().unwrap_or_else(|| path.to_owned()))
 }

@@ -6,8 +6,8 @@
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
-use gpukit_linux::atomic;
 use gpukit_linux::file::{self, MIB};
+use gpukit_linux::{Context, atomic};
 use gpukit_model::{Problem, Remedy, Result};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -16,7 +16,7 @@ use crate::change::FileChange;
 use crate::choices::Choices;
 use crate::engine::{Request, Undo};
 use crate::predecessor::Predecessor;
-use crate::service::Instance;
+use crate::service::{self, Instance};
 use crate::target::Target;
 use crate::toolkit::Toolkit;
 use crate::{NOT_WRITABLE, Run, host};
@@ -75,34 +75,63 @@ pub(crate) struct Pending {
 impl Entry {
     /// Whether the engine's config was edited and the engine not restarted since.
     pub(crate) fn awaits_restart(&self) -> bool {
-        let running = || self.target.instance().ok();
-        self.pending.as_ref().is_some_and(|pending| {
-            running().is_some_and(|now| pending.stale.as_ref().is_none_or(|stale| *stale == now))
-        })
+        let Some(pending) = &self.pending else {
+            return false;
+        };
+        match self.target.instance() {
+            Ok(now) => pending.stale.as_ref().is_none_or(|stale| *stale == now),
+            Err(error) => !service::is_absent(&error),
+        }
     }
 }
 
 impl Journal {
-    /// A damaged journal must not stop a repair, so it reads as empty. One of a later format is an
-    /// error, since it would be overwritten.
-    pub fn load(toolkit: &Toolkit, run: Run<'_>) -> Result<Self> {
+    /// A damaged journal is an error: without the flags that it remembers, an install would edit
+    /// engines that it was told to leave alone.
+    pub fn load(toolkit: &Toolkit) -> Result<Self> {
+        Self::read(toolkit)?.map_err(|error| {
+            Problem::new(
+                format!(
+                    "{} is damaged ({error}), so the flags and the edits of earlier installs are \
+                     not known",
+                    path(toolkit).display()
+                ),
+                "restore it from a backup, or run `sudo gpukit install --reset` with the flags that \
+                 you want; under the GPU Operator, delete it",
+            )
+        })
+    }
+
+    /// Moves a damaged journal out of the way, and tells whether there was one. Hold the lock.
+    pub fn set_aside_if_damaged(toolkit: &Toolkit, run: Run<'_>) -> Result<bool> {
+        let is_damaged = Self::read(toolkit)?.is_err();
+        let (path, aside) = (path(toolkit), path(toolkit).with_extension("json.damaged"));
+        if is_damaged
+            && run.step(format_args!(
+                "move the damaged journal to {}",
+                aside.display()
+            ))
+        {
+            let moved = std::fs::rename(&path, aside);
+            moved.cannot("move", &path).remedy(NOT_WRITABLE)?;
+            run.warn("an uninstall will not know what earlier installs replaced");
+        }
+        Ok(is_damaged)
+    }
+
+    /// The inner error is damage. A later format is none, and must never be set aside.
+    fn read(toolkit: &Toolkit) -> Result<serde_json::Result<Self>> {
         let path = path(toolkit);
         let Some(bytes) = file::optional(file::read(&path, SIZE_LIMIT)).remedy("run as root")?
         else {
-            return Ok(Self::default());
+            return Ok(Ok(Self::default()));
         };
-        serde_json::from_slice(&bytes).or_else(|error| {
-            let tree: Value = serde_json::from_slice(&bytes).unwrap_or_default();
-            if tree["format"].as_str().is_some_and(|format| format != "1") {
-                let cause = format!("{} is from a newer release of gpukit", path.display());
-                return Err(Problem::new(cause, "use that release"));
-            }
-            run.warn(format_args!(
-                "{} is damaged ({error}), so an uninstall will not know the former default runtime",
-                path.display()
-            ));
-            Ok(Self::default())
-        })
+        let tree: Value = serde_json::from_slice(&bytes).unwrap_or_default();
+        if tree["format"].as_str().is_some_and(|format| format != "1") {
+            let cause = format!("{} is from a newer release of gpukit", path.display());
+            return Err(Problem::new(cause, "use that release"));
+        }
+        Ok(serde_json::from_slice(&bytes))
     }
 
     /// Only root may read it: an engine's config can hold the passwords of registries.
@@ -112,21 +141,16 @@ impl Journal {
 
     /// Notes a file that is about to be made, for an uninstall to remove.
     pub fn claim(toolkit: &Toolkit, host_root: &Path, file: &Path, run: Run<'_>) -> Result<()> {
-        let mut journal = Self::load(toolkit, run)?;
-        if journal.files.insert(host::path_on_host(host_root, file)) && !run.dry {
+        let mut journal = Self::load(toolkit)?;
+        if journal.files.insert(host::path_on_host(host_root, file)?) && !run.dry {
             journal.store(toolkit)?;
         }
         Ok(())
     }
 
-    pub(crate) fn release(
-        toolkit: &Toolkit,
-        host_root: &Path,
-        file: &Path,
-        run: Run<'_>,
-    ) -> Result<()> {
-        let mut journal = Self::load(toolkit, run)?;
-        journal.files.remove(&host::path_on_host(host_root, file));
+    pub(crate) fn release(toolkit: &Toolkit, host_root: &Path, file: &Path) -> Result<()> {
+        let mut journal = Self::load(toolkit)?;
+        journal.files.remove(&host::path_on_host(host_root, file)?);
         journal.store(toolkit)
     }
 
@@ -154,7 +178,7 @@ impl Journal {
     }
 }
 
-fn path(toolkit: &Toolkit) -> PathBuf {
+pub(crate) fn path(toolkit: &Toolkit) -> PathBuf {
     toolkit.state().join("journal.json")
 }
 

@@ -13,6 +13,7 @@ pub mod links;
 pub mod lock;
 pub mod package;
 mod predecessor;
+mod processes;
 pub mod register;
 pub mod service;
 pub mod status;
@@ -34,11 +35,6 @@ pub struct Run<'a> {
 }
 
 impl Run<'_> {
-    const SILENT: Run<'static> = Run {
-        dry: true,
-        tell: &|_| {},
-    };
-
     pub fn say(self, message: impl Display) {
         (self.tell)(message.to_string().trim_end());
     }

@@ -6,7 +6,7 @@
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
-use gpukit_linux::file::{self, KIB, MIB};
+use gpukit_linux::file::{self, KIB};
 use gpukit_linux::{atomic, program};
 use gpukit_model::cdi::NODE_SPEC;
 use gpukit_model::programs::{OUR_RUNTIME, PRESTART_HOOKS};
@@ -16,18 +16,18 @@ use gpukit_node::config::{Location, SITE_CONFIG};
 use gpukit_node::low_level::LowLevel;
 
 use crate::engine::{Handler, Kind, Request};
-use crate::journal::Journal;
+use crate::journal::{self, Journal};
+use crate::register::Progress;
+use crate::service::Caller;
 use crate::target::Target;
 use crate::toolkit::{RUNTIME, Release, Status, Toolkit};
+use crate::uninstall::Restarts;
 use crate::{NOT_WRITABLE, Run, register, uninstall};
 
 pub(crate) const PROGRAMS: &str = "/usr/bin";
 pub(crate) const STATE: &str = "/var/lib/gpukit/package";
 /// Holds the package's version.
 const MARKER: &str = "/usr/lib/gpukit/package";
-/// Made by the package's scripts if they bring the hook to a node that had none. The hook's own
-/// date will not do, since every upgrade renews it.
-pub(crate) const HOOK_ARRIVED: &str = "/run/gpukit/hook-arrived";
 /// In the state folder. The package's last script moves these to where its programs were.
 const PLACEHOLDERS: &str = "placeholders";
 const PLACEHOLDER_START: &str = "#!/bin/sh\n# A placeholder, left when gpukit was removed";
@@ -56,7 +56,7 @@ pub fn version() -> Option<String> {
 /// The package's programs, if the running one is among them.
 pub fn running() -> Option<Toolkit> {
     let is_ours = program::this_one().ok()? == Path::new(PROGRAMS).join("gpukit");
-    (is_ours && version().is_some()).then(Toolkit::of_package)
+    (is_ours && Path::new(MARKER).exists()).then(Toolkit::of_package)
 }
 
 /// Whether a runtime is the script that a removed package left in its place.
@@ -89,17 +89,22 @@ pub(crate) fn status() -> Status {
     }
 }
 
-/// Gives an engine the handler `nvidia`, and tells whether there was anything to do. It gets no
-/// other, so that its config also suits NVIDIA's packages.
-pub fn register(target: &Target, as_default: bool, enable_cdi: bool, run: Run<'_>) -> Result<bool> {
+/// Gives an engine the handler `nvidia`. It gets no other, so that its config also suits NVIDIA's
+/// packages.
+pub fn register(
+    target: &Target,
+    as_default: bool,
+    enable_cdi: bool,
+    run: Run<'_>,
+) -> Result<Progress> {
     let toolkit = Toolkit::of_package();
-    let mut journal = Journal::load(&toolkit, run)?;
+    let mut journal = Journal::load(&toolkit)?;
     let state = target.state()?;
     let held = |name: &str| state.handlers.get(name)?.clone().filter(|is| holds(is));
     if !journal.knows(target) && state.handlers.keys().any(|name| held(name).is_some()) {
         // Docker may still need its restart for `--gpus`.
         if !as_default && !enable_cdi && target.engine.kind != Kind::Docker {
-            return Ok(false);
+            return Ok(Progress::default());
         }
         if journal.set_up_by_site.insert(target.name.clone()) && !run.dry {
             journal.store(&toolkit)?;
@@ -111,7 +116,7 @@ pub fn register(target: &Target, as_default: bool, enable_cdi: bool, run: Run<'_
             name: name.to_owned(),
             program: held(name).unwrap_or_else(|| format!("{PROGRAMS}/{RUNTIME}")),
         }],
-        default: (as_default || register::inherits_default(&toolkit, target))
+        default: (as_default || register::inherits_default(&toolkit, target)?)
             .then(|| name.to_owned()),
         enable_cdi,
         ..Request::default()
@@ -120,20 +125,27 @@ pub fn register(target: &Target, as_default: bool, enable_cdi: bool, run: Run<'_
 }
 
 /// Takes the package's runtime out of every engine's config, whoever put it there.
-pub fn unregister(may_restart: bool, run: Run<'_>) -> Result<()> {
+pub fn unregister(restarts: Restarts, run: Run<'_>) -> Result<()> {
     let toolkit = Toolkit::of_package();
-    let mut journal = Journal::load(&toolkit, run)?;
-    let targets = uninstall::targets(&toolkit, &journal, may_restart);
-    let outcomes = targets
-        .iter()
-        .map(|target| register::remove(&toolkit, target, run));
-    let problems: Vec<Problem> = outcomes.filter_map(Result::err).collect();
+    let mut journal = Journal::load(&toolkit)?;
+    let mut problems = Vec::new();
+    for target in uninstall::targets(&toolkit, &journal, restarts, Caller::Uninstall)? {
+        match register::remove(&toolkit, &target, run) {
+            Ok(needs) if needs.is_empty() => {}
+            Ok(needs) => run.warn(format_args!(
+                "{} has the GPU runtime until {}; then run `gpukit uninstall` again",
+                target.name,
+                needs.join(" and ")
+            )),
+            Err(problem) => problems.push(problem),
+        }
+    }
     if let Some(first) = problems.first() {
         let causes: Vec<_> = problems.iter().map(|problem| &*problem.cause).collect();
         return Err(Problem::new(causes.join("; "), &first.remedy));
     }
     if !run.dry {
-        journal = Journal::load(&toolkit, run)?;
+        journal = Journal::load(&toolkit)?;
         journal.set_up_by_site.clear();
         journal.choices = Default::default();
         journal.store(&toolkit)?;
@@ -148,22 +160,32 @@ pub fn unregister(may_restart: bool, run: Run<'_>) -> Result<()> {
 pub fn before_removal(run: Run<'_>) -> Result<()> {
     let toolkit = Toolkit::of_package();
     let _lock = toolkit.lock()?;
-    let journal = Journal::load(&toolkit, run).unwrap_or_default();
-    let targets = uninstall::targets(&toolkit, &journal, true);
-    let mut needed = BTreeSet::from_iter(uninstall::runtimes_in_use());
+    // Without the journal every handler counts as the site's, and so gets a placeholder.
+    let journal = Journal::load(&toolkit).inspect_err(|why| run.warn(&why.cause));
+    let is_readable = journal.is_ok();
+    let journal = journal.unwrap_or_default();
+    let targets = uninstall::targets(
+        &toolkit,
+        &journal,
+        Restarts::Harmless,
+        Caller::PackageRemoval,
+    )?;
+    let mut needed = BTreeSet::from_iter(uninstall::runtimes_in_use()?);
     for target in &targets {
         if journal.knows(target) && !journal.set_up_by_site.contains(&target.name) {
-            let is_rid = register::remove(&toolkit, target, run).inspect_err(|why| run.warn(why));
-            needed.extend((is_rid != Ok(true)).then(|| RUNTIME.to_owned()));
+            let needs = register::remove(&toolkit, target, run).inspect_err(|why| run.warn(why));
+            needed.extend((needs != Ok(Vec::new())).then(|| RUNTIME.to_owned()));
         }
         match target.state() {
             Ok(state) => needed.extend(state.handlers.into_values().flatten()),
-            Err(_) => needed.extend(programs_named_in(target.watched())),
+            Err(_) => needed.extend(programs_named_in(target.watched())?),
         }
     }
-    let others = OTHER_CONFIGS.into_iter().flat_map(uninstall::files);
-    needed.extend(programs_named_in(others));
-    retire_specs(run);
+    needed.extend(programs_named_in(uninstall::files(&OTHER_CONFIGS)?)?);
+    retire_specs(run)?;
+    if is_readable {
+        keep_unfinished_removals(&toolkit)?;
+    }
 
     let folder = toolkit.state().join(PLACEHOLDERS);
     let runtime = low_level_runtime().replace('\'', r"'\''");
@@ -190,14 +212,30 @@ pub fn before_removal(run: Run<'_>) -> Result<()> {
     Ok(())
 }
 
+/// The journal outlives the package only for a handler that had to stay, so that the next install
+/// knows it for ours.
+fn keep_unfinished_removals(toolkit: &Toolkit) -> Result<()> {
+    let old = Journal::load(toolkit)?;
+    let mut rest = Journal::default();
+    let is_ours = |entry: &journal::Entry| !old.set_up_by_site.contains(&entry.target.name);
+    rest.engines.extend(old.engines.into_iter().filter(is_ours));
+    match rest.engines.is_empty() {
+        true => atomic::remove(journal::path(toolkit))
+            .map(drop)
+            .remedy(NOT_WRITABLE),
+        false => rest.store(toolkit),
+    }
+}
+
 /// For files that cannot be parsed, or whose format is not ours to know.
-fn programs_named_in(files: impl IntoIterator<Item = PathBuf>) -> Vec<String> {
-    let words = |path| {
-        let text = file::read_text(path, 4 * MIB).unwrap_or_default();
+fn programs_named_in(files: Vec<PathBuf>) -> Result<Vec<String>> {
+    let mut programs = Vec::new();
+    for path in files {
+        let text = uninstall::text_of(&path)?;
         let words = text.split(['"', '\'']).filter(|word| !word.contains('\n'));
-        words.map(str::to_owned).collect::<Vec<_>>()
-    };
-    files.into_iter().flat_map(words).collect()
+        programs.extend(words.map(str::to_owned));
+    }
+    Ok(programs)
 }
 
 /// The one that made the running containers, which may be a sandbox.
@@ -210,10 +248,10 @@ fn low_level_runtime() -> String {
 }
 
 /// Our specs call a hook command that NVIDIA's program lacks, so they cannot outlive the package.
-fn retire_specs(run: Run<'_>) {
+fn retire_specs(run: Run<'_>) -> Result<()> {
     let hook = format!("{PROGRAMS}/{HOOK_NAME}");
-    for spec in uninstall::specs() {
-        let text = file::read_text(&spec, 64 * MIB).unwrap_or_default();
+    for spec in uninstall::specs()? {
+        let text = uninstall::text_of(&spec)?;
         if !text.contains(&hook) || !text.contains(HOOK_COMMAND) {
             continue;
         }
@@ -226,4 +264,5 @@ fn retire_specs(run: Run<'_>) {
             run.warn(error);
         }
     }
+    Ok(())
 }

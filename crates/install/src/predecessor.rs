@@ -21,16 +21,18 @@ pub(crate) struct Predecessor {
 
 impl Predecessor {
     /// For an engine that has not been edited yet.
-    pub(crate) fn find(target: &Target) -> Option<Self> {
-        let text = change::read(target.engine.drop_in.as_ref()?).ok()??;
+    pub(crate) fn find(target: &Target) -> Result<Option<Self>> {
+        let text = target.engine.drop_in.as_deref().map(change::read);
         // One that also names an installer's toolkit must not come back once that is removed.
-        (text.contains(RUNTIME) && !text.contains("/toolkit/")).then(|| Self {
-            was_default: target
-                .state()
-                .is_ok_and(|state| state.default.as_deref() == Some("nvidia")),
+        let is_packages = |text: &String| text.contains(RUNTIME) && !text.contains("/toolkit/");
+        let Some(text) = text.transpose()?.flatten().filter(is_packages) else {
+            return Ok(None);
+        };
+        Ok(Some(Self {
+            was_default: target.state()?.default.as_deref() == Some("nvidia"),
             ours: Some(text.clone()),
             text,
-        })
+        }))
     }
 
     /// Notes a plan's edit of the drop-in, unless the site has edited that since our last.

@@ -10,12 +10,20 @@ use crate::change::FileChange;
 use crate::engine::{Handler, Kind, Plan, Request, Undo, hook};
 use crate::journal::{Entry, Journal, Pending};
 use crate::predecessor::Predecessor;
-use crate::service::{Restart, docker};
+use crate::service::{Restart, Restarted, docker, docker_users, pending};
 use crate::target::Target;
 use crate::toolkit::{HOOK, RUNTIME, Toolkit};
 use crate::{NOT_WRITABLE, Run, package};
 
 const MODES: [&str; 2] = ["cdi", "legacy"];
+
+/// What a job has done for an engine.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Progress {
+    pub changed: bool,
+    /// A restart is still due, and the administrator has been told.
+    pub awaits_restart: bool,
+}
 
 /// The three handlers of a toolkit. `name` names the first, unless it is that of another.
 pub fn request(toolkit: &Toolkit, name: &str, as_default: bool) -> Request {
@@ -38,7 +46,7 @@ pub fn request(toolkit: &Toolkit, name: &str, as_default: bool) -> Request {
 
 /// The programs that the toolkit's runtime should hand over to on this engine, best first.
 pub fn low_level_runtimes(toolkit: &Toolkit, target: &Target) -> Result<Vec<String>> {
-    let entry = Journal::load(toolkit, Run::SILENT)?.take(&target.on_host());
+    let entry = Journal::load(toolkit)?.take(&target.on_host()?);
     let undo = entry.map(|entry| entry.undo).unwrap_or_default();
     // A takeover of NVIDIA's drop-in uncovers the site's own default.
     let plan = target
@@ -70,15 +78,21 @@ pub fn low_level_runtimes(toolkit: &Toolkit, target: &Target) -> Result<Vec<Stri
 
 /// Whether NVIDIA's package had made `nvidia` the default in the drop-in. A request that names no
 /// default would withdraw that.
-pub fn inherits_default(toolkit: &Toolkit, target: &Target) -> bool {
-    let mut journal = Journal::load(toolkit, Run::SILENT).unwrap_or_default();
-    let entry = journal.take(&target.on_host());
-    let predecessor = entry.map_or_else(|| Predecessor::find(target), |entry| entry.predecessor);
-    predecessor.is_some_and(|predecessor| predecessor.was_default)
+pub fn inherits_default(toolkit: &Toolkit, target: &Target) -> Result<bool> {
+    let predecessor = match Journal::load(toolkit)?.take(&target.on_host()?) {
+        Some(entry) => entry.predecessor,
+        None => Predecessor::find(target)?,
+    };
+    Ok(predecessor.is_some_and(|predecessor| predecessor.was_default))
 }
 
-/// Makes the engine use an installed toolkit, and tells whether there was anything to do.
-pub fn add(toolkit: &Toolkit, target: &Target, request: &Request, run: Run<'_>) -> Result<bool> {
+/// Makes the engine use an installed toolkit.
+pub fn add(
+    toolkit: &Toolkit,
+    target: &Target,
+    request: &Request,
+    run: Run<'_>,
+) -> Result<Progress> {
     let mut job = Job::resume(toolkit, target, run)?;
     let earlier = std::mem::replace(&mut job.entry.request, request.clone()).handlers;
     let is_gone = |old: &Handler| request.handlers.iter().all(|new| new.name != old.name);
@@ -86,26 +100,38 @@ pub fn add(toolkit: &Toolkit, target: &Target, request: &Request, run: Run<'_>) 
         .request
         .handlers
         .extend(earlier.into_iter().filter(is_gone));
-    if target.finds_runtimes_itself() {
+    if target.finds_runtimes_itself()? {
         return job.have_it_look_again(request);
     }
     let plan = target.engine.configure(request, &job.entry.undo)?;
     if let Some(predecessor) = &mut job.entry.predecessor {
         predecessor.follow(target, &plan);
     }
-    let is_due = job.entry.pending.is_some() || docker::lacks_hook(target);
-    let changed = is_due || !plan.changes.is_empty();
-    if changed {
-        job.carry_out(plan)?;
+    let mut progress = Progress {
+        changed: job.entry.pending.is_some() || !plan.changes.is_empty(),
+        awaits_restart: false,
+    };
+    if !progress.changed && target.needs_restart_for_gpus(run) {
+        match target.held_back_restart() {
+            Some(restart) => {
+                run.warn(restart.problem());
+                progress.awaits_restart = true;
+            }
+            None => progress.changed = true,
+        }
+    }
+    if progress.changed {
+        progress.awaits_restart = job.carry_out(plan)? != Restarted::Fully;
     }
     job.store()?;
-    Ok(changed)
+    Ok(progress)
 }
 
-/// Takes the toolkit out of the engine's config, and tells whether the running engine is rid of it.
-pub fn remove(toolkit: &Toolkit, target: &Target, run: Run<'_>) -> Result<bool> {
-    if target.finds_runtimes_itself() {
-        return Ok(true);
+/// Takes the toolkit out of the engine's config. Returns what must still happen before the engine
+/// is rid of it, each as a clause that can follow "until".
+pub fn remove(toolkit: &Toolkit, target: &Target, run: Run<'_>) -> Result<Vec<String>> {
+    if target.finds_runtimes_itself()? {
+        return Ok(Vec::new());
     }
     let mut job = Job::resume(toolkit, target, run)?;
     job.is_removal = true;
@@ -129,9 +155,11 @@ pub fn remove(toolkit: &Toolkit, target: &Target, run: Run<'_>) -> Result<bool> 
         if toolkit.is_packaged() && !run.dry {
             job.journal.store(toolkit)?;
         }
-        return Ok(true);
+        return Ok(Vec::new());
     }
-    let mut plan = target.engine.revert(&job.entry.request, &job.entry.undo)?;
+    let users = job.stranded_containers()?;
+    let kept: Vec<_> = users.iter().map(|user| &*user.runtime).collect();
+    let mut plan = (target.engine).revert_except(&job.entry.request, &job.entry.undo, &kept)?;
     // Where our package has replaced NVIDIA's, that drop-in names the very runtime that is to go.
     if let Some(predecessor) = job
         .entry
@@ -141,21 +169,39 @@ pub fn remove(toolkit: &Toolkit, target: &Target, run: Run<'_>) -> Result<bool> 
     {
         predecessor.restore(target, &mut plan)?;
     }
-    if !plan.changes.is_empty() || job.entry.pending.is_some() {
-        job.carry_out(plan)?;
+    let is_due = !plan.changes.is_empty() || job.entry.pending.is_some();
+    let mut has_reread = !is_due || job.carry_out(plan)? != Restarted::No;
+    let (staying, going): (Vec<_>, Vec<_>) = (job.entry.request.handlers.iter().cloned())
+        .partition(|handler| kept.contains(&&*handler.name));
+    if target.engine.kind == Kind::Docker && target.service.restart != Restart::None && !run.dry {
+        has_reread = has_reread && docker::has_dropped(target, &going);
     }
-    if run.dry {
-        return Ok(true);
+
+    let mut needs = Vec::new();
+    if !has_reread {
+        needs.push(format!("{} has been restarted", target.name));
     }
-    let reloaded = target.engine.kind == Kind::Docker && target.service.restart != Restart::None;
-    let is_rid = job.entry.pending.is_none()
-        && (!reloaded || docker::has_dropped(target, &job.entry.request));
-    if is_rid {
-        job.journal.store(toolkit)?;
-    } else {
+    for handler in &staying {
+        let own = users.iter().filter(|user| user.runtime == handler.name);
+        let names: Vec<_> = own.map(|user| user.name.clone()).collect();
+        let (runtime, containers) = (&handler.name, pending::containers(&names));
+        run.say(format_args!(
+            "note: docker keeps the runtime {runtime}, without which {containers} could not start again"
+        ));
+        needs.push(format!("you have removed or recreated {containers}"));
+    }
+    if has_reread {
+        job.entry.request = Request {
+            handlers: staying,
+            ..Request::default()
+        };
+    }
+    if !needs.is_empty() {
         job.store()?;
+    } else if !run.dry {
+        job.journal.store(toolkit)?;
     }
-    Ok(is_rid)
+    Ok(needs)
 }
 
 /// Writes the hook file by which CRI-O runs the toolkit's hook. No restart is needed.
@@ -181,7 +227,7 @@ pub fn remove_hook(toolkit: &Toolkit, host_root: &Path, file: &Path, run: Run<'_
     if texts.any(|text| text.contains(&hook)) && run.step(format_args!("remove {}", file.display()))
     {
         plan.apply()?;
-        Journal::release(toolkit, host_root, file, run)?;
+        Journal::release(toolkit, host_root, file)?;
     }
     Ok(())
 }
@@ -201,15 +247,18 @@ struct Job<'a> {
 impl<'a> Job<'a> {
     /// Makes the edits that a killed installer had begun, so that the files match its record.
     fn resume(toolkit: &'a Toolkit, target: &'a Target, run: Run<'a>) -> Result<Self> {
-        let (mut journal, on_host) = (Journal::load(toolkit, run)?, target.on_host());
-        let mut entry = journal.take(&on_host).unwrap_or_else(|| Entry {
-            target: on_host.clone(),
-            request: Request::default(),
-            undo: Undo::default(),
-            pending: None,
-            restarted_in_vain: false,
-            predecessor: Predecessor::find(target),
-        });
+        let (mut journal, on_host) = (Journal::load(toolkit)?, target.on_host()?);
+        let mut entry = match journal.take(&on_host) {
+            Some(entry) => entry,
+            None => Entry {
+                target: on_host.clone(),
+                request: Request::default(),
+                undo: Undo::default(),
+                pending: None,
+                restarted_in_vain: false,
+                predecessor: Predecessor::find(target)?,
+            },
+        };
         // A restart that was left to the site has not been tried.
         entry.restarted_in_vain &= entry.target.service.restart != Restart::None
             || on_host.service.restart == Restart::None;
@@ -247,8 +296,29 @@ impl<'a> Job<'a> {
         self.journal.store_with(&self.entry, self.toolkit)
     }
 
+    /// Docker's containers whose runtime a revert would leave without a program.
+    fn stranded_containers(&self) -> Result<Vec<docker_users::Container>> {
+        let (engine, request) = (&self.target.engine, &self.entry.request);
+        if engine.kind != Kind::Docker {
+            return Ok(Vec::new());
+        }
+        let plan = engine.revert(request, &self.entry.undo)?;
+        let Some(change) = plan.changes.first() else {
+            return Ok(Vec::new());
+        };
+        let after = docker::parse(self.target, change.new.as_deref())?;
+        let survives = |name: &str| {
+            let program = (after.get("runtimes")).and_then(|all| all[name]["path"].as_str());
+            let can_be_checked = engine.host_root == Path::new("/");
+            program.is_some_and(|program| !can_be_checked || program::find(program).is_some())
+        };
+        let mut containers = docker_users::containers(self.target)?;
+        containers.retain(|one| request.has(&one.runtime) && !survives(&one.runtime));
+        Ok(containers)
+    }
+
     /// k3s and RKE2 look for our programs at their start, so one restart is all that we can do.
-    fn have_it_look_again(mut self, request: &Request) -> Result<bool> {
+    fn have_it_look_again(mut self, request: &Request) -> Result<Progress> {
         let (target, toolkit, run) = (self.target, self.toolkit, self.run);
         let has_found = || {
             let mut programs = target.state()?.handlers.into_values().flatten();
@@ -256,6 +326,7 @@ impl<'a> Job<'a> {
         };
         let (name, config) = (&target.name, target.engine.config.display());
         let is_due = !has_found()? && !self.entry.restarted_in_vain;
+        let mut awaits_restart = false;
         if is_due {
             run.say(format_args!(
                 "note: {config} stays as it is, since {name} adds the runtime itself"
@@ -265,7 +336,7 @@ impl<'a> Job<'a> {
                     "note: to make it the default, give {name} --default-runtime=nvidia"
                 ));
             }
-            self.carry_out(Plan::default())?;
+            awaits_restart = self.carry_out(Plan::default())? != Restarted::Fully;
         }
         let restarted = !run.dry && self.entry.pending.is_none() && target.instance().is_ok();
         self.entry.restarted_in_vain = restarted && !has_found()?;
@@ -279,10 +350,13 @@ impl<'a> Job<'a> {
             self.entry.pending = None;
         }
         self.store()?;
-        Ok(is_due)
+        Ok(Progress {
+            changed: is_due,
+            awaits_restart,
+        })
     }
 
-    fn carry_out(&mut self, plan: Plan) -> Result<()> {
+    fn carry_out(&mut self, plan: Plan) -> Result<Restarted> {
         let (target, run) = (self.target, self.run);
         for note in &plan.notes {
             run.say(format_args!("note: {note}"));
@@ -297,7 +371,7 @@ impl<'a> Job<'a> {
         if run.dry {
             // Only here: the lines around ours may hold passwords, and a pod's log is widely read.
             run.say(plan.diff());
-            return target.restart(false, run).map(drop);
+            return target.restart(false, run);
         }
         let is_new = self.entry.pending.is_none();
         if is_new {
@@ -324,8 +398,11 @@ impl<'a> Job<'a> {
             return Err(problem);
         }
         match self.restart(needs_cri) {
-            Ok(true) => self.entry.pending = None,
-            Ok(false) => {}
+            Ok(Restarted::No) => Ok(Restarted::No),
+            Ok(restarted) => {
+                self.entry.pending = None;
+                Ok(restarted)
+            }
             Err(problem) => {
                 self.undo().map_err(|also| also.within(&problem.cause))?;
                 let outcome = match target.revive(needs_cri, run) {
@@ -336,10 +413,9 @@ impl<'a> Job<'a> {
                     "{}; its old config is restored, and {outcome}",
                     problem.cause
                 );
-                return Err(Problem::new(cause, problem.remedy));
+                Err(Problem::new(cause, problem.remedy))
             }
         }
-        Ok(())
     }
 
     fn edit_and_check(&mut self, changes: &[FileChange]) -> Result<()> {
@@ -361,9 +437,9 @@ impl<'a> Job<'a> {
     /// default, it would start no container at all.
     fn drop_lost_default(&mut self) -> Result<()> {
         let target = self.target;
-        let state = (self.is_removal && target.engine.host_root == Path::new("/"))
-            .then(|| target.state().ok());
-        let default = state.flatten().and_then(|mut state| {
+        let state =
+            (self.is_removal && target.engine.host_root == Path::new("/")).then(|| target.state());
+        let default = state.transpose()?.and_then(|mut state| {
             let name = state.default?;
             let program = state.handlers.remove(&name)??;
             Some(Handler { name, program })
@@ -400,7 +476,7 @@ impl<'a> Job<'a> {
         self.store()
     }
 
-    fn restart(&mut self, needs_cri: bool) -> Result<bool> {
+    fn restart(&mut self, needs_cri: bool) -> Result<Restarted> {
         let (target, run) = (self.target, self.run);
         if let Some(there) = docker::spelled_out(target, &self.entry.request)? {
             let back = there.reversed();
@@ -415,7 +491,7 @@ impl<'a> Job<'a> {
             let pending = self.entry.pending.get_or_insert_default();
             // The restart may be what ended the last installer, so another could start a loop.
             if *pending.stale.get_or_insert_with(|| now.clone()) != now {
-                return target.await_service(needs_cri).map(|()| true);
+                return target.await_service(needs_cri).map(|()| Restarted::Fully);
             }
             self.store()?;
         }

@@ -1,17 +1,21 @@
-//! Compares a node with what was installed on it. This only reads, and runs on the host.
+//! Compares a node with what was installed on it. This runs on the host, and changes nothing.
 
 use std::path::{Path, PathBuf};
 
+use gpukit_model::{Problem, Result};
 use serde::Serialize;
 
+use crate::Run;
+use crate::engine::Kind;
 use crate::journal::{Entry, Journal};
-use crate::service::docker;
+use crate::service::PendingRestart;
+use crate::service::pending::Missing;
 use crate::target::Target;
-use crate::toolkit::{HOOK, Status, Toolkit};
-use crate::{Run, links, package};
+use crate::toolkit::{Status, Toolkit};
 
 pub const RESTART_DUE: &str = "it has yet to be restarted";
-pub const RESTART: &str = "restart the engine; under systemd, `sudo gpukit install` does that";
+/// A call on Docker's socket would have systemd start a Docker that is stopped.
+const DOCKER_PID_FILE: &str = "/run/docker.pid";
 
 #[derive(Debug, Clone, Serialize)]
 pub struct Report {
@@ -19,6 +23,9 @@ pub struct Report {
     #[serde(flatten)]
     pub toolkit: Status,
     pub engines: Vec<EngineReport>,
+    /// Why the journal cannot be used. Its cause is among the toolkit's faults.
+    #[serde(skip)]
+    pub journal_problem: Option<Problem>,
 }
 
 #[derive(Debug, Clone, Serialize)]
@@ -30,11 +37,14 @@ pub struct EngineReport {
     /// `None` is the engine's built-in default.
     pub default: Option<String>,
     pub faults: Vec<String>,
+    pub pending_restart: Option<PendingRestart>,
 }
 
 /// Only root can read what was asked of each engine. Others get what the configs say.
 pub fn report(toolkit: &Toolkit) -> Report {
-    let journal = Journal::load(toolkit, Run::SILENT).unwrap_or_default();
+    let journal = journal_of(toolkit);
+    let journal_problem = journal.as_ref().err().cloned();
+    let journal = journal.unwrap_or_default();
     let entries = journal.engines;
     let mut others = Target::detect(Path::new("/"));
     others.retain(|found| !entries.iter().any(|entry| entry.target.is_same(found)));
@@ -51,24 +61,57 @@ pub fn report(toolkit: &Toolkit) -> Report {
     toolkit
         .faults
         .extend(lost.map(|path| format!("{} is missing", path.display())));
+    (toolkit.faults).extend(journal_problem.iter().map(|problem| problem.cause.clone()));
     Report {
         intact: toolkit.faults.is_empty() && engines.iter().all(|engine| engine.faults.is_empty()),
         toolkit,
         engines,
+        journal_problem,
     }
 }
 
-/// Whether Docker runs since before the package or an install brought the hook, and so offers no
-/// `--gpus`.
-pub fn docker_lacks_hook(target: &Target) -> bool {
-    let has_come =
-        Path::new(package::HOOK_ARRIVED).exists() || Path::new(links::FOLDER).join(HOOK).exists();
-    // A call on its socket would have systemd start a Docker that is stopped.
-    has_come && Path::new("/run/docker.pid").exists() && docker::lacks_hook(target)
+/// The restart that an engine of this host is waiting for, after an install of one of `toolkits` or
+/// of the package.
+pub fn pending_restart(toolkits: &[Toolkit], target: &Target) -> Result<Option<PendingRestart>> {
+    let mut entries = Vec::new();
+    for toolkit in toolkits.iter().chain([&Toolkit::of_package()]) {
+        entries.extend(journal_of(toolkit)?.take(target));
+    }
+    if target.engine.kind == Kind::Docker && !Path::new(DOCKER_PID_FILE).exists() {
+        return Ok(None);
+    }
+    Ok(restart_of(
+        target,
+        entries.iter().any(Entry::awaits_restart),
+    ))
+}
+
+fn restart_of(target: &Target, has_new_config: bool) -> Option<PendingRestart> {
+    let quiet = Run {
+        dry: false,
+        tell: &|_| {},
+    };
+    let lacks_gpus = target.needs_restart_for_gpus(quiet);
+    let missing = match (has_new_config, lacks_gpus) {
+        (true, _) => Missing::Config,
+        (false, true) => Missing::Gpus {
+            has_handler: (target.state()).is_ok_and(|state| state.handlers.contains_key("nvidia")),
+        },
+        (false, false) => return None,
+    };
+    Some(target.pending_restart(missing, lacks_gpus))
+}
+
+/// Only root may read it, so to others it is empty.
+fn journal_of(toolkit: &Toolkit) -> Result<Journal> {
+    match Journal::load(toolkit) {
+        Err(_) if !rustix::process::geteuid().is_root() => Ok(Journal::default()),
+        journal => journal,
+    }
 }
 
 fn engine(toolkit: &Toolkit, target: &Target, entry: Option<&Entry>) -> EngineReport {
-    let mut faults = Vec::new();
+    let (mut faults, mut pending_restart) = (Vec::new(), None);
     let state = target.state().unwrap_or_else(|problem| {
         faults.extend(entry.map(|_| problem.cause));
         Default::default()
@@ -82,7 +125,7 @@ fn engine(toolkit: &Toolkit, target: &Target, entry: Option<&Entry>) -> EngineRe
     if let Some(entry) = entry.filter(|_| faults.is_empty()) {
         let asked = &entry.request;
         let mut names = asked.handlers.iter().map(|handler| &handler.name);
-        if target.finds_runtimes_itself() {
+        if target.finds_runtimes_itself() == Ok(true) {
             faults.extend(
                 handlers
                     .is_empty()
@@ -97,9 +140,8 @@ fn engine(toolkit: &Toolkit, target: &Target, entry: Option<&Entry>) -> EngineRe
         {
             faults.push(format!("its default runtime is no longer {name}"));
         }
-        if entry.awaits_restart() || docker::lacks_hook(target) {
-            faults.push(RESTART_DUE.to_owned());
-        }
+        pending_restart = restart_of(target, entry.awaits_restart());
+        faults.extend(pending_restart.iter().map(|_| RESTART_DUE.to_owned()));
     }
     EngineReport {
         name: target.name.clone(),
@@ -107,5 +149,6 @@ fn engine(toolkit: &Toolkit, target: &Target, entry: Option<&Entry>) -> EngineRe
         handlers: handlers.into_keys().collect(),
         default: state.default,
         faults,
+        pending_restart,
     }
 }

@@ -1,30 +1,44 @@
 //! Takes a toolkit off the node: first whatever names it, and its files last.
 
+use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
-use gpukit_linux::atomic;
 use gpukit_linux::file::{self, MIB};
+use gpukit_linux::{atomic, program};
 use gpukit_model::config::Config;
 use gpukit_model::{Problem, Remedy, Result};
+use gpukit_node::kernel;
 
 use crate::engine::Kind;
 use crate::journal::Journal;
-use crate::service::Restart;
+use crate::service::{Caller, Restart, docker_users, pending};
 use crate::target::Target;
-use crate::toolkit::{RUNTIME, Toolkit};
-use crate::{NOT_WRITABLE, Run, register};
+use crate::toolkit::{HOOK, RUNTIME, Toolkit};
+use crate::{NOT_WRITABLE, Run, links, processes, register};
 
 /// Where containerd notes the runtime of each running container.
-const RUNTIMES_IN_USE: [&str; 4] = [
+const RUNTIMES_IN_USE: [&str; 5] = [
+    "/run/k0s/containerd/io.containerd.runtime.v2.task/*/*/runtime",
     "/run/containerd/io.containerd.runtime.v2.task/*/*/runtime",
     "/run/docker/containerd/daemon/io.containerd.runtime.v2.task/*/*/runtime",
     "/run/k3s/containerd/io.containerd.runtime.v2.task/*/*/runtime",
     "/var/snap/microk8s/common/run/containerd/io.containerd.runtime.v2.task/*/*/runtime",
 ];
 
+const UNREADABLE: &str = "run as root, and check that the path can be read";
+
+/// Which restarts the administrator allows.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Restarts {
+    None,
+    /// Those that stop no container.
+    Harmless,
+    Any,
+}
+
 /// Runs on the host. The programs stay for as long as an engine or a container needs them, and the
 /// result tells whether they are gone.
-pub fn uninstall(toolkit: &Toolkit, may_restart: bool, run: Run<'_>) -> Result<bool> {
+pub fn uninstall(toolkit: &Toolkit, restarts: Restarts, run: Run<'_>) -> Result<bool> {
     // After a rollback to it, the engines are that toolkit's too.
     if toolkit.is_foreign() {
         let (state, path) = (toolkit.state(), toolkit.path());
@@ -37,20 +51,23 @@ pub fn uninstall(toolkit: &Toolkit, may_restart: bool, run: Run<'_>) -> Result<b
         }
         return Ok(true);
     }
-    let journal = Journal::load(toolkit, run)?;
-    let targets = targets(toolkit, &journal, may_restart);
-    let (finders, edited): (Vec<_>, Vec<_>) =
-        targets.iter().partition(|t| t.finds_runtimes_itself());
-    finders
-        .iter()
-        .try_for_each(|target| check_not_default(toolkit, target))?;
+    let journal = Journal::load(toolkit)?;
+    let targets = targets(toolkit, &journal, restarts, Caller::Uninstall)?;
+    let (mut finders, mut edited) = (Vec::new(), Vec::new());
+    for target in &targets {
+        if target.finds_runtimes_itself()? {
+            check_not_default(toolkit, target)?;
+            finders.push(target);
+        } else {
+            edited.push(target);
+        }
+    }
 
     // One failure must not keep the others' configs from being put back.
     let (mut problems, mut needs) = (Vec::new(), Vec::new());
     for target in edited {
         match register::remove(toolkit, target, run) {
-            Ok(true) => {}
-            Ok(false) => needs.push(format!("{} has been restarted", target.name)),
+            Ok(conditions) => needs.extend(conditions),
             Err(problem) => problems.push(problem),
         }
     }
@@ -64,7 +81,7 @@ pub fn uninstall(toolkit: &Toolkit, may_restart: bool, run: Run<'_>) -> Result<b
         let cause = format!("{}; so the toolkit's programs stay", causes.join("; "));
         return Err(Problem::new(cause, &first.remedy));
     }
-    let containers = (runtimes_in_use().iter())
+    let containers = (runtimes_in_use()?.iter())
         .filter(|runtime| toolkit.holds(runtime))
         .count();
     if containers > 0 {
@@ -72,6 +89,7 @@ pub fn uninstall(toolkit: &Toolkit, may_restart: bool, run: Run<'_>) -> Result<b
             "the containers that it started have ended ({containers} now)"
         ));
     }
+    needs.extend(users_of_the_hook(toolkit, &targets)?);
     let path = toolkit.path();
     if !needs.is_empty() {
         run.warn(format_args!(
@@ -82,22 +100,30 @@ pub fn uninstall(toolkit: &Toolkit, may_restart: bool, run: Run<'_>) -> Result<b
         ));
         return Ok(false);
     }
+    let mut left_behind = Vec::new();
+    for spec in specs()? {
+        if mentions(toolkit, &spec)? && !journal.files.contains(&spec) {
+            left_behind.push(spec);
+        }
+    }
+    let mut to_restart = Vec::new();
+    for target in finders {
+        to_restart.extend(names(toolkit, target)?.then_some(target));
+    }
     links
         .into_iter()
         .try_for_each(|link| remove_file(toolkit, link, run))?;
     if run.step(format_args!("remove {}", path.display())) {
         toolkit.unlink()?;
     }
-    for spec in specs() {
-        if !run.dry && mentions(toolkit, &spec) {
-            run.warn(format_args!(
-                "{} names the toolkit's hook; remove it, or generate it again",
-                spec.display()
-            ));
-        }
+    for spec in left_behind {
+        run.warn(format_args!(
+            "{} names the toolkit's hook; remove it, or generate it again",
+            spec.display()
+        ));
     }
     // These drop their handlers only once they no longer find the programs.
-    for target in finders.into_iter().filter(|target| names(toolkit, target)) {
+    for target in to_restart {
         target.restart(target.serves_cri(), run)?;
     }
     if !run.dry {
@@ -106,15 +132,38 @@ pub fn uninstall(toolkit: &Toolkit, may_restart: bool, run: Run<'_>) -> Result<b
     Ok(true)
 }
 
+/// Docker runs the hook at each start of a container that was created with `--gpus`.
+fn users_of_the_hook(toolkit: &Toolkit, targets: &[Target]) -> Result<Option<String>> {
+    let link = Path::new(links::FOLDER).join(HOOK);
+    let is_ours = |hook: &Path| program::is_same(hook, &toolkit.path().join(HOOK));
+    let docker = (targets.iter()).find(|target| target.engine.kind == Kind::Docker);
+    let is_the_only_hook = is_ours(&link) && program::find_all(HOOK).all(|hook| is_ours(&hook));
+    let Some(docker) = docker.filter(|_| is_the_only_hook) else {
+        return Ok(None);
+    };
+    let containers = docker_users::containers(docker)?.into_iter();
+    let names: Vec<_> = containers
+        .filter(|one| one.requests_gpus)
+        .map(|one| one.name)
+        .collect();
+    let users = pending::containers(&names);
+    Ok((!names.is_empty()).then(|| format!("you have removed {users}, made with --gpus")))
+}
+
 /// The engines that were configured, and any other that names the toolkit.
-pub(crate) fn targets(toolkit: &Toolkit, journal: &Journal, may_restart: bool) -> Vec<Target> {
+pub(crate) fn targets(
+    toolkit: &Toolkit,
+    journal: &Journal,
+    restarts: Restarts,
+    caller: Caller,
+) -> Result<Vec<Target>> {
     let mut targets: Vec<_> = journal
         .engines
         .iter()
         .map(|entry| entry.target.clone())
         .collect();
-    for found in Target::detect(Path::new("/")) {
-        if names(toolkit, &found) && !targets.iter().any(|known| known.is_same(&found)) {
+    for found in Target::detect_all(Path::new("/"))? {
+        if !targets.iter().any(|known| known.is_same(&found)) && names(toolkit, &found)? {
             targets.push(found);
         }
     }
@@ -122,36 +171,50 @@ pub(crate) fn targets(toolkit: &Toolkit, journal: &Journal, may_restart: bool) -
         // Docker reloads. That the installer was to signal containerd shows that it is supervised.
         let takes_a_signal =
             target.engine.kind == Kind::Docker || target.service.restart == Restart::Signal;
-        target.service.restart = match may_restart {
-            false => Restart::Later,
-            true if takes_a_signal && target.instance().is_ok() => Restart::Signal,
-            true => Restart::Auto,
+        target.service.restart = match restarts {
+            Restarts::None => Restart::Later,
+            _ if takes_a_signal && target.instance().is_ok() => Restart::Signal,
+            _ => Restart::Auto,
         };
+        target.service.may_stop_containers = restarts == Restarts::Any;
+        target.service.caller = caller;
     }
-    targets
+    Ok(targets)
 }
 
 /// A config that cannot be parsed may still be the one that the engine runs on.
-fn names(toolkit: &Toolkit, target: &Target) -> bool {
-    match target.state() {
-        Ok(state) => state
-            .handlers
-            .values()
-            .flatten()
-            .any(|program| toolkit.holds(program)),
-        Err(_) => target.watched().iter().any(|path| mentions(toolkit, path)),
+fn names(toolkit: &Toolkit, target: &Target) -> Result<bool> {
+    if let Ok(state) = target.state() {
+        let mut programs = state.handlers.values().flatten();
+        return Ok(programs.any(|program| toolkit.holds(program)));
     }
+    let paths = target.watched();
+    (paths.iter()).try_fold(false, |named, path| Ok(named || mentions(toolkit, path)?))
 }
 
 /// Whether a link's target, or a file's text, has a path into the toolkit.
-fn mentions(toolkit: &Toolkit, path: &Path) -> bool {
+fn mentions(toolkit: &Toolkit, path: &Path) -> Result<bool> {
     let text = match path.read_link() {
-        Ok(target) if target.starts_with(toolkit.path()) => return true,
-        _ => file::read_text(path, 64 * MIB).unwrap_or_default(),
+        Ok(target) if target.starts_with(toolkit.path()) => return Ok(true),
+        _ => text_of(path)?,
     };
-    match toolkit.is_packaged() {
+    Ok(match toolkit.is_packaged() {
         true => text.contains(RUNTIME),
         false => text.contains(&*toolkit.path().to_string_lossy()),
+    })
+}
+
+/// For searching. It is empty where there is no regular file, or one too large to be a config.
+pub(crate) fn text_of(path: &Path) -> Result<String> {
+    use ErrorKind::{FileTooLarge, InvalidInput, IsADirectory, NotADirectory, NotFound};
+    match file::read(path, 64 * MIB) {
+        Ok(bytes) => Ok(String::from_utf8_lossy(&bytes).into_owned()),
+        Err(error) => match error.kind() {
+            NotFound | NotADirectory | IsADirectory | InvalidInput | FileTooLarge => {
+                Ok(String::new())
+            }
+            _ => Err(Problem::new(error, UNREADABLE)),
+        },
     }
 }
 
@@ -174,33 +237,41 @@ fn check_not_default(toolkit: &Toolkit, target: &Target) -> Result<()> {
 
 /// Removes a link, hook file or CDI spec, unless it has since become another's.
 fn remove_file(toolkit: &Toolkit, path: &Path, run: Run<'_>) -> Result<()> {
-    if mentions(toolkit, path) && run.step(format_args!("remove {}", path.display())) {
+    if mentions(toolkit, path)? && run.step(format_args!("remove {}", path.display())) {
         atomic::remove(path).remedy(NOT_WRITABLE)?;
     }
     Ok(())
 }
 
-pub(crate) fn files(pattern: &str) -> impl Iterator<Item = PathBuf> + use<> {
-    glob::glob(pattern).into_iter().flatten().flatten()
+pub(crate) fn files(patterns: &[&str]) -> Result<Vec<PathBuf>> {
+    let matches = patterns
+        .iter()
+        .flat_map(|pattern| glob::glob(pattern))
+        .flatten();
+    // A container's directory goes when the container ends.
+    let has_gone = |error: &glob::GlobError| error.error().kind() == ErrorKind::NotFound;
+    let present = matches.filter(|found| !found.as_ref().is_err_and(has_gone));
+    present.collect::<Result<_, _>>().remedy(UNREADABLE)
 }
 
-/// The files in the usual folders for CDI specs.
-pub(crate) fn specs() -> impl Iterator<Item = PathBuf> {
-    let folders = Config::default().spec_dirs.into_iter();
-    let entries = folders.flat_map(|folder| folder.read_dir().into_iter().flatten().flatten());
-    entries.map(|entry| entry.path())
+/// The files in the usual directories for CDI specs.
+pub(crate) fn specs() -> Result<Vec<PathBuf>> {
+    let mut specs = Vec::new();
+    for directory in Config::default().spec_dirs {
+        specs.extend(kernel::try_list(directory).remedy(UNREADABLE)?);
+    }
+    Ok(specs)
 }
 
 /// The program of each running container. An engine stops and deletes it with that one.
-pub(crate) fn runtimes_in_use() -> Vec<String> {
-    let text = |path: PathBuf| file::read_text(path, MIB).unwrap_or_default();
-    let tasks = RUNTIMES_IN_USE.into_iter().flat_map(files).map(text);
-    let monitored = files("/proc/[0-9]*/cmdline").map(text).filter_map(|line| {
-        let mut words = line.split('\0');
-        words.next().filter(|name| name.ends_with("conmon"))?;
-        words.find(|word| ["-r", "--runtime"].contains(word))?;
-        words.next().map(str::to_owned)
-    });
-    let tasks = tasks.map(|runtime| runtime.trim().to_owned());
-    tasks.chain(monitored).collect()
+pub(crate) fn runtimes_in_use() -> Result<Vec<String>> {
+    let mut runtimes = Vec::new();
+    for path in files(&RUNTIMES_IN_USE)? {
+        runtimes.push(text_of(&path)?.trim().to_owned());
+    }
+    let processes = processes::list(Path::new("/")).remedy(UNREADABLE)?;
+    let monitors = processes.iter().filter(|one| one.program() == "conmon");
+    let monitored = monitors.filter_map(|conmon| conmon.option(&["-r", "--runtime"]));
+    runtimes.extend(monitored.map(str::to_owned));
+    Ok(runtimes)
 }

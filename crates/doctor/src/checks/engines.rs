@@ -2,7 +2,7 @@
 
 use gpukit_install::engine::{Kind, State};
 use gpukit_install::package;
-use gpukit_install::status::{RESTART, docker_lacks_hook};
+use gpukit_install::status::pending_restart;
 use gpukit_install::target::Target;
 use gpukit_install::toolkit::{HOOK, RUNTIME};
 use gpukit_model::cdi::{DEVICE_PLUGIN_KIND, GPU_KIND};
@@ -69,13 +69,17 @@ pub(super) fn handlers(facts: &Facts) -> Findings {
     }
     let mut findings = Vec::new();
     for (target, state) in &setup.engines {
-        if setup.host.is_here() && docker_lacks_hook(target) {
-            let detail = "docker started before the hook came, so it does not offer --gpus";
-            findings.push(Finding::warn(detail, RESTART));
+        if setup.host.is_here() {
+            let restart = pending_restart(&setup.toolkits, target).transpose();
+            let problem =
+                restart.map(|restart| restart.map_or_else(|why| why, |due| due.problem()));
+            let finding = problem.map(|problem| Finding::of(false, &problem));
+            // A damaged journal is the same finding for every engine.
+            findings.extend(finding.filter(|finding| !findings.contains(finding)));
         }
         match state {
             Ok(state) => findings.extend(of_engine(setup, target, state)),
-            Err(_) if target.engine.is_template() => {
+            Err(_) if target.engine.is_template() == Ok(true) => {
                 findings.push(Finding::skip(format!(
                     "{}'s config is a template",
                     target.name

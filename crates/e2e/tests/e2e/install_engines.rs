@@ -11,10 +11,6 @@ const BUSYBOX: &str = "localhost/busybox:test";
 const DROP_IN: &str = "/etc/containerd/conf.d/99-nvidia.toml";
 const INSTALLER: &str = "RUNTIME=containerd NVIDIA_DRIVER_ROOT=/ nvidia-toolkit";
 
-fn pid_of(unit: &str) -> String {
-    run("systemctl", &["show", "--value", "-p", "MainPID", unit]).ok()
-}
-
 /// The program of the default handler, by containerd's own reading of its config.
 fn containerds_runtime() -> String {
     sh("containerd config dump >/run/dump.toml").ok();

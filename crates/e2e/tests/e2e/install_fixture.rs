@@ -44,6 +44,10 @@ pub(crate) fn call(release: &str, line: &str) -> Outcome {
     Outcome::of(&mut command(release, line))
 }
 
+pub(crate) fn pid_of(unit: &str) -> String {
+    run("systemctl", &["show", "--value", "-p", "MainPID", unit]).ok()
+}
+
 /// The release whose runtime is in the toolkit.
 pub(crate) fn release_in(toolkit: &str) -> Option<&'static str> {
     let size = |folder: &str| {

@@ -36,6 +36,8 @@ mod install_engines;
 mod install_faults;
 mod install_fixture;
 mod install_operator;
+mod install_records;
+mod install_restarts;
 mod inventory_cache;
 mod kubernetes;
 mod kubernetes_image;

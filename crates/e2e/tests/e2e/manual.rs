@@ -131,6 +131,9 @@ fn follow_readme(build: &str, provide: impl FnOnce()) {
         write("/etc/apt/apt.conf.d/yes", "APT::Get::Assume-Yes true;\n");
         write_program("/usr/local/bin/sudo", "#!/bin/sh\nexec \"$@\"\n");
         let site = read(DAEMON_JSON);
+        sh("docker run -d --rm --name job --network none localhost/busybox:test sleep 600").ok();
+        let job = || sh("docker inspect -f '{{.State.Pid}} {{.State.Running}}' job").ok();
+        let running = job();
 
         let blocks = blocks(&readme());
         let block = blocks
@@ -147,7 +150,7 @@ fn follow_readme(build: &str, provide: impl FnOnce()) {
         assert!(
             !Path::new("/usr/bin/gpukit").exists() && !Path::new("/usr/local/bin/gpukit").exists()
         );
-        assert_eq!(read(DAEMON_JSON), site);
+        assert_eq!((read(DAEMON_JSON), job()), (site, running));
         Engine::Docker.probe(&[], &image, &[]);
     });
 }

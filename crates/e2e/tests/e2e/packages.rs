@@ -6,7 +6,7 @@ use gpukit_dist::{PROGRAMS, VERSION};
 use gpukit_e2e::*;
 
 use crate::common::{CONFIG, assert_has};
-use crate::install_fixture::{CONTAINERD_CONFIG, DAEMON_JSON, stamps};
+use crate::install_fixture::{CONTAINERD_CONFIG, DAEMON_JSON, pid_of, stamps};
 use crate::packages_fixture::*;
 
 const SPEC: &str = "/var/run/cdi/nvidia.yaml";
@@ -29,10 +29,6 @@ fn on_a_clean_node(manager: Manager, test: impl FnOnce(&Node)) {
 
 fn gpukit(line: &str) -> Outcome {
     sh(&format!("gpukit {line}"))
-}
-
-fn pid_of(unit: &str) -> String {
-    run("systemctl", &["show", "--value", "-p", "MainPID", unit]).ok()
 }
 
 /// By the hook, by the shim, and by the spec that the package's unit writes.
@@ -137,13 +133,14 @@ fn install_upgrade_and_remove(manager: Manager) {
         assert!(![&*agent, "0"].contains(&&*pid_of("gpukit-agent")));
         assert_serves_gpus(node, &image);
 
-        // The running container needs a program by that name to be stopped with.
-        assert_has(&manager.run("remove gpukit"), &[RUNTIME, "taken its place"]);
-        assert_eq!(
-            (read(DAEMON_JSON), pid_of("docker")),
-            (site.clone(), unchanged.1)
+        // The running container needs its handler, and a program by that name.
+        assert_has(
+            &manager.run("remove gpukit"),
+            &[RUNTIME, "taken its place", "the container sleeper"],
         );
-        sh("docker exec sleeper true; docker rm -f sleeper").ok();
+        assert!(!read(DAEMON_JSON).contains("default-runtime"));
+        assert_eq!(pid_of("docker"), unchanged.1);
+        sh("docker exec sleeper true && docker restart -t 0 sleeper && docker rm -f sleeper").ok();
         docker.probe(&[], &image, &[]);
         let doctor = run(build_product().join("gpukit"), &["doctor"]);
         assert_has(&doctor.stdout, &["is a placeholder"]);

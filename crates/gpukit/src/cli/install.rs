@@ -6,6 +6,7 @@ use clap::builder::PossibleValuesParser;
 use gpukit_discover::{Search, roots};
 use gpukit_install::choices::Choices;
 use gpukit_install::engine::Request;
+use gpukit_install::journal::Journal;
 use gpukit_install::lock::Lock;
 use gpukit_install::service::Restart;
 use gpukit_install::target::Target;
@@ -37,6 +38,9 @@ pub(super) struct Args {
     /// Edit the engines' configs, but leave the restart for later
     #[arg(long)]
     no_restart: bool,
+    /// Restart an engine even if that stops containers
+    #[arg(long, conflicts_with_all = ["no_restart", "no_runtime_config"])]
+    restart: bool,
     /// Make the GPU runtime each engine's default
     #[arg(long)]
     set_as_default: bool,
@@ -127,6 +131,10 @@ pub(super) fn run(args: &Args) -> Result<()> {
     let site = site_config()?;
     report_driver(&site, run);
     let _locks = args.job.exclude_others(&toolkit)?;
+    if args.reset && Journal::set_aside_if_damaged(&toolkit, run)? && run.dry {
+        run.say("Nothing was changed. The further steps can be shown once the journal is moved.");
+        return Ok(());
+    }
     let mut changed = false;
     if !toolkit.is_packaged() {
         let (policy, reset) = (args.on_gpu_failure.as_deref(), args.reset);
@@ -139,31 +147,35 @@ pub(super) fn run(args: &Args) -> Result<()> {
         enable_cdi,
         ..
     } = choices;
-    let request = |target| {
-        let as_default = set_as_default || register::inherits_default(&toolkit, target);
-        Request {
+    let register = |target| {
+        if toolkit.is_packaged() {
+            return package::register(target, set_as_default, enable_cdi, run);
+        }
+        let as_default = set_as_default || register::inherits_default(&toolkit, target)?;
+        let request = Request {
             enable_cdi,
             ..register::request(&toolkit, "nvidia", as_default)
-        }
+        };
+        register::add(&toolkit, target, &request, run)
     };
     choices.store(&toolkit, run)?;
-    let mut failure = None;
+    let (mut failure, mut awaits_restart) = (None, false);
     for target in &targets {
-        let outcome = match toolkit.is_packaged() {
-            true => package::register(target, set_as_default, enable_cdi, run),
-            false => register::add(&toolkit, target, &request(target), run),
-        };
-        match outcome {
-            Ok(edited) => changed |= edited,
+        match register(target) {
+            Ok(progress) => {
+                changed |= progress.changed;
+                awaits_restart |= progress.awaits_restart;
+            }
             // The other engines are still served.
             Err(problem) => failure.replace(problem).iter().for_each(output::error),
         }
     }
     failure.map_or(Ok(()), Err)?;
     run.say(match (changed, run.dry) {
-        (false, _) => "Already installed; nothing to change.",
-        (true, true) => "Nothing was changed: this was a dry run.",
-        (true, false) => "Installed. `gpukit status` checks it, and `gpukit uninstall` undoes it.",
+        (false, _) if !awaits_restart => "Already installed; nothing to change.",
+        (_, true) => "Nothing was changed: this was a dry run.",
+        (_, false) if awaits_restart => "Installed, except for the restart named above.",
+        (_, false) => "Installed. `gpukit status` checks it, and `gpukit uninstall` undoes it.",
     });
     Ok(())
 }
@@ -213,7 +225,7 @@ fn targets(choices: &Choices, args: &Args, run: Run<'_>) -> Result<Vec<Target>> 
     if choices.no_runtime_config {
         return Ok(Vec::new());
     }
-    let mut found = Target::detect(Path::new("/"));
+    let found = Target::detect_all(Path::new("/"))?;
     let is_absent = |name: &&String| found.iter().all(|target| target.name != **name);
     if let Some(name) = choices.engines.iter().find(is_absent) {
         let remedy = "install and start it first; for unusual paths use nvidia-ctk-installer";
@@ -226,11 +238,15 @@ fn targets(choices: &Choices, args: &Args, run: Run<'_>) -> Result<Vec<Target>> 
             remedy,
         ));
     }
-    found.retain(|target| match choices.engines.is_empty() {
-        true => !target.has_cri_disabled(),
-        false => choices.engines.contains(&target.name),
-    });
-    for target in &mut found {
+    let mut chosen = Vec::new();
+    for mut target in found {
+        let is_chosen = match choices.engines.is_empty() {
+            true => !target.has_cri_disabled()?,
+            false => choices.engines.contains(&target.name),
+        };
+        if !is_chosen {
+            continue;
+        }
         run.say(format_args!(
             "Engine: {} ({})",
             target.name,
@@ -239,6 +255,8 @@ fn targets(choices: &Choices, args: &Args, run: Run<'_>) -> Result<Vec<Target>> 
         if args.no_restart {
             target.service.restart = Restart::Later;
         }
+        target.service.may_stop_containers = args.restart;
+        chosen.push(target);
     }
     if program::find("podman").is_some() && package::version().is_some() {
         run.say("Engine: podman needs no config, only the spec of nvidia-cdi-refresh.service");
@@ -247,10 +265,10 @@ fn targets(choices: &Choices, args: &Args, run: Run<'_>) -> Result<Vec<Target>> 
             "Engine: podman needs no config, only a CDI spec: \
                  nvidia-ctk cdi generate --output=/var/run/cdi/nvidia.yaml",
         );
-    } else if found.is_empty() {
+    } else if chosen.is_empty() {
         run.warn("no engine was found; run this again once there is one");
     }
-    Ok(found)
+    Ok(chosen)
 }
 
 /// A node may be prepared before its driver is, so this only warns.

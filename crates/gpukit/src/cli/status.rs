@@ -3,7 +3,7 @@
 use std::process::ExitCode;
 
 use gpukit_install::package;
-use gpukit_install::status::{RESTART, RESTART_DUE, Report, report};
+use gpukit_install::status::{RESTART_DUE, Report, report};
 use gpukit_install::toolkit::{Release, Toolkit};
 use gpukit_model::Result;
 use gpukit_node::config::REINSTALL;
@@ -79,18 +79,24 @@ fn describe(report: &Report) -> String {
             format!("{} ({}): {handlers}", engine.name, engine.config.display()),
         ));
         rows.extend(engine.faults.iter().map(|fault| ("", fault.clone())));
+        rows.extend((engine.pending_restart.iter()).map(|restart| ("", restart.cause.clone())));
     }
-    if !report.intact {
-        let mut faults = report.engines.iter().flat_map(|engine| &engine.faults);
-        let only_restarts = toolkit.faults.is_empty() && faults.all(|fault| fault == RESTART_DUE);
+    let mut faults = report.engines.iter().flat_map(|engine| &engine.faults);
+    if let Some(problem) = &report.journal_problem {
+        rows.push(("To fix", problem.remedy.clone()));
+    } else if !toolkit.faults.is_empty() || faults.any(|fault| fault != RESTART_DUE) {
         let remedy = match toolkit.packaged {
-            _ if only_restarts => RESTART,
             true if toolkit.faults.is_empty() => "run `sudo gpukit install`",
             true => package::REINSTALL,
             false => REINSTALL,
         };
         rows.push(("To fix", remedy.to_owned()));
     }
+    let restarts = report
+        .engines
+        .iter()
+        .flat_map(|engine| &engine.pending_restart);
+    rows.extend(restarts.map(|restart| ("To fix", restart.remedy.clone())));
     rows.iter()
         .map(|(label, text)| format!("{label:10}{text}\n"))
         .collect()

@@ -1,7 +1,7 @@
 //! `gpukit uninstall`.
 
 use gpukit_install::package;
-use gpukit_install::uninstall::uninstall;
+use gpukit_install::uninstall::{Restarts, uninstall};
 use gpukit_model::Result;
 
 use super::install::{Job, narrated};
@@ -13,13 +13,21 @@ pub(super) struct Args {
     /// Put the engines' configs back, but leave the restart for later; the programs then stay
     #[arg(long)]
     no_restart: bool,
+    /// Restart an engine even if that stops containers
+    #[arg(long, conflicts_with = "no_restart")]
+    restart: bool,
 }
 
 pub(super) fn run(args: &Args) -> Result<()> {
     let (toolkit, run) = (args.job.place.toolkit()?, args.job.narrated());
+    let restarts = match (args.restart, args.no_restart) {
+        (true, _) => Restarts::Any,
+        (_, true) => Restarts::None,
+        _ => Restarts::Harmless,
+    };
     if toolkit.is_packaged() {
         let _locks = args.job.exclude_others(&toolkit)?;
-        package::unregister(!args.no_restart, run)?;
+        package::unregister(restarts, run)?;
         run.say("The programs belong to the gpukit package, and go when that is removed.");
         return Ok(());
     }
@@ -31,7 +39,7 @@ pub(super) fn run(args: &Args) -> Result<()> {
         return Ok(());
     }
     let _locks = args.job.exclude_others(&toolkit)?;
-    if uninstall(&toolkit, !args.no_restart, run)? && !run.dry {
+    if uninstall(&toolkit, restarts, run)? && !run.dry {
         run.say("Uninstalled.");
     }
     Ok(())

@@ -122,7 +122,7 @@ fn load(engine: &Engine, undo: &Undo) -> Result<Vec<Draft>> {
     let open =
         |path: &PathBuf| match Some(path) == engine.drop_in.as_ref() && *path != engine.config {
             true => Draft::open_drop_in(path, undo),
-            false => Draft::open(path, undo),
+            false => Draft::open(engine, path, undo),
         };
     std::iter::once(&engine.config)
         .chain(&paths)

@@ -17,7 +17,7 @@ fn layout() -> Layout {
 }
 
 fn open(engine: &Engine, undo: &Undo) -> Result<Draft<json::Editor>> {
-    Draft::open(&engine.config, undo)
+    Draft::open(engine, &engine.config, undo)
 }
 
 pub(super) fn inspect(engine: &Engine, undo: &Undo) -> Result<State> {
@@ -70,12 +70,33 @@ fn refuse_a_shim(file: &Draft<json::Editor>, handler: &[&str], name: &str) -> Re
     Ok(())
 }
 
-pub(super) fn revert(engine: &Engine, request: &Request, undo: &Undo) -> Result<Plan> {
-    let mut file = open(engine, undo)?;
-    layout().remove(&mut file, request, undo)?;
-    file.restore_all(|_, _| false)?;
+pub(super) fn revert(
+    engine: &Engine,
+    request: &Request,
+    undo: &Undo,
+    kept: &[&str],
+) -> Result<Plan> {
+    let (layout, mut file) = (layout(), open(engine, undo)?);
+    let mut going = request.clone();
+    going
+        .handlers
+        .retain(|handler| !kept.contains(&&*handler.name));
+    layout.remove(&mut file, &going, undo)?;
+    let default = layout.default_key();
+    if (file.get(&default)).is_some_and(|name| kept.iter().any(|kept| name == kept)) {
+        file.remove(&default)?;
+    }
+    file.restore_all(|_, key| matches!(key, ["runtimes", name, ..] if kept.contains(name)))?;
+    // The handlers that stay are taken out later, which needs their record.
+    let mut rest = undo.carried_on();
+    rest.borrowed.retain(|name| kept.contains(&&**name));
     Ok(Plan {
-        changes: file.finish(&mut Undo::default()).into_iter().collect(),
-        ..Plan::default()
+        changes: file.finish(&mut rest).into_iter().collect(),
+        undo: if kept.is_empty() {
+            Undo::default()
+        } else {
+            rest
+        },
+        notes: Vec::new(),
     })
 }

@@ -6,8 +6,10 @@ use gpukit_model::{Problem, Result, toml, without_bom};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use super::Engine;
 use super::document::{Document, at, is_hollow};
 use crate::change::{self, FileChange};
+use crate::host::path_on_host;
 
 /// What our edits replaced. It is small, and holds no setting that we did not touch.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -30,14 +32,26 @@ enum Version {
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 struct FileUndo {
-    /// Only the base name, as a pod and its host see the file in different folders.
+    /// The base name, which is all that a record without a place has to go by.
     name: String,
+    #[serde(default)]
+    place: Option<Place>,
     /// We made the file.
     created: bool,
     /// Its text, if that was only white space.
     blank: Option<String>,
     /// Oldest first.
     edits: Vec<Edit>,
+}
+
+/// Which file a record is about, in terms that hold both in a pod and on its host.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+enum Place {
+    Main,
+    DropIn,
+    /// By the host's path.
+    Import(PathBuf),
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -64,7 +78,21 @@ pub(super) struct Draft<D = toml::Editor> {
 
 impl<D: Document> Draft<D> {
     /// A missing file reads as an empty one.
-    pub(super) fn open(path: &Path, undo: &Undo) -> Result<Self> {
+    pub(super) fn open(engine: &Engine, path: &Path, undo: &Undo) -> Result<Self> {
+        if path == engine.config {
+            return Self::open_as(Place::Main, path, undo);
+        }
+        // A file that is missing has no record, so its path need not be canonical.
+        let resolved = path.canonicalize().unwrap_or_else(|_| path.to_owned());
+        let on_host = path_on_host(&engine.host_root, &resolved)?;
+        Self::open_as(Place::Import(on_host), path, undo)
+    }
+
+    pub(super) fn open_drop_in(path: &Path, undo: &Undo) -> Result<Self> {
+        Self::open_as(Place::DropIn, path, undo)
+    }
+
+    fn open_as(place: Place, path: &Path, undo: &Undo) -> Result<Self> {
         let old = change::read(path)?;
         let document = D::parse(old.as_deref().unwrap_or_default())
             .map_err(|problem| problem.within(path.display()))?;
@@ -73,11 +101,16 @@ impl<D: Document> Draft<D> {
             .unwrap_or_default()
             .to_string_lossy()
             .into_owned();
-        let earlier = undo.files.iter().find(|file| file.name == name);
+        let own = place == Place::DropIn;
+        let earlier = undo.of_file(&name, &place, document.values());
         let undo = match earlier {
-            Some(earlier) if old.as_ref().is_some_and(|text| !is_blank(text)) => earlier.clone(),
+            Some(earlier) if old.as_ref().is_some_and(|text| !is_blank(text)) => FileUndo {
+                place: Some(place),
+                ..earlier.clone()
+            },
             _ => FileUndo {
                 name,
+                place: Some(place),
                 created: old.is_none(),
                 blank: old.clone().filter(|text| is_blank(text)),
                 edits: Vec::new(),
@@ -88,16 +121,9 @@ impl<D: Document> Draft<D> {
             unedited: document.to_string(),
             document,
             old,
-            own: false,
+            own,
             deleted: false,
             undo,
-        })
-    }
-
-    pub(super) fn open_drop_in(path: &Path, undo: &Undo) -> Result<Self> {
-        Ok(Self {
-            own: true,
-            ..Self::open(path, undo)?
         })
     }
 
@@ -261,6 +287,21 @@ impl<D: Document> Draft<D> {
 }
 
 impl Undo {
+    /// A record without a place may be that of another file of this name, so it counts only where
+    /// the file holds values that it lists. Of several, the one with the most is taken.
+    fn of_file(&self, name: &str, place: &Place, values: &Value) -> Option<&FileUndo> {
+        let is_held = |edit: &&Edit| {
+            let key: Vec<_> = edit.key.iter().map(String::as_str).collect();
+            edit.after.is_some() && edit.after.as_ref() == at(values, &key)
+        };
+        let held = |file: &&FileUndo| file.edits.iter().filter(is_held).count();
+        let named = || self.files.iter().filter(|file| file.name == name);
+        let unplaced = named().filter(|file| file.place.is_none() && held(file) > 0);
+        named()
+            .find(|file| file.place.as_ref() == Some(place))
+            .or_else(|| unplaced.max_by_key(held))
+    }
+
     /// The start of the next record. Each [`Draft::finish`] adds its file again.
     pub(super) fn carried_on(&self) -> Self {
         Self {

@@ -49,6 +49,9 @@ pub struct Engine {
     pub executable: Option<PathBuf>,
     /// Where to learn the default handler's settings. The first that works is used.
     pub sources: Vec<Source>,
+    /// Where the engine answers, for one that was given by its paths and may not be in `PATH`.
+    #[serde(skip)]
+    pub socket: Option<PathBuf>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -119,6 +122,7 @@ impl Engine {
             host_root: "/".into(),
             executable: None,
             sources: vec![Source::File],
+            socket: None,
         }
     }
 
@@ -147,18 +151,31 @@ impl Engine {
         match self.kind {
             Kind::Containerd => containerd::revert(self, request, undo),
             Kind::Crio => crio::revert(self, request, undo),
-            Kind::Docker => docker::revert(self, request, undo),
+            Kind::Docker => docker::revert(self, request, undo, &[]),
+        }
+    }
+
+    /// Like [`Self::revert`] for Docker, but the handlers in `kept` stay, and none as the default.
+    pub(crate) fn revert_except(
+        &self,
+        request: &Request,
+        undo: &Undo,
+        kept: &[&str],
+    ) -> Result<Plan> {
+        match kept {
+            [] => self.revert(request, undo),
+            _ => docker::revert(self, request, undo, kept),
         }
     }
 
     /// Whether the config is a Go template of k3s or RKE2, which [`Self::configure`] refuses.
-    pub fn is_template(&self) -> bool {
-        self.kind == Kind::Containerd && containerd::is_template(&self.config)
+    pub fn is_template(&self) -> Result<bool> {
+        Ok(self.kind == Kind::Containerd && containerd::is_template(&self.config)?)
     }
 }
 
 impl Request {
-    fn has(&self, name: &str) -> bool {
+    pub(crate) fn has(&self, name: &str) -> bool {
         self.handlers.iter().any(|handler| handler.name == name)
     }
 

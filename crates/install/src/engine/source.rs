@@ -48,9 +48,8 @@ impl Engine {
         for source in &self.sources {
             let read = match source {
                 Source::File => Ok(Value::Null),
-                Source::FileAt(path) => {
-                    <Draft>::open(path, &Undo::default()).map(|file| file.document.values().clone())
-                }
+                Source::FileAt(path) => <Draft>::open(self, path, &Undo::default())
+                    .map(|file| file.document.values().clone()),
                 Source::Command => self.dump(),
             };
             match read {
@@ -85,7 +84,7 @@ impl Engine {
         self.host_root == Path::new("/") || self.host_root == Path::new("")
     }
 
-    fn ask_program(&self, name: &Path, arguments: &[&str]) -> Result<Value> {
+    pub(super) fn ask_program(&self, name: &Path, arguments: &[&str]) -> Result<Value> {
         let mut command = program::command_in(&self.host_root, name);
         let remedy =
             "name the engine's program with --executable-path, or use --config-source=file";

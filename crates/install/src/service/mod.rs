@@ -1,19 +1,26 @@
 //! A running engine: finding its process, restarting it, and waiting for it to come back.
 
 pub(crate) mod docker;
-mod socket;
+mod docker_api;
+mod docker_gpus;
+pub(crate) mod docker_users;
+mod impact;
+pub(crate) mod pending;
+pub(crate) mod socket;
 
 use std::io::{self, ErrorKind};
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use gpukit_linux::{Context, program, systemd};
+use gpukit_linux::{Context, file, program, systemd};
 use gpukit_model::{Problem, Remedy, Result};
 use gpukit_node::kernel;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use serde::{Deserialize, Serialize};
 
+use self::pending::Missing;
+pub use self::pending::PendingRestart;
 use crate::Run;
 use crate::engine::Kind;
 use crate::target::Target;
@@ -48,6 +55,43 @@ pub struct Service {
     pub restart: Restart,
     /// How long it may take to come back.
     pub timeout_seconds: u32,
+    /// The administrator has allowed a restart that stops containers. That holds for one command,
+    /// so it is never stored.
+    #[serde(skip)]
+    pub may_stop_containers: bool,
+    #[serde(skip)]
+    pub caller: Caller,
+}
+
+/// The command at work. Advice on how to finish a restart is given in its terms.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub enum Caller {
+    #[default]
+    Install,
+    Uninstall,
+    /// `nvidia-ctk-installer`.
+    Installer,
+    PackageRemoval,
+}
+
+/// How an engine is made to read its config again.
+#[derive(Debug, PartialEq, Eq)]
+enum Means {
+    Reload,
+    /// SIGHUP to this process, if there is one, which then exits.
+    Signal(Option<Instance>),
+    Unit(String),
+    /// Nothing that we know of supervises it.
+    ByHand,
+}
+
+/// How far a restart has got. Whatever is left, the administrator has been told.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Restarted {
+    Fully,
+    /// Docker has its new config, and still needs a restart for `--gpus`.
+    OnlyReloaded,
+    No,
 }
 
 /// One run of an engine's process.
@@ -66,6 +110,8 @@ impl Service {
             units: units.iter().map(|unit| (*unit).to_owned()).collect(),
             restart: Restart::Auto,
             timeout_seconds: DEFAULT_TIMEOUT_SECONDS,
+            may_stop_containers: false,
+            caller: Caller::default(),
         }
     }
 
@@ -80,14 +126,15 @@ impl Target {
         let socket = &self.service.socket;
         let speaks_first = self.engine.kind == Kind::Containerd;
         let pid = socket::answering_pid(socket, speaks_first).cannot("reach", socket)?;
-        let stat = kernel::read(format!("/proc/{pid}/stat"));
+        // It is absent for a process outside our PID namespace.
+        let stat = kernel::try_read(format!("/proc/{pid}/stat"))?.unwrap_or_default();
         // Field 22. The name before it may hold anything, but ends at the last bracket.
         let started = stat
             .rsplit(')')
             .next()
             .and_then(|rest| rest.split_whitespace().nth(19));
         Ok(Instance {
-            boot: kernel::read(kernel::BOOT_ID),
+            boot: kernel::try_read(kernel::BOOT_ID)?.unwrap_or_default(),
             pid,
             started: started.and_then(|ticks| ticks.parse().ok()).unwrap_or(0),
         })
@@ -96,13 +143,12 @@ impl Target {
     /// `None` only if nothing listens: an engine that does not answer may still run on its old
     /// config. One that is to be signalled is waited for, as only its answer names its process.
     pub(crate) fn running(&self) -> io::Result<Option<Instance>> {
-        let absent = [ErrorKind::NotFound, ErrorKind::ConnectionRefused];
         let wait = match self.service.restart {
             Restart::Signal => self.service.timeout(),
             _ => Duration::ZERO,
         };
         retry(wait, || match self.instance() {
-            Err(error) if absent.contains(&error.kind()) => Ok(None),
+            Err(error) if is_absent(&error) => Ok(None),
             answer => answer.map(Some),
         })
     }
@@ -124,29 +170,28 @@ impl Target {
         instance.signal(None)
     }
 
-    /// Makes the engine read its config again, and waits until it serves as it did. `false` means
-    /// that this is left to the user, who has been told.
-    pub(crate) fn restart(&self, needs_cri: bool, run: Run<'_>) -> Result<bool> {
+    /// Makes the engine read its config again, and waits until it serves as it did. Every restart
+    /// goes through here, and one that would stop containers is made only if it was allowed.
+    pub(crate) fn restart(&self, needs_cri: bool, run: Run<'_>) -> Result<Restarted> {
         let name = &self.name;
-        let is_docker = self.engine.kind == Kind::Docker;
         let before = match (self.service.restart, self.running()) {
             (Restart::None, _) => {
                 run.say(format_args!(
                     "note: {name} uses its new config once it is restarted"
                 ));
-                return Ok(true);
+                return Ok(Restarted::Fully);
             }
             (Restart::Auto | Restart::Later, Ok(None)) => {
                 run.say(format_args!(
                     "note: {name} is not running; it uses its new config at its start"
                 ));
-                return Ok(true);
+                return Ok(Restarted::Fully);
             }
             (Restart::Auto | Restart::Later, Err(error)) => {
                 run.warn(format_args!(
                     "{name} must be restarted, but does not answer: {error}"
                 ));
-                return Ok(false);
+                return Ok(Restarted::No);
             }
             (Restart::Signal, Err(error)) => {
                 let cause = format!("{name} does not answer: {error}");
@@ -154,45 +199,85 @@ impl Target {
             }
             (_, before) => before.ok().flatten(),
         };
-        let reload_will_do = is_docker && !docker::lacks_hook(self);
-        let unit = match self.service.restart {
-            Restart::Signal => None,
-            Restart::Auto if reload_will_do => None,
-            Restart::Systemd => self.unit("is-active").or(self.service.units.first()),
-            Restart::Auto if self.unit("is-active").is_some() => self.unit("is-active"),
-            restart => {
-                if is_docker && restart == Restart::Auto {
-                    self.hang_up(before, needs_cri, run)?;
-                }
-                run.warn(format_args!(
-                    "{name} must be restarted before it can use this change"
-                ));
-                return Ok(false);
-            }
-        };
-        match unit {
-            None => self.hang_up(before, needs_cri, run)?,
-            Some(unit) if run.step(format_args!("restart {name}: systemctl restart {unit}")) => {
-                self.systemctl("restart", unit)
-                    .remedy(self.read_its_log())?;
-                // CRI-O's socket is not mounted into the GPU Operator's pod.
-                if before.is_some() {
-                    self.await_service(needs_cri)?;
-                }
-            }
-            Some(_) => {}
+        let lacks_gpus = self.needs_restart_for_gpus(run);
+        if self.service.restart == Restart::Later {
+            run.warn(self.pending_restart(Missing::Config, lacks_gpus).problem());
+            return Ok(Restarted::No);
         }
-        Ok(true)
+        let means = self.means(before.clone(), lacks_gpus);
+        let missing = match lacks_gpus {
+            true => Missing::Gpus { has_handler: true },
+            false => Missing::Config,
+        };
+        let pending = self.describe_restart(&means, missing);
+        if !self.may_restart(&means, &pending) {
+            if lacks_gpus {
+                self.hang_up(before, needs_cri, run)?;
+            }
+            run.warn(pending.problem());
+            return Ok(match lacks_gpus {
+                true => Restarted::OnlyReloaded,
+                false => Restarted::No,
+            });
+        }
+        if let Some(names) = pending.containers.filter(|names| !names.is_empty()) {
+            run.warn(format_args!(
+                "the restart of {name} stops {}",
+                pending::containers(&names)
+            ));
+        }
+        let Means::Unit(unit) = means else {
+            self.hang_up(before, needs_cri, run)?;
+            return Ok(Restarted::Fully);
+        };
+        if run.step(format_args!("restart {name}: systemctl restart {unit}")) {
+            self.systemctl(&["restart", &unit])
+                .remedy(self.read_its_log())?;
+            // CRI-O's socket is not mounted into the GPU Operator's pod.
+            if before.is_some() {
+                self.await_service(needs_cri)?;
+            }
+        }
+        Ok(Restarted::Fully)
+    }
+
+    /// For a Docker that lacks only `--gpus`: why it cannot be restarted now, if it cannot.
+    pub(crate) fn held_back_restart(&self) -> Option<PendingRestart> {
+        let pending = self.pending_restart(Missing::Gpus { has_handler: true }, true);
+        (!self.may_restart(&self.means(None, true), &pending)).then_some(pending)
+    }
+
+    fn may_restart(&self, means: &Means, pending: &PendingRestart) -> bool {
+        *means != Means::ByHand && (pending.stops_nothing() || self.service.may_stop_containers)
+    }
+
+    fn means(&self, process: Option<Instance>, lacks_gpus: bool) -> Means {
+        let is_docker = self.engine.kind == Kind::Docker;
+        let unit = match self.service.restart {
+            Restart::Signal | Restart::Auto if is_docker && !lacks_gpus => return Means::Reload,
+            Restart::Signal => return Means::Signal(process),
+            Restart::Systemd => self.unit("is-active").or(self.service.units.first()),
+            Restart::Auto => self.unit("is-active"),
+            Restart::None | Restart::Later => None,
+        };
+        unit.cloned().map_or(Means::ByHand, Means::Unit)
     }
 
     /// Brings the engine back once its old config is restored.
     pub(crate) fn revive(&self, needs_cri: bool, run: Run<'_>) -> Result<()> {
         // After several failures in a row systemd gives up, and refuses a plain restart too.
         if let Some(unit) = self.unit("is-failed") {
-            let _ = self.systemctl("reset-failed", unit);
-            self.systemctl("start", unit).remedy(self.read_its_log())?;
+            let _ = self.systemctl(&["reset-failed", unit]);
+            self.systemctl(&["start", unit])
+                .remedy(self.read_its_log())?;
         } else if self.instance().is_ok() || self.service.restart == Restart::Systemd {
-            return self.restart(needs_cri, run).map(drop);
+            return match self.restart(needs_cri, run)? {
+                Restarted::Fully | Restarted::OnlyReloaded => Ok(()),
+                Restarted::No => Err(Problem::new(
+                    format!("{} has yet to be restarted for it", self.name),
+                    "restart the engine",
+                )),
+            };
         }
         self.await_service(needs_cri)
     }
@@ -248,12 +333,12 @@ impl Target {
     fn unit(&self, question: &str) -> Option<&String> {
         let has_systemd = systemd::is_running(&self.engine.host_root);
         let mut units = self.service.units.iter();
-        units.find(|unit| has_systemd && self.systemctl(question, unit).is_ok())
+        units.find(|unit| has_systemd && self.systemctl(&[question, unit]).is_ok())
     }
 
-    fn systemctl(&self, verb: &str, unit: &str) -> io::Result<()> {
+    fn systemctl(&self, arguments: &[&str]) -> io::Result<String> {
         let mut command = systemd::systemctl(&self.engine.host_root);
-        program::run(command.args([verb, unit]), self.service.timeout()).map(drop)
+        program::run(command.args(arguments), self.service.timeout()).and_then(file::text)
     }
 
     fn read_its_log(&self) -> String {
@@ -276,6 +361,14 @@ impl Instance {
             .map_err(|error| format!("cannot signal process {}: {error}", self.pid))
             .remedy("run as root")
     }
+}
+
+/// Whether nothing listens on a socket.
+pub(crate) fn is_absent(error: &io::Error) -> bool {
+    matches!(
+        error.kind(),
+        ErrorKind::NotFound | ErrorKind::ConnectionRefused
+    )
 }
 
 fn retry<T, E>(time: Duration, mut attempt: impl FnMut() -> Result<T, E>) -> Result<T, E> {

@@ -6,18 +6,17 @@ use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::time::Duration;
 
-use gpukit_linux::file::{self, MIB};
+use gpukit_linux::file::MIB;
 use nix::sys::socket::{
     AddressFamily, ControlMessageOwned, MsgFlags, SockFlag, SockType, UnixAddr, UnixCredentials,
     connect, recvmsg, setsockopt, socket, sockopt,
 };
-use serde_json::Value;
 
 const TIMEOUT: Duration = Duration::from_secs(10);
 const DOCKER_INFO: &[u8] = b"GET /info HTTP/1.0\r\n\r\n";
 const HTTP2_PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n";
 
-fn open(path: &Path) -> io::Result<UnixStream> {
+pub(super) fn open(path: &Path) -> io::Result<UnixStream> {
     let flags = SockFlag::SOCK_CLOEXEC;
     let stream = UnixStream::from(socket(AddressFamily::Unix, SockType::Stream, flags, None)?);
     // The write timeout also bounds a connect to a full backlog.
@@ -31,7 +30,7 @@ fn open(path: &Path) -> io::Result<UnixStream> {
 /// The process that answers, or 0 if it is outside our PID namespace.
 ///
 /// `SO_PEERCRED` would name whoever made the socket, and for Docker that is systemd.
-pub(super) fn answering_pid(path: &Path, speaks_first: bool) -> io::Result<i32> {
+pub(crate) fn answering_pid(path: &Path, speaks_first: bool) -> io::Result<i32> {
     let mut stream = open(path)?;
     if !speaks_first {
         stream.write_all(DOCKER_INFO)?;
@@ -50,15 +49,6 @@ pub(super) fn answering_pid(path: &Path, speaks_first: bool) -> io::Result<i32> 
         _ => None,
     });
     sender.ok_or_else(|| io::Error::other("it closed the connection"))
-}
-
-/// What `docker info` shows.
-pub(crate) fn docker_info(path: &Path) -> Option<Value> {
-    let mut stream = open(path).ok()?;
-    stream.write_all(DOCKER_INFO).ok()?;
-    let reply = file::text(file::read_stream(stream, 16 * MIB).ok()?).ok()?;
-    let info: Value = serde_json::from_str(reply.split_once("\r\n\r\n")?.1).ok()?;
-    info["Runtimes"].is_object().then_some(info)
 }
 
 /// Whether the CRI call `Version` is answered. containerd runs on when its CRI plugin rejects a

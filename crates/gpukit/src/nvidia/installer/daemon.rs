@@ -42,7 +42,7 @@ pub(super) fn run(installer: &Installer, pid_file: &PidFile, signals: &Signals) 
         back_off: Duration::ZERO,
     });
     let nri_serves = || installer.options.nri.iter().all(NriPlugin::is_serving);
-    pid_file.set_ready(nri_serves());
+    pid_file.set_ready(nri_serves() && !installer.awaits_restart.get());
     output::note("Watching the install until a signal comes");
     while !signals.arrive_within(TICK) {
         let [toolkit, rest @ ..] = &mut watches;
@@ -68,7 +68,9 @@ impl Watch {
             .toolkit()
             .lock()
             .and_then(|_lock| installer.keep(self.duty));
-        (self.stamps, self.checked, self.failed) = (stamps, Instant::now(), result.is_err());
+        let waits = self.duty == Duty::Engine && installer.awaits_restart.get();
+        (self.stamps, self.checked) = (stamps, Instant::now());
+        self.failed = result.is_err() || waits;
         // Each repair of an engine restarts it, and whatever reset its config may do so again.
         if self.failed || (self.duty == Duty::Engine && result == Ok(true)) {
             self.back_off = next_back_off(self.back_off, self.troubled.elapsed());

@@ -76,7 +76,8 @@ flags! {
     HOST_ROOT = ["host-root"], "HOST_ROOT_MOUNT", "",
         "Where the host's / is mounted; by default /host, or / if there is no such folder";
     RESTART_MODE = ["restart-mode"], "RUNTIME_RESTART_MODE", "",
-        "signal, systemd or none; by default systemd for CRI-O and otherwise signal";
+        "signal, systemd or none; by default systemd for CRI-O and otherwise signal, unless that would stop containers";
+    RESTART = ["restart"], "", "false", "Restart the engine even if that stops containers, as an explicit --restart-mode does";
     RESTART_TIMEOUT = ["restart-timeout"], "RUNTIME_RESTART_TIMEOUT", "120",
         "Seconds that the engine may take to come back, before its old config is restored";
     RUNTIME_NAME = ["runtime-name", "nvidia-runtime-name", "runtime-class"],

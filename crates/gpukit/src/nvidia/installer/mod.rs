@@ -8,6 +8,7 @@ mod pid_file;
 mod signals;
 mod spec;
 
+use std::cell::Cell;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
@@ -45,6 +46,8 @@ impl Duty {
 struct Installer {
     options: Options,
     wanted: Wanted,
+    /// The engine has not taken up its config, because a restart would have stopped containers.
+    awaits_restart: Cell<bool>,
 }
 
 pub(crate) fn main() -> Result<ExitCode> {
@@ -90,7 +93,11 @@ impl Installer {
         }
         let config = options::config_text(&options.keys)?;
         let wanted = Wanted::this_release(config, options.host_root.clone())?;
-        Ok(Self { options, wanted })
+        Ok(Self {
+            options,
+            wanted,
+            awaits_restart: Cell::new(false),
+        })
     }
 
     fn toolkit(&self) -> &Toolkit {
@@ -106,7 +113,9 @@ impl Installer {
             written => changed |= written?,
         }
         changed |= self.keep(Duty::Engine)?;
-        let state = if changed {
+        let state = if self.awaits_restart.get() {
+            "installed, except for the restart named above"
+        } else if changed {
             "installed"
         } else {
             "up to date; nothing was changed"
@@ -136,11 +145,12 @@ impl Installer {
                     spent_hook,
                 },
             ) => {
-                let changed = register::add(toolkit, target, request, RUN)?;
+                let progress = register::add(toolkit, target, request, RUN)?;
+                self.awaits_restart.set(progress.awaits_restart);
                 if let Some(file) = spent_hook {
                     register::remove_hook(toolkit, host_root, file, RUN)?;
                 }
-                Ok(changed)
+                Ok(progress.changed)
             }
             (Duty::Spec, None, _) | (Duty::Engine, _, Route::None) => Ok(false),
         }

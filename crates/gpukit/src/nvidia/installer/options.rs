@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use gpukit_install::engine::{Kind, Request, Source};
 use gpukit_install::register;
-use gpukit_install::service::Restart;
+use gpukit_install::service::{Caller, Restart};
 use gpukit_install::target::Target;
 use gpukit_install::toolkit::overrides::{self, Overrides};
 use gpukit_install::toolkit::{HOOK, Toolkit};
@@ -200,6 +200,9 @@ fn target(flags: &Flags, kind: Kind, host_root: &Path) -> Result<Target> {
         }
         (mode, _) => return Err(flags::RESTART_MODE.refuse(mode, "use signal, systemd or none")),
     };
+    service.may_stop_containers =
+        flags.switch(flags::RESTART)? || flags.optional(flags::RESTART_MODE).is_some();
+    service.caller = Caller::Installer;
     let seconds = flags.text(flags::RESTART_TIMEOUT);
     let timeout = seconds.parse().ok().filter(|seconds| *seconds > 0);
     service.timeout_seconds = timeout
@@ -209,5 +212,5 @@ fn target(flags: &Flags, kind: Kind, host_root: &Path) -> Result<Target> {
         None if !service.socket.exists() => service.socket = beneath(host_root, &service.socket),
         None => {}
     }
-    Ok(target.identified())
+    target.identified()
 }

@@ -53,7 +53,10 @@ pub(super) fn check_ready(path: &Path) -> Result<()> {
     let is_locked = |file: File| matches!(file.try_lock_shared(), Err(TryLockError::WouldBlock));
     let cause = match File::open(path).is_ok_and(is_locked) {
         true if ready_path(path).exists() => return Ok(()),
-        true => "the installer is still at work, or a repair has failed".to_owned(),
+        true => {
+            "the installer is still at work, waits to restart the engine, or a repair has failed"
+                .to_owned()
+        }
         false => format!("no installer holds {}", path.display()),
     };
     Err(Problem::new(cause, "read the installer's log"))

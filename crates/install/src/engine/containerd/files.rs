@@ -5,7 +5,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use glob::{MatchOptions, Pattern};
-use gpukit_model::{Problem, Result};
+use gpukit_model::{Problem, Remedy, Result};
 use serde_json::Value;
 
 use crate::engine::draft::Draft;
@@ -54,7 +54,7 @@ impl Files {
             {
                 continue;
             }
-            let file = Draft::open(&path, undo)?;
+            let file = Draft::open(engine, &path, undo)?;
             if files.site.len() == MAX_FILES {
                 let cause = format!("it imports more than {MAX_FILES} files");
                 return Err(
@@ -69,7 +69,7 @@ impl Files {
                 )));
             }
             for import in imports(&file)? {
-                let matches = resolve(engine, &path, import);
+                let matches = resolve(engine, &path, import)?;
                 files.drop_in_required |=
                     !import.contains('*') && matches.first().map(PathBuf::as_path) == drop_in;
                 pending.extend(matches);
@@ -92,47 +92,45 @@ impl Files {
 /// The import that brings in the drop-in and no file that the site has left unused.
 ///
 /// It is always a pattern: containerd does not start if a file imported by name is missing.
-pub(super) fn import_of(engine: &Engine, drop_in: &Path) -> String {
+pub(super) fn import_of(engine: &Engine, drop_in: &Path) -> Result<String> {
     let on_host = engine.drop_in_host_path.as_deref().unwrap_or(drop_in);
     let folder = on_host.parent().unwrap_or(on_host);
     let usual = folder.join("*.toml").to_string_lossy().into_owned();
-    if resolve(engine, &engine.config, &usual) == [drop_in] {
-        return usual;
+    if resolve(engine, &engine.config, &usual)? == [drop_in] {
+        return Ok(usual);
     }
-    format!(
+    Ok(format!(
         "{}/*{}",
         folder.display(),
         on_host.file_name().unwrap_or_default().display()
-    )
+    ))
 }
 
 /// The files that an import in the file `parent` names, as we see them. The drop-in is among them
 /// if it would be once written.
-pub(super) fn resolve(engine: &Engine, parent: &Path, import: &str) -> Vec<PathBuf> {
+pub(super) fn resolve(engine: &Engine, parent: &Path, import: &str) -> Result<Vec<PathBuf>> {
     let path = match Path::new(import) {
         path if path.is_absolute() => from_host(engine, path),
         path => parent.with_file_name(path),
     };
     let path: PathBuf = through_own_folders(engine, &path).components().collect();
     if !import.contains('*') {
-        return vec![path];
+        return Ok(vec![path]);
     }
     let pattern = path
         .to_string_lossy()
         .replace("**", "*")
         .replace("[^", "[!");
-    let mut matches: Vec<_> = glob::glob_with(&pattern, GLOB)
-        .into_iter()
-        .flatten()
-        .flatten()
-        .collect();
+    let found = glob::glob_with(&pattern, GLOB).into_iter().flatten();
+    let mut matches = (found.collect::<Result<Vec<_>, _>>())
+        .remedy("check that the directories in containerd's imports can be read")?;
     let covers = |path: &&Path| {
         Pattern::new(&pattern).is_ok_and(|pattern| pattern.matches_path_with(path, GLOB))
     };
     matches.extend(drop_in(engine).filter(covers).map(Path::to_owned));
     matches.sort();
     matches.dedup();
-    matches
+    Ok(matches)
 }
 
 pub(super) fn imports(file: &Draft) -> Result<Vec<&str>> {

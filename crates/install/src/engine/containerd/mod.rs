@@ -5,6 +5,7 @@
 //! settings, and a copy of them would hide its later edits. So that file is edited instead, as it
 //! is whenever the engine's release is not known.
 
+mod bundled;
 mod edit;
 mod files;
 mod schema;
@@ -38,24 +39,24 @@ struct Config<'a> {
     notes: Vec<String>,
 }
 
-pub(super) fn is_template(path: &Path) -> bool {
+pub(super) fn is_template(path: &Path) -> Result<bool> {
     let named = path
         .extension()
         .is_some_and(|extension| extension == "tmpl");
-    let text = change::read(path).ok().flatten().unwrap_or_default();
-    match toml::Editor::parse(&text) {
+    let text = change::read(path)?.unwrap_or_default();
+    Ok(match toml::Editor::parse(&text) {
         // A new template would replace the distribution's whole config.
         Ok(file) => named && leaves(file.values()).is_empty(),
         Err(_) => {
             text.contains("{{")
                 && (named || text.lines().any(|line| line.trim_start().starts_with("{{")))
         }
-    }
+    })
 }
 
 pub(super) fn inspect(engine: &Engine, undo: &Undo) -> Result<State> {
     let mut engine = engine.clone();
-    if engine.is_template() {
+    if engine.is_template()? {
         engine.config.set_file_name("config.toml");
     }
     Ok(Config::load(&engine, &Request::default(), undo)?
@@ -64,7 +65,7 @@ pub(super) fn inspect(engine: &Engine, undo: &Undo) -> Result<State> {
 }
 
 pub(super) fn configure(engine: &Engine, request: &Request, undo: &Undo) -> Result<Plan> {
-    if engine.is_template() {
+    if engine.is_template()? {
         return Err(Problem::new(
             format!(
                 "{} is a Go template, which cannot be edited safely",
@@ -75,6 +76,7 @@ pub(super) fn configure(engine: &Engine, request: &Request, undo: &Undo) -> Resu
         ));
     }
     let mut config = Config::load(engine, request, undo)?;
+    config.check_k0s_accepts()?;
     let mut undo = undo.carried_on();
     let home = config.home()?;
     config.state_version()?;
@@ -124,7 +126,7 @@ pub(super) fn configure(engine: &Engine, request: &Request, undo: &Undo) -> Resu
 }
 
 pub(super) fn revert(engine: &Engine, request: &Request, undo: &Undo) -> Result<Plan> {
-    if engine.is_template() {
+    if engine.is_template()? {
         return Ok(Plan::default());
     }
     let mut config = Config::load(engine, request, undo)?;
@@ -169,16 +171,21 @@ impl<'a> Config<'a> {
     fn load(engine: &'a Engine, request: &Request, undo: &Undo) -> Result<Self> {
         let files = Files::load(engine, undo)?;
         let stated: Vec<_> = files.site.iter().map(Version::of).collect::<Result<_>>()?;
-        let version = match stated.into_iter().flatten().next() {
+        // k3s and MicroK8s bring a containerd of their own, of which the one in PATH says nothing.
+        let usual = files::under_host_root(engine, &Engine::new(Kind::Containerd).config);
+        let is_usual = files::same_file(&usual, &engine.config) || usual == engine.config;
+        let is_empty = |file: &Draft| leaves(file.document.values()).is_empty();
+        let is_new = !is_usual && !request.legacy && files.site.iter().all(is_empty);
+        let mut version = stated.into_iter().flatten().next();
+        if version.is_none() && (is_new || bundled::is_k0s_import(engine)) {
+            version = bundled::version(engine)?;
+        }
+        let version = match version {
             Some(version) => version,
             None if request.legacy || files.site.iter().any(needs_version_1) => Version(1),
             None => Version(2),
         };
-        // k3s and MicroK8s bring a containerd of their own, of which the one in PATH says nothing.
-        let usual = files::under_host_root(engine, &Engine::new(Kind::Containerd).config);
-        let reads_this_file = engine.executable.is_some()
-            || files::same_file(&usual, &engine.config)
-            || usual == engine.config;
+        let reads_this_file = engine.executable.is_some() || is_usual;
         let defaults = reads_this_file
             .then(|| engine.ask(&["config", "default"]).ok())
             .flatten();
@@ -207,7 +214,7 @@ impl<'a> Config<'a> {
             .iter()
             .flatten()
             .any(|version| *version != self.version);
-        if self.files.drop_in.is_some()
+        if self.may_use_drop_in()
             && self.merges == Some(true)
             && self.version > Version(1)
             && !mixed
@@ -216,6 +223,11 @@ impl<'a> Config<'a> {
         }
         let has_section = |file: &Draft| file.get(&self.version.section()).is_some();
         Ok(Some(site.iter().rposition(has_section).unwrap_or(0)))
+    }
+
+    /// A file that k0s imports is a drop-in already.
+    fn may_use_drop_in(&self) -> bool {
+        self.files.drop_in.is_some() && !bundled::is_k0s_import(self.engine)
     }
 
     fn handlers(&self) -> Handlers {
@@ -231,6 +243,20 @@ impl<'a> Config<'a> {
         let section = at(&source, &Version::of_dump(&source).section());
         handlers.fill_from(schema::handlers(section.unwrap_or(&Value::Null)));
         Ok(handlers)
+    }
+
+    /// k0s runs on with such a file, and then refuses to start at the next reboot.
+    fn check_k0s_accepts(&self) -> Result<()> {
+        if self.version >= Version(3) || !bundled::is_k0s_import(self.engine) {
+            return Ok(());
+        }
+        match bundled::version(self.engine)? {
+            Some(Version(needed @ 3..)) => Err(self.files.site[0].blame(Problem::new(
+                format!("it is of version {}, and k0s starts only with version {needed}", self.version.0),
+                "delete the file if it holds only GPU runtimes, or else convert it; then run this again",
+            ))),
+            _ => Ok(()),
+        }
     }
 
     /// A file without a version is of version 1.
@@ -257,7 +283,7 @@ impl<'a> Config<'a> {
         }
         drop_in.document.set(&["version"], &self.version.0.into())?;
         if self.files.drop_in_position.is_none() {
-            let import = files::import_of(self.engine, &drop_in.path).into();
+            let import = files::import_of(self.engine, &drop_in.path)?.into();
             self.files.site[0].edit(&["imports"], |main| main.push(&["imports"], &import))?;
             self.files.drop_in_position = Some(self.files.site.len());
         }
@@ -282,7 +308,7 @@ impl<'a> Config<'a> {
         let main = &self.files.site[0];
         let mut notes = Vec::new();
         match home.map(|index| &self.files.site[index]) {
-            Some(file) if self.files.drop_in.is_some() && file.is_edited() => notes.push(format!(
+            Some(file) if self.may_use_drop_in() && file.is_edited() => notes.push(format!(
                 "the runtime goes into {}, not into a drop-in, as {}",
                 file.path.display(),
                 match self.merges {
@@ -352,6 +378,7 @@ fn imports_other_files(engine: &Engine, main: &Draft) -> Result<bool> {
         .filter(|_| main.is_ours(&["imports"]));
     let found = ours
         .map(|import| files::resolve(engine, &main.path, import))
+        .transpose()?
         .unwrap_or_default();
     Ok(found
         .iter()

@@ -1,0 +1,145 @@
+//! Which containers a restart would stop.
+//!
+//! Docker stops its own unless it runs with live-restore. containerd and CRI-O leave theirs to shim
+//! and conmon processes, which outlive the engine unless systemd kills them with a unit's cgroup.
+//! systemd also restarts every unit that depends on the restarted one.
+
+use std::io::{self, ErrorKind};
+use std::path::Path;
+
+use gpukit_linux::systemd;
+use gpukit_model::beneath;
+use gpukit_node::kernel;
+
+use super::docker_api::{self, SHORT_ID};
+use super::{Instance, Means};
+use crate::engine::Kind;
+use crate::processes::{self, Process};
+use crate::target::Target;
+
+/// The properties that list the units to which a restart spreads.
+const DEPENDENTS: [&str; 5] = [
+    "RequiredBy",
+    "RequisiteOf",
+    "BoundBy",
+    "ConsistsOf",
+    "PropagatesStopTo",
+];
+const DOCKER_UNITS: [&str; 2] = ["docker.service", "snap.docker.dockerd.service"];
+/// Pods outlive a restart of these.
+const KUBERNETES_UNITS: [&str; 2] = ["kubelet.service", "cri-docker.service"];
+
+/// What `systemctl show` prints.
+struct Unit(String);
+
+impl Unit {
+    fn get(&self, property: &str) -> &str {
+        let mut lines = self.0.lines();
+        let value = lines.find_map(|line| line.strip_prefix(property)?.strip_prefix('='));
+        value.unwrap_or_default()
+    }
+
+    fn may_own_containers(&self) -> bool {
+        let id = self.get("Id");
+        id.ends_with(".service") && !DOCKER_UNITS.contains(&id) && !KUBERNETES_UNITS.contains(&id)
+    }
+
+    fn kills_its_cgroup(&self) -> bool {
+        self.get("Id").ends_with(".service") && !matches!(self.get("KillMode"), "process" | "none")
+    }
+}
+
+impl Target {
+    /// By name, sorted. An error means that it is not known, which must not be taken for none.
+    pub(super) fn containers_stopped_by(&self, means: &Means) -> io::Result<Vec<String>> {
+        let units = match means {
+            Means::Reload => return Ok(Vec::new()),
+            Means::Unit(unit) => self.restarted_with(unit)?,
+            // The process exits, and systemd then treats its unit as in a restart.
+            Means::Signal(Some(process)) => match self.unit_of(process)? {
+                Some(unit) => self.restarted_with(&unit)?,
+                None => Vec::new(),
+            },
+            Means::Signal(None) | Means::ByHand => Vec::new(),
+        };
+        let mut stopped = Vec::new();
+        // A service that depends on Docker usually runs containers, and stops them as it stops.
+        let restarts_clients = units.iter().skip(1).any(Unit::may_own_containers);
+        let is_docker = |unit: &Unit| DOCKER_UNITS.contains(&unit.get("Id"));
+        if self.engine.kind == Kind::Docker {
+            stopped = stopped_by_docker(&self.service.socket, restarts_clients)?;
+        } else if units.iter().any(is_docker) {
+            let socket = Self::usual(Kind::Docker).service.socket;
+            let socket = beneath(&self.engine.host_root, socket);
+            stopped = stopped_by_docker(&socket, restarts_clients)?;
+        }
+        let killed = units.iter().filter(|unit| unit.kills_its_cgroup());
+        let killed: Vec<_> = killed.map(|unit| unit.get("Id")).collect();
+        if !killed.is_empty() {
+            let lists_dockers = !stopped.is_empty();
+            for process in processes::list(&self.engine.host_root)? {
+                let is_listed = lists_dockers && process.option(&["-namespace"]) == Some("moby");
+                if let Some(name) = supervised_by(&process).filter(|_| !is_listed)
+                    && (process.service()?).is_some_and(|unit| killed.contains(&&*unit))
+                {
+                    stopped.push(name);
+                }
+            }
+        }
+        stopped.sort();
+        Ok(stopped)
+    }
+
+    fn unit_of(&self, process: &Instance) -> io::Result<Option<String>> {
+        if !systemd::is_running(&self.engine.host_root) {
+            return Ok(None);
+        }
+        let cgroups = kernel::try_read(format!("/proc/{}/cgroup", process.pid))?;
+        Ok(processes::service_in(&cgroups.ok_or(ErrorKind::NotFound)?))
+    }
+
+    /// The unit, and the active ones that depend on it, directly or not.
+    fn restarted_with(&self, unit: &str) -> io::Result<Vec<Unit>> {
+        let properties = format!(
+            "--property=Id,ActiveState,KillMode,{}",
+            DEPENDENTS.join(",")
+        );
+        let (mut names, mut units) = (vec![unit.to_owned()], Vec::new());
+        let mut next = 0;
+        while let Some(name) = names.get(next) {
+            next += 1;
+            let unit = Unit(self.systemctl(&["show", &properties, "--", name])?);
+            if matches!(unit.get("ActiveState"), "inactive" | "failed") {
+                continue;
+            }
+            let dependents = DEPENDENTS.iter().map(|property| unit.get(property));
+            for dependent in dependents.flat_map(str::split_whitespace) {
+                if !names.iter().any(|name| name == dependent) {
+                    names.push(dependent.to_owned());
+                }
+            }
+            units.push(unit);
+        }
+        Ok(units)
+    }
+}
+
+/// The running daemon is asked, since its config file may have changed since it read that.
+fn stopped_by_docker(socket: &Path, restarts_clients: bool) -> io::Result<Vec<String>> {
+    if !restarts_clients && docker_api::info(socket)?["LiveRestoreEnabled"] == true {
+        return Ok(Vec::new());
+    }
+    docker_api::running_containers(socket)
+}
+
+/// The container or pod of a containerd shim or of conmon.
+fn supervised_by(process: &Process) -> Option<String> {
+    let name = match process.program() {
+        "conmon" => process.option(&["-n", "--name"])?,
+        program if program.starts_with("containerd-shim") => process.option(&["-id"])?,
+        _ => return None,
+    };
+    let is_id = name.chars().all(|letter| letter.is_ascii_hexdigit());
+    let length = if is_id { SHORT_ID } else { usize::MAX };
+    Some(name.chars().take(length).collect())
+}

@@ -1,0 +1,124 @@
+//! A restart that is due, in the words that every command uses for it.
+
+use gpukit_model::Problem;
+use serde::Serialize;
+
+use super::{Caller, Means, Restart};
+use crate::target::Target;
+
+/// A message names this many containers, and counts the rest.
+const MAX_NAMES: usize = 20;
+const WITHOUT_RESTART: &str = "docker run --runtime=nvidia -e NVIDIA_VISIBLE_DEVICES=all";
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+pub struct PendingRestart {
+    /// Those that the restart would stop. `None` if they could not be listed.
+    pub containers: Option<Vec<String>>,
+    pub cause: String,
+    pub remedy: String,
+}
+
+/// What the running engine has yet to take up.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Missing {
+    Config,
+    /// Docker has its config, and lacks only `--gpus`. The handler `nvidia` works meanwhile.
+    Gpus {
+        has_handler: bool,
+    },
+}
+
+impl PendingRestart {
+    pub fn stops_nothing(&self) -> bool {
+        self.containers.as_ref().is_some_and(Vec::is_empty)
+    }
+
+    pub fn problem(&self) -> Problem {
+        Problem::new(&self.cause, &self.remedy)
+    }
+}
+
+impl Target {
+    pub(super) fn describe_restart(&self, means: &Means, missing: Missing) -> PendingRestart {
+        let (name, stopped) = (&self.name, self.containers_stopped_by(means));
+        let mut cause = match missing {
+            Missing::Config => format!("{name} must be restarted before it can use its new config"),
+            Missing::Gpus { .. } => format!("{name} does not offer --gpus until it is restarted"),
+        };
+        let (again, forced) = self.service.caller.commands();
+        let by_hand = match means {
+            Means::Unit(unit) => format!("run `sudo systemctl restart {unit}`"),
+            _ => "restart the engine".to_owned(),
+        };
+        let now = match forced.filter(|_| *means != Means::ByHand) {
+            Some(forced) => format!(", or {forced} to stop them now"),
+            None => String::new(),
+        };
+        let mut remedy = match (&stopped, again) {
+            (Ok(names), _) if !names.is_empty() => {
+                cause += &format!(", which would stop {}", containers(names));
+                format!("{by_hand} once they have ended{now}")
+            }
+            (Err(error), _) => {
+                cause += &format!(", which may stop containers that cannot be listed: {error}");
+                format!("{by_hand} once no container runs{now}")
+            }
+            (Ok(_), Some(again)) if *means == Means::Reload => {
+                format!("run {again}, which only reloads it")
+            }
+            (Ok(_), Some(again)) if *means != Means::ByHand => {
+                format!("restart the engine; {again} does that, and stops no container")
+            }
+            (Ok(_), _) => by_hand,
+        };
+        remedy += &match missing {
+            Missing::Config => ". Until then it runs on its old config".to_owned(),
+            Missing::Gpus { has_handler: true } => {
+                format!(". Until then, `{WITHOUT_RESTART}` gives a container the GPUs")
+            }
+            Missing::Gpus { has_handler: false } => {
+                format!(". Without a restart, `sudo gpukit install` makes `{WITHOUT_RESTART}` work")
+            }
+        };
+        PendingRestart {
+            containers: stopped.ok(),
+            cause,
+            remedy,
+        }
+    }
+
+    /// The restart that is due, as `gpukit install` would make it.
+    pub(crate) fn pending_restart(&self, missing: Missing, lacks_gpus: bool) -> PendingRestart {
+        let mut target = self.clone();
+        target.service.restart = Restart::Auto;
+        target.describe_restart(&target.means(None, lacks_gpus), missing)
+    }
+}
+
+impl Caller {
+    /// The command that makes a harmless restart, and the way to allow any restart.
+    fn commands(self) -> (Option<&'static str>, Option<&'static str>) {
+        match self {
+            Self::Install => (
+                Some("`sudo gpukit install`"),
+                Some("run `sudo gpukit install --restart`"),
+            ),
+            Self::Uninstall => (
+                Some("`sudo gpukit uninstall`"),
+                Some("run `sudo gpukit uninstall --restart`"),
+            ),
+            Self::Installer => (None, Some("give --restart or set RUNTIME_RESTART_MODE")),
+            Self::PackageRemoval => (None, None),
+        }
+    }
+}
+
+/// As in "the containers db, web".
+pub(crate) fn containers(names: &[String]) -> String {
+    let (shown, rest) = names.split_at(names.len().min(MAX_NAMES));
+    match (shown, rest.len()) {
+        ([one], _) => format!("the container {one}"),
+        (_, 0) => format!("the containers {}", shown.join(", ")),
+        (_, more) => format!("the containers {} and {more} more", shown.join(", ")),
+    }
+}
