@@ -3,15 +3,16 @@
 use std::path::{Path, PathBuf};
 
 use gpukit_linux::{atomic, program};
-use gpukit_model::cdi::{GPU_KIND, Spec, SpecDevice};
+use gpukit_model::cdi::{GPU_KIND, Spec, SpecDevice, is_for_monitoring};
 use gpukit_model::edits::Edits;
 use gpukit_model::inventory::{FileKind, Inventory, Roots};
 use gpukit_model::plan::{Options, Plan};
 use gpukit_model::programs::OUR_RUNTIME;
 use gpukit_model::request::Extra;
-use gpukit_model::rootfs::HOOK_NAME;
+use gpukit_model::rootfs::{FaultyGpus, HOOK_NAME};
 use gpukit_model::select::Device;
 use gpukit_model::{Problem, Remedy, Result};
+use gpukit_node::grant::faulty::is_gpu_node;
 use gpukit_node::specs::Format;
 use gpukit_node::{devices, extras, lookup};
 
@@ -170,11 +171,21 @@ impl Generator {
         devices.sort_by(|(a, _), (b, _)| a.cmp(b));
         devices.dedup_by(|(a, _), (b, _)| a == b);
         shared.mark_served();
-        let mut container_edits = shared.into_edits(self.hook.clone(), &[]);
-        if self.hook.ends_with("nvidia-ctk") {
-            for hook in &mut container_edits.hooks {
-                hook.args
-                    .splice(..1, ["nvidia-ctk", "hook"].map(str::to_owned));
+        let container_edits = shared.into_edits(self.hook.clone(), &[]);
+        let has_gpus = |edits: &Edits| {
+            edits
+                .device_nodes
+                .iter()
+                .any(|node| is_gpu_node(&node.path))
+        };
+        for (name, edits) in &mut devices {
+            // With no hook there is none that would refuse a faulty GPU.
+            if name == "all" && has_gpus(edits) && !container_edits.hooks.is_empty() {
+                let policy = match is_for_monitoring(&self.kind, name) {
+                    true => FaultyGpus::Keep,
+                    false => FaultyGpus::LeaveOut,
+                };
+                edits.hooks.push(policy.hook(self.hook.clone()));
             }
         }
         let devices = devices
@@ -190,6 +201,12 @@ impl Generator {
             container_edits,
             ..Spec::default()
         };
+        if self.hook.ends_with("nvidia-ctk") {
+            for hook in spec.all_edits_mut().flat_map(|edits| &mut edits.hooks) {
+                hook.args
+                    .splice(..1, ["nvidia-ctk", "hook"].map(str::to_owned));
+            }
+        }
         spec.all_edits_mut().for_each(open_instead_of_groups);
         spec.cdi_version = spec.lowest_version().to_owned();
         spec.validate_for_writing()?;

@@ -1,12 +1,13 @@
-//! What the kernel and the GPU Operator write.
+//! What the kernel, the kubelet and the GPU Operator write.
 
 use gpukit_discover::driver_ready::DriverReady;
 use gpukit_health::kernel_log::{self, Report};
 use gpukit_linux::mount_table;
 use gpukit_model::inventory::normal_bus_id;
 use gpukit_node::kernel::{self, Majors, MigMinors};
+use gpukit_node::kubelet::Checkpoint;
 
-use crate::{Target, parts, texts, with_bom_and_crlf};
+use crate::{Target, accepted, parts, texts, with_bom_and_crlf};
 
 pub(crate) const TARGETS: &[Target] = &[
     Target {
@@ -16,6 +17,15 @@ pub(crate) const TARGETS: &[Target] = &[
             texts(&[
                 "IS_HOST_DRIVER=false\nNVIDIA_DRIVER_ROOT=/run/nvidia/driver\nNVIDIA_DEV_ROOT=/\n",
                 "export NVIDIA_DRIVER_ROOT = '/a b' # one\nNVIDIA_DRIVER_ROOT=\"/c\"\nNVIDIA_DRIVER_ROOT=/d\t# x",
+            ])
+        },
+    },
+    Target {
+        name: "kubelet_checkpoint",
+        check: kubelet_checkpoint,
+        seeds: || {
+            texts(&[
+                r#"{"Data":{"PodDeviceEntries":[{"PodUID":"u","ContainerName":"c","ResourceName":"nvidia.com/gpu","DeviceIDs":{"0":["GPU-1"]},"AllocResp":"CgYKAWESAWI="}],"RegisteredDevices":{"nvidia.com/gpu":["GPU-1"]}},"Checksum":1}"#,
             ])
         },
     },
@@ -47,6 +57,17 @@ pub(crate) const TARGETS: &[Target] = &[
 ];
 
 /// Paths are absolute, no root is the host's own, and a later line comes first.
+fn kubelet_checkpoint(input: &[u8]) -> bool {
+    let Some(checkpoint) = accepted(Checkpoint::parse(input)) else {
+        return false;
+    };
+    for entry in &checkpoint.entries {
+        accepted(entry.response());
+        assert!(entry.resource_name != "nvidia.com/gpu" || checkpoint.has_nvidia_gpus());
+    }
+    true
+}
+
 fn driver_ready(input: &[u8]) -> bool {
     let [text] = parts(input);
     let ready = DriverReady::parse(&text);

@@ -3,10 +3,11 @@
 use std::fmt::Display;
 use std::fs::OpenOptions;
 use std::io::Write;
-use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::fs::{FileTypeExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
+use gpukit_node::grant::Warnings;
 use rustix::fs::OFlags;
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -59,6 +60,35 @@ impl Log {
         self.write(Level::Warning, &message);
     }
 
+    /// A warning that also goes to the container's standard error, where whoever started it looks.
+    /// Runtimes discard a hook's output, so a hook names the container's process.
+    pub fn tell_user(&self, message: impl Display, container: Option<u32>) {
+        if self.level < Level::Warning {
+            return;
+        }
+        self.write_to_files(Level::Warning, &message);
+        let line = format!("warning: gpukit: {message}\n");
+        let stream = container.map(|pid| PathBuf::from(format!("/proc/{pid}/fd/2")));
+        // A file would be opened at an offset of its own, and be overwritten by the container.
+        let is_pipe = |path: &PathBuf| path.metadata().is_ok_and(|file| file.file_type().is_fifo());
+        if !stream
+            .filter(is_pipe)
+            .is_some_and(|pipe| append(&pipe, &line))
+        {
+            let _ = std::io::stderr().write_all(line.as_bytes());
+        }
+    }
+
+    pub fn warn_of(&self, warnings: &Warnings, container: Option<u32>) {
+        warnings
+            .for_log
+            .iter()
+            .for_each(|warning| self.warn(warning));
+        for warning in &warnings.for_user {
+            self.tell_user(warning, container);
+        }
+    }
+
     pub fn info(&self, message: impl Display) {
         self.write(Level::Info, &message);
     }
@@ -71,15 +101,7 @@ impl Log {
         if level > self.level {
             return;
         }
-        let message = format!("gpukit: {message}");
-        let line = self.format(level, &message);
-        let logged = self
-            .engine_file
-            .as_deref()
-            .is_some_and(|file| append(file, &line));
-        if let Some(file) = &self.debug_file {
-            append(file, &line);
-        }
+        let logged = self.write_to_files(level, message);
         // Under an engine, standard error is the container's own, so warnings stay out of it.
         if level == Level::Error || (level == Level::Warning && !logged) {
             let prefix = if level == Level::Warning {
@@ -87,8 +109,17 @@ impl Log {
             } else {
                 ""
             };
-            let _ = writeln!(std::io::stderr(), "{prefix}{message}");
+            let _ = writeln!(std::io::stderr(), "{prefix}gpukit: {message}");
         }
+    }
+
+    /// Tells whether the engine's file has taken the line.
+    fn write_to_files(&self, level: Level, message: &dyn Display) -> bool {
+        let line = self.format(level, &format!("gpukit: {message}"));
+        if let Some(file) = &self.debug_file {
+            append(file, &line);
+        }
+        (self.engine_file.as_deref()).is_some_and(|file| append(file, &line))
     }
 
     fn format(&self, level: Level, message: &str) -> String {

@@ -21,6 +21,7 @@ use rustix::fs::{
     renameat, statat, statx, symlinkat, unlinkat,
 };
 use rustix::io::Errno;
+use rustix::mount::{UnmountFlags, unmount};
 
 use crate::allowance::OPEN_STEPS;
 use crate::file::{self, KIB, READ_FLAGS, optional};
@@ -119,6 +120,17 @@ impl<'a> Writer<'a> {
     pub fn remove(&self, path: impl AsRef<Path>) -> io::Result<()> {
         let (folder, name) = split(path.as_ref())?;
         optional(self.folder(folder))?.map_or(Ok(()), |folder| folder.remove(name))
+    }
+
+    /// Removes a device node, which in a user namespace is a mount.
+    pub fn remove_node(&self, path: &Path) -> io::Result<()> {
+        let (folder, name) = split(path)?;
+        let folder = self.folder(folder)?;
+        let point = by_descriptor(&folder).join(folder.changing(name).cannot("remove", path)?);
+        match unmount(&point, UnmountFlags::DETACH | UnmountFlags::NOFOLLOW) {
+            Ok(()) | Err(Errno::INVAL | Errno::NOENT) => folder.remove(name),
+            Err(error) => Err(error).cannot("unmount", path),
+        }
     }
 
     /// Changes the mode of something that is the container's alone.

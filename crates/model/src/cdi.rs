@@ -64,6 +64,11 @@ pub struct SpecDevice {
     pub container_edits: Edits,
 }
 
+/// Whether this device is meant for monitoring and management, which need faulty GPUs too.
+pub fn is_for_monitoring(kind: &str, name: &str) -> bool {
+    kind == MANAGEMENT_KIND || (kind == DEVICE_PLUGIN_KIND && name == "all")
+}
+
 /// Splits `vendor/class=name` into its kind and its name.
 pub fn split_name(qualified: &str) -> Option<(&str, &str)> {
     let (kind, name) = qualified.split_once('=')?;

@@ -3,11 +3,11 @@
 use std::path::{Path, PathBuf};
 
 use crate::capability::Capabilities;
-use crate::edits::{DeviceNode, Edits, Hook, Mount};
+use crate::edits::{DeviceNode, Edits, Mount};
 use crate::inventory::{DriverFile, FileKind, Inventory, Node, Roots};
 use crate::problem::closest;
 use crate::request::VISIBLE_DEVICES;
-use crate::rootfs::{CUDA_COMPAT_FOLDER, CudaCompat, RootfsEdits};
+use crate::rootfs::{CUDA_COMPAT_FOLDER, CudaCompat, RootfsEdits, own_hook};
 use crate::select::Device;
 use crate::{Problem, Result};
 
@@ -218,14 +218,8 @@ impl Plan {
             ..RootfsEdits::default()
         };
         if rootfs != version_only {
-            edits.hooks.push(Hook {
-                hook_name: "createContainer".to_owned(),
-                path: hook,
-                args: [&rootfs.hook_args(), extra_args].concat(),
-                // With no `env`, runc would pass the container's, LD_PRELOAD included.
-                env: vec!["NVIDIA_CTK_DEBUG=false".to_owned()],
-                timeout: None,
-            });
+            let args = [&rootfs.hook_args(), extra_args].concat();
+            edits.hooks.push(own_hook("createContainer", hook, args));
         }
         edits.tidy();
         edits

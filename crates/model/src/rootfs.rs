@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 
 use crate::Version;
+use crate::edits::Hook;
 
 /// The `argv[0]` under which `gpukit-runtime` is a hook, whatever its file is called.
 pub const HOOK_NAME: &str = "nvidia-cdi-hook";
@@ -12,6 +13,45 @@ pub const HOOK_NAME: &str = "nvidia-cdi-hook";
 pub const HOOK_COMMAND: &str = "prepare-rootfs";
 /// Where NVIDIA's images keep the forward-compatible `libcuda`.
 pub const CUDA_COMPAT_FOLDER: &str = "/usr/local/cuda/compat";
+
+/// The hooks by which a CDI device says what becomes of its GPUs that have a fatal fault. With
+/// neither, the container is refused.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum FaultyGpus {
+    /// For `all`.
+    LeaveOut,
+    /// For monitoring. The hook does nothing; unlike a variable, an image cannot bring it.
+    Keep,
+}
+
+impl FaultyGpus {
+    pub const fn command(self) -> &'static str {
+        match self {
+            Self::LeaveOut => "leave-out-faulty-gpus",
+            Self::Keep => "keep-faulty-gpus",
+        }
+    }
+
+    /// `program` is `gpukit-runtime` under any name.
+    pub fn hook(self, program: PathBuf) -> Hook {
+        own_hook(
+            "createRuntime",
+            program,
+            [HOOK_NAME, self.command()].map(str::to_owned).into(),
+        )
+    }
+}
+
+pub(crate) fn own_hook(stage: &str, path: PathBuf, args: Vec<String>) -> Hook {
+    Hook {
+        hook_name: stage.to_owned(),
+        path,
+        args,
+        // With no `env`, runc would pass the container's, LD_PRELOAD included.
+        env: vec!["NVIDIA_CTK_DEBUG=false".to_owned()],
+        timeout: None,
+    }
+}
 
 /// All paths are as the container sees them.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -14,7 +14,8 @@ use gpukit_model::request::{Asked, Container, Extra};
 use gpukit_model::version::TOOLKIT_VERSION;
 use gpukit_model::{Problem, Remedy, Result, parse_bool};
 use gpukit_node::config::{Loaded, Location};
-use gpukit_node::grant;
+use gpukit_node::grant::{self, Route, Warnings};
+use gpukit_node::kubelet::PodContainer;
 use gpukit_node::record::Record;
 
 const USAGE: &str = "\
@@ -130,9 +131,15 @@ fn prestart(loaded: &Loaded, log: &Log) -> Result<()> {
     // These variables have no gate of their own, and NVIDIA's hook grants nothing for them.
     (container.env).retain(|entry| !Extra::is_variable(entry));
     check_mode(&container, loaded)?;
-    let mut warnings = Vec::new();
-    let decided = grant::decide(&container, loaded, Mode::Legacy, &mut warnings);
-    warnings.iter().for_each(|warning| log.warn(warning));
+    let mut warnings = Warnings::default();
+    let decided = grant::decide(
+        &container,
+        loaded,
+        Mode::Legacy,
+        route(&container),
+        &mut warnings,
+    );
+    log.warn_of(&warnings, pid);
     let Some(plan) = decided?.and_then(|grant| grant.plan) else {
         return Ok(());
     };
@@ -147,6 +154,18 @@ fn prestart(loaded: &Loaded, log: &Log) -> Result<()> {
         device_nodes: true,
     };
     live::apply(plan, &target, log)
+}
+
+/// Docker adds this hook only for `--gpus`. podman and CRI-O, which sign their containers, add what
+/// hooks.d names to all of them, and so does NVIDIA's runtime under a kubelet.
+fn route(container: &Container) -> Route {
+    if container.annotations.contains_key("io.container.manager")
+        || PodContainer::of(container).is_some()
+    {
+        Route::Shared
+    } else {
+        Route::Requested
+    }
 }
 
 fn remember(loaded: &Loaded, log: &Log) {

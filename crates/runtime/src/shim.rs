@@ -11,11 +11,12 @@ use gpukit_inject::oci::{self, Bundle};
 use gpukit_linux::{Context, program};
 use gpukit_model::config::Mode;
 use gpukit_model::plan::Plan;
+use gpukit_model::rootfs::FaultyGpus;
 use gpukit_model::version::TOOLKIT_VERSION;
 use gpukit_model::{Remedy, Result};
 use gpukit_node::config::{Loaded, Location, State};
 use gpukit_node::devices::{self, CHAR_LINKS};
-use gpukit_node::grant::{self, Grant};
+use gpukit_node::grant::{self, Grant, Route, Warnings};
 use gpukit_node::low_level::LowLevel;
 use gpukit_node::record::Record;
 
@@ -71,7 +72,8 @@ fn remember(loaded: &Loaded, runtime: &str, log: &Log) {
 }
 
 fn prepare(folder: &Path, loaded: &Loaded, mode: Mode, log: &Log) -> Result<()> {
-    let bundle = match Bundle::read(folder) {
+    // After a transient error the low-level runtime would start the container without its GPUs.
+    let bundle = match Bundle::read(folder).or_else(|_| Bundle::read(folder)) {
         Ok(bundle) => bundle,
         // Whether a bundle is valid is for the low-level runtime to say.
         Err(problem) => {
@@ -82,27 +84,37 @@ fn prepare(folder: &Path, loaded: &Loaded, mode: Mode, log: &Log) -> Result<()> 
             return Ok(());
         }
     };
-    let mut warnings = Vec::new();
-    let decided = grant::decide(&bundle.container(), loaded, mode, &mut warnings);
-    if let (State::Damaged(problem), Ok(None), true) =
-        (&loaded.state, &decided, warnings.is_empty())
+    let mut warnings = Warnings::default();
+    let decided = grant::decide(
+        &bundle.container(),
+        loaded,
+        mode,
+        Route::Shared,
+        &mut warnings,
+    );
+    let for_log = &mut warnings.for_log;
+    if let (State::Damaged(problem), Ok(None), true) = (&loaded.state, &decided, for_log.is_empty())
     {
-        warnings.push(format!("GPU containers cannot be served: {problem}"));
+        for_log.push(format!("GPU containers cannot be served: {problem}"));
     }
     let result = decided.and_then(|grant| match grant {
-        Some(grant) => edit(&bundle, grant, log, &mut warnings),
+        Some(grant) => edit(&bundle, grant, log, for_log),
         None => Ok(()),
     });
-    warnings.iter().for_each(|warning| log.warn(warning));
+    log.warn_of(&warnings, None);
     result
 }
 
 fn edit(bundle: &Bundle, grant: Grant, log: &Log, warnings: &mut Vec<String>) -> Result<()> {
     let mut edits = grant.from_specs;
+    let hook = || program::this_one().remedy("mount /proc");
     if let Some(mut plan) = grant.plan {
         oci::fit(&mut plan, bundle, warnings)?;
-        let hook = program::this_one().remedy("mount /proc")?;
-        edits.append(Plan::into_edits(plan, hook, &hook_log_args(log)));
+        edits.append(Plan::into_edits(plan, hook()?, &hook_log_args(log)));
+    }
+    // A spec that another tool wrote, or one that is out of date, does not bring this hook.
+    if grant.is_for_monitoring {
+        edits.hooks.push(FaultyGpus::Keep.hook(hook()?));
     }
     edits.tidy();
     for node in edits

@@ -27,7 +27,7 @@ pub(super) fn specs(facts: &Facts) -> Findings {
     let mut faults = Vec::new();
     for broken in &specs.broken {
         // Engines pass over a broken file, which hurts if no other stands in for it.
-        let only_one = |kind: &&str| broken.mentions(kind) && specs.of_kind(kind).next().is_none();
+        let only_one = |kind: &&str| broken.may_be_of(kind) && specs.of_kind(kind).next().is_none();
         faults.push(Finding::of(OUR_KINDS.iter().any(only_one), &broken.problem));
     }
 

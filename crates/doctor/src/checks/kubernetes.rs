@@ -1,7 +1,10 @@
 //! Whether pods get the GPUs that they were allocated, and no others.
 
 use gpukit_kube::config::{Config, ListStrategy};
+use gpukit_model::config::UnprivilegedEnv;
+use gpukit_model::config::keys::ACCEPT_UNPRIVILEGED_ENV;
 use gpukit_model::request::VISIBLE_DEVICES;
+use gpukit_node::kubelet::{Checkpoint, DEVICE_PLUGINS};
 use gpukit_settings::PLUGIN_CONFIG;
 use gpukit_settings::keys::{UNPRIVILEGED_ENV, VOLUME_MOUNTS};
 
@@ -36,8 +39,8 @@ pub(super) fn device_plugin(facts: &Facts) -> Findings {
             match strategy {
                 ListStrategy::VolumeMounts => set(VOLUME_MOUNTS, "true"),
                 _ => format!(
-                    "{USE_CDI}, or to let any pod take GPUs {}",
-                    set(UNPRIVILEGED_ENV, "true")
+                    "{USE_CDI}, or remove that key from {}",
+                    setup.config.path.display()
                 ),
             },
         )),
@@ -59,18 +62,41 @@ pub(super) fn isolation(facts: &Facts) -> Findings {
         .intact()
         .map_err(|_| Finding::skip("the config cannot be read"))?;
     let all_read = setup.engines.iter().all(|(_, state)| state.is_ok());
-    Ok(vec![if config.requests.unprivileged_env.is_ignored() {
-        Finding::ok(format!(
+    let (key, file) = (ACCEPT_UNPRIVILEGED_ENV.name, setup.config.path.display());
+    let rule = config.requests.unprivileged_env;
+    if rule.is_ignored() {
+        return Ok(vec![Finding::ok(format!(
             "only privileged pods can take GPUs by {VISIBLE_DEVICES}"
-        ))
-    } else if !setup.engines.is_empty() && all_read && !setup.has_gpu_handler() {
-        Finding::ok(format!(
+        ))]);
+    }
+    if !setup.engines.is_empty() && all_read && !setup.has_gpu_handler() {
+        return Ok(vec![Finding::ok(format!(
             "no engine has a runtime that acts on {VISIBLE_DEVICES}"
-        ))
-    } else {
-        Finding::warn(
-            format!("any pod can take every GPU by setting {VISIBLE_DEVICES}, as CUDA images do"),
-            format!("{USE_CDI}, then {}", set(UNPRIVILEGED_ENV, "false")),
-        )
+        ))]);
+    }
+    let is_open =
+        format!("any pod can take every GPU by setting {VISIBLE_DEVICES}, as CUDA images do");
+    if rule == UnprivilegedEnv::Accepted {
+        return Ok(vec![Finding::warn(
+            is_open,
+            format!("remove {key} from {file}"),
+        )]);
+    }
+    let checkpoint = Checkpoint::read(&setup.host.reach(DEVICE_PLUGINS));
+    Ok(vec![match checkpoint {
+        Ok(Some(checkpoint)) if checkpoint.has_nvidia_gpus() => {
+            Finding::ok("unprivileged pods get only the GPUs that the kubelet allocates")
+        }
+        Ok(_) => Finding::warn(
+            format!("the kubelet manages no GPUs, so {is_open}"),
+            format!(
+                "start a device plugin, or {}",
+                set(UNPRIVILEGED_ENV, "false")
+            ),
+        ),
+        Err(_) if !rustix::process::geteuid().is_root() => {
+            Finding::skip("only root can read the kubelet's allocations")
+        }
+        Err(problem) => Finding::of(true, &problem),
     }])
 }

@@ -47,7 +47,9 @@ fn a_generated_spec_serves_containers_through_one_hook_and_is_rewritten_only_on_
             &read(SPEC),
             &["cdiVersion: \"0.5.0\"", "path: /usr/bin/nvidia-cdi-hook"],
         );
-        assert_eq!(read(SPEC).matches("hookName").count(), 1);
+        assert_eq!(read(SPEC).matches("hookName: createContainer").count(), 1);
+        // That of `all`, for faulty GPUs.
+        assert_eq!(read(SPEC).matches("hookName").count(), 2);
 
         let starts = node.nvml_starts();
         let by_spec = |devices| asking(devices).runtime("nvidia-container-runtime.cdi");

@@ -78,8 +78,6 @@ fn the_later_folder_wins_a_conflict_names_both_files_and_a_broken_spec_harms_onl
             "/etc/cdi/broken.json",
             nic_spec("broken", &["four"]).replace("\"env\"", "\n\"evn\""),
         );
-        write("/etc/cdi/zeros.yaml", [0; 50]);
-        sh("mkfifo /etc/cdi/fifo.json").ok();
 
         let report = asking("vendor.com/nic=one,vendor.com/nic=three,nvidia.com/gpu=6").probe(&[]);
         assert_eq!(
@@ -87,6 +85,11 @@ fn the_later_folder_wins_a_conflict_names_both_files_and_a_broken_spec_harms_onl
             ["a", "c"]
         );
         assert_eq!(report.gpu_minors(), minors(&node, [6]));
+
+        // These two may have been of any kind, but cannot have outranked a sound file beside them.
+        write("/etc/cdi/zeros.yaml", [0; 50]);
+        sh("mkfifo /etc/cdi/fifo.json").ok();
+        assert_eq!(asking("vendor.com/nic=one").probe(&[]).env["NIC_one"], "a");
         asking("vendor.com/nic=two")
             .run(&[PROBE])
             .fails(&["/etc/cdi/a.json", "/etc/cdi/b.yaml"]);
@@ -112,6 +115,7 @@ fn the_later_folder_wins_a_conflict_names_both_files_and_a_broken_spec_harms_onl
             "vendor.com/nic=three"
         );
 
+        sh("rm /etc/cdi/zeros.yaml /etc/cdi/fifo.json").ok();
         // The site's spec for the GPUs may be narrower than the node, so nothing stands in for it.
         write("/etc/cdi/nvidia.yaml", "kind: nvidia.com/gpu\ndevices: [");
         asking("nvidia.com/gpu=6")

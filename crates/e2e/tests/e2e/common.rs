@@ -54,3 +54,18 @@ pub(crate) fn assert_has(text: &str, words: &[&str]) {
         assert!(text.contains(word), "expected {word:?} in:\n{text}");
     }
 }
+
+/// With no shim, and the hook that Docker adds for `--gpus`.
+pub(crate) fn hooked(bundle: Bundle) -> Bundle {
+    let hook = ["/usr/bin/nvidia-container-runtime-hook", "prestart"];
+    bundle.runtime("runc").hook("prestart", &hook)
+}
+
+pub(crate) fn with_sys_admin(mut bundle: Bundle) -> Bundle {
+    let bounding = &mut bundle.config["process"]["capabilities"]["bounding"];
+    bounding
+        .as_array_mut()
+        .unwrap()
+        .push(json!("CAP_SYS_ADMIN"));
+    bundle
+}

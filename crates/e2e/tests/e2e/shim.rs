@@ -7,14 +7,6 @@ use gpukit_e2e::*;
 
 use crate::common::*;
 
-fn privileged(mut bundle: Bundle) -> Bundle {
-    bundle.config["process"]["capabilities"]["bounding"]
-        .as_array_mut()
-        .unwrap()
-        .push(json!("CAP_SYS_ADMIN"));
-    bundle
-}
-
 fn by_mount(bundle: Bundle, name: &str) -> Bundle {
     bundle.bind(
         "/dev/null",
@@ -158,7 +150,7 @@ fn both_accept_keys_hold() {
             &["ignoring NVIDIA_VISIBLE_DEVICES"],
         );
         starts_without_gpu(&Bundle::new(&Image::debian()).env("CUDA_VERSION", "8.0"));
-        assert_eq!(gpus(privileged(asking("0"))), minors(&node, [0]));
+        assert_eq!(gpus(with_sys_admin(asking("0"))), minors(&node, [0]));
         assert_eq!(
             gpus(by_mount(by_mount(asking("all"), "1"), &node.gpus[2].uuid)),
             minors(&node, [1, 2])
@@ -224,7 +216,10 @@ fn the_default_mode_gives_the_whole_driver_and_warns_while_legacy_filters_and_en
         managing()
             .run(&[PROBE])
             .fails(&["NVIDIA_MIG_MONITOR_DEVICES", "CAP_SYS_ADMIN"]);
-        assert_eq!(capability_minors(&privileged(managing()).probe(&[])), [2]);
+        assert_eq!(
+            capability_minors(&with_sys_admin(managing()).probe(&[])),
+            [2]
+        );
 
         write(CONFIG, "nvidia-container-runtime.mode = 'csv'");
         asking("0").run(&[PROBE]).fails(&["csv", "Tegra"]);

@@ -3,7 +3,9 @@
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
-use gpukit_model::rootfs::{CUDA_COMPAT_FOLDER, CudaCompat, HOOK_COMMAND, Link, RootfsEdits};
+use gpukit_model::rootfs::{
+    CUDA_COMPAT_FOLDER, CudaCompat, FaultyGpus, HOOK_COMMAND, Link, RootfsEdits,
+};
 use gpukit_model::{Problem, Result, Version, parse_bool};
 use lexopt::{Arg, Parser, ValueExt};
 
@@ -18,10 +20,11 @@ pub(super) enum Hook {
     FreezeNodes,
     Profile,
     Chmod,
+    LeaveOutFaultyGpus,
     Noop,
 }
 
-const HOOKS: [(&str, Hook); 8] = [
+const HOOKS: [(&str, Hook); 10] = [
     (HOOK_COMMAND, Hook::PrepareRootfs),
     ("create-symlinks", Hook::Symlinks),
     ("enable-cuda-compat", Hook::CudaCompat),
@@ -29,6 +32,8 @@ const HOOKS: [(&str, Hook); 8] = [
     ("disable-device-node-modification", Hook::FreezeNodes),
     ("update-application-profile", Hook::Profile),
     ("chmod", Hook::Chmod),
+    (FaultyGpus::LeaveOut.command(), Hook::LeaveOutFaultyGpus),
+    (FaultyGpus::Keep.command(), Hook::Noop),
     ("noop", Hook::Noop),
 ];
 

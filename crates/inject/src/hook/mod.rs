@@ -1,6 +1,7 @@
 //! `nvidia-cdi-hook` and `nvidia-ctk hook`: our one hook, and NVIDIA's as parts of it.
 
 mod args;
+mod faulty;
 mod state;
 
 use std::ffi::OsString;
@@ -10,8 +11,10 @@ use std::process::ExitCode;
 
 use gpukit_model::version::TOOLKIT_VERSION;
 use gpukit_model::{Remedy, Result};
+use gpukit_node::config::Location;
 
 use self::args::{Hook, Options, Request};
+use self::state::Invocation;
 pub use self::state::State;
 use crate::log::Log;
 use crate::rootfs::{self, Container, compat, devices, links, loader};
@@ -32,7 +35,7 @@ pub fn main(args: Vec<OsString>) -> ExitCode {
             ));
             Ok(())
         }
-        Request::Run(hook, options) => run(hook, &options, &log),
+        Request::Run(hook, options) => run(hook, *options, &log),
     });
     match outcome {
         Ok(()) => ExitCode::SUCCESS,
@@ -50,15 +53,25 @@ pub fn print(text: &str) -> Result<()> {
     }
 }
 
-fn run(hook: Hook, options: &Options, log: &Log) -> Result<()> {
+fn run(hook: Hook, mut options: Options, log: &Log) -> Result<()> {
+    let invocation = Invocation::new(options.state_file.as_deref());
+    match hook {
+        Hook::Noop => return Ok(()),
+        Hook::LeaveOutFaultyGpus => return faulty::leave_out(&invocation, log),
+        // Each of our specs has the first, and each of NVIDIA's the second.
+        Hook::PrepareRootfs | Hook::Ldcache => faulty::refuse_named(&invocation)?,
+        _ => {}
+    }
+    // The spec may be older than the config.
+    (options.edits.cuda_compat).take_if(|_| !Location::find(None).load().config.cuda_compat);
     let edits = &options.edits;
     let version = edits.driver_version.as_ref();
     let compat = edits.cuda_compat.as_ref();
     let cuda = compat.and_then(|compat| compat.host_cuda_version.as_ref());
-    if hook == Hook::Noop || (hook == Hook::CudaCompat && version.or(cuda).is_none()) {
+    if hook == Hook::CudaCompat && version.or(cuda).is_none() {
         return Ok(());
     }
-    let root = state::open_root(options.state_file.as_deref())?;
+    let root = invocation.open_root()?;
     let container = || Container::new(&root, log);
     match hook {
         Hook::PrepareRootfs => rootfs::apply(&root, edits, log)?,
@@ -86,8 +99,8 @@ fn run(hook: Hook, options: &Options, log: &Log) -> Result<()> {
         }
         Hook::FreezeNodes => devices::freeze_nodes(&container()?),
         Hook::Profile => devices::write_profile(&container()?),
-        Hook::Chmod => chmod(&container()?, options)?,
-        Hook::Noop => {}
+        Hook::Chmod => chmod(&container()?, &options)?,
+        Hook::Noop | Hook::LeaveOutFaultyGpus => {}
     }
     Ok(())
 }

@@ -1,5 +1,6 @@
 //! Finds the container's root, from where a hook runs or from the state that it is handed.
 
+use std::cell::OnceCell;
 use std::io::Read;
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
@@ -51,24 +52,46 @@ impl State {
     }
 }
 
-pub(super) fn open_root(state_file: Option<&Path>) -> Result<Root> {
-    // runc can take 10 ms to write the state: its one Go processor is busy waiting for us.
-    // Between a container's mounts and its switch of roots, /proc is still the runtime's.
-    if state_file.is_none()
-        && !is_of_our_pid_namespace(CWD, "/proc/self")
-        && let Some(root) = working_folder()
-        // crun runs hooks in the bundle, which may be the root, and can die of an unread state.
-        && root.find("/config.json").is_err()
-    {
-        return Ok(root);
+/// One call of a hook. Its state can be read only once, and is not read unless it is needed.
+pub(super) struct Invocation<'a> {
+    state_file: Option<&'a Path>,
+    state: OnceCell<Result<State>>,
+}
+
+impl<'a> Invocation<'a> {
+    pub(super) fn new(state_file: Option<&'a Path>) -> Self {
+        let state = OnceCell::new();
+        Self { state_file, state }
     }
-    let state = match state_file {
-        Some(file) => serde_json::from_slice(&file::read(file, MAX_SIZE).remedy(REMEDY)?),
-        None => State::from_stdin(),
-    };
-    let state: State = (state.remedy(REMEDY))
-        .map_err(|problem| problem.within("cannot read the container's state"))?;
-    open(&state).or_else(|problem| working_folder().ok_or(problem))
+
+    pub(super) fn state(&self) -> Result<&State> {
+        let read = || {
+            let state = match self.state_file {
+                Some(file) => serde_json::from_slice(&file::read(file, MAX_SIZE).remedy(REMEDY)?),
+                None => State::from_stdin(),
+            };
+            (state.remedy(REMEDY))
+                .map_err(|problem| problem.within("cannot read the container's state"))
+        };
+        self.state
+            .get_or_init(read)
+            .as_ref()
+            .map_err(Problem::clone)
+    }
+
+    pub(super) fn open_root(&self) -> Result<Root> {
+        // runc can take 10 ms to write the state: its one Go processor is busy waiting for us.
+        // Between a container's mounts and its switch of roots, /proc is still the runtime's.
+        if self.state_file.is_none()
+            && !is_of_our_pid_namespace(CWD, "/proc/self")
+            && let Some(root) = working_folder()
+            // crun runs hooks in the bundle, which may be the root, and can die of an unread state.
+            && root.find("/config.json").is_err()
+        {
+            return Ok(root);
+        }
+        open(self.state()?).or_else(|problem| working_folder().ok_or(problem))
+    }
 }
 
 fn open(state: &State) -> Result<Root> {

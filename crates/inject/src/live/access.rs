@@ -1,5 +1,6 @@
 //! Opens the container's device cgroup, where that is possible and needed.
 
+use std::io;
 use std::path::Path;
 
 use gpukit_linux::cgroup::{CharDevice, DeviceCgroup};
@@ -13,16 +14,19 @@ use crate::log::Log;
 const REMEDY: &str = "use --runtime=nvidia or a CDI device, for which the runtime sets the rules; \
                       or, if devices are not restricted here, switch on no-cgroups";
 
-pub(super) fn allow(pid: Option<u32>, nodes: &[DeviceNode], log: &Log) -> Result<()> {
+/// The cgroup in which the container's device rules can be changed, if there is one.
+pub(crate) fn own_cgroup(pid: Option<u32>) -> io::Result<Option<DeviceCgroup>> {
     // Only the host's root can set device rules, so a rootless engine has set none either.
     if !rustix::process::geteuid().is_root() || we_are_in_a_user_namespace() {
-        log.debug("rootless, so the device cgroup is left alone");
-        return Ok(());
+        return Ok(None);
     }
-    let cgroup = DeviceCgroup::of(pid).remedy(REMEDY)?;
-    // A container without a cgroup of its own is in the engine's, which must get no wider.
-    let Some(cgroup) = cgroup.filter(|cgroup| pid.is_none() || !cgroup.is_ours_too) else {
-        log.debug("the container has no device cgroup of its own");
+    // A container without a cgroup of its own is in the engine's, which must stay as it is.
+    Ok(DeviceCgroup::of(pid)?.filter(|cgroup| pid.is_none() || !cgroup.is_ours_too))
+}
+
+pub(super) fn allow(pid: Option<u32>, nodes: &[DeviceNode], log: &Log) -> Result<()> {
+    let Some(cgroup) = own_cgroup(pid).remedy(REMEDY)? else {
+        log.debug("the container is rootless, or has no device cgroup of its own");
         return Ok(());
     };
     let mut numbers = Vec::new();

@@ -1,7 +1,7 @@
 //! Puts a plan into a container whose config is final: its mounts are made, and its root is not
 //! switched yet. This serves Docker's `--gpus` and `nvidia-container-cli configure`.
 
-mod access;
+pub(crate) mod access;
 mod files;
 
 use std::collections::HashMap;

@@ -9,10 +9,12 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use gpukit_linux::atomic;
+use gpukit_linux::cgroup::CharDevice;
 use gpukit_linux::file::{self, MIB};
 use gpukit_linux::namespace::we_are_in_a_user_namespace;
 use gpukit_model::edits::{Edits, or_empty};
 use gpukit_model::request::Container;
+use gpukit_model::rootfs::FaultyGpus;
 use gpukit_model::{Problem, Remedy, Result};
 pub use placement::fit;
 pub(crate) use placement::{Place, fit_by};
@@ -41,6 +43,22 @@ struct Spec {
     annotations: BTreeMap<String, String>,
     #[serde(deserialize_with = "or_empty")]
     linux: Linux,
+    #[serde(deserialize_with = "or_empty")]
+    hooks: Hooks,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Hooks {
+    #[serde(deserialize_with = "or_empty")]
+    create_runtime: Vec<HookSpec>,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default)]
+struct HookSpec {
+    #[serde(deserialize_with = "or_empty")]
+    args: Vec<String>,
 }
 
 #[derive(Debug, Default, Deserialize)]
@@ -92,6 +110,18 @@ struct MountSpec {
 struct Linux {
     #[serde(deserialize_with = "or_empty")]
     namespaces: Vec<Namespace>,
+    #[serde(deserialize_with = "or_empty")]
+    devices: Vec<DeviceSpec>,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default)]
+struct DeviceSpec {
+    path: PathBuf,
+    #[serde(deserialize_with = "or_empty")]
+    major: i64,
+    #[serde(deserialize_with = "or_empty")]
+    minor: i64,
 }
 
 #[derive(Debug, Deserialize)]
@@ -152,6 +182,35 @@ impl Bundle {
                 .iter()
                 .any(|name| name == "CAP_SYS_ADMIN"),
         }
+    }
+
+    pub(crate) fn has_hook(&self, hook: FaultyGpus) -> bool {
+        let mut args = self
+            .spec
+            .hooks
+            .create_runtime
+            .iter()
+            .flat_map(|hook| &hook.args);
+        args.any(|arg| arg == hook.command())
+    }
+
+    /// Where the container may have a device. A rootless engine mounts the host's nodes.
+    pub(crate) fn device_paths(&self) -> impl Iterator<Item = &Path> {
+        let made = self.spec.linux.devices.iter().map(|device| &*device.path);
+        made.chain(self.spec.mounts.iter().map(|mount| &*mount.destination))
+    }
+
+    pub(crate) fn device_number(&self, path: &Path) -> Option<CharDevice> {
+        let device = (self.spec.linux.devices.iter()).find(|device| device.path == path)?;
+        Some(CharDevice {
+            major: device.major.try_into().ok()?,
+            minor: device.minor.try_into().ok()?,
+        })
+    }
+
+    pub(crate) fn binds_dev(&self) -> bool {
+        (self.spec.mounts.iter())
+            .any(|mount| mount.is_bind() && mount.destination == Path::new("/dev"))
     }
 
     pub fn rootfs(&self) -> PathBuf {

@@ -216,11 +216,16 @@ impl Program {
         match self.change(PROG_ATTACH, cgroup, ALLOW_MULTI | REPLACE, Some(old)) {
             // Before Linux 5.6. While both are attached, a device must pass both.
             Err(error) if error.raw_os_error() == Some(libc::EINVAL) => {
-                self.change(PROG_ATTACH, cgroup, ALLOW_MULTI, None)?;
+                self.attach(cgroup)?;
                 old.detach(cgroup)
             }
             replaced => replaced,
         }
+    }
+
+    /// Beside the programs that are there. A device must pass all of them.
+    pub(super) fn attach(&self, cgroup: &File) -> io::Result<()> {
+        self.change(PROG_ATTACH, cgroup, ALLOW_MULTI, None)
     }
 
     pub(super) fn detach(&self, cgroup: &File) -> io::Result<()> {

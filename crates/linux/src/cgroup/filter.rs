@@ -1,4 +1,4 @@
-//! Widens a cgroup v2 device program, by putting our devices in front of its instructions.
+//! Device programs for cgroup v2, which decide on our devices first and leave the rest to others.
 
 use std::io;
 
@@ -32,6 +32,8 @@ const ACCESS_AND_TYPE: i16 = 0;
 const MAJOR: i16 = 4;
 const MINOR: i16 = 8;
 const CHARACTER_DEVICE: i32 = 2;
+const ALLOWED: i32 = 1;
+const DENIED: i32 = 0;
 const MINOR_BITS: i32 = 20;
 /// Only the kernel may use this register. It does when it hides a program's constants.
 const BLINDING_REGISTER: u8 = 11;
@@ -64,6 +66,26 @@ pub(super) fn widen(old: &[Instruction], devices: &[CharDevice]) -> io::Result<V
             "its program uses maps or calls, and cannot be copied",
         ));
     }
+    decide_first(devices, ALLOWED, old)
+}
+
+/// A program that refuses `devices` and nothing else.
+pub(super) fn deny(devices: &[CharDevice]) -> io::Result<Vec<Instruction>> {
+    decide_first(devices, DENIED, &exit_with(ALLOWED))
+}
+
+fn exit_with(verdict: i32) -> [Instruction; 2] {
+    [
+        instruction(SET, (0, 0), 0, verdict),
+        instruction(EXIT, (0, 0), 0, 0),
+    ]
+}
+
+fn decide_first(
+    devices: &[CharDevice],
+    verdict: i32,
+    rest: &[Instruction],
+) -> io::Result<Vec<Instruction>> {
     let too_large = |_| io::Error::other("there are too many devices, or a number is too large");
     let count = i16::try_from(devices.len() + 7).map_err(too_large)? - 7;
     let mut program = vec![
@@ -75,17 +97,14 @@ pub(super) fn widen(old: &[Instruction], devices: &[CharDevice]) -> io::Result<V
         instruction(LOAD_WORD, (3, 1), MINOR, 0),
         instruction(OR_REGISTER, (2, 3), 0, 0),
     ];
-    for (device, to_allow) in devices.iter().zip((1..=count).rev()) {
+    for (device, to_verdict) in devices.iter().zip((1..=count).rev()) {
         let number = u64::from(device.major) << MINOR_BITS | u64::from(device.minor);
         let number = i32::try_from(number).map_err(too_large)?;
-        program.push(instruction(JUMP_IF_EQUAL, (2, 0), to_allow, number));
+        program.push(instruction(JUMP_IF_EQUAL, (2, 0), to_verdict, number));
     }
-    program.extend([
-        instruction(JUMP, (0, 0), 2, 0),
-        instruction(SET, (0, 0), 0, 1),
-        instruction(EXIT, (0, 0), 0, 0),
-    ]);
-    program.extend(old);
+    program.push(instruction(JUMP, (0, 0), 2, 0));
+    program.extend(exit_with(verdict));
+    program.extend(rest);
     Ok(program)
 }
 

@@ -1,6 +1,6 @@
-//! Lets a running container open more character devices, on cgroup v1 and v2.
+//! Changes which character devices a running container may open, on cgroup v1 and v2.
 //!
-//! At no moment may it open anything but what it could before, and those devices.
+//! At no moment may it open anything but what it could before, and the devices that are allowed.
 
 mod bpf;
 mod filter;
@@ -19,6 +19,13 @@ use crate::{Context, mount_table};
 pub struct CharDevice {
     pub major: u32,
     pub minor: u32,
+}
+
+impl CharDevice {
+    /// As cgroup v1 writes it.
+    fn rule(&self) -> String {
+        format!("c {}:{} rwm", self.major, self.minor)
+    }
 }
 
 /// The cgroup that decides which devices a process can open.
@@ -64,6 +71,24 @@ impl DeviceCgroup {
             scope: scope.map(str::to_owned),
             is_ours_too: path == ours,
         }
+    }
+
+    /// A device must pass every level, so the innermost cgroup is enough.
+    pub fn deny(&self, devices: &[CharDevice]) -> io::Result<()> {
+        let Some(folder) = self.folders.last() else {
+            return Ok(());
+        };
+        let deny = || {
+            if self.is_v1 {
+                write_rules(
+                    &folder.join("devices.deny"),
+                    devices.iter().map(CharDevice::rule),
+                )
+            } else {
+                bpf::Program::load(&filter::deny(devices)?)?.attach(&File::open(folder)?)
+            }
+        };
+        deny().cannot("take devices from", folder)
     }
 
     /// The inner error says that systemd was not told, and so may take the devices away again.
@@ -150,13 +175,14 @@ fn allow_v1(folder: &Path, list: &str, devices: &[CharDevice]) -> io::Result<()>
     // "Allow all" is also what a cgroup with some denials shows, and writing it would lift them.
     let lost = (list.lines())
         .filter(|rule| !rule.starts_with('a') && !now.lines().any(|kept| kept == *rule));
-    let new = (devices.iter()).map(|device| format!("c {}:{} rwm", device.major, device.minor));
-    let allow = || {
-        let mut file = OpenOptions::new().write(true).open(&path)?;
-        // The kernel takes one rule from each write.
-        (lost.map(str::to_owned).chain(new)).try_for_each(|rule| file.write_all(rule.as_bytes()))
-    };
-    allow().cannot("write", &path)
+    let rules = (lost.map(str::to_owned)).chain(devices.iter().map(CharDevice::rule));
+    write_rules(&path, rules).cannot("write", &path)
+}
+
+/// The kernel takes one rule from each write.
+fn write_rules(path: &Path, mut rules: impl Iterator<Item = String>) -> io::Result<()> {
+    let mut file = OpenOptions::new().write(true).open(path)?;
+    rules.try_for_each(|rule| file.write_all(rule.as_bytes()))
 }
 
 /// A device must pass every program of a cgroup, so each is replaced by a wider one.

@@ -4,15 +4,17 @@ use std::collections::BTreeSet;
 use std::path::Path;
 
 use gpukit_model::Problem;
-use gpukit_model::cdi::{DEVICE_PLUGIN_KIND, GPU_KIND, MANAGEMENT_KIND, SpecDevice};
-use gpukit_model::config::Config;
+use gpukit_model::cdi::{
+    DEVICE_PLUGIN_KIND, GPU_KIND, MANAGEMENT_KIND, NODE_SPEC, SpecDevice, is_for_monitoring,
+};
+use gpukit_model::config::{Config, Mode};
 use gpukit_model::inventory::Inventory;
 use gpukit_model::plan::Plan;
 use gpukit_model::request::Container;
 use gpukit_model::select::Device;
-use gpukit_model::version::parse_number;
 
-use super::{Failure, Grant, Wants, live};
+use super::faulty::{self, is_gpu_node};
+use super::{Failure, Grant, Wants, Warnings, live};
 use crate::specs::{SpecFile, Specs};
 use crate::{devices, extras, stale};
 
@@ -31,7 +33,8 @@ pub(super) fn grant(
     wanted: &[(&str, &str)],
     container: &Container,
     config: &Config,
-    warnings: &mut Vec<String>,
+    mode: Mode,
+    warnings: &mut Warnings,
 ) -> Result<Grant, Failure> {
     let specs = Specs::load(
         &config.spec_dirs,
@@ -40,22 +43,33 @@ pub(super) fn grant(
     let mut live_names = Vec::new();
     let mut found = Vec::new();
     for &(kind, name) in wanted {
+        let is_absent = !specs.has_kind(kind);
         match specs.find(&format!("{kind}={name}")) {
             Ok(listed) => found.push(listed),
-            Err(_) if kind == GPU_KIND && !specs.has_kind(kind) => {
+            // In the mode `cdi` the specs are the administrator's list of what may be given out.
+            Err(_) if kind == GPU_KIND && is_absent && mode != Mode::Cdi => {
                 live_names.push(LiveName { name, stale: None });
             }
-            Err(problem) => {
+            Err(problem) if OUR_KINDS.contains(&kind) && is_absent => {
                 // After a reboot there is no spec until the driver is up: say so, if that is why.
-                if OUR_KINDS.contains(&kind) && !specs.has_kind(kind) {
-                    live::inventory(&[], &config.driver, warnings)?;
+                live::inventory(&[], &config.driver, warnings)?;
+                if kind != GPU_KIND {
+                    return Err(Failure::Request(problem));
                 }
-                return Err(Failure::Request(problem));
+                let remedy = format!("run `nvidia-ctk cdi generate --output={NODE_SPEC}`");
+                return Err(Failure::node(Problem::new(problem.cause, remedy)));
             }
+            Err(problem) => return Err(Failure::Request(problem)),
         }
     }
 
-    let mut grant = Grant::default();
+    let mut grant = Grant {
+        is_for_monitoring: wanted
+            .iter()
+            .any(|(kind, name)| is_for_monitoring(kind, name)),
+        ..Grant::default()
+    };
+    let may_have_faulty_gpus = grant.is_for_monitoring || faulty::may_have_faulty_gpus(container);
     let (mut seen, mut current) = (BTreeSet::new(), BTreeSet::new());
     for &(file, _) in found.iter().filter(|(file, _)| seen.insert(&file.path)) {
         let listed = found
@@ -74,7 +88,7 @@ pub(super) fn grant(
         match outdated {
             None => _ = current.insert(&file.path),
             Some(reason) => {
-                warnings.push(format!(
+                warnings.for_log.push(format!(
                     "{} is out of date ({reason}), so the live inventory is used; \
                      `nvidia-ctk cdi generate` renews it",
                     file.path.display()
@@ -96,13 +110,23 @@ pub(super) fn grant(
         if seen.insert(&file.path) {
             grant.from_specs.append(file.spec.container_edits.clone());
         }
-        grant.from_specs.append(device.container_edits.clone());
+        let mut edits = device.container_edits.clone();
+        if !may_have_faulty_gpus {
+            faulty::withhold_nodes(&mut edits, device.name != "all", warnings)?;
+        }
+        grant.from_specs.append(edits);
     }
     for node in &mut grant.from_specs.device_nodes {
         devices::complete(node).map_err(Failure::Request)?;
     }
     if !live_names.is_empty() {
-        grant.plan = Some(serve_live(&live_names, container, config, warnings)?);
+        grant.plan = Some(serve_live(
+            &live_names,
+            container,
+            config,
+            may_have_faulty_gpus,
+            warnings,
+        )?);
     }
     Ok(grant)
 }
@@ -113,7 +137,7 @@ fn moved_device<'a>(
     file: &SpecFile,
     listed: impl Iterator<Item = &'a SpecDevice>,
     config: &Config,
-    warnings: &mut Vec<String>,
+    warnings: &mut Warnings,
 ) -> Result<Option<String>, Failure> {
     let by_uuid: Vec<_> = listed.filter(|device| has_uuid(device)).collect();
     if by_uuid.is_empty() {
@@ -155,18 +179,12 @@ fn covers(file: &SpecFile, listed: &SpecDevice, device: &Device<'_>) -> bool {
         .all(|node| nodes(file, listed).any(|path| path == node.path))
 }
 
-fn is_gpu_node(path: &Path) -> bool {
-    let minor = path
-        .to_str()
-        .and_then(|path| path.strip_prefix("/dev/nvidia"));
-    minor.and_then(parse_number).is_some()
-}
-
 fn serve_live(
     names: &[LiveName<'_>],
     container: &Container,
     config: &Config,
-    warnings: &mut Vec<String>,
+    may_have_faulty_gpus: bool,
+    warnings: &mut Warnings,
 ) -> Result<Plan, Failure> {
     let plain: Vec<_> = names.iter().map(|live| live.name.to_owned()).collect();
     let inventory = live::inventory(&plain, &config.driver, warnings)?;
@@ -175,6 +193,8 @@ fn serve_live(
         ids.extend(live.ids(&inventory).map_err(Failure::Request)?);
     }
     let mut wants = Wants::new(ids, container, config, false)?;
+    wants.may_have_faulty_gpus = may_have_faulty_gpus;
+    wants.stands_for_all = plain == ["all"];
     let files: Vec<_> = names
         .iter()
         .filter_map(|live| Some(live.stale?.0))
@@ -253,7 +273,13 @@ mod tests {
             ..Config::default()
         };
         let wanted = [("a.com/nic", "x"), ("b.com/nic", "x"), ("a.com/nic", "y")];
-        let granted = grant(&wanted, &Container::default(), &config, &mut Vec::new());
+        let granted = grant(
+            &wanted,
+            &Container::default(),
+            &config,
+            Mode::Auto,
+            &mut Warnings::default(),
+        );
         let env = granted.ok().unwrap().from_specs.env;
         assert_eq!(env, ["LAST=a", "LAST=ax", "LAST=b", "LAST=bx", "LAST=ay"]);
     }

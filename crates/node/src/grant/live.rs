@@ -8,13 +8,15 @@ use gpukit_model::request::{Container, Extra, simplify};
 use gpukit_model::select::Device;
 use gpukit_model::{Problem, Result, requirement};
 
-use super::Failure;
+use super::{Failure, Warnings, faulty};
 use crate::{cache, extras, options};
 
 /// A request, whether it came from a container's config or from a command line.
 #[derive(Debug, Clone, Default)]
 pub struct Wants {
     pub devices: Vec<String>,
+    /// `devices` are those of a spec's `all`, and not the user's choice.
+    pub stands_for_all: bool,
     pub options: Options,
     pub requirements: Vec<String>,
     /// An unmet requirement refuses the container, and `all` includes GPUs that cannot run a
@@ -25,6 +27,7 @@ pub struct Wants {
     pub extras: Vec<Extra>,
     pub mig_config: bool,
     pub mig_monitor: bool,
+    pub may_have_faulty_gpus: bool,
 }
 
 impl Wants {
@@ -46,6 +49,7 @@ impl Wants {
             imex_channels: container.imex_channels(&config.requests),
             create_imex_channels: legacy && config.create_imex_channels,
             extras: container.extras(),
+            may_have_faulty_gpus: faulty::may_have_faulty_gpus(container),
             ..Self::default()
         };
         if legacy {
@@ -86,7 +90,7 @@ fn asks_for_mig_control(container: &Container, variable: &str) -> Result<bool> {
 pub fn serve(
     wants: &Wants,
     settings: &DriverSettings,
-    warnings: &mut Vec<String>,
+    warnings: &mut Warnings,
 ) -> Result<Plan, Failure> {
     plan(
         wants,
@@ -99,7 +103,7 @@ pub fn serve(
 pub(super) fn inventory(
     names: &[String],
     settings: &DriverSettings,
-    warnings: &mut Vec<String>,
+    warnings: &mut Warnings,
 ) -> Result<Inventory, Failure> {
     let lost = |inventory: &Inventory| names.iter().find(|name| inventory.may_be_lost(name));
     let mut found = match cache::current(settings) {
@@ -109,7 +113,7 @@ pub(super) fn inventory(
         None => cache::load(settings),
     }
     .map_err(Failure::Node)?;
-    warnings.append(&mut found.warnings);
+    warnings.for_log.append(&mut found.warnings);
     let mut inventory = found.inventory;
     if let Some(Err(problem)) = lost(&inventory).map(|name| inventory.find(name)) {
         return Err(Failure::node(problem));
@@ -121,7 +125,7 @@ pub(super) fn inventory(
 pub(super) fn plan(
     wants: &Wants,
     inventory: &Inventory,
-    warnings: &mut Vec<String>,
+    warnings: &mut Warnings,
 ) -> Result<Plan, Failure> {
     let (driver, options) = (&inventory.driver, &wants.options);
     let mut devices = inventory.select(&wants.devices).map_err(Failure::Request)?;
@@ -136,11 +140,17 @@ pub(super) fn plan(
             devices.extend(inventory.devices().filter(undivided));
         }
         let lost = inventory.lost_gpus.iter();
-        warnings.extend(lost.map(|gpu| gpu.warning() + "; once it is back, run `gpukit refresh`"));
+        warnings
+            .for_user
+            .extend(lost.map(|gpu| gpu.warning() + "; once it is back, run `gpukit refresh`"));
+    }
+    if !wants.may_have_faulty_gpus {
+        let are_named = wants.devices != ["all"] && !wants.stands_for_all;
+        faulty::withhold(&mut devices, are_named, warnings)?;
     }
     match requirement::check(&wants.requirements, driver, &devices) {
         Err(problem) if wants.legacy => return Err(Failure::Request(problem)),
-        Err(problem) => warnings.push(problem.cause),
+        Err(problem) => warnings.for_log.push(problem.cause),
         Ok(()) => {}
     }
 

@@ -1,11 +1,13 @@
 //! Decides what a container gets, and what happens to it when the node cannot serve it.
 
+mod allocation;
+pub mod faulty;
 mod from_specs;
 mod live;
 
 pub use from_specs::{OUR_KINDS, why_moved};
 use gpukit_model::cdi::{GPU_KIND, LIVE_KIND, split_name};
-use gpukit_model::config::{Config, Mode, OnGpuFailure};
+use gpukit_model::config::{Config, Mode, OnGpuFailure, keys};
 use gpukit_model::edits::Edits;
 use gpukit_model::plan::Plan;
 use gpukit_model::request::{Asked, Container, VISIBLE_DEVICES};
@@ -21,6 +23,24 @@ pub struct Grant {
     pub plan: Option<Plan>,
     /// From CDI specs on disk, in the order in which they apply.
     pub from_specs: Edits,
+    /// It has asked for a device that brings faulty GPUs too.
+    pub is_for_monitoring: bool,
+}
+
+#[derive(Debug, Default)]
+pub struct Warnings {
+    pub for_log: Vec<String>,
+    /// The container gets less than it asked for, which whoever started it must see.
+    pub for_user: Vec<String>,
+}
+
+/// Who has put gpukit in the way of a container's start.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Route {
+    /// The engine may send any container this way, so a variable may be just the image's.
+    Shared,
+    /// The user has asked the engine for GPUs, as with `docker run --gpus`.
+    Requested,
 }
 
 #[derive(Debug)]
@@ -48,22 +68,40 @@ pub fn decide(
     container: &Container,
     loaded: &Loaded,
     mode: Mode,
-    warnings: &mut Vec<String>,
+    route: Route,
+    warnings: &mut Warnings,
 ) -> Result<Option<Grant>> {
+    match try_to_grant(container, loaded, mode, route, warnings) {
+        Err(Failure::Node(Unavailable {
+            problem,
+            driver_container_down,
+        })) if driver_container_down
+            || loaded.config.on_gpu_failure == OnGpuFailure::StartWithoutGpu =>
+        {
+            let warning = format!("starting the container without a GPU: {problem}");
+            warnings.for_log.push(warning);
+            Ok(None)
+        }
+        decided => decided.map_err(Failure::into_problem),
+    }
+}
+
+fn try_to_grant(
+    container: &Container,
+    loaded: &Loaded,
+    mode: Mode,
+    route: Route,
+    warnings: &mut Warnings,
+) -> Result<Option<Grant>, Failure> {
+    let container = &*allocation::confine(container, &loaded.config.requests, warnings)?;
     let names = match asked(container, &loaded.config, mode) {
         Asked::Nothing => return Ok(None),
-        Asked::Ignored => {
-            warnings.push(format!(
-                "ignoring {VISIBLE_DEVICES} in an unprivileged container, because \
-                 accept-nvidia-visible-devices-envvar-when-unprivileged is false"
-            ));
-            return Ok(None);
-        }
+        Asked::Ignored => return ignore(container, loaded, route, warnings).map(|()| None),
         Asked::Devices(names) => names,
     };
     // Which annotations count is lost with the config, and the engine may serve these by itself.
     if loaded.intact().is_err() && names.iter().all(|name| is_another_vendors(name)) {
-        warnings.push(format!(
+        warnings.for_log.push(format!(
             "leaving {} to the engine, because {} is damaged",
             names.join(","),
             loaded.path.display()
@@ -71,20 +109,34 @@ pub fn decide(
         return Ok(None);
     }
     // The defaults may be wider than the site's rules, so a damaged config grants nothing.
-    let config = loaded.intact().map_err(Failure::node);
-    match config.and_then(|config| grant(names, container, config, mode, warnings)) {
-        Ok(grant) => Ok(Some(grant)),
-        Err(Failure::Node(Unavailable {
-            problem,
-            driver_container_down,
-        })) if driver_container_down
-            || loaded.config.on_gpu_failure == OnGpuFailure::StartWithoutGpu =>
-        {
-            warnings.push(format!("starting the container without a GPU: {problem}"));
-            Ok(None)
-        }
-        Err(failure) => Err(failure.into_problem()),
+    let config = loaded.intact().map_err(Failure::node)?;
+    grant(names, container, config, mode, warnings).map(Some)
+}
+
+/// For a variable that the config does not let an unprivileged container use.
+fn ignore(
+    container: &Container,
+    loaded: &Loaded,
+    route: Route,
+    warnings: &mut Warnings,
+) -> Result<(), Failure> {
+    let (key, file) = (keys::ACCEPT_UNPRIVILEGED_ENV.name, loaded.path.display());
+    let why = format!("{VISIBLE_DEVICES} in an unprivileged container, because {key} is false");
+    if route == Route::Requested {
+        return Err(Failure::Request(Problem::new(
+            format!("cannot give the GPUs of --gpus: {file} does not allow {why}"),
+            format!(
+                "ask for a CDI device, as in --device {GPU_KIND}=0, or have the administrator unset that key"
+            ),
+        )));
     }
+    // CUDA's images bring `all`. Any other value is likely to be the user's own.
+    let list = match container.variable(VISIBLE_DEVICES) {
+        None | Some("all") => &mut warnings.for_log,
+        Some(_) => &mut warnings.for_user,
+    };
+    list.push(format!("ignoring {why}"));
+    Ok(())
 }
 
 /// Annotations count only where the request ends up with CDI.
@@ -110,7 +162,7 @@ fn grant(
     container: &Container,
     config: &Config,
     mode: Mode,
-    warnings: &mut Vec<String>,
+    warnings: &mut Warnings,
 ) -> Result<Grant, Failure> {
     let default_kind = match mode {
         Mode::Csv => {
@@ -148,5 +200,5 @@ fn grant(
         let remedy = format!("name the GPUs as CDI devices too, as in {GPU_KIND}=0");
         return Err(Failure::Request(Problem::new(cause, remedy)));
     }
-    from_specs::grant(&devices, container, config, warnings)
+    from_specs::grant(&devices, container, config, mode, warnings)
 }

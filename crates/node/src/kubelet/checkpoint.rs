@@ -9,7 +9,6 @@ use gpukit_model::edits::or_empty;
 use gpukit_model::{Problem, Remedy, Result};
 use prost::Message;
 use serde::Deserialize;
-use serde::de::IgnoredAny;
 
 /// The device plugin API fixes this path, so the kubelet's `--root-dir` does not move it.
 pub const DEVICE_PLUGINS: &str = "/var/lib/kubelet/device-plugins";
@@ -25,7 +24,7 @@ pub struct Checkpoint {
     #[serde(rename = "PodDeviceEntries", deserialize_with = "or_empty")]
     pub entries: Vec<PodDevicesEntry>,
     #[serde(rename = "RegisteredDevices", deserialize_with = "or_empty")]
-    registered: BTreeMap<String, IgnoredAny>,
+    registered: BTreeMap<String, Option<Vec<String>>>,
 }
 
 /// One resource of one container, which may be an init container.
@@ -59,6 +58,15 @@ pub struct ContainerAllocateResponse {
     pub envs: BTreeMap<String, String>,
     #[prost(btree_map = "string, string", tag = "4")]
     pub annotations: BTreeMap<String, String>,
+    /// Each is a `CDIDevice`, still encoded.
+    #[prost(bytes = "vec", repeated, tag = "5")]
+    cdi_devices: Vec<Vec<u8>>,
+}
+
+impl ContainerAllocateResponse {
+    pub fn uses_cdi(&self) -> bool {
+        !self.cdi_devices.is_empty() || !self.annotations.is_empty()
+    }
 }
 
 impl Checkpoint {
@@ -80,12 +88,24 @@ impl Checkpoint {
         Ok(serde_json::from_slice::<File>(bytes).remedy(REMEDY)?.data)
     }
 
-    /// The resources that a plugin serves or a pod holds. The kubelet forgets one that no pod
-    /// holds five minutes after its plugin has gone.
-    pub fn resources(&self) -> impl Iterator<Item = &str> {
-        let held = self.entries.iter().map(|entry| &entry.resource_name);
-        self.registered.keys().chain(held).map(String::as_str)
+    /// Whether a plugin offers NVIDIA GPUs, or a pod holds one. The kubelet forgets a resource
+    /// that no pod holds five minutes after its plugin has gone.
+    pub fn has_nvidia_gpus(&self) -> bool {
+        let mut offered = self.registered.iter();
+        offered.any(|(name, ids)| is_nvidia_gpu(name, ids.as_deref().unwrap_or_default()))
+            || (self.entries.iter())
+                .any(|entry| is_nvidia_gpu(&entry.resource_name, &entry.device_ids()))
     }
+}
+
+/// A GPU resource can be renamed, and NVIDIA's network cards are under `nvidia.com` too, so the ids
+/// decide. A resource has none after a restart of the kubelet, or while all are unhealthy.
+fn is_nvidia_gpu(resource: &str, ids: &[impl AsRef<str>]) -> bool {
+    let is_uuid = |id: &str| id.starts_with("GPU-") || id.starts_with("MIG-");
+    let by_name =
+        |name: &str| ids.is_empty() || name.starts_with("gpu") || name.starts_with("mig-");
+    resource.strip_prefix("nvidia.com/").is_some_and(by_name)
+        || ids.iter().any(|id| is_uuid(id.as_ref()))
 }
 
 impl PodDevicesEntry {
@@ -134,10 +154,24 @@ mod tests {
         for ids in [json!(["a", "b"]), json!({"-1": ["a"], "0": ["b"]})] {
             let read = Checkpoint::parse(&checkpoint(ids, b"")).unwrap();
             assert_eq!(read.entries[0].device_ids(), ["a", "b"]);
-            assert!(read.resources().eq(["a.com/b", "nvidia.com/gpu"]));
+            assert!(read.has_nvidia_gpus());
         }
         let idle = br#"{"Data":{"PodDeviceEntries":null,"RegisteredDevices":{}},"Checksum":1}"#;
-        assert_eq!(Checkpoint::parse(idle).unwrap().resources().count(), 0);
+        assert!(!Checkpoint::parse(idle).unwrap().has_nvidia_gpus());
+    }
+
+    #[test]
+    fn gpus_are_known_by_their_resource_or_their_ids() {
+        for (resource, ids, expected) in [
+            ("nvidia.com/gpu", &["nvidia0"][..], true),
+            ("nvidia.com/a100", &["GPU-1::0"], true),
+            ("nvidia.com/a100", &[], true),
+            ("example.com/gpu-memory", &["GPU-1-0"], true),
+            ("nvidia.com/hostdev", &["0000:3b:00.2"], false),
+            ("amd.com/gpu", &[], false),
+        ] {
+            assert_eq!(is_nvidia_gpu(resource, ids), expected, "{resource} {ids:?}");
+        }
     }
 
     #[test]

@@ -25,6 +25,8 @@ pub struct SpecFile {
 pub struct BrokenFile {
     /// Names the file.
     pub problem: Problem,
+    /// The position of its folder.
+    priority: usize,
     text: String,
 }
 
@@ -36,8 +38,9 @@ pub struct Specs {
 }
 
 impl BrokenFile {
-    pub fn mentions(&self, kind: &str) -> bool {
-        mentions(&self.text, kind)
+    /// A file that no longer tells its kind may have been of any.
+    pub fn may_be_of(&self, kind: &str) -> bool {
+        may_be_of(&self.text, kind)
     }
 }
 
@@ -46,10 +49,10 @@ impl Specs {
         Self::load_if(folders, |_| true)
     }
 
-    /// Parses only files that mention one of `kinds`, so that other vendors' specs cost little.
+    /// Parses only files that may be of one of `kinds`, so that other vendors' specs cost little.
     pub fn load(folders: &[PathBuf], kinds: &[&str]) -> Self {
         Self::load_if(folders, |text| {
-            kinds.iter().any(|kind| mentions(text, kind))
+            kinds.iter().any(|kind| may_be_of(text, kind))
         })
     }
 
@@ -59,11 +62,17 @@ impl Specs {
             ..Self::default()
         };
         for (priority, folder) in folders.iter().enumerate() {
-            for path in kernel::list(folder)
-                .into_iter()
-                .filter(|path| Format::of(path).is_some())
-            {
-                specs.add(path, priority, &wanted);
+            match kernel::try_list(folder) {
+                Ok(paths) => (paths.into_iter().filter(|path| Format::of(path).is_some()))
+                    .for_each(|path| specs.add(path, priority, &wanted)),
+                Err(error) => specs.broken.push(BrokenFile {
+                    problem: Problem::new(
+                        error,
+                        "make it a readable directory, or take it out of spec-dirs",
+                    ),
+                    priority,
+                    text: String::new(),
+                }),
             }
         }
         specs
@@ -89,9 +98,16 @@ impl Specs {
                     Err(problem) => (text, problem.within(path.display())),
                 }
             }
-            Err(error) => (String::new(), Problem::new(error, "repair or remove it")),
+            Err(error) => (
+                String::new(),
+                Problem::new(error, "make it a readable file, or generate it again"),
+            ),
         };
-        self.broken.push(BrokenFile { problem, text });
+        self.broken.push(BrokenFile {
+            problem,
+            priority,
+            text,
+        });
     }
 
     /// Every qualified name, sorted. [`Specs::find`] tells whether one is in conflict.
@@ -108,7 +124,7 @@ impl Specs {
         self.files.iter().filter(move |file| file.spec.kind == kind)
     }
 
-    /// Whether any file, sound or broken, is about `kind`.
+    /// Whether any file, sound or broken, may be about `kind`.
     pub fn has_kind(&self, kind: &str) -> bool {
         self.of_kind(kind).next().is_some() || self.broken_of_kind(kind).is_some()
     }
@@ -134,16 +150,28 @@ impl Specs {
                 let cause = format!("CDI device {qualified} is in both {one} and {other}");
                 Err(Problem::new(cause, "remove one of the two files"))
             }
-            [.., last] => Ok(last),
+            [.., last] => {
+                // Had it been sound it would have won, and it may have given less.
+                let mut later = self
+                    .broken
+                    .iter()
+                    .filter(|file| file.priority > last.0.priority);
+                match later.find(|file| file.may_be_of(kind)) {
+                    Some(broken) => Err(broken.problem.clone().within(unresolvable(qualified))),
+                    None => Ok(last),
+                }
+            }
         }
     }
 
     fn broken_of_kind(&self, kind: &str) -> Option<&BrokenFile> {
-        self.broken.iter().find(|file| file.mentions(kind))
+        let suspects = self.broken.iter().filter(|file| file.may_be_of(kind));
+        // One that names the kind is the likelier cause.
+        suspects.min_by_key(|file| !mentions(&file.text, kind))
     }
 
     fn unknown(&self, qualified: &str, kind: &str) -> Problem {
-        let unresolvable = format!("unresolvable CDI device {qualified}");
+        let unresolvable = unresolvable(qualified);
         if let Some(broken) = self.broken_of_kind(kind) {
             return broken.problem.clone().within(unresolvable);
         }
@@ -175,6 +203,32 @@ impl Specs {
         );
         Problem::new(cause, "ask for one of those, or generate the spec again")
     }
+}
+
+fn unresolvable(qualified: &str) -> String {
+    format!("unresolvable CDI device {qualified}")
+}
+
+fn may_be_of(text: &str, kind: &str) -> bool {
+    mentions(text, kind) || !declares_a_kind(text)
+}
+
+/// Whether `text` has the field `kind` with a whole value, in YAML or JSON, whatever else is wrong.
+fn declares_a_kind(text: &str) -> bool {
+    const QUOTES_AND_BLANKS: [char; 4] = ['"', '\'', ' ', '\t'];
+    let value = |(start, key): (usize, &str)| {
+        let rest = text[start + key.len()..].trim_start_matches(QUOTES_AND_BLANKS);
+        let rest = rest
+            .strip_prefix(':')?
+            .trim_start_matches(QUOTES_AND_BLANKS);
+        // A file that was cut inside the value has none of these after it.
+        let (value, _) = rest.split_once(['"', '\'', ' ', ',', '}', '\r', '\n'])?;
+        Some(value)
+    };
+    let keys = ["kind", "Kind"]
+        .into_iter()
+        .flat_map(|key| text.match_indices(key));
+    keys.filter_map(value).any(|value| value.contains('/'))
 }
 
 /// Whether `text` has `kind` as a word of its own. JSON may escape the slash.

@@ -16,7 +16,7 @@ use gpukit_model::request::simplify;
 use gpukit_model::version::TOOLKIT_VERSION;
 use gpukit_model::{Problem, Result, comma_list};
 use gpukit_node::config::Location;
-use gpukit_node::grant::{self, Failure, Wants};
+use gpukit_node::grant::{self, Failure, Wants, Warnings};
 
 use crate::driver::{RootArgs, any_path};
 use crate::output;
@@ -178,9 +178,9 @@ impl Selection {
     }
 
     fn plan(&self, wants: &Wants, global: &Global) -> Result<Plan> {
-        let mut warnings = Vec::new();
+        let mut warnings = Warnings::default();
         let served = grant::serve(wants, &global.settings, &mut warnings);
-        warnings.iter().for_each(|warning| global.log.warn(warning));
+        global.log.warn_of(&warnings, None);
         let mut plan = served.map_err(Failure::into_problem)?;
         for (is_unwanted, socket) in [
             (self.no_persistenced, "nvidia-persistenced/socket"),
