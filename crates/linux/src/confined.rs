@@ -197,7 +197,7 @@ impl Folder {
             let file = File::from(openat(self, single(name)?, flags, Mode::empty())?);
             file::regular_size(&file).map(|size| (file, size))
         };
-        self.naming("read", name, open())
+        self.naming("read", name, self.entry.host_error.note(open()))
     }
 
     /// Whether `file`, opened in this folder, was mounted there.

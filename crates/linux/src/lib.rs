@@ -12,6 +12,7 @@ pub mod cover;
 pub mod elf;
 mod error;
 pub mod file;
+mod host_error;
 pub mod installed;
 pub mod ldcache;
 pub mod ldconf;

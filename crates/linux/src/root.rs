@@ -21,6 +21,7 @@ use rustix::io::Errno;
 use crate::Context;
 use crate::allowance::{Allowance, BYTES_PER_STEP, IMAGE_STEPS, OPEN_STEPS};
 use crate::file::{self, READ_FLAGS};
+use crate::host_error::FirstHostError;
 
 /// The kernel's own limit on links in one path.
 pub const MAX_LINKS: usize = 40;
@@ -36,6 +37,7 @@ pub struct Root {
     fd: OwnedFd,
     path: PathBuf,
     pub(crate) allowance: Allowance,
+    pub(crate) host_error: FirstHostError,
 }
 
 /// Something found beneath a [`Root`]. It is never a link.
@@ -49,6 +51,7 @@ pub struct Entry {
     pub path: PathBuf,
     pub stat: Stat,
     pub(crate) allowance: Allowance,
+    pub(crate) host_error: FirstHostError,
 }
 
 impl Root {
@@ -60,6 +63,7 @@ impl Root {
             fd,
             path,
             allowance: Allowance::new(usize::MAX),
+            host_error: FirstHostError::default(),
         })
     }
 
@@ -85,6 +89,16 @@ impl Root {
         self.allowance.refund_since(steps);
     }
 
+    /// For the result of reading a file that was opened beneath this root.
+    pub fn note_read<T>(&self, result: io::Result<T>) -> io::Result<T> {
+        self.host_error.note(result)
+    }
+
+    /// Fails if anything beneath the root could not be read for a reason of the host's.
+    pub fn check_reads(&self) -> io::Result<()> {
+        self.host_error.check().cannot("read all of", &self.path)
+    }
+
     pub fn path(&self) -> &Path {
         &self.path
     }
@@ -102,6 +116,14 @@ impl Root {
 
     /// Resolves `path`. Where a name is absent, `missing` may make it in the folder given.
     pub(crate) fn walk(
+        &self,
+        path: &Path,
+        missing: impl FnMut(BorrowedFd<'_>, &OsStr) -> io::Result<()>,
+    ) -> io::Result<Entry> {
+        self.host_error.note(self.walk_names(path, missing))
+    }
+
+    fn walk_names(
         &self,
         path: &Path,
         mut missing: impl FnMut(BorrowedFd<'_>, &OsStr) -> io::Result<()>,
@@ -160,6 +182,7 @@ impl Root {
                         path,
                         stat,
                         allowance: self.allowance.clone(),
+                        host_error: self.host_error.clone(),
                     });
                 }
                 _ => return Err(Errno::NOTDIR.into()),
@@ -173,6 +196,7 @@ impl Root {
             path: resolved,
             stat,
             allowance: self.allowance.clone(),
+            host_error: self.host_error.clone(),
         })
     }
 
@@ -228,12 +252,13 @@ impl Entry {
             }
             Ok(File::from(fd))
         };
-        open().cannot("read", &self.path)
+        self.host_error.note(open()).cannot("read", &self.path)
     }
 
     pub fn read(&self, limit: u64) -> io::Result<Vec<u8>> {
         let size = u64::try_from(self.stat.st_size).unwrap_or(0);
-        file::read_sized(self.open()?, size, limit).cannot("read", &self.path)
+        let read = file::read_sized(self.open()?, size, limit);
+        self.host_error.note(read).cannot("read", &self.path)
     }
 
     /// The names in a folder, sorted. The type is `Unknown` on file systems that do not tell it.
@@ -261,7 +286,7 @@ impl Entry {
             names.dedup_by(|a, b| a.0 == b.0);
             Ok(names)
         };
-        list().cannot("list", &self.path)
+        self.host_error.note(list()).cannot("list", &self.path)
     }
 }
 

@@ -164,9 +164,13 @@ fn node_with_a_faulty_gpu() -> (Simulation, [u32; 1]) {
     (node, [sound])
 }
 
-/// The walks through an image open each name by itself, and are the same on every route.
+/// The hook's many reads in the image decide nothing about devices, and have a test of their own.
 fn is_of_the_host(read: &FileRead) -> bool {
     read.path.is_absolute()
+        && !read
+            .path
+            .components()
+            .any(|name| name.as_os_str() == "rootfs")
 }
 
 #[test]
@@ -205,7 +209,34 @@ fn no_failed_read_stops_an_ordinary_container_or_gives_it_a_gpu() {
 fn no_failed_read_of_the_shim_or_its_hook_grants_more() {
     sandboxed(Sandbox::plain(), || {
         let (_node, sound) = node_with_a_faulty_gpu();
-        assert!(survives_each_failed_read(&asking("all"), &sound, |_| true) > 0);
+        assert!(survives_each_failed_read(&asking("all"), &sound, is_of_the_host) > 0);
+    });
+}
+
+#[test]
+fn a_container_whose_driver_could_not_be_read_does_not_start_without_it() {
+    sandboxed(Sandbox::plain(), || {
+        let _node = Node::default().install();
+        let is_of_the_driver = |read: &FileRead| {
+            let name = read.path.file_name().unwrap_or_default();
+            name == "lib64" || name == "libcuda.so.570.124.06"
+        };
+        asking("0").probe(&[]);
+        let start = || asking("0").run(&[PROBE, "libcuda.so.1"]);
+        let (runs, _) = at_each_read(
+            is_of_the_driver,
+            || {},
+            start,
+            |point, outcome| {
+                // In a user namespace an image may really have files that are closed to the hook.
+                if !outcome.succeeded() {
+                    outcome.fails(&["To fix"]);
+                } else if !point.starts_with("EACCES") {
+                    outcome.report().library("libcuda.so.1");
+                }
+            },
+        );
+        assert!(runs >= 10, "{runs}");
     });
 }
 

@@ -102,7 +102,7 @@ fn run(hook: Hook, mut options: Options, log: &Log) -> Result<()> {
         Hook::Chmod => chmod(&container()?, &options)?,
         Hook::Noop | Hook::LeaveOutFaultyGpus => {}
     }
-    Ok(())
+    rootfs::check_reads(&root)
 }
 
 /// Specs use it on folders in /dev, which may be absent, or the host's.

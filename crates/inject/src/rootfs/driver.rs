@@ -26,7 +26,7 @@ pub(super) enum Role<'a> {
 /// Reads the files that may be the driver's, since what a cache says of them is from another
 /// start or another driver, and gives those that are their SONAME links.
 pub(super) fn claim(listing: &mut Listing<'_>, role: Role<'_>) {
-    let folder = listing.folder;
+    let (root, folder) = (listing.root, listing.folder);
     let suffix = match role {
         Role::Driver(Some(version)) => Some(format!(".so.{version}")),
         _ => None,
@@ -48,7 +48,7 @@ pub(super) fn claim(listing: &mut Listing<'_>, role: Role<'_>) {
             _ if folder.is_mounted_here(&file) => Origin::Mounted,
             _ => Origin::Image,
         };
-        let facts = Facts::read(&file).map(|facts| Facts { origin, ..facts });
+        let facts = Facts::read(root, &file).map(|facts| Facts { origin, ..facts });
         if size == 0 && origin == Origin::Image {
             empty.push(item.name.to_os_string());
         } else if let Some(facts) = facts.as_ref().filter(|_| origin > Origin::Image) {

@@ -43,8 +43,8 @@ pub(super) struct Facts {
 }
 
 impl Facts {
-    pub(super) fn read(file: &File) -> Option<Self> {
-        let library = Library::read(file).ok()?;
+    pub(super) fn read(root: &Root, file: &File) -> Option<Self> {
+        let library = root.note_read(Library::read(file)).ok()?;
         Some(Self {
             flags: ldcache::flags(&library)?,
             soname: library.soname.map(OsString::from),
@@ -86,7 +86,7 @@ pub(super) struct Item<'a> {
 }
 
 pub(super) struct Listing<'a> {
-    root: &'a Root,
+    pub root: &'a Root,
     ahead: &'a ReadAhead,
     /// To change it, use [`Self::change`].
     pub folder: &'a Folder,
@@ -234,12 +234,14 @@ impl<'a> Listing<'a> {
                 (_, Knowledge::Read(_)) | (None, Knowledge::Cached(_)) => continue,
                 (None, _) => {
                     let file = self.folder.open(&item.name).ok();
-                    file.and_then(|(file, _)| Facts::read(&file))
+                    file.and_then(|(file, _)| Facts::read(self.root, &file))
                 }
                 (Some(_), _) if self.follow(at) != at => continue,
                 (Some(_), knowledge) => match (self.root.find(self.real_path(at)), knowledge) {
                     (Ok(_), Knowledge::Cached(_)) => continue,
-                    (Ok(file), _) => file.open().ok().as_ref().and_then(Facts::read),
+                    (Ok(file), _) => {
+                        (file.open().ok()).and_then(|file| Facts::read(self.root, &file))
+                    }
                     (Err(_), _) => None,
                 },
             };

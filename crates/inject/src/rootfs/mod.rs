@@ -1,7 +1,7 @@
 //! The work inside a container's root. docs/hook.md has the rules that it keeps.
 //!
 //! A step that fails warns and the container starts: most programs need few of these steps, and
-//! none of them grants or withholds a device.
+//! none of them grants or withholds a device. Only a read that fails by the host's fault stops it.
 
 pub(crate) mod compat;
 pub(crate) mod devices;
@@ -63,7 +63,14 @@ pub fn apply(root: &Root, edits: &RootfsEdits, log: &Log) -> Result<()> {
         };
         loader::update(&container, &wanted, old_cache);
     }
-    Ok(())
+    check_reads(root)
+}
+
+/// The container would start with a linker cache that lacks libraries, perhaps the driver's.
+pub(crate) fn check_reads(root: &Root) -> Result<()> {
+    root.check_reads().remedy(
+        "check the node's disks, memory and limit on open files, and start the container again",
+    )
 }
 
 /// What every step works with.
