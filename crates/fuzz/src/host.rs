@@ -96,7 +96,7 @@ fn kernel_line(input: &[u8]) -> bool {
     assert_eq!(kernel_log::parse(&format!("{head};a[1]: {line}")), None);
     let address = match &record.report {
         Report::Xid(xid) => Some(&xid.address),
-        Report::Sxid { address, .. } => Some(address),
+        Report::Sxid { address, .. } | Report::StartFailed { address } => Some(address),
         Report::DriverLoaded => None,
     };
     assert!(address.is_none_or(|address| normal_bus_id(address).as_ref() == Some(address)));

@@ -7,6 +7,7 @@
 pub(crate) use gpukit_node::faults::DOUBLE_BIT_ERROR;
 
 use crate::Action;
+use crate::kernel_log::Severity;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Class {
@@ -14,13 +15,15 @@ pub(crate) enum Class {
     Harmless,
     /// Degraded until it has been quiet.
     Warning,
+    /// Degraded until the driver takes its advice back.
+    ImexDown,
     /// Unhealthy until it has been quiet.
-    Passing,
+    Transient,
     /// Unhealthy until the action has been taken.
     Fatal(Action),
 }
 
-use Class::{Harmless, Passing, Warning};
+use Class::{Harmless, Transient, Warning};
 const RESET: Class = Class::Fatal(Action::ResetGpu);
 const REBOOT: Class = Class::Fatal(Action::Reboot);
 const INSPECT: Class = Class::Fatal(Action::InspectHardware);
@@ -28,15 +31,25 @@ const INSPECT: Class = Class::Fatal(Action::InspectHardware);
 pub(crate) const OFF_THE_BUS: u32 = 79;
 pub(crate) const RECOVERY_ACTION: u32 = 154;
 
+/// Stands in for the text of an NVML event when the kernel's line will never be seen.
+pub(crate) const NO_DETAILS: &str = "the kernel log cannot be read";
+
+/// The highest code in each block of a thousand SXIDs, as of driver 595.
+const LAST_SXIDS: [u32; 21] = [
+    10010, 11047, 12051, 13008, 14018, 15020, 16003, 17008, 18020, 19084, 20038, 21010, 22013,
+    23017, 24010, 25010, 26008, 27007, 28005, 29006, 30006,
+];
+
 /// Whether the class depends on the kernel's line, which NVML's events lack.
 pub(crate) fn needs_text(code: u32) -> bool {
     matches!(code, 144..=150 | RECOVERY_ACTION)
 }
 
-/// `text` is what follows the code in the kernel's line.
+/// `text` is what follows the code in the kernel's line. NVML's event has none, and leaves the
+/// verdict to that line. A code or a word that is not known here is a fault.
 pub(crate) fn xid(code: u32, text: &str) -> (Class, &'static str) {
     match code {
-        8 | 43 => (Harmless, "an application's work was stopped"),
+        8 | 43 | 174 => (Harmless, "an application's work was stopped"),
         11 | 25 | 32 | 69 | 80 => (Harmless, "an application sent bad commands"),
         13 => (Harmless, "an application caused an exception"),
         31 => (Harmless, "an application used a bad address"),
@@ -71,9 +84,12 @@ pub(crate) fn xid(code: u32, text: &str) -> (Class, &'static str) {
         157 | 161 => (Warning, "a faulty unit has no spare to replace it"),
         160 => (Warning, "a memory channel was marked for replacement"),
         164 | 165 => (Warning, "the power smoothing circuit is wearing out"),
+        176 => (Warning, "many corrected errors on the PCIe link"),
 
-        39..=41 | 70..=72 | 75..=77 | 85 | 126..=135 => (Passing, "a copy engine failed"),
-        159 => (Passing, "a request failed on the link to the CPU"),
+        39..=41 | 70..=72 | 75..=77 | 85 | 126..=135 => (Transient, "a copy engine failed"),
+        166 | 170 => (Transient, "an error in the encryption of an NVLink"),
+        168 => (Transient, "the GPU has less memory than it should"),
+        159 => (Transient, "a request failed on the link to the CPU"),
 
         46 | 158 => (RESET, "the GPU stopped responding"),
         DOUBLE_BIT_ERROR => (RESET, "a double-bit memory error"),
@@ -88,6 +104,9 @@ pub(crate) fn xid(code: u32, text: &str) -> (Class, &'static str) {
         140 => (RESET, "a memory error that the driver could not handle"),
         143 => (RESET, "the GPU failed to start"),
         156 => (RESET, "a faulty unit waits to be replaced by a spare"),
+        167 => (RESET, "a fatal timeout on the PCIe link"),
+        173 => (RESET, "the link to the CPU has failed"),
+        175 => (RESET, "the memory subsystem has failed"),
         OFF_THE_BUS => (REBOOT, "the GPU has fallen off the bus"),
         151 => (REBOOT, "encryption keys could not be renewed"),
         54 => (INSPECT, "a power cable is not connected"),
@@ -99,15 +118,32 @@ pub(crate) fn xid(code: u32, text: &str) -> (Class, &'static str) {
             .find(|word| matches!(*word, "Fatal" | "Nonfatal"))
         {
             Some("Fatal") => (RESET, "a fatal NVLink error"),
+            None if !text.is_empty() => (Transient, "an NVLink error of unknown severity"),
             _ => (Harmless, "an NVLink error"),
         },
         RECOVERY_ACTION => match asked_recovery(text) {
-            Some(1 | 4) => (RESET, "the driver asks for a reset"),
-            Some(2) => (REBOOT, "the driver asks for a reboot"),
-            Some(3) => (Passing, "the driver asks for traffic between GPUs to stop"),
-            _ => (Harmless, "the driver's advice on recovery has changed"),
+            Some(0) => (Harmless, "the driver asks for no recovery"),
+            Some(1 | 4 | 6) => (RESET, "the driver asks for a reset"),
+            Some(2 | 7) => (REBOOT, "the driver asks for a reboot"),
+            Some(3) => (
+                Transient,
+                "the driver asks for traffic between GPUs to stop",
+            ),
+            Some(5) => (
+                Class::ImexDown,
+                "the driver asks for the IMEX domain to be recovered; see nvidia-imex",
+            ),
+            Some(_) => (
+                RESET,
+                "the driver asks for a recovery that gpukit does not know",
+            ),
+            None if text.is_empty() => (Harmless, "the driver's advice on recovery has changed"),
+            None => (
+                Transient,
+                "the driver's advice on recovery has changed, and cannot be read",
+            ),
         },
-        _ => (Passing, "an error that gpukit does not know"),
+        _ => (Transient, "an error that gpukit does not know"),
     }
 }
 
@@ -118,10 +154,13 @@ pub(crate) fn asked_recovery(text: &str) -> Option<u32> {
 }
 
 /// An SXID affects every GPU, so only what the driver or NVIDIA's list calls fatal takes them away.
-pub(crate) fn sxid(code: u32, said_fatal: bool) -> (Class, &'static str) {
+pub(crate) fn sxid(code: u32, severity: Severity) -> (Class, &'static str) {
     let always_fatal = matches!(code, 12020 | 22003 | 22011 | 23001..=23017);
+    let is_known = (LAST_SXIDS.iter()).any(|last| (last - last % 1000..=*last).contains(&code));
     match code {
-        _ if said_fatal || always_fatal => (REBOOT, "a fatal NVSwitch error"),
+        _ if severity == Severity::Fatal || always_fatal => (REBOOT, "a fatal NVSwitch error"),
+        _ if severity == Severity::Unknown => (Transient, "an NVSwitch error of unknown severity"),
+        _ if !is_known => (Warning, "an NVSwitch error that gpukit does not know"),
         // If the link stays down, a fatal error follows.
         11004 | 12028 | 19084 => (Warning, "traffic on an NVLink has stalled"),
         _ => (Harmless, "an NVSwitch error that is not fatal"),
@@ -136,6 +175,33 @@ mod tests {
     fn what_nvidias_device_plugin_ignores_takes_no_gpu_away() {
         for code in [13, 31, 43, 45, 68, 109] {
             assert!(matches!(xid(code, "").0, Harmless | Warning), "{code}");
+        }
+    }
+
+    #[test]
+    fn nothing_that_a_newer_driver_adds_is_harmless() {
+        let action = |to: u32| xid(154, &format!("from 0x0 (None) to {to:#x} (New)")).0;
+        assert_eq!(
+            [5, 6, 7, 8, u32::MAX].map(action),
+            [Class::ImexDown, RESET, REBOOT, RESET, RESET]
+        );
+        assert_eq!([167, 173, 175].map(|code| xid(code, "").0), [RESET; 3]);
+        for (code, text) in [
+            (177, ""),
+            (u32::MAX, ""),
+            (149, "NETIR Severe"),
+            (154, "new wording"),
+            (154, NO_DETAILS),
+        ] {
+            assert_eq!(xid(code, text).0, Transient, "{code} {text}");
+        }
+        for (code, severity, expected) in [
+            (22013, Severity::NonFatal, Harmless),
+            (22014, Severity::NonFatal, Warning),
+            (31001, Severity::NonFatal, Warning),
+            (22013, Severity::Unknown, Transient),
+        ] {
+            assert_eq!(sxid(code, severity).0, expected, "{code}");
         }
     }
 

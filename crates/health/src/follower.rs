@@ -91,7 +91,7 @@ impl Follower {
     fn has_news(&self) -> bool {
         !self.driver_is_current()
             || self.stuck.is_some()
-            || self.released != release::is_released(&self.options.state_folder)
+            || release::is_released(&self.options.directories.own) == Some(!self.released)
     }
 
     fn driver_is_current(&self) -> bool {
@@ -99,9 +99,9 @@ impl Follower {
     }
 
     fn look(&mut self) -> Look {
-        let folder = &self.options.state_folder;
-        self.hold = self.hold.take().or_else(|| release::hold_driver(folder));
-        self.released = release::is_released(folder);
+        let directory = &self.options.directories.own;
+        self.hold = self.hold.take().or_else(|| release::hold_driver(directory));
+        self.released = release::is_released(directory).unwrap_or(self.released);
         if !self.driver_is_current() {
             self.driver = None;
         }
@@ -169,7 +169,7 @@ impl Follower {
             }
         };
         self.failure = None;
-        let unlisted = look::unlisted(&discovery.inventory);
+        let unlisted = look::unlisted(&discovery.inventory)?;
         let silent = unlisted.iter().map(|gpu| gpu.address.clone()).collect();
         Ok(Driver {
             discovery,
@@ -199,7 +199,7 @@ impl Follower {
                 self.stop_worker();
             }
             if let Ok(discovery) = cache::refresh(&self.options.driver) {
-                driver.unlisted = look::unlisted(&discovery.inventory);
+                driver.unlisted = look::unlisted(&discovery.inventory)?;
                 driver.discovery = discovery;
             } else if one_is_back {
                 // The next probe tries again.

@@ -34,9 +34,21 @@ pub enum Report {
     Sxid {
         address: String,
         code: u32,
-        said_fatal: bool,
+        severity: Severity,
+    },
+    /// The driver could not start this GPU.
+    StartFailed {
+        address: String,
     },
     DriverLoaded,
+}
+
+/// What the driver says of an SXID.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Severity {
+    Fatal,
+    NonFatal,
+    Unknown,
 }
 
 pub(crate) struct KernelLog {
@@ -120,16 +132,17 @@ fn parse_message(message: &str) -> Option<Report> {
     if let Some(rest) = message.strip_prefix("nvidia-nvswitch") {
         let (place, code, text) = split_error(rest.split_once(": SXid (")?.1)?;
         // The other lines with the same code are register dumps.
-        let said_fatal = match text.split(',').next()? {
-            "Fatal" => true,
-            "Non-fatal" => false,
+        let severity = match text.split(',').next()? {
+            "Fatal" => Severity::Fatal,
+            "Non-fatal" => Severity::NonFatal,
+            word if !word.contains(' ') && text.contains(',') => Severity::Unknown,
             _ => return None,
         };
         let address = address(place)?;
         return Some(Report::Sxid {
             address,
             code,
-            said_fatal,
+            severity,
         });
     }
     let message = message.strip_prefix("NVRM: ")?;
@@ -146,6 +159,13 @@ fn parse_message(message: &str) -> Option<Report> {
     }
     if message.starts_with("loading NVIDIA UNIX") {
         return Some(Report::DriverLoaded);
+    }
+    if let Some((place, text)) = message
+        .strip_prefix("GPU ")
+        .and_then(|rest| rest.split_once(": "))
+        && text.starts_with("RmInitAdapter failed")
+    {
+        return address(place).map(|address| Report::StartFailed { address });
     }
     // The kernel writes the line breaks of the longer form as `\x0a`.
     let rest = (message.strip_prefix("GPU at "))
@@ -188,10 +208,11 @@ mod tests {
             Some(Report::Sxid {
                 address,
                 code,
-                said_fatal,
+                severity,
             }) => {
-                format!("switch {address} {code} {said_fatal}")
+                format!("switch {address} {code} {severity:?}")
             }
+            Some(Report::StartFailed { address }) => format!("{address} did not start"),
             Some(Report::DriverLoaded) => "loaded".into(),
             None => String::new(),
         }
@@ -238,11 +259,11 @@ mod tests {
             ),
             (
                 "nvidia-nvswitch2: SXid (PCI:0000:07:00.0): 20034, Fatal, Link 3",
-                "switch 0000:07:00.0 20034 true",
+                "switch 0000:07:00.0 20034 Fatal",
             ),
             (
                 "nvidia-nvswitch1: SXid (PCI:0000:0a:00.0): 22013, Non-fatal, Link 5",
-                "switch 0000:0a:00.0 22013 false",
+                "switch 0000:0a:00.0 22013 NonFatal",
             ),
             (
                 "nvidia-nvswitch2: SXid (PCI:0000:07:00.0): 20034, Data {0x1}",
@@ -251,6 +272,15 @@ mod tests {
             (
                 "NVRM: loading NVIDIA UNIX Open Kernel Module for x86_64  580.178.04",
                 "loaded",
+            ),
+            (
+                "NVRM: GPU 0000:3b:00.0: RmInitAdapter failed! (0x22:0x56:897)",
+                "0000:3b:00.0 did not start",
+            ),
+            ("NVRM: GPU 0000:3b:00.0: RmInitAdapter succeeded!", ""),
+            (
+                "nvidia-nvswitch1: SXid (PCI:0000:0a:00.0): 22013, Severe, Link 5",
+                "switch 0000:0a:00.0 22013 Unknown",
             ),
             ("audit: comm=NVRM: Xid (PCI:0000:01:00): 79, gone", ""),
             ("NVRM: Xid (PCI:0000:01:00): 99999999999, too large", ""),

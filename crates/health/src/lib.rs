@@ -8,7 +8,10 @@
 //! that any number of processes may share. A snapshot is a view of that ledger.
 
 mod catalogue;
+mod clear;
+mod directories;
 mod follower;
+mod keeper;
 pub mod kernel_log;
 mod ledger;
 mod look;
@@ -16,17 +19,20 @@ mod monitor;
 mod once;
 mod options;
 mod reading;
+mod records;
 mod release;
 mod snapshot;
 mod store;
 mod view;
 pub mod worker;
 
+pub use clear::{clear, probe_and_clear};
+pub use directories::Directories;
 pub use gpukit_node::faults::{Action, State, Time, XidFilter};
 pub use ledger::{Cleared, ErrorCount};
 pub use look::needs_fabric_manager;
 pub use monitor::{Measurements, Monitor};
-pub use once::{check, clear, measure, probe_and_clear};
+pub use once::{check, measure};
 pub use options::Options;
 pub use reading::Reading;
 pub use release::{release, resume};

@@ -3,14 +3,17 @@
 use std::path::Path;
 
 use gpukit_model::inventory::{Inventory, normal_bus_id};
-use gpukit_model::{Problem, Result};
+use gpukit_model::{Problem, Remedy, Result, beneath};
 use gpukit_node::faults::Uptime;
 use gpukit_node::kernel;
+use rustix::fs::{Access, access};
 
 use crate::Reading;
 
-/// Every driver makes this folder's parent, with or without a switch.
+/// Every driver makes this directory's parent, with or without a switch.
 const PROC_SWITCHES: &str = "/proc/driver/nvidia-nvswitch/devices";
+const CHECK_PROC: &str =
+    "check that /proc is mounted, and that the limit on open files is not reached";
 
 #[derive(Debug, Clone)]
 pub(crate) struct Look {
@@ -30,6 +33,8 @@ pub(crate) struct Unlisted {
     pub(crate) address: String,
     pub(crate) uuid: Option<String>,
     pub(crate) name: String,
+    /// This process may open its device node, so nothing hides it from NVML.
+    pub(crate) may_open: bool,
 }
 
 impl Look {
@@ -38,7 +43,7 @@ impl Look {
             at: Uptime::now(),
             inventory,
             unlisted: Vec::new(),
-            has_nvswitch: needs_fabric_manager().is_ok(),
+            has_nvswitch: !matches!(needs_fabric_manager(), Ok(Err(_))),
             probe: None,
             released: false,
         }
@@ -68,38 +73,53 @@ impl Look {
     }
 }
 
-/// The error says why not.
-pub fn needs_fabric_manager() -> Result<(), &'static str> {
-    if kernel::list(PROC_SWITCHES).is_empty() {
-        return Err("there is no NVSwitch");
+/// The inner error says why not.
+pub fn needs_fabric_manager() -> Result<Result<(), &'static str>> {
+    if kernel::try_list(PROC_SWITCHES)
+        .remedy(CHECK_PROC)?
+        .is_empty()
+    {
+        return Ok(Err("there is no NVSwitch"));
     }
-    let params = kernel::read(kernel::PROC_PARAMS);
-    match kernel::number_field(&params, "NvLinkDisable") {
-        Some(1) => Err("NVLink is switched off"),
-        _ => Ok(()),
-    }
+    let params = kernel::try_read(kernel::PROC_PARAMS).remedy(CHECK_PROC)?;
+    Ok(
+        match params.and_then(|text| kernel::number_field(&text, "NvLinkDisable")) {
+            Some(1) => Err("NVLink is switched off"),
+            _ => Ok(()),
+        },
+    )
 }
 
 /// Reading these files takes the driver's lock, so it can hang as NVML can.
-pub(crate) fn unlisted(inventory: &Inventory) -> Vec<Unlisted> {
-    let describe = |folder: std::path::PathBuf| {
-        let address = normal_bus_id(folder.file_name()?.to_str()?)?;
+pub(crate) fn unlisted(inventory: &Inventory) -> Result<Vec<Unlisted>> {
+    let describe = |directory: std::path::PathBuf| {
+        let address = normal_bus_id(directory.file_name()?.to_str()?)?;
         if inventory.gpus.iter().any(|gpu| gpu.pci_bus_id == address) {
             return None;
         }
-        let text = kernel::read(folder.join("information"));
-        let field = |name| kernel::field(&text, name).map(str::to_owned);
+        // A GPU that cannot even be described is still listed and probed, under its address.
+        let text = kernel::try_read(directory.join("information"))
+            .ok()
+            .flatten();
+        let field = |name| kernel::field(text.as_deref()?, name).map(str::to_owned);
+        // Unlike `open`, this does not wake the GPU, and it consults the device cgroup all the same.
+        let may_open = field("Device Minor").is_some_and(|minor| {
+            let node = beneath(
+                &inventory.driver.roots.dev_root,
+                format!("/dev/nvidia{minor}"),
+            );
+            access(node, Access::READ_OK | Access::WRITE_OK).is_ok()
+        });
         (field("GPU Excluded").as_deref() != Some("Yes")).then(|| Unlisted {
             address,
             // A GPU that never answered has question marks.
             uuid: field("GPU UUID").filter(|uuid| !uuid.contains('?')),
             name: field("Model").unwrap_or_default(),
+            may_open,
         })
     };
-    kernel::list(kernel::PROC_GPUS)
-        .into_iter()
-        .filter_map(describe)
-        .collect()
+    let directories = kernel::try_list(kernel::PROC_GPUS).remedy(CHECK_PROC)?;
+    Ok(directories.into_iter().filter_map(describe).collect())
 }
 
 /// The GPUs to probe. Lost ones are among them, to see them come back.

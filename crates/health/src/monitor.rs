@@ -1,7 +1,7 @@
-//! Gathers what the sources say into the ledger, and publishes the result.
+//! The handle of a monitor, and what its sources tell it.
 
-use std::sync::mpsc::{self, Receiver, Sender, SyncSender};
-use std::time::{Duration, Instant};
+use std::sync::mpsc::{self, Sender, SyncSender};
+use std::time::Duration;
 
 use gpukit_model::config::DriverSettings;
 use gpukit_model::{Problem, Result};
@@ -9,19 +9,15 @@ use gpukit_node::faults::Uptime;
 use tokio::sync::watch;
 
 use crate::follower::{Follower, Order};
-use crate::kernel_log::{KernelLog, Record};
-use crate::ledger::{ErrorCount, Ledger, Xid};
+use crate::keeper::Keeper;
+use crate::kernel_log::Record;
+use crate::ledger::{ErrorCount, Xid};
 use crate::look::Look;
-use crate::store::Store;
-use crate::view::View;
 use crate::worker::spawn;
-use crate::{Options, Reading, Snapshot, Time, once};
+use crate::{Options, Reading, Snapshot, Time};
 
 /// How long a start waits for the driver. One that is slow or hangs must not hold up the caller.
 const FIRST_LOOK: Duration = Duration::from_secs(2);
-/// Under a flood, what comes within this of a write is stored together.
-const WRITE_PAUSE: Duration = Duration::from_millis(250);
-const MAX_BATCH: usize = 10_000;
 const QUEUE: usize = 256;
 const REFRESH_WAIT: Duration = Duration::from_secs(10);
 
@@ -63,21 +59,13 @@ impl Monitor {
         let (inputs, received) = mpsc::sync_channel(QUEUE);
         let (orders, ordered) = mpsc::channel();
         let (first_look, looked) = mpsc::channel();
-        let mut keeper = Keeper {
-            store: Store::new(&options.state_folder),
-            look: None,
-            trouble_since: Time::now(),
-            log_problem: None,
-            first_look: Some(first_look),
-            snapshots: snapshots_in,
-            measurements: measurements_in,
-            options,
-        };
-        let sources = inputs.clone();
+        let follower = Follower::new(options.clone(), inputs.clone());
+        let mut keeper = Keeper::new(options, inputs.clone(), snapshots_in, measurements_in);
         spawn("health", move || {
+            keeper.prepare();
             // If a thread cannot be had, the closed channel of snapshots tells the caller.
-            if keeper.start_sources(sources, ordered).is_ok() {
-                keeper.run(&received);
+            if spawn("driver", move || follower.run(&ordered)).is_ok() {
+                keeper.run(&received, first_look);
             }
         })?;
         let _ = looked.recv_timeout(FIRST_LOOK);
@@ -121,147 +109,5 @@ impl Monitor {
 impl Drop for Monitor {
     fn drop(&mut self) {
         let _ = self.inputs.try_send(Input::Stop);
-    }
-}
-
-struct Keeper {
-    options: Options,
-    store: Store,
-    look: Option<Look>,
-    trouble_since: Time,
-    log_problem: Option<Problem>,
-    /// Dropped when the first look is published.
-    first_look: Option<Sender<()>>,
-    snapshots: watch::Sender<Snapshot>,
-    measurements: watch::Sender<Measurements>,
-}
-
-impl Keeper {
-    fn start_sources(&mut self, inputs: SyncSender<Input>, orders: Receiver<Order>) -> Result<()> {
-        let mut log = None;
-        // The next update reports it if this one fails.
-        let _ = self
-            .store
-            .update(|ledger| log = Some(once::enter_log(ledger, &self.options)));
-        let follower = Follower::new(self.options.clone(), inputs.clone());
-        spawn("driver", move || follower.run(&orders))?;
-        match log.transpose() {
-            Ok(Some(log)) => spawn("kernel-log", move || forward(log, &inputs))?,
-            other => self.log_problem = other.err(),
-        }
-        Ok(())
-    }
-
-    fn run(&mut self, inputs: &Receiver<Input>) {
-        let mut not_before = Instant::now();
-        while let Ok(first) = inputs.recv() {
-            let more = || {
-                inputs
-                    .recv_timeout(not_before.saturating_duration_since(Instant::now()))
-                    .ok()
-            };
-            let batch: Vec<_> = std::iter::once(first)
-                .chain(std::iter::from_fn(more))
-                .take(MAX_BATCH)
-                .collect();
-            let mut trouble = self.look.as_ref().and_then(Look::trouble).cloned();
-            let mut was_whole = self.look.as_ref().is_none_or(Look::is_whole);
-            let stored = self.store.update(|ledger| {
-                for input in &batch {
-                    enter(ledger, input, self.options.quiet_period);
-                    let Input::Look(look) = input else { continue };
-                    if look.trouble() != trouble.as_ref() {
-                        note_trouble(ledger, look.trouble());
-                        trouble = look.trouble().cloned();
-                    }
-                    if std::mem::replace(&mut was_whole, look.is_whole()) && !was_whole {
-                        self.trouble_since = Time::now();
-                    }
-                }
-            });
-            if stored != Ok(false) {
-                not_before = Instant::now() + WRITE_PAUSE;
-            }
-            let mut waiting = Vec::new();
-            for input in batch {
-                match input {
-                    Input::Look(look) => self.look = Some(*look),
-                    Input::LogFailed(problem) => self.log_problem = Some(problem),
-                    Input::Flush(sender) => waiting.push(sender),
-                    Input::Stop => return,
-                    Input::Record(_) | Input::Xid(..) => {}
-                }
-            }
-            self.publish(stored.err());
-            drop(waiting);
-        }
-    }
-
-    fn publish(&mut self, store_problem: Option<Problem>) {
-        let Some(look) = &self.look else {
-            return;
-        };
-        let ledger = &self.store.ledger;
-        self.measurements.send_modify(|measurements| {
-            measurements.readings = look.readings().to_vec();
-            measurements.errors = ledger.error_counts();
-            if matches!(look.probe, Some(Ok(_))) {
-                measurements.probed = Some(look.at.time());
-            }
-        });
-        let store_problem =
-            store_problem.map(|problem| problem.within("faults will not outlast a restart"));
-        let warnings = self
-            .log_problem
-            .iter()
-            .cloned()
-            .chain(store_problem)
-            .collect();
-        let view = View {
-            ledger,
-            look,
-            trouble_since: self.trouble_since,
-            filter: &self.options.xids,
-        };
-        let snapshot = view.snapshot(warnings);
-        self.snapshots
-            .send_if_modified(|old| std::mem::replace(old, snapshot) != *old);
-        self.first_look = None;
-    }
-}
-
-fn enter(ledger: &mut Ledger, input: &Input, quiet: Duration) {
-    match input {
-        Input::Record(record) => ledger.enter_record(record, quiet),
-        Input::Xid(xid, at) => ledger.enter_xid(xid, *at, quiet),
-        Input::Look(look) => ledger.enter_look(look, quiet),
-        Input::LogFailed(_) | Input::Flush(_) | Input::Stop => {}
-    }
-}
-
-fn note_trouble(ledger: &mut Ledger, trouble: Option<&Problem>) {
-    let message = trouble.map_or("the driver answers", |problem| &problem.cause);
-    ledger.note(None, Time::now(), message.to_owned());
-}
-
-fn forward(mut log: KernelLog, inputs: &SyncSender<Input>) {
-    loop {
-        match log.next_record() {
-            Ok(Some(record)) => {
-                // The log's own clock drifts from ours as the months go by.
-                let record = Record {
-                    at: Uptime::now(),
-                    ..record
-                };
-                if inputs.send(Input::Record(record)).is_err() {
-                    return;
-                }
-            }
-            Ok(None) => log.wait(),
-            Err(problem) => {
-                let _ = inputs.send(Input::LogFailed(problem));
-                return;
-            }
-        }
     }
 }

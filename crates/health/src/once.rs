@@ -1,20 +1,21 @@
 //! What can be done without a monitor.
 
+use std::collections::BTreeSet;
 use std::sync::mpsc::{self, Sender};
 use std::time::{Duration, Instant};
 
-use gpukit_model::Result;
 use gpukit_model::config::DriverSettings;
+use gpukit_model::{Problem, Result};
 use gpukit_node::cache;
 use gpukit_node::faults::Uptime;
 
 use crate::kernel_log::KernelLog;
-use crate::ledger::{Cleared, Ledger};
+use crate::ledger::{Fault, Ledger};
 use crate::look::{self, Look};
-use crate::store::Store;
+use crate::records::Records;
 use crate::view::View;
 use crate::worker::{self, Worker};
-use crate::{Options, Reading, Snapshot, Time};
+use crate::{Options, Reading, Snapshot, Time, XidFilter};
 
 /// Of a check's deadline, what is kept for killing a worker that hangs.
 const KILLING: Duration = Duration::from_millis(300);
@@ -22,26 +23,76 @@ const KILLING: Duration = Duration::from_millis(300);
 /// Looks once: the inventory, stored faults, the kernel log and the sensors. It changes nothing,
 /// needs no agent, and returns within `deadline` even if NVML hangs.
 pub fn check(options: &Options, deadline: Duration) -> Snapshot {
-    measure(options, deadline).0
+    let (mut snapshot, _, differences) = examine(options, deadline);
+    snapshot.warnings.extend(differences);
+    snapshot
 }
 
-/// Like [`check`], with what the sensors read.
+/// Like [`check`], with what the sensors read, and without comparing it with what is stored.
 pub fn measure(options: &Options, deadline: Duration) -> (Snapshot, Vec<Reading>) {
+    let (snapshot, readings, _) = examine(options, deadline);
+    (snapshot, readings)
+}
+
+/// Also tells where containers, which go by the stored faults alone, are treated differently.
+fn examine(options: &Options, deadline: Duration) -> (Snapshot, Vec<Reading>, Vec<Problem>) {
     let look = look_within(&options.driver, deadline);
-    let mut store = Store::new(&options.state_folder);
-    let mut warnings = Vec::from_iter(store.read().err());
-    warnings.extend(enter_log(&mut store.ledger, options).err());
-    store.ledger.enter_look(&look, options.quiet_period);
+    let mut records = Records::new(&options.directories);
+    records.read();
+    let stored_filters = records.stored_filters();
+    let fatal = |records: &Records| -> Vec<_> {
+        let faults = records
+            .faults()
+            .filter(|fault| fault.is_fatal(&stored_filters));
+        faults.cloned().collect()
+    };
+    let stored = fatal(&records);
+    let warnings = Vec::from_iter(enter_log(&mut records.own.ledger, options).err());
+    records.own.ledger.enter_look(&look, options.quiet_period);
     let view = View {
-        ledger: &store.ledger,
+        records: &records,
         look: &look,
         trouble_since: Time::now(),
-        filter: &options.xids,
+        filters: if options.xids == XidFilter::default() {
+            &stored_filters
+        } else {
+            std::slice::from_ref(&options.xids)
+        },
     };
-    (view.snapshot(warnings), look.readings().to_vec())
+    let differences = match records.doubt() {
+        None => differences(&stored, &fatal(&records)),
+        Some(_) => Vec::new(),
+    };
+    (
+        view.snapshot(warnings),
+        look.readings().to_vec(),
+        differences,
+    )
 }
 
-fn look_within(settings: &DriverSettings, limit: Duration) -> Look {
+fn differences(stored: &[Fault], found: &[Fault]) -> Vec<Problem> {
+    let only_in = |these: &[Fault], those: &[Fault]| -> BTreeSet<String> {
+        let addresses = these.iter().map(|fault| fault.address.clone());
+        addresses
+            .filter(|address| those.iter().all(|fault| fault.address != *address))
+            .collect()
+    };
+    let recovered = only_in(stored, found).into_iter().map(|address| {
+        Problem::new(
+            format!("containers are still kept from {address}, as no agent has recorded the end of its fault"),
+            format!("run `gpukit health clear {address}`"),
+        )
+    });
+    let unrecorded = only_in(found, stored).into_iter().map(|address| {
+        Problem::new(
+            format!("containers are not kept from {address}, as no agent has recorded its fault"),
+            "run `systemctl enable --now gpukit-agent`, or `gpukit agent`",
+        )
+    });
+    recovered.chain(unrecorded).collect()
+}
+
+pub(crate) fn look_within(settings: &DriverSettings, limit: Duration) -> Look {
     let deadline = Instant::now() + limit;
     let (sender, looks) = mpsc::channel();
     let settings = settings.clone();
@@ -71,8 +122,10 @@ fn look(settings: &DriverSettings, deadline: Instant, sender: &Sender<Look>) {
     if let Ok(inventory) = &look.inventory {
         look.probe = Some(Err(worker::hangs()));
         send(&look);
-        look.unlisted = look::unlisted(inventory);
-        look.probe = Some(worker.probe(look::addresses(inventory, &look.unlisted), deadline));
+        look.probe = Some(look::unlisted(inventory).and_then(|unlisted| {
+            look.unlisted = unlisted;
+            worker.probe(look::addresses(inventory, &look.unlisted), deadline)
+        }));
     }
     send(&look);
 }
@@ -81,36 +134,9 @@ fn look(settings: &DriverSettings, deadline: Instant, sender: &Sender<Look>) {
 pub(crate) fn enter_log(ledger: &mut Ledger, options: &Options) -> Result<KernelLog> {
     let mut log = KernelLog::open()?;
     while let Some(mut record) = log.next_record()? {
-        // The log has a clock of its own. If that is ahead, a passing fault would wait for ours.
+        // The log has a clock of its own. If that is ahead, a transient fault would wait for ours.
         record.at = record.at.min(Uptime::now());
         ledger.enter_record(&record, options.quiet_period);
     }
     Ok(log)
-}
-
-/// Ends the faults of the device with this index, UUID or PCI address, or those of `all`. What
-/// a probe still shows stays. Monitors notice at their next probe. The inner error is that there is
-/// no such device.
-pub fn clear(options: &Options, device: &str) -> Result<Result<Cleared>> {
-    clear_after(None, options, device)
-}
-
-/// Like [`clear`], where no monitor has stored the GPUs' names and what their sensors show.
-pub fn probe_and_clear(options: &Options, device: &str) -> Result<Result<Cleared>> {
-    let look = look_within(&options.driver, options.driver.timeout);
-    clear_after(Some(&look), options, device)
-}
-
-fn clear_after(look: Option<&Look>, options: &Options, device: &str) -> Result<Result<Cleared>> {
-    let mut store = Store::new(&options.state_folder);
-    let mut cleared = Ok(Cleared::default());
-    store.update(|ledger| {
-        // Otherwise the next reader of the log would raise its XIDs again.
-        let _ = enter_log(ledger, options);
-        if let Some(look) = look {
-            ledger.enter_look(look, options.quiet_period);
-        }
-        cleared = ledger.clear(Some(device).filter(|device| *device != "all"));
-    })?;
-    Ok(cleared)
 }

@@ -5,29 +5,34 @@ use std::time::Duration;
 
 use gpukit_model::config::DriverSettings;
 
-use crate::XidFilter;
+use crate::{Directories, XidFilter};
 
 #[derive(Debug, Clone)]
 pub struct Options {
     pub driver: DriverSettings,
-    /// Where faults are kept. Monitors that share it share their faults.
-    pub state_folder: PathBuf,
+    pub directories: Directories,
+    /// Under this name a monitor stores its exceptions.
+    pub program: String,
     pub xids: XidFilter,
-    /// How long a passing fault must stay away before it clears.
+    /// How long a transient fault must stay away before it clears.
     pub quiet_period: Duration,
     /// How often the sensors are read.
     pub probe_interval: Duration,
 }
 
 impl Options {
-    pub const STATE_FOLDER: &str = gpukit_node::faults::DIRECTORY;
-
     /// The defaults, with the two `DP_*_HEALTHCHECKS` variables of this process.
     pub fn new(driver: DriverSettings) -> Self {
         let variable = |name| std::env::var(name).unwrap_or_default();
+        let program = PathBuf::from(std::env::args_os().next().unwrap_or_default());
         Self {
             driver,
-            state_folder: Self::STATE_FOLDER.into(),
+            directories: Directories::find(),
+            program: program
+                .file_name()
+                .unwrap_or_default()
+                .to_string_lossy()
+                .into_owned(),
             xids: XidFilter::parse(
                 &variable("DP_DISABLE_HEALTHCHECKS"),
                 &variable("DP_ENABLE_HEALTHCHECKS"),

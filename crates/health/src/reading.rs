@@ -6,6 +6,8 @@ use serde::{Deserialize, Serialize};
 pub struct Reading {
     pub pci_bus_id: String,
     pub(crate) failure: Option<Failure>,
+    /// A return code of NVML that has no known meaning, such as one that a newer driver adds.
+    pub(crate) unknown_error: Option<u32>,
     /// This process may not open the GPU, and so knows nothing of it.
     pub(crate) forbidden: bool,
     pub celsius: Option<u32>,

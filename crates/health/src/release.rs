@@ -15,6 +15,7 @@ use gpukit_model::{Problem, Remedy, Result};
 use gpukit_node::faults::{Uptime, boot_id, format};
 use serde::{Deserialize, Serialize};
 
+use crate::Directories;
 use crate::store::MAKE_WRITABLE;
 
 const FILE: &str = "release.json";
@@ -28,45 +29,60 @@ struct Release {
     until: Uptime,
 }
 
-/// Returns once no monitor of this state folder uses the driver. `tell` is called before the wait,
-/// to spare a monitor at hand the time that it would take to notice.
-pub fn release(folder: &Path, period: Duration, tell: impl FnOnce()) -> Result<()> {
-    let release = Release {
+/// Returns once no monitor uses the driver. `tell` is called before the wait, to spare a monitor at
+/// hand the time that it would take to notice.
+pub fn release(directories: &Directories, period: Duration, tell: impl FnOnce()) -> Result<()> {
+    let release = format::encode(&Release {
         boot: boot_id()?,
         until: Uptime::now().plus(period),
-    };
-    atomic::write(folder.join(FILE), &format::encode(&release)?, 0o644).remedy(MAKE_WRITABLE)?;
-    tell();
-    match Lock::acquire(folder.join(LOCK), Instant::now() + WAIT) {
-        Err(error) if error.kind() == ErrorKind::TimedOut => Err(Problem::new(
-            "a process that asks NVML has not ended; it may be stuck in the driver",
-            "try again; if `ps -C gpukit-health -o pid,stat` keeps showing state D, reboot",
-        )),
-        lock => lock.map(drop).remedy(MAKE_WRITABLE),
+    })?;
+    for directory in writable(directories) {
+        atomic::write(directory.join(FILE), &release, 0o644).remedy(MAKE_WRITABLE)?;
     }
+    tell();
+    let deadline = Instant::now() + WAIT;
+    writable(directories).try_for_each(|directory| {
+        match Lock::acquire(directory.join(LOCK), deadline) {
+            Err(error) if error.kind() == ErrorKind::TimedOut => Err(Problem::new(
+                "a process that asks NVML has not ended; it may be stuck in the driver",
+                "try again; if `ps -C gpukit-health -o pid,stat` keeps showing state D, reboot",
+            )),
+            lock => lock.map(drop).remedy(MAKE_WRITABLE),
+        }
+    })
 }
 
-pub fn resume(folder: &Path) -> Result<()> {
-    atomic::remove(folder.join(FILE))
-        .map(drop)
+pub fn resume(directories: &Directories) -> Result<()> {
+    writable(directories)
+        .try_for_each(|directory| atomic::remove(directory.join(FILE)).map(drop))
         .remedy(MAKE_WRITABLE)
 }
 
-pub(crate) fn is_released(folder: &Path) -> bool {
-    let bytes = file::read(folder.join(FILE), MAX_SIZE).unwrap_or_default();
-    format::decode(&bytes)
-        .is_ok_and(|Release { boot, until }| Uptime::now() < until && Ok(boot) == boot_id())
+fn writable(directories: &Directories) -> impl Iterator<Item = &Path> {
+    std::iter::once(&*directories.own).chain(directories.other_if_writable())
 }
 
-/// Take it before asking [`is_released`]. Without a writable folder nobody can ask for a release.
-pub(crate) fn hold_driver(folder: &Path) -> Option<File> {
+/// `None` if that cannot be told now.
+pub(crate) fn is_released(directory: &Path) -> Option<bool> {
+    let Some(bytes) = file::optional(file::read(directory.join(FILE), MAX_SIZE)).ok()? else {
+        return Some(false);
+    };
+    // A damaged file has no end, and must not stop the probes for ever.
+    let Ok(Release { boot, until }) = format::decode(&bytes) else {
+        return Some(false);
+    };
+    Some(Uptime::now() < until && boot == boot_id().ok()?)
+}
+
+/// Take it before asking [`is_released`]. Without a writable directory nobody can ask for a release.
+pub(crate) fn hold_driver(directory: &Path) -> Option<File> {
     let mut options = File::options();
     let file = options
         .read(true)
         .write(true)
         .create(true)
         .mode(0o600)
-        .open(folder.join(LOCK))
+        .open(directory.join(LOCK))
         .ok()?;
     file.lock_shared().ok().map(|()| file)
 }

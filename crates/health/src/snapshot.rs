@@ -64,6 +64,20 @@ pub struct Device {
     pub action: Option<Action>,
 }
 
+impl Device {
+    /// What to do about its worst fault. `warnings` are those of its snapshot.
+    pub fn remedy(&self, warnings: &[Problem]) -> Option<String> {
+        let action = self.action?;
+        let warning = warnings
+            .iter()
+            .find(|warning| Some(&warning.cause) == self.reason.as_ref());
+        Some(warning.map_or_else(
+            || action.remedy(&self.pci_bus_id),
+            |warning| warning.remedy.clone(),
+        ))
+    }
+}
+
 /// Something that happened. Repeats in quick succession are counted in one event.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Event {

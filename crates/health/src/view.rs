@@ -4,33 +4,36 @@ use std::cmp::Reverse;
 
 use gpukit_model::Problem;
 
-use crate::ledger::{Fault, KnownGpu, Ledger};
+use crate::ledger::{Fault, KnownGpu};
 use crate::look::Look;
+use crate::records::Records;
 use crate::{Action, Device, Event, Snapshot, State, Time, XidFilter};
 
 pub(crate) struct View<'a> {
-    pub(crate) ledger: &'a Ledger,
+    pub(crate) records: &'a Records,
     pub(crate) look: &'a Look,
     /// When the look's trouble began.
     pub(crate) trouble_since: Time,
-    pub(crate) filter: &'a XidFilter,
+    pub(crate) filters: &'a [XidFilter],
 }
 
 impl View<'_> {
     pub(crate) fn snapshot(&self, mut warnings: Vec<Problem>) -> Snapshot {
+        let ledger = &self.records.own.ledger;
+        warnings.extend(self.records.doubt());
         if self.look.released {
             warnings.push(Problem::new(
                 "the driver is released, so only the kernel log is watched",
                 "run `gpukit health resume`",
             ));
         }
-        let mut gpus: Vec<_> = self.ledger.gpus.iter().filter(|gpu| gpu.present).collect();
+        let mut gpus: Vec<_> = ledger.gpus.iter().filter(|gpu| gpu.present).collect();
         gpus.sort_by_key(|gpu| gpu.index.unwrap_or(u32::MAX));
         let name = |address: &String| {
             let gpu = gpus.iter().find(|gpu| gpu.address == *address);
             gpu.map_or(&**address, |gpu| gpu.id()).to_owned()
         };
-        let events = self.ledger.events.iter().map(|event| Event {
+        let events = ledger.events.iter().map(|event| Event {
             device: event.device.as_ref().map(name),
             ..event.clone()
         });
@@ -71,7 +74,7 @@ impl View<'_> {
     }
 
     fn judge(&self, device: Device, gpu: &KnownGpu, instance: Option<u32>) -> Device {
-        let faults = self.ledger.faults.iter().map(|fault| {
+        let faults = self.records.faults().map(|fault| {
             (
                 self.effect(fault, gpu, instance),
                 fault.action,
@@ -81,7 +84,7 @@ impl View<'_> {
         });
         let trouble = self.look.trouble().map(|problem| {
             (
-                self.filter.apply(None, State::Unhealthy),
+                XidFilter::mildest(self.filters, None, State::Unhealthy),
                 Action::CheckDriver,
                 self.trouble_since,
                 &*problem.cause,
@@ -93,10 +96,20 @@ impl View<'_> {
             self.trouble_since,
             "this process may not open the GPU",
         ));
+        let doubt = self.records.doubt();
+        let doubt = doubt.as_ref().map(|problem| {
+            (
+                State::Unhealthy,
+                Action::CheckLedger,
+                self.trouble_since,
+                &*problem.cause,
+            )
+        });
         // Of equals, the first is likeliest to be the cause of the others.
         let worst = faults
             .chain(trouble)
             .chain(forbidden)
+            .chain(doubt)
             .min_by_key(|(state, action, ..)| Reverse((*state, *action)));
         match worst {
             None | Some((State::Healthy, ..)) => device,
@@ -115,7 +128,7 @@ impl View<'_> {
         if fault.address != gpu.address && !fault.affects_every_gpu() {
             return State::Healthy;
         }
-        let state = fault.state_under(std::slice::from_ref(self.filter));
+        let state = fault.state_under(self.filters);
         match (fault.confined_to(gpu), instance) {
             (Some(_), None) => state.min(State::Degraded),
             (Some(faulty), Some(this)) if faulty != this => State::Healthy,

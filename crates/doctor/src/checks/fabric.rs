@@ -18,7 +18,8 @@ const START: &str = "`sudo systemctl enable --now nvidia-fabricmanager`";
 
 pub(super) fn manager(facts: &Facts) -> Findings {
     let located = facts.located()?;
-    gpukit_health::needs_fabric_manager().map_err(Finding::skip)?;
+    let need = gpukit_health::needs_fabric_manager().map_err(|why| Finding::of(false, &why))?;
+    need.map_err(Finding::skip)?;
     let inventory = facts.inventory()?;
     let file = inventory
         .driver
@@ -67,13 +68,15 @@ pub(super) fn manager(facts: &Facts) -> Findings {
     }])
 }
 
-/// `None` if others' processes are hidden.
+/// `None` if others' processes are hidden, or cannot be read.
 fn is_running(proc: &Path) -> Option<bool> {
-    let name = |process: &Path| kernel::read(process.join("comm")).trim_end().to_owned();
-    // The kernel keeps 15 bytes of a name.
-    let is_manager = |process: &Path| name(process) == PROGRAM[..15];
-    let visible = !name(&proc.join("1")).is_empty();
-    visible.then(|| kernel::list(proc).iter().any(|process| is_manager(process)))
+    let name = |process: &Path| kernel::try_read(process.join("comm")).ok().flatten();
+    // The kernel keeps 15 bytes of a name. A process may end while it is being read.
+    let is_manager =
+        |process: &Path| name(process).is_some_and(|name| name.trim_end() == &PROGRAM[..15]);
+    name(&proc.join("1"))?;
+    let processes = kernel::try_list(proc).ok()?;
+    Some(processes.iter().any(|process| is_manager(process)))
 }
 
 /// From a line such as `Fabric Manager version is : 570.124.06`.

@@ -61,12 +61,10 @@ pub(super) fn gpus(facts: &Facts) -> Findings {
     };
     let mut troubled: Vec<_> = snapshot.devices.iter().collect();
     troubled.retain(|device| device.state != State::Healthy && !shares_trouble(device));
-    let remedy = |device: &Device| {
-        device.action.map(|action| match action {
-            // Its usual remedy is to run doctor.
-            Action::CheckDriver => ASK_THE_KERNEL.to_owned(),
-            _ => action.remedy(&device.pci_bus_id),
-        })
+    let remedy = |device: &Device| match device.action {
+        // Its usual remedy is to run doctor.
+        Some(Action::CheckDriver) => Some(ASK_THE_KERNEL.to_owned()),
+        _ => device.remedy(&snapshot.warnings),
     };
     while let Some(&first) = troubled.first() {
         let alike = |device: &mut &Device| {
@@ -80,7 +78,7 @@ pub(super) fn gpus(facts: &Facts) -> Findings {
             first.reason.as_deref().unwrap_or_default()
         );
         let remedy = remedy(first).unwrap_or_else(|| "see `gpukit health`".into());
-        // A passing fault keeps new pods away for a while, but a container would work.
+        // A transient fault keeps new pods away for a while, but a container would work.
         let breaks = first.state == State::Unhealthy && first.action != Some(Action::Wait);
         findings.push(Finding::fault(breaks, detail, remedy));
     }

@@ -1,22 +1,18 @@
 //! The agent's health duty: it runs the monitor, logs what changes, and keeps the CDI spec current.
 
-use std::collections::VecDeque;
-use std::net::{Shutdown, SocketAddr, TcpStream};
-use std::os::fd::AsFd;
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use axum::Router;
-use axum::serve::{Listener, ListenerExt};
 use gpukit_health::{Device, Monitor, Options, Snapshot, State};
 use gpukit_model::{Problem, Remedy, Result};
 use gpukit_node::config::Location;
 
 use super::upkeep::Upkeep;
-use super::{Duties, REPORT, Stop, blocking, health_routes};
+use super::{Duties, REPORT, Stop, blocking, connections, health_routes};
 use crate::output;
 
-const MAX_CONNECTIONS: usize = 64;
 const SHORTEST_PERIOD: Duration = Duration::from_millis(100);
 const LONGEST_PERIOD: Duration = Duration::from_secs(24 * 60 * 60);
 
@@ -26,7 +22,7 @@ pub(super) struct Args {
     /// Also serve /metrics and /healthz, and nothing else, on this TCP address
     #[arg(long, value_name = "IP:PORT")]
     metrics_address: Option<SocketAddr>,
-    /// How long a passing fault must stay away before it clears [default: 5m]
+    /// How long a transient fault must stay away before it clears [default: 5m]
     #[arg(long, value_name = "PERIOD", value_parser = period)]
     health_quiet_period: Option<Duration>,
     /// How often to read the GPUs' sensors [default: 15s]
@@ -66,12 +62,10 @@ pub(super) fn start(args: &Args, duties: &mut Duties) -> Result<(Arc<Monitor>, R
     let (public, private) = health_routes::routes(monitor.clone(), options);
     if let Some(listener) = listener {
         let (routes, stop) = (public.clone(), duties.stop());
-        duties.spawn("the metrics", async move {
-            // Not a graceful end, which any client on the network could hold up.
-            tokio::select! {
-                served = axum::serve(bounded(listener), routes) => served.remedy(REPORT),
-                () = stop.requested() => Ok(()),
-            }
+        // Not a graceful end, which any client on the network could hold up.
+        duties.spawn_until_stopped("the metrics", async move {
+            connections::serve(listener, routes, stop).await;
+            Ok(())
         });
     }
     Ok((monitor, public.merge(private)))
@@ -83,18 +77,6 @@ fn listen(address: SocketAddr) -> Result<tokio::net::TcpListener> {
         .and_then(tokio::net::TcpListener::from_std)
         .remedy("give --metrics-address a free port on an address of this machine")
         .map_err(|problem| problem.within(format!("cannot listen on {address}")))
-}
-
-/// Ends the oldest connection to make room for a new one. Clients that never leave would otherwise
-/// use up the descriptors that the device plugin and the ledger need.
-fn bounded(listener: tokio::net::TcpListener) -> impl Listener<Addr = SocketAddr> {
-    let mut latest = VecDeque::new();
-    listener.tap_io(move |stream| {
-        latest.extend(stream.as_fd().try_clone_to_owned().map(TcpStream::from));
-        for oldest in latest.drain(..latest.len().saturating_sub(MAX_CONNECTIONS)) {
-            let _ = oldest.shutdown(Shutdown::Both);
-        }
-    })
 }
 
 async fn follow(

@@ -108,7 +108,7 @@ async fn release(api: Shared, Query(query): Query<Release>) -> Response {
     match period(text) {
         Ok(period) => {
             done(move || {
-                gpukit_health::release(&api.options.state_folder, period, || api.monitor.refresh())
+                gpukit_health::release(&api.options.directories, period, || api.monitor.refresh())
             })
             .await
         }
@@ -120,7 +120,7 @@ async fn release(api: Shared, Query(query): Query<Release>) -> Response {
 }
 
 async fn resume(api: Shared) -> Response {
-    done(move || gpukit_health::resume(&api.options.state_folder).map(|()| api.monitor.refresh()))
+    done(move || gpukit_health::resume(&api.options.directories).map(|()| api.monitor.refresh()))
         .await
 }
 

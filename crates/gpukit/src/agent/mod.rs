@@ -5,6 +5,7 @@
 //! plugin that is switched on adds a round each second.
 
 pub(crate) mod client;
+mod connections;
 pub(crate) mod health;
 mod health_metrics;
 pub(crate) mod health_routes;

@@ -8,7 +8,6 @@ use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use axum::Router;
-use axum::extract::DefaultBodyLimit;
 use axum::http::{StatusCode, Uri, header};
 use axum::response::{IntoResponse, Response};
 use gpukit_linux::lock::Lock;
@@ -16,10 +15,8 @@ use gpukit_linux::{Context, atomic};
 use gpukit_model::{Problem, Remedy, Result};
 use rustix::fs::Mode;
 
-use super::{Stop, blocking};
+use super::{Stop, blocking, connections};
 
-/// All settings together take about 1 KiB.
-const BODY_LIMIT: usize = 256 << 10;
 const ELSEWHERE: &str = "run as root, or name another path with --socket-path";
 
 /// A listening socket that no other agent can take. Its file goes when this is dropped.
@@ -66,17 +63,13 @@ impl Socket {
             .and_then(|()| tokio::net::UnixListener::from_std(self.listener.try_clone()?))
             .cannot("listen on", &self.path)
             .remedy("raise the limit on open files")?;
-        let routes = routes
-            .fallback(async |uri: Uri| {
-                let message = format!("the agent has no route {}", uri.path());
-                (StatusCode::NOT_FOUND, message)
-            })
-            .layer(DefaultBodyLimit::max(BODY_LIMIT));
+        let routes = routes.fallback(async |uri: Uri| {
+            let message = format!("the agent has no route {}", uri.path());
+            (StatusCode::NOT_FOUND, message)
+        });
         Ok(async move {
-            let server = axum::serve(listener, routes).with_graceful_shutdown(stop.requested());
-            let served = server.await.remedy("start the agent again");
-            blocking(move || drop(self)).await?;
-            served
+            connections::serve(listener, routes, stop).await;
+            blocking(move || drop(self)).await
         })
     }
 }

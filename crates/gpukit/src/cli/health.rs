@@ -5,7 +5,7 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use axum::http::Method;
-use gpukit_health::{Cleared, Device, Options, State};
+use gpukit_health::{Cleared, Device, Directories, Options, State};
 use gpukit_model::{Problem, Remedy, Result};
 use gpukit_node::config::Location;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
@@ -54,14 +54,14 @@ enum Command {
 
 impl Args {
     pub(super) fn run(&self) -> Result<ExitCode> {
-        let folder = Path::new(Options::STATE_FOLDER);
+        let directories = &Directories::find();
         match &self.command {
             None => return self.show(),
             Some(Command::Clear { device }) => return self.clear(device),
             Some(Command::Release { period }) => {
                 let uri = format!("/health/release?for={}ms", period.as_millis());
                 if self.ask(Method::POST, &uri)?.is_none() {
-                    gpukit_health::release(folder, *period, || {})?;
+                    gpukit_health::release(directories, *period, || {})?;
                 }
                 let period = humantime::format_duration(*period);
                 output::note(format_args!(
@@ -70,7 +70,7 @@ impl Args {
             }
             Some(Command::Resume) => {
                 if self.ask(Method::POST, "/health/resume")?.is_none() {
-                    gpukit_health::resume(folder)?;
+                    gpukit_health::resume(directories)?;
                 }
             }
         }
@@ -195,10 +195,7 @@ fn as_text(report: &Report) -> String {
     // Devices that share a remedy share its line.
     let mut remedies: Vec<(String, Vec<String>)> = Vec::new();
     for device in &report.devices {
-        let Some(remedy) = device
-            .action
-            .map(|action| action.remedy(&device.pci_bus_id))
-        else {
+        let Some(remedy) = device.remedy(&report.warnings) else {
             continue;
         };
         match remedies.iter_mut().find(|(known, _)| *known == remedy) {

@@ -75,15 +75,16 @@ impl Ledger {
             Report::Sxid {
                 ref address,
                 code,
-                said_fatal,
+                severity,
             } => {
-                let (class, meaning) = catalogue::sxid(code, said_fatal);
+                let (class, meaning) = catalogue::sxid(code, severity);
                 let reason = format!("SXID {code} on {address}: {meaning}");
                 let fault = fault(address, Cause::Sxid(code), class, reason, record.at, quiet);
                 self.count(&fault, Source::Log, record.at);
                 self.note(Some(address), fault.since, fault.reason.clone());
                 self.raise(fault);
             }
+            Report::StartFailed { ref address } => self.enter_failed_start(address, record.at),
             // A monitor that cannot read the log may have stored faults that came after this.
             Report::DriverLoaded => {
                 self.end("loading the driver", |fault| {
@@ -141,6 +142,21 @@ impl Ledger {
             gpu.energy_mark = None;
         }
         self.raise(fault);
+    }
+
+    /// The XIDs and SXIDs that `saved` lacks. Unlike what a probe finds, they are told only once.
+    pub(crate) fn errors_not_in(&self, saved: Option<&Self>) -> Vec<Fault> {
+        let errors = self.faults.iter().filter(|fault| {
+            matches!(fault.cause, Cause::Xid(_) | Cause::Sxid(_))
+                && saved.is_none_or(|saved| !saved.faults.contains(fault))
+        });
+        errors.cloned().collect()
+    }
+
+    pub(crate) fn adopt(&mut self, errors: Vec<Fault>) {
+        for fault in errors {
+            self.raise(fault);
+        }
     }
 
     /// Tells whether this is a new error, and not another source's word of a known one.
@@ -204,7 +220,8 @@ fn fault(
     let (state, action, ends) = match class {
         Class::Harmless => (State::Healthy, Action::Wait, after_quiet),
         Class::Warning => (State::Degraded, Action::Wait, after_quiet),
-        Class::Passing => (State::Unhealthy, Action::Wait, after_quiet),
+        Class::ImexDown => (State::Degraded, Action::CheckFabricManager, Ends::OnReset),
+        Class::Transient => (State::Unhealthy, Action::Wait, after_quiet),
         Class::Fatal(action) => (State::Unhealthy, action, Ends::by(action)),
     };
     Fault {

@@ -3,6 +3,7 @@
 //! Devices go by their PCI address, which is all that the kernel log gives.
 
 mod errors;
+mod exceptions;
 mod probes;
 mod roster;
 #[cfg(test)]
@@ -14,8 +15,8 @@ pub use errors::ErrorCount;
 use errors::Tally;
 pub(crate) use errors::{Source, Xid};
 use gpukit_model::{Problem, Result};
-use gpukit_node::faults::Ends;
 pub(crate) use gpukit_node::faults::{Cause, Fault, KnownGpu};
+use gpukit_node::faults::{Ends, Exceptions};
 use serde::{Deserialize, Serialize};
 
 use crate::{Action, Event, State, Time};
@@ -27,7 +28,7 @@ const MAX_ENTRIES: usize = 512;
 const FOLD_WITHIN: Duration = Duration::from_secs(60);
 /// How long a fault counts towards escalation.
 const STRIKES_LAST: Duration = Duration::from_secs(3 * 24 * 60 * 60);
-/// A fault that begins for this many times is held harder.
+/// A fault escalates when it begins this many times.
 const STRIKES_TO_ESCALATE: usize = 3;
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -40,6 +41,8 @@ pub(crate) struct Ledger {
     strikes: Vec<Strike>,
     tallies: Vec<Tally>,
     pub(crate) events: Vec<Event>,
+    #[serde(default)]
+    exceptions: Vec<Exceptions>,
 }
 
 /// The beginning of a fault.
@@ -51,10 +54,24 @@ struct Strike {
 }
 
 /// The reasons of the faults that a clear has ended, and of those that probes still show.
-#[derive(Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Cleared {
     pub cleared: Vec<String>,
     pub remaining: Vec<String>,
+}
+
+impl Cleared {
+    /// Two ledgers mostly hold the same faults.
+    pub(crate) fn join(mut self, other: Self) -> Self {
+        for (own, mut more) in [
+            (&mut self.cleared, other.cleared),
+            (&mut self.remaining, other.remaining),
+        ] {
+            more.retain(|reason| !own.contains(reason));
+            own.append(&mut more);
+        }
+        self
+    }
 }
 
 impl Ledger {
@@ -187,16 +204,31 @@ impl Ledger {
         for gpu in (self.gpus.iter_mut()).filter(|gpu| is_at(&gpu.address) && instance.is_none()) {
             gpu.most_nvlinks = 0;
         }
+        let missing = self
+            .faults
+            .iter()
+            .filter(|fault| is_named(fault) && roster::is_absence(fault));
+        for fault in missing {
+            self.gpus.retain(|gpu| gpu.address != fault.address);
+        }
         let cleared = self.end("hand", |fault| {
             let is_shown = fault.ends == Ends::WhenGone && !fault.unconfirmed;
             is_named(fault) && (!is_shown || fault.cause == Cause::LinkDown)
         });
-        let remaining = self.faults.iter().filter(|fault| {
-            let reaches = is_at(&fault.address) && (fault.instance.is_none() || is_named(fault));
-            fault.state != State::Healthy && (reaches || matches!(fault.cause, Cause::Sxid(_)))
-        });
-        let remaining = remaining.map(|fault| fault.reason.clone()).collect();
+        let remaining = self.remaining(place.as_ref());
         Ok(Cleared { cleared, remaining })
+    }
+
+    /// The reasons of the faults that affect this GPU or MIG instance, or any.
+    pub(crate) fn remaining(&self, place: Option<&(String, Option<u32>)>) -> Vec<String> {
+        let faults = self.faults.iter().filter(|fault| {
+            let reaches = place.is_none_or(|(address, instance)| {
+                fault.address == *address
+                    && instance.zip(fault.instance).is_none_or(|(a, b)| a == b)
+            });
+            fault.state != State::Healthy && (reaches || fault.affects_every_gpu())
+        });
+        faults.map(|fault| fault.reason.clone()).collect()
     }
 }
 

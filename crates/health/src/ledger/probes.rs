@@ -8,7 +8,7 @@ use gpukit_node::faults::Uptime;
 use super::{Cause, Ends, Fault, Ledger};
 use crate::look::Look;
 use crate::reading::{Failure, Reading};
-use crate::{Action, State, Time};
+use crate::{Action, State};
 
 /// Something wrong that a probe shows for as long as it lasts.
 type Finding = (Cause, State, Action, String);
@@ -18,7 +18,7 @@ impl Ledger {
         let Ok(inventory) = &look.inventory else {
             return;
         };
-        for address in self.learn(inventory, &look.unlisted) {
+        for address in self.learn(inventory, look) {
             let is_forbidden = |lost: &LostGpu| lost.forbidden;
             let none_is_lost = look.readings().is_empty()
                 && !inventory.lost_gpus.is_empty()
@@ -33,7 +33,10 @@ impl Ledger {
             let failure = reading
                 .and_then(|reading| reading.failure)
                 .unwrap_or(Failure::Lost);
-            self.enter_finding(&address, no_answer(failure));
+            // An earlier reason says more than that the GPU does not answer.
+            if failure != Failure::Lost || !self.is_silent(&address) {
+                self.enter_finding(&address, no_answer(failure));
+            }
         }
         for reading in look.readings().iter().filter(|reading| !reading.forbidden) {
             let address = &reading.pci_bus_id;
@@ -66,12 +69,32 @@ impl Ledger {
         }
     }
 
-    fn enter_finding(&mut self, address: &str, finding: Finding) {
-        self.enter_fault(address, finding, Ends::WhenGone);
+    fn is_silent(&self, address: &str) -> bool {
+        self.faults.iter().any(|fault| {
+            (&*fault.address, fault.cause, fault.state)
+                == (address, Cause::NoAnswer, State::Unhealthy)
+        })
     }
 
-    fn enter_fault(&mut self, address: &str, (cause, state, action, reason): Finding, ends: Ends) {
-        let (since, message) = (Time::now(), reason.clone());
+    /// The driver tries again whenever the GPU is opened, so a probe can end this.
+    pub(super) fn enter_failed_start(&mut self, address: &str, at: Uptime) {
+        let reason = "the driver could not start the GPU: RmInitAdapter failed".to_owned();
+        let finding = (Cause::NoAnswer, State::Unhealthy, Action::Reboot, reason);
+        self.enter_fault(address, finding, Ends::WhenGone, at);
+    }
+
+    fn enter_finding(&mut self, address: &str, finding: Finding) {
+        self.enter_fault(address, finding, Ends::WhenGone, Uptime::now());
+    }
+
+    pub(super) fn enter_fault(
+        &mut self,
+        address: &str,
+        (cause, state, action, reason): Finding,
+        ends: Ends,
+        at: Uptime,
+    ) {
+        let (since, message) = (at.time(), reason.clone());
         let fault = Fault {
             address: address.to_owned(),
             instance: None,
@@ -80,7 +103,7 @@ impl Ledger {
             reason,
             action,
             since,
-            raised: Uptime::now(),
+            raised: at,
             unconfirmed: false,
             ends,
         };
@@ -149,7 +172,7 @@ impl Ledger {
                 Action::ResetGpu,
                 reason,
             );
-            self.enter_fault(address, finding, Ends::OnReset);
+            self.enter_fault(address, finding, Ends::OnReset, Uptime::now());
         }
     }
 
@@ -174,7 +197,8 @@ fn is_silent_on(reading: &Reading, cause: Cause) -> bool {
         Cause::RemapPending => reading.remap_pending.is_none(),
         Cause::RemapFailed => reading.remap_failed.is_none(),
         Cause::Slowdown => reading.slowed_down.is_none(),
-        Cause::Heat => reading.celsius.is_none(),
+        Cause::Heat => reading.celsius.is_none() || reading.limit_celsius.is_none(),
+        Cause::LinkDown => reading.nvlinks_up.is_none(),
         Cause::Fabric => reading.fabric_ready.is_none(),
         _ => false,
     }
@@ -199,6 +223,10 @@ fn no_answer(failure: Failure) -> Finding {
 fn findings(reading: &Reading) -> Vec<Finding> {
     use State::{Degraded, Unhealthy};
     let mut findings = Vec::new();
+    if let Some(code) = reading.unknown_error {
+        let reason = format!("NVML answers a query with error {code}, which has no known meaning");
+        findings.push((Cause::NoAnswer, Degraded, Action::CheckDriver, reason));
+    }
     if reading.remap_failed == Some(true) {
         let reason = "bad memory could not be remapped".to_owned();
         findings.push((

@@ -2,9 +2,16 @@
 
 use gpukit_model::inventory::{Inventory, normal_bus_id};
 
-use super::{KnownGpu, Ledger};
-use crate::State;
-use crate::look::{self, Unlisted};
+use super::{Cause, Ends, Fault, KnownGpu, Ledger};
+use crate::catalogue::OFF_THE_BUS;
+use crate::look::{self, Look};
+use crate::{Action, State};
+
+/// Whether this is the fault of a GPU that has been missing since a reboot. It has no cause of its
+/// own, because an older release would take a ledger with a new cause for damaged.
+pub(super) fn is_absence(fault: &Fault) -> bool {
+    (fault.cause, fault.ends) == (Cause::NoAnswer, Ends::OnClear)
+}
 
 impl Ledger {
     pub(super) fn gpu_mut(&mut self, address: &str) -> Option<&mut KnownGpu> {
@@ -12,46 +19,127 @@ impl Ledger {
     }
 
     /// Returns the addresses of the GPUs that should be in the inventory and are not.
-    pub(super) fn learn(&mut self, inventory: &Inventory, unlisted: &[Unlisted]) -> Vec<String> {
+    pub(super) fn learn(&mut self, inventory: &Inventory, look: &Look) -> Vec<String> {
+        let known_before = self
+            .gpus
+            .iter()
+            .filter(|gpu| gpu.present || gpu.expected)
+            .count();
+        for gpu in &inventory.gpus {
+            self.follow_move(&gpu.uuid, &gpu.pci_bus_id);
+        }
         for gpu in &inventory.gpus {
             self.meet(&gpu.pci_bus_id, Some(&gpu.uuid), &gpu.name);
             self.gpu_mut(&gpu.pci_bus_id)
                 .into_iter()
                 .for_each(|known| known.update(gpu));
         }
-        // In a container the kernel also lists sound GPUs that NVML may not open.
-        for Unlisted {
-            address,
-            uuid,
-            name,
-        } in unlisted
-        {
-            let has_failed = (self.faults.iter())
-                .any(|fault| fault.address == *address && fault.state == State::Unhealthy);
-            if has_failed || !inventory.lost_gpus.is_empty() {
-                self.meet(address, uuid.as_deref(), name);
-            }
-        }
+        self.meet_failed(inventory, look);
+        self.account_for_earlier_boot(known_before, look);
         self.gpus.sort_by(|a, b| a.address.cmp(&b.address));
 
-        let mut missing = Vec::new();
+        let mut lost = Vec::new();
         for gpu in self.gpus.iter_mut().filter(|gpu| gpu.present) {
-            if inventory
+            let is_listed = inventory
                 .gpus
                 .iter()
-                .all(|listed| listed.pci_bus_id != gpu.address)
-            {
+                .any(|listed| listed.pci_bus_id == gpu.address);
+            let is_absent =
+                (self.faults.iter()).any(|fault| fault.address == gpu.address && is_absence(fault));
+            if !is_listed && !is_absent {
                 gpu.present = !look::has_another_driver(&gpu.address);
-                missing.extend(gpu.present.then_some(gpu));
+                lost.extend(gpu.present.then_some(gpu));
             }
         }
         // NVML counts in the order of the addresses. One that it has dropped has no index any more.
-        let all_counted = missing.len() == inventory.lost_gpus.len();
-        for (at, gpu) in missing.iter_mut().enumerate() {
+        let all_counted = lost.len() == inventory.lost_gpus.len();
+        for (at, gpu) in lost.iter_mut().enumerate() {
             gpu.index =
                 (inventory.lost_gpus.get(at).filter(|_| all_counted)).map(|lost| lost.index);
         }
-        missing.iter().map(|gpu| gpu.address.clone()).collect()
+        lost.iter().map(|gpu| gpu.address.clone()).collect()
+    }
+
+    /// Enters the GPUs that NVML does not describe because they have failed. In a container the
+    /// kernel also lists sound GPUs, which NVML may not open.
+    fn meet_failed(&mut self, inventory: &Inventory, look: &Look) {
+        for gpu in &look.unlisted {
+            let has_failed = (self.faults.iter())
+                .any(|fault| fault.address == gpu.address && fault.state == State::Unhealthy);
+            let fails_probe = (look.readings().iter())
+                .any(|reading| reading.pci_bus_id == gpu.address && reading.failure.is_some());
+            if has_failed || !inventory.lost_gpus.is_empty() || (gpu.may_open && fails_probe) {
+                self.meet(&gpu.address, gpu.uuid.as_deref(), &gpu.name);
+            }
+        }
+        // A GPU that failed while the driver was loading is in the kernel log and nowhere else.
+        let dead = self.faults.iter().filter(|fault| {
+            matches!(fault.cause, Cause::NoAnswer | Cause::Xid(OFF_THE_BUS))
+                && !fault.outlasts_reboot()
+        });
+        for address in dead.map(|fault| fault.address.clone()).collect::<Vec<_>>() {
+            self.meet(&address, None, "");
+        }
+    }
+
+    /// A GPU that an earlier boot had and this one lacks is missing, unless another has taken its
+    /// place, as when a virtual machine starts on another server.
+    fn account_for_earlier_boot(&mut self, known_before: usize, look: &Look) {
+        let all_replaced = self.gpus.iter().filter(|gpu| gpu.present).count() >= known_before;
+        let mut missing = Vec::new();
+        for gpu in self.gpus.iter_mut().filter(|gpu| gpu.expected) {
+            if look
+                .unlisted
+                .iter()
+                .any(|hidden| hidden.address == gpu.address)
+            {
+                continue;
+            }
+            gpu.expected = false;
+            if !all_replaced && !look::has_another_driver(&gpu.address) {
+                gpu.present = true;
+                missing.push(gpu.address.clone());
+            }
+        }
+        for address in missing {
+            let reason = "the GPU is missing: it was there before a reboot".to_owned();
+            let finding = (
+                Cause::NoAnswer,
+                State::Unhealthy,
+                Action::InspectHardware,
+                reason,
+            );
+            self.enter_fault(&address, finding, Ends::OnClear, look.at);
+        }
+    }
+
+    /// A GPU keeps its faults in another slot, or when the firmware numbers the buses anew.
+    fn follow_move(&mut self, uuid: &str, address: &str) {
+        let has_moved =
+            |gpu: &&KnownGpu| gpu.uuid.as_deref() == Some(uuid) && gpu.address != address;
+        let Some(old) = self
+            .gpus
+            .iter()
+            .find(has_moved)
+            .map(|gpu| gpu.address.clone())
+        else {
+            return;
+        };
+        // The two addresses are swapped, since the GPU that had the new one may have moved as well.
+        let lasting = self
+            .faults
+            .iter_mut()
+            .filter(|fault| fault.outlasts_reboot());
+        let places = (lasting.map(|fault| &mut fault.address))
+            .chain(self.gpus.iter_mut().map(|gpu| &mut gpu.address))
+            .chain(self.strikes.iter_mut().map(|strike| &mut strike.address));
+        for place in places {
+            if *place == old {
+                address.clone_into(place);
+            } else if place == address {
+                place.clone_from(&old);
+            }
+        }
     }
 
     fn meet(&mut self, address: &str, uuid: Option<&str>, name: &str) {
@@ -66,22 +154,26 @@ impl Ledger {
                 fault.address == address && fault.outlasts_reboot()
             });
         }
+        self.end("its return", |fault| {
+            fault.address == address && is_absence(fault)
+        });
         if !self.gpus.iter().any(is_there) {
-            let (address, name) = (address.to_owned(), name.to_owned());
             self.gpus.push(KnownGpu {
-                address,
-                name,
+                address: address.to_owned(),
                 ..KnownGpu::default()
             });
         }
         if let Some(gpu) = self.gpu_mut(address) {
-            gpu.present = true;
+            (gpu.present, gpu.expected) = (true, false);
             gpu.uuid = uuid.map(str::to_owned).or(gpu.uuid.take());
+            if !name.is_empty() {
+                name.clone_into(&mut gpu.name);
+            }
         }
     }
 
     /// The address and the MIG instance that an index, a UUID or a PCI address means.
-    pub(super) fn find(&self, name: &str) -> Option<(String, Option<u32>)> {
+    pub(crate) fn find(&self, name: &str) -> Option<(String, Option<u32>)> {
         let name = name.trim();
         let address = normal_bus_id(name);
         let is_called = |uuid: &str, index: Option<String>| {

@@ -31,7 +31,8 @@ pub(super) fn listen(nvml: &Nvml) {
         match wait(nvml, &set) {
             Ok(event) => {
                 let gpu = gpus.iter().find(|(handle, _)| *handle == event.device);
-                if let (Some((_, address)), Ok(code)) = (gpu, event.eventData.try_into()) {
+                if let Some((_, address)) = gpu {
+                    let code = event.eventData.try_into().unwrap_or(u32::MAX);
                     let instance = Some(event.gpuInstanceId).filter(|id| *id != u32::MAX);
                     send(&Message::Xid {
                         address: address.clone(),

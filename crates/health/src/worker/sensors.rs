@@ -5,6 +5,12 @@ use nvml_wrapper::bitmasks::device::ThrottleReasons;
 use nvml_wrapper::enum_wrappers::device::{EccCounter, MemoryError, TemperatureThreshold};
 use nvml_wrapper::error::NvmlError;
 use nvml_wrapper::{Device, Nvml};
+use nvml_wrapper_sys::bindings::{
+    nvmlReturn_enum_NVML_ERROR_DEPRECATED as DEPRECATED,
+    nvmlReturn_enum_NVML_ERROR_GPU_NOT_FOUND as GPU_NOT_FOUND,
+    nvmlReturn_enum_NVML_ERROR_NOT_READY as NOT_READY,
+    nvmlReturn_enum_NVML_ERROR_UNKNOWN as UNKNOWN,
+};
 
 use crate::reading::{Failure, Reading};
 
@@ -12,28 +18,40 @@ use crate::reading::{Failure, Reading};
 const PLAUSIBLE_LIMITS: std::ops::RangeInclusive<u32> = 60..=130;
 
 /// Notes whether any answer said that the GPU itself has failed.
-struct Answers(Option<Failure>);
+#[derive(Debug, Default, PartialEq, Eq)]
+struct Answers {
+    failure: Option<Failure>,
+    unknown_error: Option<u32>,
+}
 
 impl Answers {
     fn take<T>(&mut self, answer: Result<T, NvmlError>) -> Option<T> {
-        self.0 = self.0.or(match answer {
-            Err(NvmlError::GpuLost) => Some(Failure::Lost),
-            Err(NvmlError::ResetRequired) => Some(Failure::ResetRequired),
-            Err(NvmlError::InsufficientPower) => Some(Failure::NoPower),
-            Err(NvmlError::IrqIssue) => Some(Failure::NoInterrupts),
-            _ => None,
-        });
-        answer.ok()
+        answer.inspect_err(|error| self.note(error)).ok()
+    }
+
+    fn note(&mut self, error: &NvmlError) {
+        let mut fail = |failure| _ = self.failure.get_or_insert(failure);
+        match *error {
+            NvmlError::GpuLost | NvmlError::UnexpectedVariant(GPU_NOT_FOUND) => fail(Failure::Lost),
+            NvmlError::ResetRequired => fail(Failure::ResetRequired),
+            NvmlError::InsufficientPower => fail(Failure::NoPower),
+            NvmlError::IrqIssue => fail(Failure::NoInterrupts),
+            NvmlError::UnexpectedVariant(DEPRECATED | NOT_READY) => {}
+            NvmlError::UnexpectedVariant(code) => self.unknown_error = Some(code),
+            NvmlError::Unknown => self.unknown_error = Some(UNKNOWN),
+            // The other named errors are about the query or the caller, not about the GPU.
+            _ => {}
+        }
     }
 }
 
 pub(super) fn read(nvml: &Nvml, pci_bus_id: String) -> Reading {
-    let mut answers = Answers(None);
+    let mut answers = Answers::default();
     let found = nvml.device_by_pci_bus_id(&*pci_bus_id);
     // Only here is it the whole GPU: a single sensor may be refused too, as under MIG.
     let forbidden = found.as_ref().is_err_and(is_forbidden);
     let Some(gpu) = answers.take(found) else {
-        let failure = answers.0.or((!forbidden).then_some(Failure::Lost));
+        let failure = answers.failure.or((!forbidden).then_some(Failure::Lost));
         return Reading {
             pci_bus_id,
             failure,
@@ -76,7 +94,8 @@ pub(super) fn read(nvml: &Nvml, pci_bus_id: String) -> Reading {
         millijoules: (persistent == Some(true))
             .then(|| gpu.total_energy_consumption().ok())
             .flatten(),
-        failure: answers.0,
+        failure: answers.failure,
+        unknown_error: answers.unknown_error,
         forbidden,
     }
 }
@@ -86,4 +105,35 @@ fn nvlinks_up(gpu: &Device<'_>) -> Option<u32> {
     links
         .map(|(_, up)| u32::from(up))
         .reduce(|sum, up| sum + up)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_unknown_error_is_noted_and_a_missing_sensor_is_not() {
+        for (error, failure, unknown_error) in [
+            (NvmlError::NotSupported, None, None),
+            (NvmlError::UnexpectedVariant(DEPRECATED), None, None),
+            (
+                NvmlError::UnexpectedVariant(GPU_NOT_FOUND),
+                Some(Failure::Lost),
+                None,
+            ),
+            (NvmlError::UnexpectedVariant(77), None, Some(77)),
+            (NvmlError::Unknown, None, Some(999)),
+        ] {
+            let mut answers = Answers::default();
+            answers.note(&error);
+            assert_eq!(
+                answers,
+                Answers {
+                    failure,
+                    unknown_error
+                },
+                "{error:?}"
+            );
+        }
+    }
 }

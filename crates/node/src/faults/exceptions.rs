@@ -7,7 +7,7 @@ use super::State;
 /// The filter of one monitor. It is stored, because no other process has that monitor's variables.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Exceptions {
-    /// `agent` or `device-plugin`.
+    /// The name of its program: `gpukit` or `nvidia-device-plugin`.
     pub monitor: String,
     /// The boot in which the monitor last ran.
     pub boot: String,
@@ -44,8 +44,15 @@ impl XidFilter {
         }
     }
 
+    /// If monitors have different filters, the mildest result counts: a container must not be
+    /// refused a GPU that one of them offers.
+    pub fn mildest(filters: &[Self], xid: Option<u32>, state: State) -> State {
+        let states = filters.iter().map(|filter| filter.apply(xid, state));
+        states.min().unwrap_or(state)
+    }
+
     /// The state that a fault gives here. Only some faults have an XID.
-    pub fn apply(&self, xid: Option<u32>, state: State) -> State {
+    fn apply(&self, xid: Option<u32>, state: State) -> State {
         let names = |list: &XidList| xid.is_some_and(|xid| list.codes.contains(&xid));
         if names(&self.enabled) || (self.enabled.all && xid.is_some()) {
             State::Unhealthy

@@ -68,8 +68,7 @@ impl Fault {
         (&self.address, self.instance, self.cause) == (&other.address, other.instance, other.cause)
     }
 
-    /// The state that it gives here. If monitors have different filters, the mildest result counts:
-    /// a container must not be refused a GPU that one of them offers.
+    /// The state that it gives with the administrator's exceptions.
     pub fn state_under(&self, filters: &[XidFilter]) -> State {
         let xid = match self.cause {
             // No filter makes such a GPU usable.
@@ -78,8 +77,7 @@ impl Fault {
             Cause::UncorrectedEcc => Some(DOUBLE_BIT_ERROR),
             _ => None,
         };
-        let states = filters.iter().map(|filter| filter.apply(xid, self.state));
-        states.min().unwrap_or(self.state)
+        XidFilter::mildest(filters, xid, self.state)
     }
 
     /// Whether it makes a device unhealthy until a reset, a reboot or a repair.
@@ -97,6 +95,12 @@ impl Fault {
 
     pub fn affects_every_gpu(&self) -> bool {
         matches!(self.cause, Cause::Sxid(_))
+    }
+
+    /// The GPU that has it. One that was last seen in an earlier boot may have been replaced since.
+    pub fn gpu<'a>(&self, gpus: &'a [KnownGpu]) -> Option<&'a KnownGpu> {
+        (gpus.iter())
+            .find(|gpu| gpu.address == self.address && (gpu.present || self.outlasts_reboot()))
     }
 
     /// Once its instance is gone, the faulty part of the GPU may be in any other.

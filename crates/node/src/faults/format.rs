@@ -74,6 +74,9 @@ pub fn read(ledger: &Path) -> Result<Option<Result<Vec<u8>, Undecodable>>> {
     match gpukit_linux::file::read(ledger, MAX_SIZE) {
         Ok(bytes) => Ok(Some(Ok(bytes))),
         Err(error) => match error.kind() {
+            NotFound if ledger.is_symlink() => Ok(Some(Err(Undecodable::Damaged(
+                "it is a link to nothing".into(),
+            )))),
             NotFound | NotADirectory => Ok(None),
             FileTooLarge | IsADirectory | InvalidInput => {
                 Ok(Some(Err(Undecodable::Damaged(error.to_string()))))

@@ -14,6 +14,9 @@ pub struct KnownGpu {
     pub mig_devices: Vec<KnownMigDevice>,
     /// Seen in this boot. Others are kept only to know them again.
     pub present: bool,
+    /// Seen in an earlier boot, and not yet accounted for in this one.
+    #[serde(default)]
+    pub expected: bool,
     pub most_nvlinks: u32,
     pub uncorrected_ecc_errors: u64,
     /// The energy counter while a fault waits for a reset, which turns that counter back.
@@ -38,6 +41,7 @@ impl KnownGpu {
     }
 
     pub fn forget_boot(&mut self) {
+        let expected = self.present || self.expected;
         let Self {
             address,
             uuid,
@@ -48,6 +52,7 @@ impl KnownGpu {
             address,
             uuid,
             name,
+            expected,
             ..Self::default()
         };
     }

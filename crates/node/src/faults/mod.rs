@@ -7,6 +7,8 @@ mod fault;
 pub mod format;
 mod gpu;
 mod state;
+#[cfg(test)]
+mod tests;
 mod time;
 
 use std::path::Path;
@@ -54,52 +56,49 @@ struct Stored {
 
 /// The fatal faults that are recorded on this node. An error means that they are not known.
 pub fn fatal() -> Result<Vec<FatalFault>> {
-    let mut faults = Vec::new();
-    for directory in directories() {
-        faults.extend(fatal_in(&directory.join(LEDGER), boot_id)?);
+    let mut ledgers = Vec::from_iter(read(DIRECTORY.as_ref())?);
+    if is_within_reach(POD_DIRECTORY.as_ref()) {
+        ledgers.extend(read(POD_DIRECTORY.as_ref())?);
     }
-    Ok(faults)
+    fatal_in(ledgers, boot_id)
 }
 
-/// The directories that may hold a ledger. The kubelet closes its own to ordinary users, who then
-/// cannot even tell whether it holds one.
-pub fn directories() -> Vec<&'static Path> {
-    let pod = Path::new(POD_DIRECTORY);
-    let is_out_of_reach = matches!(
-        access(pod, Access::EXISTS),
+/// The kubelet closes its directory to ordinary users, who then cannot even tell whether it holds a
+/// ledger. Treating that as an error would stop all their containers on a Kubernetes node.
+pub fn is_within_reach(directory: &Path) -> bool {
+    !matches!(
+        access(directory, Access::EXISTS),
         Err(Errno::NOENT | Errno::NOTDIR | Errno::ACCESS)
-    );
-    let mut directories = vec![Path::new(DIRECTORY)];
-    directories.extend((!is_out_of_reach).then_some(pod));
-    directories
+    )
 }
 
-fn fatal_in(path: &Path, boot_id: impl Fn() -> Result<String>) -> Result<Vec<FatalFault>> {
-    let Some(bytes) = format::read(path)? else {
-        return Ok(Vec::new());
-    };
-    let decoded = bytes.and_then(|bytes| format::decode(&bytes));
-    let Stored {
-        boot,
-        gpus,
-        mut faults,
-        exceptions,
-    } = decoded.map_err(|why| why.problem(path))?;
-    let filters: Vec<_> = exceptions.into_iter().map(|stored| stored.filter).collect();
-    faults.retain(|fault| fault.is_fatal(&filters));
-    if !faults.is_empty() && boot_id()? != boot {
-        faults.retain(Fault::outlasts_reboot);
+fn read(directory: &Path) -> Result<Option<Stored>> {
+    let path = directory.join(LEDGER);
+    let decoded = format::read(&path)?.map(|bytes| format::decode(&bytes?));
+    decoded.transpose().map_err(|why| why.problem(&path))
+}
+
+fn fatal_in(ledgers: Vec<Stored>, boot_id: impl Fn() -> Result<String>) -> Result<Vec<FatalFault>> {
+    let exceptions = ledgers.iter().flat_map(|ledger| &ledger.exceptions);
+    let filters: Vec<_> = exceptions.map(|stored| stored.filter.clone()).collect();
+    let mut found = Vec::new();
+    for mut ledger in ledgers {
+        ledger.faults.retain(|fault| fault.is_fatal(&filters));
+        if !ledger.faults.is_empty() && boot_id()? != ledger.boot {
+            ledger.faults.retain(Fault::outlasts_reboot);
+        }
+        for fault in ledger.faults {
+            let fault = describe(fault, &ledger.gpus);
+            if !found.contains(&fault) {
+                found.push(fault);
+            }
+        }
     }
-    Ok(faults
-        .into_iter()
-        .map(|fault| describe(fault, &gpus))
-        .collect())
+    Ok(found)
 }
 
 fn describe(fault: Fault, gpus: &[KnownGpu]) -> FatalFault {
-    // A GPU that was last seen in an earlier boot may not be the one that has failed in this one.
-    let gpu = (gpus.iter())
-        .find(|gpu| gpu.address == fault.address && (gpu.present || fault.outlasts_reboot()));
+    let gpu = fault.gpu(gpus);
     let mut remedy = fault.action.remedy(&fault.address);
     if fault.action == Action::Reboot {
         remedy += &format!(

@@ -33,6 +33,8 @@ pub enum Action {
     CheckAccess,
     CheckDriver,
     CheckFabricManager,
+    /// The stored faults cannot be read. This one is never stored itself.
+    CheckLedger,
     ResetGpu,
     Reboot,
     InspectHardware,
@@ -47,6 +49,7 @@ impl Action {
             Self::CheckAccess => LostGpu::FORBIDDEN_REMEDY.into(),
             Self::CheckDriver => "run `gpukit doctor`, and see `dmesg | grep NVRM`".into(),
             Self::CheckFabricManager => "see `systemctl status nvidia-fabricmanager`".into(),
+            Self::CheckLedger => "follow the warning of `gpukit health`".into(),
             Self::ResetGpu => format!(
                 "stop the GPU's work, then run `gpukit health release && nvidia-smi -r -i \
                  {pci_bus_id} && gpukit health clear {pci_bus_id}; gpukit health resume`, or reboot"
