@@ -34,7 +34,7 @@ fn the_settings_drive_the_plugin_unless_another_one_runs() {
         kubelet.sees(&[(shared, 14, 16)]);
         kubelet.sees(&[(shared, 16, 16)]);
         node.change(|node| node.gpus[3].lost = true);
-        readiness_is(true, "has 14 of");
+        readiness_is(true, "has 14 of 16");
         let id = [format!("{}::0", node.gpus[4].uuid)];
         assert!(
             kubelet.allocate(shared, &id).unwrap().mounts[0]
@@ -44,7 +44,7 @@ fn the_settings_drive_the_plugin_unless_another_one_runs() {
 
         node.change(|node| node.driver.version = "580.65.06".into());
         readiness_is(false, "580.65.06");
-        kubelet.sees(&[(shared, 0, 14)]);
+        kubelet.sees(&[(shared, 0, 16)]);
 
         set("enabled=false");
         kubelet.sees(&[]);

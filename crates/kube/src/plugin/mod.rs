@@ -9,6 +9,7 @@ mod cdi;
 mod endpoint;
 mod holders;
 mod hook;
+mod lost;
 mod mig_history;
 mod offer;
 mod prerequisites;

@@ -98,6 +98,19 @@ impl Offer {
         places.sort_unstable();
         places.dedup();
         let devices: Vec<_> = places.iter().map(|place| &self.devices[*place]).collect();
+        let answers = |index| {
+            self.terms
+                .inventory
+                .gpus
+                .iter()
+                .any(|gpu| gpu.index == index)
+        };
+        if let Some(lost) = devices.iter().find(|device| !answers(device.gpu_index)) {
+            return Err(Problem::new(
+                format!("the device {} does not answer", lost.uuid),
+                "create the pod again, and see `gpukit health` on the node",
+            ));
+        }
         if config.time_slicing.fail_requests_greater_than_one
             && ids.len() > 1
             && devices.iter().any(|device| device.replicas.is_some())

@@ -12,6 +12,7 @@ use gpukit_node::extras;
 use super::Options;
 use super::cdi;
 use super::hook::Hooks;
+use super::lost::resources_with_lost;
 use super::offer::{Offer, Terms};
 use super::prerequisites::{check_driver_root, check_engine, check_runtime};
 use super::source::Loaded;
@@ -127,7 +128,7 @@ impl Surveyor {
         warnings: &mut Vec<String>,
     ) -> Result<Offers> {
         let inventory = self.options.as_on_host(snapshot.inventory.clone()?);
-        let resources = resources(&inventory, &config, warnings)?;
+        let resources = resources_with_lost(&inventory, snapshot, &config, warnings)?;
         if resources.is_empty() {
             let remedy = match inventory.gpus.iter().any(|gpu| gpu.mig_enabled) {
                 true => {

@@ -1,0 +1,90 @@
+//! Keeps lost GPUs in the kubelet's list, so that a node's capacity stays while its allocatable
+//! count falls. Alerts compare the two.
+
+use std::path::PathBuf;
+
+use gpukit_health::{Device, Snapshot};
+use gpukit_model::Result;
+use gpukit_model::inventory::{Gpu, Inventory, MigDevice, Node};
+
+use crate::config::Config;
+use crate::resources::{Resources, resources};
+
+/// Like [`resources`], with the GPUs that only the health monitor remembers.
+pub(super) fn resources_with_lost(
+    inventory: &Inventory,
+    snapshot: &Snapshot,
+    config: &Config,
+    warnings: &mut Vec<String>,
+) -> Result<Resources> {
+    let mut all = inventory.clone();
+    for device in snapshot
+        .devices
+        .iter()
+        .filter(|device| device.parent.is_none())
+    {
+        if inventory.gpus.iter().all(|gpu| gpu.uuid != device.uuid) {
+            let gpu = stand_in(device, snapshot);
+            all.lost_gpus.retain(|lost| lost.index != gpu.index);
+            all.gpus.push(gpu);
+        }
+    }
+    all.gpus.sort_by_key(|gpu| gpu.index);
+    let mut remarks = Vec::new();
+    match resources(&all, config, &mut remarks) {
+        Ok(found) => {
+            warnings.append(&mut remarks);
+            Ok(found)
+        }
+        // The MIG layout of a lost GPU may be unknown, which must not take the others out of service.
+        Err(_) => resources(inventory, config, warnings),
+    }
+}
+
+/// Enough of a GPU to be counted. It has no device nodes, and is never allocated.
+fn stand_in(device: &Device, snapshot: &Snapshot) -> Gpu {
+    let parts = (snapshot.devices.iter()).filter(|part| part.parent.as_ref() == Some(&device.uuid));
+    let mig_devices: Vec<_> = parts
+        .map(|part| MigDevice {
+            index: own_index(part),
+            uuid: part.uuid.clone(),
+            profile: part.profile.clone().unwrap_or_default(),
+            gpu_instance: 0,
+            compute_instance: 0,
+            nodes: Vec::new(),
+        })
+        .collect();
+    Gpu {
+        index: own_index(device),
+        uuid: device.uuid.clone(),
+        minor: 0,
+        pci_bus_id: device.pci_bus_id.clone(),
+        name: device.name.clone(),
+        brand: String::new(),
+        compute_capability: None,
+        memory_mib: None,
+        numa_node: None,
+        node: Node {
+            path: PathBuf::new(),
+            major: 0,
+            minor: 0,
+            mode: 0,
+            gid: 0,
+        },
+        drm_nodes: Vec::new(),
+        drm_links: Vec::new(),
+        mig_enabled: !mig_devices.is_empty(),
+        mig_devices,
+        peers: Vec::new(),
+    }
+}
+
+/// The last number of `0` or `0:1`. A device that NVML no longer counts comes after all others.
+fn own_index(device: &Device) -> u32 {
+    let last = device
+        .index
+        .as_deref()
+        .and_then(|index| index.rsplit(':').next());
+    last.and_then(|number| number.parse().ok())
+        .unwrap_or(u32::MAX)
+}
