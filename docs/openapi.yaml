@@ -5,7 +5,7 @@ info:
   description: >-
     HTTP on the Unix socket /run/gpukit/api.sock. Whoever can open the socket may use every route.
     The settings and transaction routes are Bottlerocket's. An error is one line of plain text with
-    the cause and the remedy.
+    the cause and the remedy. A connection that is idle for 10 seconds is closed.
 paths:
   /:
     get:
@@ -153,7 +153,7 @@ paths:
                   remaining: { type: array, items: { type: string } }
         "400": { $ref: "#/components/responses/BadRequest" }
         "404": { description: There is no such device. }
-        "500": { description: The health state cannot be written. }
+        "500": { description: The health state cannot be read or written. }
   /health/release:
     post:
       summary: Let go of the driver, so that it can be unloaded or a GPU reset
@@ -215,7 +215,7 @@ components:
         reason: { type: [string, "null"], description: For people; its wording may change. }
         since: { type: [string, "null"], format: date-time }
         action:
-          enum: [wait, check-cooling, check-access, check-driver, check-fabric-manager, reset-gpu, reboot, inspect-hardware, null]
+          enum: [wait, check-cooling, check-access, check-driver, check-fabric-manager, check-ledger, reset-gpu, reboot, inspect-hardware, null]
     Event:
       type: object
       properties:

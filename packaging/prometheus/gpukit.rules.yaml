@@ -19,7 +19,7 @@ groups:
           summary: "{{ $labels.uuid }} on {{ $labels.instance }} stays degraded"
           description: "`gpukit health` on the node gives the reason and the remedy."
 
-      # Health forgets a GPU that a reboot has taken off the bus.
+      # A missing GPU is unhealthy. This also covers one that was cleared, or given to another driver.
       - alert: GpuMissing
         expr: |
           count by (instance) (gpukit_device_info{parent=""})
