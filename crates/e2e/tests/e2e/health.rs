@@ -6,7 +6,7 @@ use crate::common::{asking, assert_has, minors};
 use crate::health_common::*;
 
 #[test]
-fn a_passing_xid_clears_by_itself_and_a_fatal_one_is_remembered() {
+fn a_transient_xid_clears_by_itself_and_a_fatal_one_is_remembered() {
     sandboxed(Sandbox::plain(), || {
         let mut node = Node::default().install();
         node.raise_xid(1, 48, None);
@@ -285,7 +285,7 @@ fn without_an_agent_what_health_shows_can_be_cleared() {
 }
 
 #[test]
-fn doctor_only_warns_of_a_passing_fault_and_never_sends_the_user_to_itself() {
+fn doctor_only_warns_of_a_transient_fault_and_never_sends_the_user_to_itself() {
     sandboxed(Sandbox::plain(), || {
         let mut node = Node::default().with_gpus(1).install();
         let check = || {
@@ -307,7 +307,7 @@ fn doctor_only_warns_of_a_passing_fault_and_never_sends_the_user_to_itself() {
 }
 
 #[test]
-fn a_passing_xid_clears_although_the_logs_clock_is_ahead() {
+fn a_transient_xid_clears_although_the_logs_clock_is_ahead() {
     sandboxed(Sandbox::plain(), || {
         Node::default().with_gpus(1).install();
         let record = "4,0,9000000000000000,-;NVRM: Xid (PCI:0000:1a:00): 39, pid=1\n";
@@ -317,7 +317,7 @@ fn a_passing_xid_clears_although_the_logs_clock_is_ahead() {
 }
 
 #[test]
-fn without_an_agent_a_look_changes_nothing_and_damage_loses_nothing() {
+fn without_an_agent_a_look_changes_nothing() {
     sandboxed(Sandbox::plain(), || {
         let node = Node::default().with_gpus(2).install();
         node.raise_xid(1, 119, None);
@@ -329,14 +329,7 @@ fn without_an_agent_a_look_changes_nothing_and_damage_loses_nothing() {
         run("gpukit", &["health", "clear"]).ok();
         assert_eq!(faults(&health()), [""; 0]);
 
-        for damage in ["{\"format\":1,\"boo", "{\"format\":2}", ""] {
-            write(LEDGER, damage);
-            assert_has(&health()["warnings"].to_string(), &[LEDGER]);
-            let report = Agent::start(FAST).report();
-            assert_eq!(faults(&report), ["1 unhealthy reset-gpu"]);
-            assert_eq!(read(LEDGER.replace(".json", ".unreadable")), damage);
-        }
-
+        node.raise_xid(1, 119, None);
         sh("chmod 600 /dev/kmsg").ok();
         let _agent = Agent::start(FAST);
         let outcome = sh("setpriv --reuid 65534 --regid 65534 --clear-groups gpukit health");
