@@ -183,7 +183,7 @@ fn start_again(sandbox: &Sandbox, call: &str) {
     ]);
     command
         .arg(must("the test executable", env::current_exe()))
-        .args(["--exact", test, "--nocapture"]);
+        .args(["--exact", test, "--include-ignored", "--nocapture"]);
     let outcome = Outcome::of(&mut command);
     print!("{}", outcome.stdout);
     eprint!("{}", outcome.stderr);

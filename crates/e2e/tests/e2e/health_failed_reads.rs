@@ -1,12 +1,14 @@
 //! No failed `open` or `read` clears a fault, on disk or in a report.
 
+use std::collections::HashSet;
 use std::io::{Read, Write};
 use std::os::unix::net::UnixStream;
+use std::path::Path;
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
 use gpukit_e2e::*;
-use gpukit_node::faults::fatal;
+use gpukit_node::faults::{DIRECTORY, fatal};
 
 use crate::health_common::*;
 
@@ -87,7 +89,9 @@ fn watch_agent() -> Vec<Value> {
     let mut agent = Background(command.spawn().unwrap());
     let (mut reports, mut end) = (Vec::new(), Instant::now() + Duration::from_secs(60));
     while Instant::now() < end && agent.0.try_wait().unwrap().is_none() {
-        reports.extend(ask_agent());
+        let report = ask_agent()
+            .filter(|report| !report["problem"].to_string().contains("not answered yet"));
+        reports.extend(report);
         if !reports.is_empty() {
             end = end.min(Instant::now() + WATCH);
         }
@@ -96,20 +100,47 @@ fn watch_agent() -> Vec<Value> {
     reports
 }
 
+/// Fails each of the agent's calls on the files that tell of faults in turn, and on other files
+/// either each call or the first. An agent's run takes long, so the errors take turns too.
+fn fail_the_agents_calls(with_repeats: bool) {
+    let node = Faulty::new();
+    let tells_of_faults = |path: &Path| {
+        path.starts_with(DIRECTORY) || path.ends_with("boot_id") || path.ends_with("kmsg")
+    };
+    let errors = [Errno::EIO, Errno::EACCES, Errno::EMFILE]
+        .into_iter()
+        .cycle();
+    for (turn, errno) in errors.enumerate() {
+        node.reset();
+        let (mut seen, mut calls, mut failed) = (HashSet::new(), 0.., None);
+        let fail = |read: &FileRead| {
+            let is_first = seen.insert((read.path.clone(), read.is_open));
+            let wanted =
+                is_the_products(read) && (with_repeats || is_first || tells_of_faults(&read.path));
+            (wanted && calls.next() == Some(turn)).then(|| {
+                failed = Some(format!("{errno} for {read:?}"));
+                errno
+            })
+        };
+        let reports = with_failed_reads(fail, watch_agent);
+        let Some(point) = failed else {
+            assert!(turn > 80, "only {turn} calls were seen");
+            assert_eq!(faults(reports.last().unwrap()), ["0 unhealthy reset-gpu"]);
+            return;
+        };
+        node.check(&point, &reports);
+    }
+}
+
 #[test]
 fn no_failed_read_of_the_agent_clears_a_fault() {
-    sandboxed(Sandbox::plain(), || {
-        let node = Faulty::new();
-        let check = |point: &str, reports: Vec<Value>| node.check(point, &reports);
-        let (runs, undisturbed) =
-            at_each_read(is_the_products, || node.reset(), watch_agent, check);
-        eprintln!("RUNS {runs}");
-        assert!(runs > 50, "{runs}");
-        assert_eq!(
-            faults(undisturbed.last().unwrap()),
-            ["0 unhealthy reset-gpu"]
-        );
-    });
+    sandboxed(Sandbox::plain(), || fail_the_agents_calls(false));
+}
+
+#[test]
+#[ignore = "it takes five minutes, mostly in the search for the driver"]
+fn no_failed_repeat_of_a_read_of_the_agent_clears_a_fault() {
+    sandboxed(Sandbox::plain(), || fail_the_agents_calls(true));
 }
 
 #[test]
@@ -126,7 +157,6 @@ fn no_failed_read_of_the_health_command_clears_a_fault() {
         };
         let body = || run("gpukit", &["health", "--json"]);
         let (runs, undisturbed) = at_each_read(is_the_products, || node.reset(), body, check);
-        eprintln!("RUNS {runs}");
         assert!(runs > 20, "{runs}");
         assert!(undisturbed.stdout.contains("XID 48"));
     });
