@@ -43,6 +43,11 @@ supported-driver-capabilities = 'compute,utility'\n[nvidia-container-cli]\nroot 
         },
     },
     Target {
+        name: "plugin_unit",
+        check: plugin_unit,
+        seeds: || texts(&["[Service]\n# Why\nExecStart=env 'A=b c' \\\n /p --config-file /c -x\n"]),
+    },
+    Target {
         name: "plugin_config",
         check: plugin_config,
         seeds: || {
@@ -55,6 +60,19 @@ imex: {channelIDs: [0], required: true}\n",
         },
     },
 ];
+
+/// The drop-in has one command, which ends in our config file.
+fn plugin_unit(input: &[u8]) -> bool {
+    let edit = Edit::from_pairs(&["kubelet-device-plugins.nvidia.enabled=true"]).unwrap();
+    let settings = edit.applied_to(Settings::default());
+    let unit = String::from_utf8_lossy(input);
+    let Ok(Some(drop_in)) = gpukit_settings::plugin_drop_in(&settings, &unit) else {
+        return false;
+    };
+    assert_eq!(drop_in.lines().count(), 3);
+    assert!(drop_in.trim_end().ends_with(gpukit_settings::PLUGIN_CONFIG));
+    true
+}
 
 /// `tree` without `key`, and without the tables on the way that are then empty.
 fn without(tree: &Value, key: &[&str]) -> Value {

@@ -136,7 +136,7 @@ fn plugin_says(input: &[u8]) -> Vec<u8> {
     };
     let rules = watch::Sender::new(nri::Rules {
         management_namespaces: vec![TRUSTED.into()],
-        namespaces: None,
+        namespaces: vec!["*".to_owned()],
     });
     block_on(async {
         let listener = UnixListener::bind(&options.socket).unwrap();

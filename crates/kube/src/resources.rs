@@ -3,12 +3,9 @@
 use std::collections::{BTreeMap, HashSet};
 
 use gpukit_model::inventory::{Gpu, Inventory, MigDevice, Node, Peer};
-use gpukit_model::{Problem, Result};
+use gpukit_model::{MAX_DEVICE_IDS, Problem, Result};
 
 use crate::config::{Config, IdStrategy, MigStrategy, ResourceName, Selection, Share};
-
-/// The kubelet reads at most 4 MiB a message, and each message lists all ids of a resource.
-const MAX_IDS: u64 = 50_000;
 
 /// A GPU or a MIG device.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -140,9 +137,11 @@ pub fn resources(
             .iter()
             .map(|device| u64::from(device.replicas.unwrap_or(1)))
             .sum();
-        if ids > MAX_IDS {
+        if ids > MAX_DEVICE_IDS {
             return Err(Problem::new(
-                format!("{name} would have {ids} replicas, and the kubelet can take {MAX_IDS}"),
+                format!(
+                    "{name} would have {ids} replicas, and the kubelet can take {MAX_DEVICE_IDS}"
+                ),
                 "lower replicas",
             ));
         }

@@ -23,6 +23,9 @@ use std::path::{Path, PathBuf};
 pub use problem::{Problem, Remedy, Result};
 pub use version::Version;
 
+/// The kubelet reads at most 4 MiB a message, and each message lists all ids of a resource.
+pub const MAX_DEVICE_IDS: u64 = 50_000;
+
 /// `text` without the byte order mark that some editors put first.
 pub fn without_bom(text: &str) -> &str {
     text.trim_start_matches('\u{feff}')

@@ -19,7 +19,11 @@ const IGNORED: [&str; 2] = ["$schema", "os"];
 
 /// Keys to set, and with `None` to unset.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
-pub struct Edit(BTreeMap<&'static str, Option<Value>>);
+pub struct Edit {
+    values: BTreeMap<&'static str, Option<Value>>,
+    /// Keys of a newer release to unset.
+    unknown: Vec<String>,
+}
 
 impl Edit {
     /// From `KEY=VALUE` texts. A later one wins.
@@ -35,7 +39,7 @@ impl Edit {
             let key = Key::find(name)?;
             let value = key.kind.read(text);
             key.check(&value)?;
-            edit.0.insert(key.name, Some(value));
+            edit.values.insert(key.name, Some(value));
         }
         Ok(edit)
     }
@@ -75,32 +79,46 @@ impl Edit {
             if keys.is_empty() || !name.contains(char::is_alphabetic) {
                 keys = vec![Key::find(name)?];
             }
-            edit.0.extend(keys.iter().map(|key| (key.name, None)));
+            edit.values.extend(keys.iter().map(|key| (key.name, None)));
         }
         Ok(edit)
     }
 
+    /// Like [`Self::unsetting`], but also takes the keys that a newer release has put in `stored`.
+    pub fn unsetting_from(stored: &Settings, names: &[String]) -> Result<Self> {
+        let is_unknown = |name: &&String| stored.unknown.contains_key(&keys::normal(name));
+        let (unknown, known): (Vec<_>, Vec<_>) = names.iter().partition(is_unknown);
+        Ok(Self {
+            unknown: unknown.into_iter().map(|name| keys::normal(name)).collect(),
+            ..Self::unsetting(&known)?
+        })
+    }
+
     /// `later` wins.
     pub fn merge(&mut self, later: Self) {
-        self.0.extend(later.0);
+        self.values.extend(later.values);
+        self.unknown.extend(later.unknown);
     }
 
     pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        self.values.is_empty() && self.unknown.is_empty()
     }
 
     pub fn keys(&self) -> impl Iterator<Item = &'static Key> {
         let keys = KEYS.iter().copied();
-        keys.filter(|key| self.0.contains_key(key.name))
+        keys.filter(|key| self.values.contains_key(key.name))
     }
 
     pub fn applied_to(&self, mut settings: Settings) -> Settings {
-        for (name, value) in &self.0 {
+        for (name, value) in &self.values {
             match value {
-                Some(value) => settings.0.insert(name, value.clone()),
-                None => settings.0.remove(name),
+                Some(value) => settings.values.insert(name, value.clone()),
+                None => settings.values.remove(name),
             };
         }
+        settings
+            .unknown
+            .retain(|name, _| !self.unknown.contains(name));
         settings
     }
 
@@ -125,7 +143,7 @@ impl Edit {
             return Ok(());
         }
         key.check(value)?;
-        match self.0.insert(key.name, Some(value.clone())) {
+        match self.values.insert(key.name, Some(value.clone())) {
             Some(Some(other)) if other != *value => Err(Problem::new(
                 format!("{key} is given twice, as {other} and as {value}"),
                 "keep one of its spellings",

@@ -13,7 +13,7 @@ use gpukit_node::record::Record;
 use serde::{Deserialize, Serialize};
 
 use crate::plan::{Plan, Report};
-use crate::render::{config, plugin};
+use crate::render::{config, drop_in, plugin};
 use crate::service::{self, UNIT};
 use crate::store::{self, JOURNAL};
 
@@ -112,7 +112,7 @@ impl Journal {
     pub(crate) fn settle(&self, report: &mut Report) -> Result<Settled> {
         let counts = match &self.store {
             Some(store) => change::read(&store.path)? == store.new,
-            None => !JOURNAL.path().exists(),
+            None => !JOURNAL.path().try_exists().remedy(WRITABLE)?,
         };
         if counts {
             // A writer that was killed may have renamed the store and not synced it.
@@ -120,8 +120,8 @@ impl Journal {
         } else {
             self.undo(report)?;
         }
-        if let Some(folder) = Path::new(plugin::DROP_IN).parent()
-            && self.changes(plugin::DROP_IN)
+        if let Some(folder) = Path::new(drop_in::PATH).parent()
+            && self.changes(drop_in::PATH)
         {
             // This fails, rightly, while any drop-in is left.
             let _ = std::fs::remove_dir(folder);
@@ -167,7 +167,7 @@ impl Journal {
     }
 
     fn follow_with_service(&self) -> Result<()> {
-        if systemd::is_running("/") && self.changes(plugin::DROP_IN) {
+        if systemd::is_running("/") && self.changes(drop_in::PATH) {
             service::reload_units()?;
         }
         if systemd::is_running("/") && self.restart {
@@ -199,7 +199,7 @@ impl Journal {
     }
 
     fn concerns_plugin(&self) -> bool {
-        self.changes(plugin::PATH) || self.changes(plugin::DROP_IN)
+        self.changes(plugin::PATH) || self.changes(drop_in::PATH)
     }
 
     fn changes(&self, path: &str) -> bool {

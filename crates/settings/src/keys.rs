@@ -262,6 +262,13 @@ impl std::fmt::Display for Key {
     }
 }
 
+/// Whether `name`, a full one, starts with `prefix`, in which [`ROOT`] is optional as it is for `set`.
+pub fn has_prefix(name: &str, prefix: &str) -> bool {
+    let prefix = prefix.replace('"', "");
+    let short = name.strip_prefix(ROOT).unwrap_or(name);
+    name.starts_with(&prefix) || short.starts_with(&prefix)
+}
+
 /// The keys beneath a group, whose name is in the form that [`normal`] gives.
 pub(crate) fn members(group: &str) -> impl Iterator<Item = &'static Key> {
     let prefix = format!("{group}.");

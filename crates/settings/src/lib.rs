@@ -18,6 +18,7 @@ pub mod transaction;
 pub use edit::{Edit, MAX_INPUT};
 pub use kind::Kind;
 pub use plan::{Report, Scope, without_settings};
+pub use render::drop_in::render as plugin_drop_in;
 pub use render::plugin::PATH as PLUGIN_CONFIG;
 pub use service::unit_text as plugin_unit;
 pub use settings::Settings;

@@ -5,18 +5,21 @@ use std::path::Path;
 use gpukit_install::change::{self, FileChange};
 use gpukit_install::toolkit::config::Remains;
 use gpukit_install::toolkit::overrides;
-use gpukit_model::config::{Config, ConfigFile};
-use gpukit_model::{Problem, Result};
+use gpukit_model::config::{Config, ConfigFile, KeyValues};
+use gpukit_model::{Problem, Remedy, Result};
 use gpukit_node::config::Location;
+use gpukit_node::kernel;
 use serde_json::Value;
 
 use crate::keys::{
-    KEYS, Key, LIST_STRATEGY, NRI, NRI_MANAGEMENT, NRI_NAMESPACES, SHARING_STRATEGY, Target,
-    UNPRIVILEGED_ENV, VOLUME_MOUNTS,
+    KEYS, Key, LIST_STRATEGY, NRI, NRI_MANAGEMENT, NRI_NAMESPACES, REPLICAS, SHARING_STRATEGY,
+    Target, UNPRIVILEGED_ENV, VOLUME_MOUNTS,
 };
-use crate::render::{Displaced, config, plugin};
+use crate::render::{Displaced, config, drop_in, is_rendered, plugin};
 use crate::{Edit, Settings, service, store};
 
+/// What a node is taken to have until its driver is loaded.
+const USUAL_GPUS: u64 = 8;
 const REBUILT: &str = "# Rebuilt by gpukit from its record, after the file was lost.\n\n";
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -41,6 +44,8 @@ pub(crate) struct Plan {
     pub(crate) store: Option<FileChange>,
     before: Settings,
     pub(crate) after: Settings,
+    /// The `accept-…` keys that the administrator has switched off in the file.
+    kept_off: Vec<&'static Key>,
 }
 
 impl Plan {
@@ -52,16 +57,24 @@ impl Plan {
             store: None,
             after: edit.applied_to(before.clone()),
             before,
+            kept_off: Vec::new(),
         };
         if plan.after != plan.before {
             let text = store::settings_text(&plan.after)?;
             plan.store = FileChange::to(store::SETTINGS.path(), Some(text))?;
         }
+        check(edit, &plan.after)?;
         if scope == Scope::Node {
             let was: Displaced = store::DISPLACED.load()?.unwrap_or_default();
             let mut displaced = was.clone();
-            plan.render_configs(&mut displaced)?;
-            plan.render_plugin(&mut displaced)?;
+            let base = match plan.after.drives_plugin() {
+                true => plugin_base(&was)?,
+                false => plugin::Base::default(),
+            };
+            plan.before.inherited = base.inherited();
+            plan.after.inherited = base.inherited();
+            plan.render_configs(edit, &mut displaced)?;
+            plan.render_plugin(&base, &mut displaced)?;
             if displaced != was {
                 let text = store::text(&displaced)?;
                 plan.files
@@ -71,9 +84,14 @@ impl Plan {
         Ok(plan)
     }
 
-    fn render_configs(&mut self, displaced: &mut Displaced) -> Result<()> {
-        let (path, wanted) = (Path::new(config::PATH), config::values(&self.after));
+    fn render_configs(&mut self, edit: &Edit, displaced: &mut Displaced) -> Result<()> {
+        let path = Path::new(config::PATH);
         let mut held = displaced.configs.remove(path).unwrap_or_default();
+        let newer = held.of_newer_release();
+        let newer = newer.iter().filter(|_| !self.after.unknown.is_empty());
+        let mut wanted = config::values(&self.after);
+        wanted.extend(newer.map(|(name, value)| (name.as_str(), value.clone())));
+        let mut kept_off = KeyValues::new();
         if !wanted.is_empty() || !held.is_empty() {
             let old = change::read(path)?;
             // The runtime counts this as damage. A new file would serve GPUs on the defaults.
@@ -87,7 +105,22 @@ impl Plan {
                 Ok(_) => old.clone(),
                 Err(_) => Some(Remains::of(path)?.into_text(REBUILT)?),
             };
+            // Only a command that names such a key may switch it on again.
+            for key in [VOLUME_MOUNTS, UNPRIVILEGED_ENV] {
+                if let (Target::Config(name), Some(text)) = (key.target, &base)
+                    && self.after.has(key, true)
+                    && edit.keys().all(|named| named != key)
+                    && held.was_switched_off(text, name)
+                {
+                    self.kept_off.push(key);
+                    kept_off.insert(name.to_owned(), false.into());
+                }
+            }
             let new = (held.render(base.as_deref(), &wanted))
+                .and_then(|new| {
+                    new.map(|text| overrides::apply(&text, &kept_off))
+                        .transpose()
+                })
                 .map_err(|problem| problem.within(path.display()))?;
             self.add(path, old, new);
         }
@@ -97,16 +130,31 @@ impl Plan {
         let keys = wanted
             .into_iter()
             .map(|(name, value)| (name.to_owned(), value));
-        self.files
-            .extend(overrides::follow(Path::new("/"), &keys.collect())?);
+        self.files.extend(overrides::follow(
+            Path::new("/"),
+            &keys.chain(kept_off).collect(),
+        )?);
         Ok(())
     }
 
-    fn render_plugin(&mut self, displaced: &mut Displaced) -> Result<()> {
-        let drop_in = service::unit_text()?.and_then(|unit| plugin::drop_in(&self.after, &unit));
+    fn render_plugin(&mut self, base: &plugin::Base, displaced: &mut Displaced) -> Result<()> {
+        let drop_in = match service::unit_text()?.filter(|_| self.after.drives_plugin()) {
+            Some(unit) => {
+                let ours = change::read(drop_in::PATH.as_ref())?;
+                let replaced = (ours.as_deref().filter(|text| !is_rendered(text)))
+                    .or(displaced.original(drop_in::PATH));
+                let texts = [
+                    unit,
+                    service::earlier_drop_ins()?,
+                    replaced.unwrap_or_default().into(),
+                ];
+                drop_in::render(&self.after, &texts.join("\n\n"))?
+            }
+            None => None,
+        };
         for (path, body) in [
-            (plugin::PATH, plugin::config(&self.after)?),
-            (plugin::DROP_IN, drop_in),
+            (plugin::PATH, base.render(&self.after)?),
+            (drop_in::PATH, drop_in),
         ] {
             let path = Path::new(path);
             let old = match change::read(path) {
@@ -134,7 +182,7 @@ impl Plan {
     /// The changes that users care about, without gpukit's own bookkeeping.
     pub(crate) fn rendered(&self) -> impl Iterator<Item = &FileChange> {
         self.files.iter().filter(|FileChange { path, .. }| {
-            config::is_one(path) || path == plugin::PATH || path == plugin::DROP_IN
+            config::is_one(path) || path == plugin::PATH || path == drop_in::PATH
         })
     }
 
@@ -157,6 +205,17 @@ impl Plan {
                 ));
             }
         }
+        let is_for_nri = |key| [NRI, NRI_NAMESPACES, NRI_MANAGEMENT].contains(&key);
+        let concerns_runtime = edit.is_empty() || !edit.keys().all(is_for_nri);
+        for key in self.kept_off.iter().filter(|_| concerns_runtime) {
+            report.warnings.push(format!(
+                "config.toml has {key} switched off by an edit, which stays, since the setting's \
+                 value widens access. To fix: gpukit set {key}=false, or =true to switch it on"
+            ));
+        }
+        report
+            .warnings
+            .extend(self.after.unapplied().map(|problem| problem.to_string()));
         report.warnings.extend(pods_get_no_driver(&self.after));
         report.warnings.extend(self.nri_warning());
         for key in [VOLUME_MOUNTS, UNPRIVILEGED_ENV] {
@@ -199,6 +258,29 @@ impl Plan {
         !matches!(key.target, Target::TimeSlicing(_))
             || self.after.has(SHARING_STRATEGY, "time-slicing")
     }
+}
+
+/// Refuses an edit after which the device plugin could not serve this node.
+pub(crate) fn check(edit: &Edit, after: &Settings) -> Result<()> {
+    // A value that is already stored must not stand in the way of other changes.
+    let named = |key| edit.keys().any(|named| named == key);
+    let starts_sharing = named(SHARING_STRATEGY) && after.has(SHARING_STRATEGY, "time-slicing");
+    if after.get(REPLICAS).is_none() || !(named(REPLICAS) || starts_sharing) {
+        return Ok(());
+    }
+    let gpus = kernel::try_list("/proc/driver/nvidia/gpus").remedy("try again")?;
+    let gpus = if gpus.is_empty() {
+        USUAL_GPUS
+    } else {
+        gpus.len() as u64
+    };
+    let displaced = store::DISPLACED.load()?.unwrap_or_default();
+    plugin_base(&displaced)?.check_replicas(after, gpus)
+}
+
+fn plugin_base(displaced: &Displaced) -> Result<plugin::Base> {
+    let now = change::read(plugin::PATH.as_ref())?;
+    plugin::Base::new(now.as_deref(), displaced.original(plugin::PATH))
 }
 
 /// The text of the node's config.toml as it would be without any setting.
@@ -251,10 +333,19 @@ fn pods_get_no_driver(settings: &Settings) -> Option<String> {
         strategy @ "envvar" => (strategy, UNPRIVILEGED_ENV),
         _ => return None,
     };
-    settings.has(needed, false).then(|| {
-        format!(
-            "pods will get no driver: the device plugin uses {strategy}, which the runtime is set \
-             to ignore. To fix: gpukit set {needed}=true"
-        )
-    })
+    if !settings.has(needed, false) {
+        return None;
+    }
+    let without = Edit::unsetting(&[needed.name]).map(|edit| edit.applied_to(settings.clone()));
+    let remedy = match without {
+        Ok(without) if !without.has(needed, false) => format!("gpukit unset {needed}"),
+        _ => format!(
+            "gpukit set {LIST_STRATEGY}=volume-mounts; or else gpukit set {needed}=true, which lets \
+             any pod take GPUs that it was not allocated"
+        ),
+    };
+    Some(format!(
+        "pods will get no driver: the device plugin uses {strategy}, which the runtime is set to \
+         ignore. To fix: {remedy}"
+    ))
 }

@@ -1,11 +1,16 @@
 //! The systemd unit of a device plugin that runs on the host.
 
+use std::collections::BTreeMap;
+use std::ffi::OsStr;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
 use gpukit_install::change;
-use gpukit_linux::{program, systemd};
+use gpukit_linux::{Context, file, program, systemd};
 use gpukit_model::{Problem, Remedy, Result};
+use gpukit_node::kernel;
+
+use crate::render::drop_in;
 
 pub(crate) const UNIT: &str = "nvidia-k8s-device-plugin.service";
 /// In systemd's order. They are read directly, so that an image can be prepared without systemd.
@@ -17,6 +22,7 @@ const UNIT_FOLDERS: [&str; 6] = [
     "/usr/lib/systemd/system",
     "/lib/systemd/system",
 ];
+const TRY_AGAIN: &str = "try again, as root";
 /// Above systemd's default limits on a stop and a start together.
 const TIMEOUT: Duration = Duration::from_secs(200);
 /// For a command that waits for no unit.
@@ -27,13 +33,37 @@ const LOOK_EVERY: Duration = Duration::from_millis(250);
 
 /// The text of the unit, unless there is none or it is masked.
 pub fn unit_text() -> Result<Option<String>> {
-    let mut paths = UNIT_FOLDERS
-        .iter()
-        .map(|folder| Path::new(folder).join(UNIT));
-    match paths.find(|path| path.exists()) {
-        Some(path) if path.is_file() => change::read(&path),
-        _ => Ok(None),
+    for folder in UNIT_FOLDERS {
+        let path = Path::new(folder).join(UNIT);
+        match file::optional(path.metadata().cannot("inspect", &path)).remedy(TRY_AGAIN)? {
+            Some(found) if found.is_file() => return change::read(&path),
+            Some(_) => break,
+            None => {}
+        }
     }
+    Ok(None)
+}
+
+/// The text of the drop-ins that systemd applies before ours, in its order.
+pub(crate) fn earlier_drop_ins() -> Result<String> {
+    let ours = Path::new(drop_in::PATH).file_name();
+    let mut by_name = BTreeMap::new();
+    for folder in UNIT_FOLDERS {
+        let folder = Path::new(folder).join(format!("{UNIT}.d"));
+        for path in kernel::try_list(folder).remedy(TRY_AGAIN)? {
+            if path.extension().is_some_and(|end| end == "conf") && path.file_name() < ours {
+                by_name
+                    .entry(path.file_name().map(OsStr::to_owned))
+                    .or_insert(path);
+            }
+        }
+    }
+    // A masked one is a link to /dev/null.
+    let texts = by_name.values().filter(|path| path.is_file());
+    let texts: Result<Vec<_>> = texts
+        .filter_map(|path| change::read(path).transpose())
+        .collect();
+    Ok(texts?.join("\n\n"))
 }
 
 /// A unit that waits to be started again after a crash counts as running.

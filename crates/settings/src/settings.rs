@@ -2,22 +2,52 @@
 
 use std::collections::BTreeMap;
 
+use gpukit_model::Problem;
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use crate::keys::{ENABLED, KEYS, Key, ROOT};
+use crate::keys::{ENABLED, KEYS, Key, LIST_STRATEGY, ROOT, UNPRIVILEGED_ENV};
+use crate::store::SETTINGS;
 
 /// What the user set. Defaults are never among it, so a later release can tell them from choices.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize)]
-pub struct Settings(pub(crate) BTreeMap<&'static str, Value>);
+pub struct Settings {
+    #[serde(flatten)]
+    pub(crate) values: BTreeMap<&'static str, Value>,
+    /// Stored by a newer release. They are kept for it.
+    #[serde(flatten)]
+    pub(crate) unknown: BTreeMap<String, Value>,
+    /// From the administrator's own config of the device plugin. They outrank the defaults.
+    #[serde(skip)]
+    pub(crate) inherited: BTreeMap<&'static str, Value>,
+}
 
 impl Settings {
     pub fn get(&self, key: &Key) -> Option<&Value> {
-        self.0.get(key.name)
+        self.values.get(key.name)
     }
 
     pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        self.values.is_empty()
+    }
+
+    /// Says which stored keys this release cannot apply, if there are any.
+    pub fn unapplied(&self) -> Option<Problem> {
+        let names: Vec<_> = self
+            .unknown
+            .keys()
+            .map(|name| format!("{name:?}"))
+            .collect();
+        (!names.is_empty()).then(|| {
+            Problem::new(
+                format!(
+                    "{} has keys of a newer release, which have no effect: {}",
+                    SETTINGS.path().display(),
+                    names.join(", ")
+                ),
+                "use that release, or remove each with `gpukit unset KEY`",
+            )
+        })
     }
 
     /// Whether the node's device plugin is ours to configure, which brings in the defaults.
@@ -32,7 +62,13 @@ impl Settings {
 
     /// The value that is rendered. With `None` the key's file is left alone.
     pub fn in_force(&self, key: &Key) -> Option<Value> {
-        let default = || key.default_value().filter(|_| self.drives_plugin());
+        // The strict default would take the driver from the pods of a plugin that already works.
+        let keeps_envvar = key == UNPRIVILEGED_ENV
+            && self.get(LIST_STRATEGY).is_none()
+            && (self.inherited.get(LIST_STRATEGY.name))
+                .is_some_and(|list| *list == json!("envvar") || *list == json!(["envvar"]));
+        let default = || (self.inherited.get(key.name).cloned()).or_else(|| key.default_value());
+        let default = || default().filter(|_| self.drives_plugin() && !keeps_envvar);
         self.get(key).cloned().or_else(default)
     }
 
@@ -71,11 +107,7 @@ impl Settings {
     }
 }
 
-/// Where a dotted path leads, with objects made on the way. A number picks from an existing list.
-pub(crate) fn place<'a>(tree: &'a mut Value, path: &str) -> &'a mut Value {
-    path.split('.')
-        .fold(tree, |tree, part| match part.parse::<usize>() {
-            Ok(index) => &mut tree[index],
-            Err(_) => &mut tree[part],
-        })
+/// Where a dotted name leads, with objects made on the way.
+fn place<'a>(tree: &'a mut Value, name: &str) -> &'a mut Value {
+    name.split('.').fold(tree, |tree, part| &mut tree[part])
 }

@@ -8,6 +8,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
+use crate::keys::Key;
 use crate::{Edit, Settings};
 
 pub(crate) const FOLDER: &str = "/var/lib/gpukit/settings";
@@ -103,12 +104,20 @@ pub(crate) fn text(fields: &impl Serialize) -> Result<String> {
 
 pub(crate) fn load_settings() -> Result<Settings> {
     let store: Store = SETTINGS.load()?.unwrap_or_default();
-    let edit = Edit::from_object(&store.settings, &|_| None).map_err(|problem| {
+    // Every release stores dotted names, so a name without a dot is damage.
+    let (unknown, known): (Map<_, _>, Map<_, _>) =
+        (store.settings.into_iter()).partition(|(name, value)| {
+            name.contains('.') && !value.is_null() && Key::find(name).is_err()
+        });
+    let edit = Edit::from_object(&known, &|_| None).map_err(|problem| {
         let cause = format!("{} is damaged, or from a newer release", SETTINGS.path);
         let remedy = format!("use that release, {}", SETTINGS.remedy());
         Problem::new(problem.cause, remedy).within(cause)
     })?;
-    Ok(edit.applied_to(Settings::default()))
+    Ok(edit.applied_to(Settings {
+        unknown: unknown.into_iter().collect(),
+        ..Settings::default()
+    }))
 }
 
 pub(crate) fn settings_text(settings: &Settings) -> Result<String> {

@@ -12,7 +12,7 @@ use gpukit_linux::lock::Lock;
 use gpukit_model::{Remedy, Result};
 
 use crate::journal::{Journal, Settled, WRITABLE};
-use crate::plan::Plan;
+use crate::plan::{self, Plan};
 use crate::store::{self, JOURNAL};
 use crate::{Edit, PLUGIN_CONFIG, Report, Scope, Settings, service};
 
@@ -24,7 +24,17 @@ pub fn read(report: &mut Report) -> Result<Settings> {
     if let Err(problem) = mend(report) {
         report.warnings.push(problem.to_string());
     }
-    stored()
+    let settings = stored()?;
+    report
+        .warnings
+        .extend(settings.unapplied().map(|problem| problem.to_string()));
+    Ok(settings)
+}
+
+/// Refuses an edit that [`commit`] would refuse for its values. A store that cannot be read is no
+/// fault of the edit, and is left for the commit to report.
+pub fn check(edit: &Edit) -> Result<()> {
+    stored().map_or(Ok(()), |stored| plan::check(edit, &edit.applied_to(stored)))
 }
 
 /// What the user has set. It never waits, and never shows a part of a change.

@@ -1,4 +1,4 @@
-//! config.toml, and the low-level runtime that it names.
+//! config.toml, the stored settings, and the low-level runtime.
 
 use gpukit_linux::{file, program};
 use gpukit_model::config::{Config, Mode, keys};
@@ -7,6 +7,7 @@ use gpukit_node::config::{MAX_SIZE, State};
 use gpukit_node::grant::{Failure, Wants};
 use gpukit_node::low_level::LowLevel;
 use gpukit_settings::keys::MODE;
+use gpukit_settings::transaction;
 
 use super::{Findings, or_ok, set};
 use crate::facts::Facts;
@@ -14,6 +15,13 @@ use crate::report::{AS_ROOT, Finding, is_denial};
 use crate::setup::host_program;
 
 pub(super) fn file(facts: &Facts) -> Findings {
+    let mut findings = config_toml(facts).unwrap_or_else(|finding| vec![finding]);
+    let fault = transaction::stored().map_or_else(Some, |settings| settings.unapplied());
+    findings.extend(fault.map(|problem| Finding::of(true, &problem)));
+    Ok(findings)
+}
+
+fn config_toml(facts: &Facts) -> Findings {
     let loaded = &facts.setup().config;
     let (config, path) = (&loaded.config, loaded.path.display());
     match &loaded.state {

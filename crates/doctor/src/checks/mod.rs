@@ -61,7 +61,7 @@ fn or_ok(mut faults: Vec<Finding>, detail: impl std::fmt::Display) -> Findings {
     Ok(faults)
 }
 
-/// A remedy. Unlike an edit of config.toml, a setting outlasts the toolkit's upgrades and repairs.
+/// A remedy. Unlike an edit of config.toml, a setting also holds under the GPU Operator.
 fn set(key: &Key, value: &str) -> String {
     format!("run `sudo gpukit set {}={value}`", key.name)
 }

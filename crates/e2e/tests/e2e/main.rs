@@ -64,6 +64,8 @@ mod prestart;
 mod settings;
 mod settings_api;
 mod settings_crash;
+mod settings_plugin_config;
+mod settings_store;
 mod settings_systemd;
 mod shim;
 mod shim_failures;

@@ -215,7 +215,11 @@ fn get_apply_and_the_listing_speak_as_apiclient_does() {
             gpukit(&format!("get {P}")).json(),
             json!({"settings": {"kubernetes": {"device-plugins": plugin}}})
         );
-        assert_eq!(gpukit("get nvidia-container-runtime").ok(), "{}");
+        assert_eq!(
+            gpukit("get nvidia-container-runtime.mode").json(),
+            json!({"settings": {"nvidia-container-runtime": {"mode": "legacy"}}})
+        );
+        assert_eq!(gpukit("get nothing").ok(), "{}");
         assert!(
             sh("gpukit get | gpukit apply 2>&1")
                 .ok()
@@ -292,7 +296,7 @@ fn what_is_refused_changes_nothing() {
             (r#"{"format": 1}"#, "damaged"),
             (r#"{"format": 2, "settings": {}}"#, "newer release"),
             (
-                r#"{"format": 1, "settings": {"a.later-key": 1}}"#,
+                r#"{"format": 1, "settings": {"nvidia-container-runtime.mode": "later"}}"#,
                 "newer release",
             ),
         ] {
@@ -360,7 +364,10 @@ fn access_is_never_widened_in_silence() {
 
         assert_eq!(warnings(&format!("set {mounts}=true")), "");
         write(CONFIG, SITE_CONFIG);
-        warns(&format!("set {R}.log-level=debug"), &mounts);
+        for level in ["debug", "trace"] {
+            warns(&format!("set {R}.log-level={level}"), &mounts);
+            assert!(read(CONFIG).contains("volume-mounts=false"));
+        }
         let namespaces = "nri-plugin.allowed-namespaces";
         assert_eq!(
             warnings(&format!("set nri-plugin.enabled=true {namespaces}=ml")),

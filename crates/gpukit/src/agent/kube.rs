@@ -24,6 +24,7 @@ pub(crate) const LOG: Log = Log {
     warn: |message| output::warn(message),
 };
 const DEVICE_PLUGIN: &str = "the device plugin";
+const SETTINGS: &str = "the settings store";
 const NRI_PLUGIN: &str = "the NRI plugin";
 
 #[derive(Clone, clap::Args)]
@@ -84,6 +85,7 @@ pub(super) fn start(
 ) {
     let mut follower = Follower {
         args: args.clone(),
+        board: board.clone(),
         settings: None,
         has_own_unit: false,
         complaint: None,
@@ -201,6 +203,7 @@ async fn readiness(State(board): State<Board>) -> (StatusCode, String) {
 
 struct Follower {
     args: Args,
+    board: Board,
     /// The last that could be read.
     settings: Option<Settings>,
     /// As last known. If that is wrong, our plugin yields to one that already serves the socket.
@@ -210,10 +213,15 @@ struct Follower {
 
 impl Follower {
     fn wanted(&mut self) -> Wanted {
-        let mut complaint = None;
-        match transaction::stored() {
-            Ok(settings) => self.settings = Some(settings),
-            Err(problem) => complaint = Some(problem.to_string()),
+        let fault = match transaction::stored() {
+            Ok(settings) => self.settings.insert(settings).unapplied(),
+            Err(problem) => Some(problem),
+        };
+        let mut complaint = fault.as_ref().map(Problem::to_string);
+        // What cannot be read or applied may switch a plugin on, so the agent is not ready.
+        match fault {
+            Some(problem) => post(&self.board, SETTINGS, Err(problem)),
+            None => self.board.send_modify(|board| _ = board.remove(SETTINGS)),
         }
         let (args, settings) = (&self.args, self.settings.clone().unwrap_or_default());
         let mut device_plugin = args.device_plugin_config.is_some();

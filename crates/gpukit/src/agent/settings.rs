@@ -10,7 +10,7 @@ use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, patch, post};
 use gpukit_model::Problem;
-use gpukit_settings::keys::{Key, ROOT};
+use gpukit_settings::keys::{Key, ROOT, has_prefix};
 use gpukit_settings::{Edit, Report, Scope, Settings, transaction};
 use serde::Deserialize;
 use tokio::sync::Mutex;
@@ -86,15 +86,16 @@ async fn mend_torn_changes() -> Result<(), Problem> {
 
 async fn get_model(Query(query): Query<Parameters>) -> Reply {
     let prefix = filled("prefix", &query.prefix)?.unwrap_or_default();
-    Ok(json(live().await?.tree(|name| name.starts_with(prefix))))
+    Ok(json(live().await?.tree(|name| has_prefix(name, prefix))))
 }
 
 async fn get_settings(Query(query): Query<Parameters>) -> Reply {
     let settings = live().await?;
     if let Some(keys) = filled("keys", &query.keys)? {
-        return Ok(json(
-            settings.inner_tree(|name| keys.split(',').any(|key| key == name)),
-        ));
+        let is_named = |name: &str| {
+            (keys.split(',')).any(|key| key == name || name.strip_prefix(ROOT) == Some(key))
+        };
+        return Ok(json(settings.inner_tree(is_named)));
     }
     let prefix = match filled("prefix", &query.prefix)? {
         Some(prefix) if prefix.starts_with("settings") => prefix.to_owned(),
@@ -178,6 +179,8 @@ async fn apply(State(api): Shared, Query(query): Query<Parameters>) -> Reply {
 impl Api {
     async fn stage(&self, query: &Parameters, edit: Edit) -> Reply {
         let name = query.transaction()?;
+        let checked = blocking(move || transaction::check(&edit).map(|()| edit)).await;
+        let edit = checked.flatten().map_err(bad_request)?;
         let mut open = self.open.lock().await;
         if !edit.is_empty() {
             let is_full =

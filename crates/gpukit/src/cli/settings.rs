@@ -7,7 +7,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use axum::http::Method;
 use gpukit_linux::{Context, file};
 use gpukit_model::{Problem, Remedy, Result};
-use gpukit_settings::keys::ROOT;
+use gpukit_settings::keys::{ROOT, has_prefix};
 use gpukit_settings::{Edit, MAX_INPUT, Scope, Settings, describe, transaction};
 use serde_json::Value;
 
@@ -58,7 +58,7 @@ struct Change {
 
 #[derive(clap::Args)]
 pub(super) struct Get {
-    /// What the full names start with, or one route of the agent
+    /// What the names start with, or one route of the agent
     #[arg(value_name = "PREFIX|/URI", default_value = ROOT)]
     prefixes: Vec<String>,
     #[command(flatten)]
@@ -92,7 +92,8 @@ impl Unset {
             let remedy = "leave out --socket-path, and run as root";
             return Err(Problem::new("the agent has no route that unsets", remedy));
         }
-        self.change.make(&Edit::unsetting(&self.keys)?)
+        self.change
+            .make(&Edit::unsetting_from(&transaction::stored()?, &self.keys)?)
     }
 }
 
@@ -177,7 +178,7 @@ impl Get {
             }
             prefixes => {
                 let settings = current(&self.common)?;
-                settings.tree(|name| prefixes.iter().any(|prefix| name.starts_with(prefix)))
+                settings.tree(|name| prefixes.iter().any(|prefix| has_prefix(name, prefix)))
             }
         };
         output::print(format_args!("{found:#}\n"))

@@ -50,6 +50,21 @@ impl Held {
         self.keys.is_empty()
     }
 
+    /// The keys that a newer release's settings hold, with their values.
+    pub(crate) fn of_newer_release(&self) -> Vec<(String, Value)> {
+        let is_ours = |name: &str| {
+            (KEYS.iter()).any(|key| matches!(key.target, Target::Config(ours) if ours == name))
+        };
+        let others = self.keys.iter().filter(|(name, _)| !is_ours(name));
+        (others.map(|(name, key)| (name.clone(), key.wrote.clone()))).collect()
+    }
+
+    /// Whether the administrator has since set a key to `false` that a setting had made `true`.
+    pub(crate) fn was_switched_off(&self, text: &str, name: &str) -> bool {
+        self.keys.get(name).is_some_and(|key| key.wrote == true)
+            && ConfigFile::parse(text).is_ok_and(|file| file.get(name) == Some(&Value::Bool(false)))
+    }
+
     /// The file's new text, in which exactly `wanted` is held. `None` stands for no file.
     pub(crate) fn render(
         &mut self,

@@ -1,6 +1,7 @@
 //! From settings to the text of files. Nothing here touches the node.
 
 pub(crate) mod config;
+pub(crate) mod drop_in;
 pub(crate) mod plugin;
 #[cfg(test)]
 mod tests;
@@ -8,11 +9,16 @@ mod tests;
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
+use gpukit_node::config::is_blank;
 use serde::{Deserialize, Serialize};
 
 /// Opens every file that is rendered whole, and tells it from a site's own.
 const HEADER: &str = "# Written by gpukit from its settings.";
 const ADVICE: &str = "Edits are overwritten: use `gpukit set`.";
+
+pub(crate) fn is_rendered(text: &str) -> bool {
+    text.contains(HEADER)
+}
 
 /// What the site had where settings now are, for `unset` to put back.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -23,6 +29,11 @@ pub(crate) struct Displaced {
 }
 
 impl Displaced {
+    /// The administrator's own file at `path`, if a rendered one has taken its place.
+    pub(crate) fn original(&self, path: &str) -> Option<&str> {
+        self.files.get(Path::new(path)).map(String::as_str)
+    }
+
     /// The new text of a file that is rendered whole. With no `body` it is the site's again.
     pub(crate) fn whole_file(
         &mut self,
@@ -30,7 +41,9 @@ impl Displaced {
         now: Option<&str>,
         body: Option<String>,
     ) -> Option<String> {
-        if let Some(sites) = now.filter(|text| !text.contains(HEADER)) {
+        // What a power cut leaves of our own file must not replace the one that we keep.
+        let is_lost = now.is_some_and(is_blank) && self.files.contains_key(path);
+        if let Some(sites) = now.filter(|text| !is_rendered(text) && !is_lost) {
             self.files.insert(path.to_owned(), sites.to_owned());
         }
         match body {

@@ -25,7 +25,7 @@ fn render(held: &mut Held, now: Option<&str>, pairs: &[&str]) -> Option<String> 
 fn a_default_and_an_equal_explicit_value_give_the_same_bytes() {
     let files = |pairs: &[&str]| {
         let config = render(&mut Held::default(), None, pairs);
-        (config, plugin::config(&settings(pairs)))
+        (config, plugin::Base::default().render(&settings(pairs)))
     };
     for base in [
         "P.pass-device-specs=true",
@@ -50,7 +50,13 @@ fn a_default_and_an_equal_explicit_value_give_the_same_bytes() {
 #[test]
 fn sharing_lists_and_the_driver_root_reach_the_plugins_file() {
     let file = |pairs| -> Value {
-        serde_saphyr::from_str(&plugin::config(&settings(pairs)).unwrap().unwrap()).unwrap()
+        serde_saphyr::from_str(
+            &plugin::Base::default()
+                .render(&settings(pairs))
+                .unwrap()
+                .unwrap(),
+        )
+        .unwrap()
     };
     let full = file(&[
         "P.device-sharing-strategy=time-slicing",
@@ -73,22 +79,57 @@ fn sharing_lists_and_the_driver_root_reach_the_plugins_file() {
         json!(["cdi-cri", "envvar"])
     );
     assert_eq!(file(&["P.time-slicing.replicas=4"]).get("sharing"), None);
-    assert_eq!(plugin::config(&settings(&["R.driver-root=/opt"])), Ok(None));
+    assert_eq!(
+        plugin::Base::default().render(&settings(&["R.driver-root=/opt"])),
+        Ok(None)
+    );
+}
+
+fn command_for(exec_start: &str) -> gpukit_model::Result<String> {
+    let unit =
+        format!("[Service]\r\n#ExecStart=/x\r\nExecStart = {exec_start}\r\n[X]\nExecStart=/y");
+    let text = drop_in::render(&settings(&["P.enabled=true"]), &unit)?.unwrap();
+    let command = text
+        .strip_prefix("[Service]\nExecStart=\nExecStart=")
+        .unwrap();
+    let end = format!(" --config-file={}\n", plugin::PATH);
+    Ok(command.strip_suffix(&end).unwrap().to_owned())
 }
 
 #[test]
-fn the_drop_in_starts_the_program_that_the_unit_starts() {
-    let set = settings(&["P.pass-device-specs=true"]);
-    let unit =
-        "[Service]\r\n#ExecStart=/x/device-plugin\r\nExecStart = /opt/nvidia-device-plugin -x\r\n";
-    assert_eq!(
-        plugin::drop_in(&set, unit).unwrap(),
-        format!(
-            "[Service]\nExecStart=\nExecStart=/opt/nvidia-device-plugin --config-file={}\n",
-            plugin::PATH
-        )
-    );
-    assert_eq!(plugin::drop_in(&settings(&["R.mode=cdi"]), unit), None);
+fn the_drop_in_keeps_the_units_command_but_for_the_flags_that_settings_decide() {
+    for (written, kept) in [
+        ("/opt/plugin -x --device-id-strategy uuid", "/opt/plugin -x"),
+        (
+            "-/p -pass-device-specs --mig-strategy single",
+            "-/p --mig-strategy single",
+        ),
+        (
+            "\"/opt/my  plugin\" '--config-file=/a b'",
+            "\"/opt/my  plugin\"",
+        ),
+        (
+            "\\\n  # why\n  /opt/p \\\n  --device-list-strategy=envvar",
+            "/opt/p",
+        ),
+        ("/usr/bin/env A='b c' /opt/p", "/usr/bin/env A='b c' /opt/p"),
+        ("/old\nExecStart=\nExecStart=/new", "/new"),
+    ] {
+        assert_eq!(command_for(written).unwrap(), kept);
+    }
+    assert!(command_for("/bin/sh -ec 'exec /opt/p'").is_err());
+    assert_eq!(drop_in::render(&settings(&["R.mode=cdi"]), ""), Ok(None));
+}
+
+proptest! {
+    #[test]
+    fn quoted_words_reach_the_drop_in_unchanged(
+        words in prop::collection::vec("/[a-z '=;#é-]{0,8}", 1..5),
+        separator in prop::sample::select(&[" ", "\t ", " \\\n  "][..]),
+    ) {
+        let words: Vec<_> = words.iter().map(|word| format!("\"{word}\"")).collect();
+        prop_assert_eq!(command_for(&words.join(separator)).unwrap(), words.join(" "));
+    }
 }
 
 #[test]
