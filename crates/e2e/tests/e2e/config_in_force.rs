@@ -163,3 +163,22 @@ fn the_later_choice_of_a_failure_policy_wins() {
         assert_eq!(policy(), "start-without-gpu");
     });
 }
+
+#[test]
+fn a_failed_read_costs_neither_the_earlier_generation_nor_a_directory_that_is_no_toolkit() {
+    sandboxed(Sandbox::plain(), || {
+        unpack_releases();
+        let install_without = |path: &str, flags: &str| {
+            let fail = |read: &FileRead| read.path.starts_with(path).then_some(Errno::EIO);
+            with_failed_reads(fail, || call("new", &format!("{INSTALL} {flags}")))
+        };
+        call("old", INSTALL).ok();
+        install_without("/usr/local/nvidia/.gpukit/generations/1", "");
+        call("new", INSTALL).ok();
+        call("new", "gpukit rollback").ok();
+
+        write("/opt/toolkit/compiler", "the site's");
+        install_without("/opt/toolkit", "--root=/opt").fails(&["/opt/toolkit"]);
+        assert_eq!(read("/opt/toolkit/compiler"), "the site's");
+    });
+}

@@ -11,7 +11,7 @@ use gpukit_linux::installed::GENERATIONS;
 use gpukit_linux::{Context, atomic, program};
 use gpukit_model::rootfs::HOOK_NAME;
 use gpukit_model::{Problem, Remedy, Result, beneath};
-use gpukit_node::config::INSTALLED_PATH;
+use gpukit_node::config::{INSTALLED_PATH, MANIFEST};
 use rustix::fs::{CWD, RenameFlags, renameat_with};
 
 use super::generation::{self, Generation, Manifest, remove_tree};
@@ -141,13 +141,23 @@ impl Toolkit {
     /// that name. NVIDIA's installer, when it is cut short, may leave any part of its own.
     fn check_that_it_is_a_toolkit(&self) -> Result<()> {
         let path = self.path();
-        let entries = path.read_dir().into_iter().flatten().flatten();
-        let names: Vec<_> = entries.map(|entry| entry.file_name()).collect();
+        if !self.is_foreign() {
+            return Ok(());
+        }
+        let list = || {
+            path.read_dir()?
+                .map(|entry| Ok(entry?.file_name()))
+                .collect()
+        };
+        let names: io::Result<Vec<_>> = list();
+        let names = names
+            .cannot("list", &path)
+            .remedy("run the command again, as root")?;
         let is_nvidias = |name: &OsString| {
             let name = name.to_string_lossy();
             name == ".config" || name.starts_with("nvidia-c") || name.starts_with("libnvidia-c")
         };
-        if !self.is_foreign() || names.is_empty() || names.iter().any(is_nvidias) {
+        if names.is_empty() || names.iter().any(is_nvidias) {
             return Ok(());
         }
         Err(Problem::new(
@@ -272,9 +282,19 @@ impl Toolkit {
             return Ok(());
         };
         let previous = self.previous().map(|generation| generation.number);
-        let spent = |number: &u64| match self.generation(*number) {
-            Some(_) => *number < current && Some(*number) != previous,
-            None => *number != current,
+        // A read that fails just now must not cost the generation that a rollback needs.
+        let is_sealed = |number: &u64| {
+            let manifest = self.generation_folder(*number).join(MANIFEST);
+            !matches!(manifest.try_exists(), Ok(false))
+        };
+        let mut older = self
+            .numbers()
+            .into_iter()
+            .filter(|number| *number < current);
+        let kept = [previous, older.find(is_sealed)];
+        let spent = |number: &u64| match is_sealed(number) {
+            true => *number < current && !kept.contains(&Some(*number)),
+            false => *number != current,
         };
         let numbers = self.numbers().into_iter().filter(spent);
         let mut trees: Vec<_> = numbers
