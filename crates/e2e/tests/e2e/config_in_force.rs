@@ -173,7 +173,7 @@ fn a_failed_read_costs_neither_the_earlier_generation_nor_a_directory_that_is_no
             with_failed_reads(fail, || call("new", &format!("{INSTALL} {flags}")))
         };
         call("old", INSTALL).ok();
-        install_without("/usr/local/nvidia/.gpukit/generations/1", "");
+        install_without("/usr/local/nvidia/.gpukit/generations/1", "").ok();
         call("new", INSTALL).ok();
         call("new", "gpukit rollback").ok();
 
