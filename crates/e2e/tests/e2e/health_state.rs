@@ -162,6 +162,12 @@ fn the_operators_plugin_pod_shares_its_faults_with_its_successor_and_the_host() 
         node.raise_xid(2, 119, None);
         agent.reaches(&["2 unhealthy reset-gpu"]);
         kubelet.sees(&[(GPU, 2, 3)]);
+        let read_only_host =
+            "mkdir -p /host && mount --rbind / /host && mount -o remount,bind,ro /host";
+        let clear = "mount -t tmpfs tmpfs /run/gpukit && gpukit health clear 2";
+        let in_pod = sh(&format!("{IN_POD} sh -c '{read_only_host} && {clear}'"));
+        assert_has(&in_pod.stdout, &["Cleared: XID 119", "on the host too"]);
+        sh("rmdir /host").ok();
         run("gpukit", &["health", "clear", "2"]).ok();
         assert_eq!(blocked(), [""; 0]);
     });
