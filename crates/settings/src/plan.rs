@@ -138,20 +138,11 @@ impl Plan {
     }
 
     fn render_plugin(&mut self, base: &plugin::Base, displaced: &mut Displaced) -> Result<()> {
-        let drop_in = match service::unit_text()?.filter(|_| self.after.drives_plugin()) {
-            Some(unit) => {
-                let ours = change::read(drop_in::PATH.as_ref())?;
-                let replaced = (ours.as_deref().filter(|text| !is_rendered(text)))
-                    .or(displaced.original(drop_in::PATH));
-                let texts = [
-                    unit,
-                    service::earlier_drop_ins()?,
-                    replaced.unwrap_or_default().into(),
-                ];
-                drop_in::render(&self.after, &texts.join("\n\n"))?
-            }
-            None => None,
+        let unit = match self.after.drives_plugin() {
+            true => unit_without_ours(displaced)?,
+            false => None,
         };
+        let drop_in = unit.map_or(Ok(None), |unit| drop_in::render(&self.after, &unit))?;
         for (path, body) in [
             (plugin::PATH, base.render(&self.after)?),
             (drop_in::PATH, drop_in),
@@ -280,7 +271,37 @@ pub(crate) fn check(edit: &Edit, after: &Settings) -> Result<()> {
 
 fn plugin_base(displaced: &Displaced) -> Result<plugin::Base> {
     let now = change::read(plugin::PATH.as_ref())?;
-    plugin::Base::new(now.as_deref(), displaced.original(plugin::PATH))
+    let named = unit_without_ours(displaced)?.and_then(|unit| drop_in::other_config_file(&unit));
+    let read_named = |path: String| {
+        change::read(path.as_ref())?.ok_or_else(|| {
+            Problem::new(
+                format!("the device plugin's unit names the config file {path}, which is missing"),
+                format!("name it by its plain path, or move it to {}", plugin::PATH),
+            )
+        })
+    };
+    let named = named.map(read_named).transpose()?;
+    plugin::Base::new(
+        now.as_deref(),
+        displaced.original(plugin::PATH),
+        named.as_deref(),
+    )
+}
+
+/// The plugin's unit, followed by the drop-ins that ours overrides or has replaced.
+fn unit_without_ours(displaced: &Displaced) -> Result<Option<String>> {
+    let Some(unit) = service::unit_text()? else {
+        return Ok(None);
+    };
+    let ours = change::read(drop_in::PATH.as_ref())?;
+    let replaced =
+        (ours.as_deref().filter(|text| !is_rendered(text))).or(displaced.original(drop_in::PATH));
+    let texts = [
+        unit,
+        service::earlier_drop_ins()?,
+        replaced.unwrap_or_default().into(),
+    ];
+    Ok(Some(texts.join("\n\n")))
 }
 
 /// The text of the node's config.toml as it would be without any setting.

@@ -31,17 +31,12 @@ fn the_smoke_test_passes_under_any_rules_and_leaves_nothing() {
         let mounts =
             format!("{NO_VARIABLE}accept-nvidia-visible-devices-as-volume-mounts = true\n");
         let management = mode("cdi") + "modes.cdi.default-kind = 'management.nvidia.com/gpu'\n";
-        for config in [
-            NO_VARIABLE,
-            &mounts,
-            &mode("legacy"),
-            &mode("cdi"),
-            &management,
-        ] {
+        for config in [NO_VARIABLE, &mounts, &mode("legacy"), &management] {
             write(CONFIG, config);
             assert_passes_with("7", &smoke());
         }
         write(CONFIG, mode("cdi"));
+        assert_has(&smoke().stdout, &["fail  smoke", "no spec"]);
         let by_index = [
             "--device-name-strategy=index",
             "--output=/etc/cdi/nvidia.yaml",

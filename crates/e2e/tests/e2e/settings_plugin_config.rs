@@ -69,6 +69,30 @@ fn the_plugins_unit_keeps_its_program() {
 }
 
 #[test]
+fn the_config_file_that_the_plugins_unit_names_is_carried_over() {
+    for flag in [
+        "--config-file=\"/etc/my plugin.yaml\"",
+        "-config-file '/etc/my plugin.yaml'",
+    ] {
+        sandboxed(Sandbox::plain(), || {
+            let unit = format!("[Service]\nExecStart=/opt/plugin {flag}\n");
+            write(format!("/etc/systemd/system/{UNIT}"), unit);
+            let set = format!("set {P}.device-id-strategy=uuid");
+            gpukit(&set).fails(&["/etc/my plugin.yaml", "missing"]);
+            write(
+                "/etc/my plugin.yaml",
+                "version: v1\nflags: {migStrategy: mixed}\n",
+            );
+            said(&set);
+            assert_has(
+                &read(YAML),
+                &["migStrategy: mixed", "deviceIDStrategy: uuid"],
+            );
+        });
+    }
+}
+
+#[test]
 fn more_replicas_than_the_kubelet_takes_are_refused_on_every_route() {
     sandboxed(Sandbox::plain(), || {
         let _node = Node::default().install();

@@ -63,6 +63,22 @@ fn command(settings: &Settings, unit: &str) -> Result<String> {
     Ok(format!("{} --config-file={CONFIG}", kept.join(" ")))
 }
 
+/// The config file that the unit's own command names, unless that is the one that we render.
+pub(crate) fn other_config_file(unit: &str) -> Option<String> {
+    let line = exec_start(unit)?;
+    let mut words = words(&line)
+        .into_iter()
+        .map(|word| word.replace(['"', '\''], ""));
+    let flag = words.find(|word| {
+        word.starts_with('-') && word.trim_start_matches('-').starts_with("config-file")
+    })?;
+    let path = match flag.split_once('=') {
+        Some((_, path)) => path.to_owned(),
+        None => words.next()?,
+    };
+    (path != CONFIG).then_some(path)
+}
+
 /// A shell's `-c`, alone or after other letters.
 fn is_script_flag(word: &str) -> bool {
     word.starts_with('-') && !word.starts_with("--") && word.ends_with('c')

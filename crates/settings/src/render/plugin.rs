@@ -32,11 +32,17 @@ pub(crate) struct Base {
 }
 
 impl Base {
-    /// `displaced` is the text that the rendered file replaced.
-    pub(crate) fn new(now: Option<&str>, displaced: Option<&str>) -> Result<Self> {
+    /// `displaced` is the text that the rendered file replaced. `named` is that of another file, which
+    /// the plugin's unit had it read.
+    pub(crate) fn new(
+        now: Option<&str>,
+        displaced: Option<&str>,
+        named: Option<&str>,
+    ) -> Result<Self> {
         let original = match now {
-            Some(text) if !is_rendered(text) && !is_blank(text) => now,
             Some(text) if is_rendered(text) && !text.contains(BUILT_ON_ORIGINAL) => None,
+            _ if named.is_some() => named,
+            Some(text) if !is_rendered(text) && !is_blank(text) => now,
             _ => displaced,
         };
         let original = original.map_or(Ok(Value::Null), parse)?;
