@@ -45,7 +45,14 @@ pub fn request(toolkit: &Toolkit, name: &str, as_default: bool) -> Request {
 }
 
 /// The programs that the toolkit's runtime should hand over to on this engine, best first.
+///
+/// An engine's config that cannot be read must not stop a repair, so the last install's choice then
+/// holds. A first install fails instead, since a guess could bypass a sandbox.
 pub fn low_level_runtimes(toolkit: &Toolkit, target: &Target) -> Result<Vec<String>> {
+    runtimes_of_engine(toolkit, target).or_else(|problem| toolkit.runtimes().ok_or(problem))
+}
+
+fn runtimes_of_engine(toolkit: &Toolkit, target: &Target) -> Result<Vec<String>> {
     let entry = Journal::load(toolkit)?.take(&target.on_host()?);
     let undo = entry.map(|entry| entry.undo).unwrap_or_default();
     // A takeover of NVIDIA's drop-in uncovers the site's own default.

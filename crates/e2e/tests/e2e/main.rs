@@ -39,6 +39,7 @@ mod hook_limits;
 mod hook_root;
 mod install;
 mod install_engines;
+mod install_failed_reads;
 mod install_faults;
 mod install_fixture;
 mod install_operator;

@@ -106,15 +106,11 @@ fn is_a_setting() -> Result<bool> {
 
 /// The toolkit's default for `runtimes`, as the text of a config.
 fn engines_runtimes(toolkit: &Toolkit, targets: &[Target]) -> Result<String> {
-    // One toolkit serves all engines, so the first engine's choice has to do for the others. If
-    // that engine's config cannot be read, its own step reports it.
-    let of_engines = |targets: &[Target]| {
-        (targets.iter()).find_map(|target| register::low_level_runtimes(toolkit, target).ok())
+    // One toolkit serves all engines, so the first engine's choice has to do for the others.
+    let runtimes = match targets.first() {
+        Some(first) => register::low_level_runtimes(toolkit, first)?,
+        None => (toolkit.runtimes()).unwrap_or_else(|| Config::default().runtimes),
     };
-    let (first, others) = targets.split_at(targets.len().min(1));
-    let runtimes = (of_engines(first).or_else(|| toolkit.runtimes()))
-        .or_else(|| of_engines(others))
-        .unwrap_or_else(|| Config::default().runtimes);
     let mut file = ConfigFile::parse("")?;
     file.set(keys::RUNTIMES.name, &json!(runtimes))?;
     Ok(file.to_string())

@@ -85,8 +85,11 @@ impl Installer {
             .as_ref()
             .and_then(|_| options.toolkit.runtimes());
         let is_given = options.keys.contains_key(keys::RUNTIMES.name);
-        let found = || (!is_given).then(|| low_level_runtimes(&options, flags))?;
-        if let Some(runtimes) = kept.or_else(found) {
+        let runtimes = match kept {
+            None if !is_given => low_level_runtimes(&options, flags)?,
+            kept => kept,
+        };
+        if let Some(runtimes) = runtimes {
             options
                 .keys
                 .insert(keys::RUNTIMES.name.to_owned(), json!(runtimes));
@@ -182,18 +185,12 @@ impl Installer {
     }
 }
 
-/// `None` leaves the defaults. An engine's config that cannot be read must not stop the repair of a
-/// toolkit; the engine's own step reports it.
-fn low_level_runtimes(options: &Options, flags: &Flags) -> Option<Vec<String>> {
-    let of_engine = match &options.route {
-        Route::Handlers { target, .. } => {
-            register::low_level_runtimes(&options.toolkit, target).ok()
-        }
-        Route::None | Route::Hook(_) => None,
-    };
+/// `None` leaves the defaults.
+fn low_level_runtimes(options: &Options, flags: &Flags) -> Result<Option<Vec<String>>> {
+    if let Route::Handlers { target, .. } = &options.route {
+        return register::low_level_runtimes(&options.toolkit, target).map(Some);
+    }
     let of_crio =
         || (flags.text(flags::RUNTIME) == "crio").then(|| vec!["crun".into(), "runc".into()]);
-    of_engine
-        .or_else(|| options.toolkit.runtimes())
-        .or_else(of_crio)
+    Ok(options.toolkit.runtimes().or_else(of_crio))
 }
