@@ -43,11 +43,21 @@ fn gpus(flags: &[&str], image: &str) -> usize {
     Engine::Docker.probe(flags, image, &[]).gpu_minors().len()
 }
 
+/// Under cgroup v1 a frozen process cannot be killed, so a test that failed would never end.
+struct RemoveFrozen;
+
+impl Drop for RemoveFrozen {
+    fn drop(&mut self) {
+        let _ = sh("docker rm -f frozen");
+    }
+}
+
 fn a_busy_docker_is_only_reloaded(suite: Part) {
     on_docker(suite, "", |image| {
         start("job", "--rm");
         start("frozen", "");
         sh("docker pause frozen").ok();
+        let _cleanup = RemoveFrozen;
         let state = || {
             (
                 pid_of("docker"),
