@@ -8,6 +8,7 @@ pub mod change;
 pub mod choices;
 pub mod engine;
 mod host;
+mod in_use;
 pub mod journal;
 pub mod links;
 pub mod lock;

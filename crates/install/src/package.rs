@@ -170,7 +170,7 @@ pub fn before_removal(run: Run<'_>) -> Result<()> {
         Restarts::Harmless,
         Caller::PackageRemoval,
     )?;
-    let mut needed = BTreeSet::from_iter(uninstall::runtimes_in_use()?);
+    let mut needed = BTreeSet::from_iter(crate::in_use::runtimes()?);
     for target in &targets {
         if journal.knows(target) && !journal.set_up_by_site.contains(&target.name) {
             let needs = register::remove(&toolkit, target, run).inspect_err(|why| run.warn(why));

@@ -10,7 +10,7 @@ use crate::change::FileChange;
 use crate::engine::{Handler, Kind, Plan, Request, Undo, hook};
 use crate::journal::{Entry, Journal, Pending};
 use crate::predecessor::Predecessor;
-use crate::service::{Restart, Restarted, docker, docker_users, pending};
+use crate::service::{Caller, Restart, Restarted, docker, docker_users, pending};
 use crate::target::Target;
 use crate::toolkit::{HOOK, RUNTIME, Toolkit};
 use crate::{NOT_WRITABLE, Run, package};
@@ -164,6 +164,13 @@ pub fn remove(toolkit: &Toolkit, target: &Target, run: Run<'_>) -> Result<Vec<St
         }
         return Ok(Vec::new());
     }
+    // The Operator deletes its pods itself, and its installer cannot see the host's bundles.
+    if target.service.caller != Caller::Installer {
+        let pods = crate::in_use::pods(toolkit, target.engine.kind)?;
+        if !pods.is_empty() {
+            return keep_for_pods(job, &pods).map(|need| vec![need]);
+        }
+    }
     let users = job.stranded_containers()?;
     let kept: Vec<_> = users.iter().map(|user| &*user.runtime).collect();
     let mut plan = (target.engine).revert_except(&job.entry.request, &job.entry.undo, &kept)?;
@@ -209,6 +216,20 @@ pub fn remove(toolkit: &Toolkit, target: &Target, run: Run<'_>) -> Result<Vec<St
         job.journal.store(toolkit)?;
     }
     Ok(needs)
+}
+
+/// Leaves the handlers, and withdraws only the default, so that no further pod comes to need them.
+fn keep_for_pods(job: Job<'_>, pods: &[String]) -> Result<String> {
+    let (target, pods) = (job.target, pending::listed("pod", pods));
+    let mut request = job.entry.request;
+    if request.default.take().is_some() {
+        add(job.toolkit, target, &request, job.run)?;
+    }
+    job.run.say(format_args!(
+        "note: {} keeps the GPU runtime, without which {pods} could not restart a container",
+        target.name
+    ));
+    Ok(format!("you have deleted {pods}"))
 }
 
 /// Writes the hook file by which CRI-O runs the toolkit's hook. No restart is needed.

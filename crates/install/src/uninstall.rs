@@ -14,18 +14,9 @@ use crate::journal::Journal;
 use crate::service::{Caller, Restart, docker_users, pending};
 use crate::target::Target;
 use crate::toolkit::{HOOK, RUNTIME, Toolkit};
-use crate::{NOT_WRITABLE, Run, links, processes, register};
+use crate::{NOT_WRITABLE, Run, in_use, links, register};
 
-/// Where containerd notes the runtime of each running container.
-const RUNTIMES_IN_USE: [&str; 5] = [
-    "/run/k0s/containerd/io.containerd.runtime.v2.task/*/*/runtime",
-    "/run/containerd/io.containerd.runtime.v2.task/*/*/runtime",
-    "/run/docker/containerd/daemon/io.containerd.runtime.v2.task/*/*/runtime",
-    "/run/k3s/containerd/io.containerd.runtime.v2.task/*/*/runtime",
-    "/var/snap/microk8s/common/run/containerd/io.containerd.runtime.v2.task/*/*/runtime",
-];
-
-const UNREADABLE: &str = "run as root, and check that the path can be read";
+pub(crate) const UNREADABLE: &str = "run as root, and check that the path can be read";
 
 /// Which restarts the administrator allows.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -81,7 +72,7 @@ pub fn uninstall(toolkit: &Toolkit, restarts: Restarts, run: Run<'_>) -> Result<
         let cause = format!("{}; so the toolkit's programs stay", causes.join("; "));
         return Err(Problem::new(cause, &first.remedy));
     }
-    let containers = (runtimes_in_use()?.iter())
+    let containers = (in_use::runtimes()?.iter())
         .filter(|runtime| toolkit.holds(runtime))
         .count();
     if containers > 0 {
@@ -261,17 +252,4 @@ pub(crate) fn specs() -> Result<Vec<PathBuf>> {
         specs.extend(kernel::try_list(directory).remedy(UNREADABLE)?);
     }
     Ok(specs)
-}
-
-/// The program of each running container. An engine stops and deletes it with that one.
-pub(crate) fn runtimes_in_use() -> Result<Vec<String>> {
-    let mut runtimes = Vec::new();
-    for path in files(&RUNTIMES_IN_USE)? {
-        runtimes.push(text_of(&path)?.trim().to_owned());
-    }
-    let processes = processes::list(Path::new("/")).remedy(UNREADABLE)?;
-    let monitors = processes.iter().filter(|one| one.program() == "conmon");
-    let monitored = monitors.filter_map(|conmon| conmon.option(&["-r", "--runtime"]));
-    runtimes.extend(monitored.map(str::to_owned));
-    Ok(runtimes)
 }

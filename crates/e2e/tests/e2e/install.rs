@@ -388,7 +388,9 @@ fn without_its_config_a_toolkit_starts_ordinary_containers_on_the_engines_own_ru
             );
             install(flags);
             sh(&format!("rm -r {TOOLKIT}/.config")).ok();
-            for bundle in [by_shim(RUNTIMES[0]), by_hook()] {
+            // As under podman. Docker's `--gpus` is refused where the variable is ignored.
+            let by_hook = by_hook().annotation("io.container.manager", "libpod");
+            for bundle in [by_shim(RUNTIMES[0]), by_hook] {
                 assert_eq!(bundle.gpus("all").probe(&[]).gpu_minors(), [0u32; 0]);
             }
         }

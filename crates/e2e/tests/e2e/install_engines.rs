@@ -31,6 +31,33 @@ fn run_on_containerd(runtime: &str) -> Outcome {
 }
 
 #[test]
+fn an_uninstall_leaves_containerd_the_handler_that_a_pod_restarts_by() {
+    sandboxed(Sandbox::plain().suite(Part::Forky).systemd(), || {
+        let containerd = Engine::Containerd.start();
+        let site = read(CONTAINERD_CONFIG);
+        unpack_releases();
+        call("new", "gpukit install --engine=containerd --set-as-default").ok();
+        let runtime = containerds_runtime();
+        let pod = "--annotation=io.kubernetes.cri.sandbox-namespace=team \
+                   --annotation=io.kubernetes.cri.sandbox-name=train";
+        sh(&format!(
+            "ctr run -d --cpu-shares 0 --runc-binary {runtime} {pod} {BUSYBOX} job sleep 600"
+        ))
+        .ok();
+
+        let said = call("new", "gpukit uninstall").ok();
+        assert!(said.contains("deleted the pod team/train"), "{said}");
+        assert_eq!(containerds_runtime(), "runc");
+        assert!(read("/run/dump.toml").contains(&runtime));
+
+        containerd.call(&["tasks", "delete", "--force", "job"]).ok();
+        call("new", "gpukit uninstall").ok();
+        assert_eq!(read(CONTAINERD_CONFIG), site);
+        assert!(!Path::new(&runtime).exists() && !Path::new(DROP_IN).exists());
+    });
+}
+
+#[test]
 fn containerd_is_restarted_only_for_a_change_and_gets_its_config_back_if_it_fails() {
     sandboxed(Sandbox::plain().suite(Part::Forky).systemd(), || {
         unpack_releases();

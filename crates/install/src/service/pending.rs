@@ -115,10 +115,14 @@ impl Caller {
 
 /// As in "the containers db, web".
 pub(crate) fn containers(names: &[String]) -> String {
+    listed("container", names)
+}
+
+pub(crate) fn listed(noun: &str, names: &[String]) -> String {
     let (shown, rest) = names.split_at(names.len().min(MAX_NAMES));
     match (shown, rest.len()) {
-        ([one], _) => format!("the container {one}"),
-        (_, 0) => format!("the containers {}", shown.join(", ")),
-        (_, more) => format!("the containers {} and {more} more", shown.join(", ")),
+        ([one], _) => format!("the {noun} {one}"),
+        (_, 0) => format!("the {noun}s {}", shown.join(", ")),
+        (_, more) => format!("the {noun}s {} and {more} more", shown.join(", ")),
     }
 }
