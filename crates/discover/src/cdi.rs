@@ -1,5 +1,11 @@
 //! CDI specs for this node, made by the same planner that the shim uses.
 
+mod existing;
+mod header;
+mod recipe;
+pub mod refresh;
+pub mod service_settings;
+
 use std::path::{Path, PathBuf};
 
 use gpukit_linux::{atomic, program};
@@ -12,11 +18,17 @@ use gpukit_model::request::Extra;
 use gpukit_model::rootfs::{FaultyGpus, HOOK_NAME};
 use gpukit_model::select::Device;
 use gpukit_model::{Problem, Remedy, Result};
-use gpukit_node::grant::faulty::is_gpu_node;
+use gpukit_node::devices::is_gpu_node;
 use gpukit_node::specs::Format;
 use gpukit_node::{devices, extras, lookup};
+use serde::{Deserialize, Serialize};
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub use self::existing::Existing;
+pub use self::header::{Header, Origin, Owner};
+pub use self::recipe::Recipe;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
 pub enum Naming {
     /// `0`, `0:1`
     Index,
@@ -42,14 +54,14 @@ pub struct Generator {
 
 impl Generator {
     /// What `nvidia-ctk cdi generate` does without flags.
-    pub fn new(hook: PathBuf) -> Self {
+    pub fn new(hook: PathBuf, options: Options) -> Self {
         Self {
             kind: GPU_KIND.to_owned(),
             names: vec![Naming::Index, Naming::Uuid],
             device_ids: vec!["all".to_owned()],
             all_device: true,
             hook,
-            options: Options::default(),
+            options,
         }
     }
 
@@ -227,6 +239,14 @@ fn open_instead_of_groups(edits: &mut Edits) {
 }
 
 impl Naming {
+    fn as_str(self) -> &'static str {
+        match self {
+            Self::Index => "index",
+            Self::TypeIndex => "type-index",
+            Self::Uuid => "uuid",
+        }
+    }
+
     pub fn name(self, device: &Device<'_>) -> String {
         match self {
             Self::Index => device.index(),
@@ -238,7 +258,12 @@ impl Naming {
 
 /// Writes the spec unless the file holds it already, and tells whether it did.
 pub fn write(path: &Path, spec: &Spec, format: Format) -> Result<bool> {
-    atomic::write(path, format.render(spec)?.as_bytes(), 0o644)
+    write_text(path, &format.render(spec)?)
+}
+
+/// Like [`write`], for a spec that is rendered already.
+pub fn write_text(path: &Path, text: &str) -> Result<bool> {
+    atomic::write(path, text.as_bytes(), 0o644)
         .remedy("run as root, or choose another place for the spec")
 }
 

@@ -1,5 +1,6 @@
 //! What the kernel, the kubelet and the GPU Operator write.
 
+use gpukit_discover::cdi::{Header, service_settings};
 use gpukit_discover::driver_ready::DriverReady;
 use gpukit_health::kernel_log::{self, Report};
 use gpukit_linux::mount_table;
@@ -30,6 +31,16 @@ pub(crate) const TARGETS: &[Target] = &[
         },
     },
     Target {
+        name: "spec_ownership",
+        check: spec_ownership,
+        seeds: || {
+            texts(&[
+                "# Two GPUs\nA=b\\\n c\nNVIDIA_CTK_CDI_GENERATE_DEVICE_IDS=0,1\n",
+                "# gpukit-origin: {\"format\":1,\"owner\":\"gpukit\",\"recipe\":{}}\n# gpukit-sha256: 0\n",
+            ])
+        },
+    },
+    Target {
         name: "kernel_log",
         check: kernel_line,
         seeds: || {
@@ -56,7 +67,19 @@ pub(crate) const TARGETS: &[Target] = &[
     },
 ];
 
-/// Paths are absolute, no root is the host's own, and a later line comes first.
+/// No text passes for a generated spec by chance, and a later setting is never overlooked.
+fn spec_ownership(input: &[u8]) -> bool {
+    let [text] = parts(input);
+    assert!(!matches!(Header::parse(&text), Header::Intact(_)));
+    let Ok(mut names) = service_settings::variables(&text) else {
+        return false;
+    };
+    names.push("NVIDIA_CTK_LATER".to_owned());
+    let later = service_settings::variables(&format!("{text}\n\nNVIDIA_CTK_LATER=1"));
+    assert_eq!(later, Ok(names));
+    true
+}
+
 fn kubelet_checkpoint(input: &[u8]) -> bool {
     let Some(checkpoint) = accepted(Checkpoint::parse(input)) else {
         return false;
@@ -68,6 +91,7 @@ fn kubelet_checkpoint(input: &[u8]) -> bool {
     true
 }
 
+/// Paths are absolute, no root is the host's own, and a later line comes first.
 fn driver_ready(input: &[u8]) -> bool {
     let [text] = parts(input);
     let ready = DriverReady::parse(&text);

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use gpukit_model::Result;
-use gpukit_model::config::DriverSettings;
+use gpukit_model::config::{Config, DriverSettings};
 use gpukit_model::inventory::Inventory;
 use gpukit_node::cache::Reply;
 use gpukit_node::config::Location;
@@ -29,10 +29,18 @@ pub(crate) fn any_path(text: &str) -> Result<PathBuf, std::convert::Infallible> 
 impl RootArgs {
     /// A damaged config is an error, since it may name another driver than a search would find.
     pub(crate) fn settings(&self, config: Location) -> Result<DriverSettings> {
-        let absolute = |path: &Option<PathBuf>| std::path::absolute(path.as_ref()?).ok();
-        let loaded = config.load();
-        let mut settings = loaded.intact()?.driver.clone();
-        if let Some(root) = absolute(&self.driver_root) {
+        Ok(self.over(config.load().intact()?))
+    }
+
+    /// The driver root and the dev root, where they are given.
+    pub(crate) fn absolute(&self) -> [Option<PathBuf>; 2] {
+        [&self.driver_root, &self.dev_root].map(|path| std::path::absolute(path.as_ref()?).ok())
+    }
+
+    pub(crate) fn over(&self, config: &Config) -> DriverSettings {
+        let [root, dev_root] = self.absolute();
+        let mut settings = config.driver.clone();
+        if let Some(root) = root {
             settings = DriverSettings {
                 root: Some(root),
                 dev_root: None,
@@ -40,8 +48,8 @@ impl RootArgs {
                 ..settings
             };
         }
-        settings.dev_root = absolute(&self.dev_root).or(settings.dev_root);
-        Ok(settings)
+        settings.dev_root = dev_root.or(settings.dev_root);
+        settings
     }
 }
 

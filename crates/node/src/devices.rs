@@ -8,12 +8,21 @@ use std::path::{Path, PathBuf};
 use gpukit_linux::{Context, atomic};
 use gpukit_model::edits::DeviceNode;
 use gpukit_model::inventory::Node;
+use gpukit_model::version::parse_number;
 use gpukit_model::{Problem, Remedy, Result, beneath};
 use rustix::fs::{CWD, FileType, Mode, major, makedev, minor, mknodat};
 
 use crate::lookup;
 
 pub const CHAR_LINKS: &str = "/dev/char";
+
+/// Whether `path` is like `/dev/nvidia0`.
+pub fn is_gpu_node(path: &Path) -> bool {
+    let minor = path
+        .to_str()
+        .and_then(|path| path.strip_prefix("/dev/nvidia"));
+    minor.and_then(parse_number).is_some()
+}
 
 /// The character device at `path` beneath `dev_root`, if there is one.
 pub fn existing(dev_root: &Path, path: impl Into<PathBuf>) -> io::Result<Option<Node>> {

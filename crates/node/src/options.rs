@@ -1,7 +1,7 @@
 //! What config.toml says to the planner. Every route starts from this.
 
 use gpukit_model::config::Config;
-use gpukit_model::plan::Options;
+use gpukit_model::plan::{Options, Steps};
 use gpukit_model::{Problem, Result};
 
 /// The legacy routes obey the keys of `modes.legacy`, and all others those of `modes.jit-cdi`.
@@ -21,4 +21,22 @@ pub fn from_config(config: &Config, legacy: bool) -> Result<Options> {
         }
     }
     Ok(options)
+}
+
+/// `options`, without what `flags` switch off.
+pub fn restricted(options: Options, flags: Options) -> Options {
+    let (steps, allowed) = (options.steps, flags.steps);
+    Options {
+        capabilities: options.capabilities,
+        steps: Steps {
+            links: steps.links && allowed.links,
+            cuda_compat: steps.cuda_compat && allowed.cuda_compat,
+            linker_cache: steps.linker_cache && allowed.linker_cache,
+            freeze_device_nodes: steps.freeze_device_nodes && allowed.freeze_device_nodes,
+            application_profile: steps.application_profile && allowed.application_profile,
+        },
+        sockets: options.sockets && flags.sockets,
+        firmware: options.firmware && flags.firmware,
+        additional_gids: options.additional_gids && flags.additional_gids,
+    }
 }

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::path::Path;
 
+use gpukit_discover::cdi::{Existing, Header};
 use gpukit_linux::program;
 use gpukit_model::cdi::{DEVICE_PLUGIN_KIND, GPU_KIND};
 use gpukit_model::edits::Edits;
@@ -64,19 +65,64 @@ pub(super) fn specs(facts: &Facts) -> Findings {
         return Ok(faults);
     }
     let paths = listed(ours.clone().map(|file| file.path.display()));
-    faults.extend(ours.filter_map(|file| out_of_date(facts, file, in_use.contains(&file.path))));
+    faults.extend(ours.filter_map(|file| {
+        widened(facts, &specs, file)
+            .or_else(|| out_of_date(facts, file, in_use.contains(&file.path)))
+    }));
     or_ok(faults, format!("up to date: {paths}"))
+}
+
+/// A narrowed spec limits nothing while a spec of every GPU overrides it.
+fn widened(facts: &Facts, specs: &Specs, file: &SpecFile) -> Option<Finding> {
+    let (winner, _) = specs.find(&format!("{GPU_KIND}=all")).ok()?;
+    if file.spec.kind != GPU_KIND || winner.path == file.path {
+        return None;
+    }
+    let inventory = facts.inventory().ok()?;
+    let is_narrow = |file: &SpecFile| Some(Existing::read(&file.path).ok()?.is_narrow(inventory));
+    (is_narrow(file)? && !is_narrow(winner)?).then(|| {
+        let (narrow, wide) = (file.path.display(), winner.path.display());
+        let on_host = facts.setup().host.on_host(&winner.path);
+        Finding::warn(
+            format!("{narrow} has only some devices, but {wide} gives every GPU"),
+            format!("run `sudo rm {}`", quoted(&on_host.to_string_lossy())),
+        )
+    })
+}
+
+/// A remedy that adds no device to the spec.
+fn how_to_renew(facts: &Facts, file: &SpecFile, on_host: &Path) -> String {
+    let existing = Existing::read(&file.path).ok();
+    let recipe = (existing.as_ref()).and_then(|existing| existing.recipe(facts.inventory().ok()));
+    let Some(recipe) = recipe else {
+        return "generate it again, with a --device-id for each device that it should have".into();
+    };
+    let mut words = recipe.flags();
+    words.push(format!("--output={}", on_host.display()));
+    let words: Vec<_> = words.iter().map(|word| quoted(word)).collect();
+    let then = match existing.is_some_and(|existing| existing.header == Header::Foreign) {
+        true => ", and repeat the edits that it should keep",
+        false => "",
+    };
+    format!("run `sudo gpukit cdi generate {}`{then}", words.join(" "))
+}
+
+/// A word of a shell command. The name of a flag stays outside the quotes.
+fn quoted(word: &str) -> String {
+    let value = word
+        .strip_prefix("--")
+        .and_then(|flag| Some(flag.split_once('=')?.1));
+    let (name, value) = word.split_at(word.len() - value.unwrap_or(word).len());
+    // Only a NUL cannot be quoted, and no path holds one.
+    format!("{name}{}", shlex::try_quote(value).unwrap_or_default())
 }
 
 fn out_of_date(facts: &Facts, file: &SpecFile, in_use: bool) -> Option<Finding> {
     let setup = facts.setup();
     let (shown, on_host) = (file.path.display(), setup.host.on_host(&file.path));
-    let remedy = match &*file.spec.kind {
-        _ if !in_use => format!("run `sudo rm {}`", on_host.display()),
-        GPU_KIND => format!(
-            "run `sudo gpukit cdi generate --output={}`",
-            on_host.display()
-        ),
+    let remedy = || match &*file.spec.kind {
+        _ if !in_use => format!("run `sudo rm {}`", quoted(&on_host.to_string_lossy())),
+        GPU_KIND => how_to_renew(facts, file, &on_host),
         DEVICE_PLUGIN_KIND => "restart the device plugin".to_owned(),
         _ => "restart the toolkit's pod".to_owned(),
     };
@@ -103,7 +149,7 @@ fn out_of_date(facts: &Facts, file: &SpecFile, in_use: bool) -> Option<Finding> 
         // The GPU runtime sees this and serves the live inventory. Engines read the file blindly.
         let has_reader = !setup.engines.is_empty() || host_program(&setup.host, "podman").is_some();
         let detail = format!("{shown} is stale: {reason}");
-        return Some(Finding::fault(in_use && has_reader, detail, remedy));
+        return Some(Finding::fault(in_use && has_reader, detail, remedy()));
     }
     let mut hooks = edits.iter().flat_map(|edits| &edits.hooks);
     let gone = hooks.find(|hook| !program::is_executable(&setup.host.reach(&hook.path)))?;
@@ -111,7 +157,7 @@ fn out_of_date(facts: &Facts, file: &SpecFile, in_use: bool) -> Option<Finding> 
         "{shown} runs the hook {}, which is missing",
         gone.path.display()
     );
-    Some(Finding::fault(in_use, detail, remedy))
+    Some(Finding::fault(in_use, detail, remedy()))
 }
 
 /// With the host's paths turned into ours.

@@ -6,7 +6,9 @@
     reason = "all of it is test code"
 )]
 
+mod cdi_config;
 mod cdi_generate;
+mod cdi_refresh;
 mod cdi_specs;
 mod common;
 mod config_in_force;
@@ -15,6 +17,7 @@ mod configure;
 mod configure_toml;
 mod container_cli;
 mod discovery;
+mod discovery_failed_reads;
 mod doctor;
 mod doctor_common;
 mod doctor_smoke;
@@ -72,3 +75,4 @@ mod shim;
 mod shim_failures;
 mod simulator;
 mod start_cost;
+mod withheld_gpus;

@@ -3,24 +3,31 @@
 use std::path::PathBuf;
 
 use clap::{Args, ValueEnum};
-use gpukit_discover::cdi::{self, Generator, Naming};
+use gpukit_discover::cdi::refresh::{self, Refresh};
+use gpukit_discover::cdi::{Generator, Naming, Origin, Owner, Recipe, service_settings};
 use gpukit_discover::{Search, discover, roots};
 use gpukit_model::cdi::Spec;
+use gpukit_model::config::Config;
 use gpukit_model::inventory::Inventory;
 use gpukit_model::request::{Extra, simplify};
 use gpukit_model::{Problem, Result, comma_list};
 use gpukit_node::config::Location;
 use gpukit_node::specs::Format;
 
+use super::output_file::OutputFile;
 use crate::driver::{self, RootArgs, any_path};
 use crate::nvidia::switch;
 use crate::output;
 
+/// The refresh service names its spec by this variable, in NVIDIA's unit as in ours. A command that
+/// does so is taken for it, and replaces no spec that gives less.
+const OUTPUT_VARIABLE: &str = "NVIDIA_CTK_CDI_OUTPUT_FILE_PATH";
+
 #[derive(Args)]
 #[command(args_override_self = true, mut_args = switch::with_value)]
 pub(crate) struct Flags {
-    /// Write the spec here, if it has changed [default: standard output]
-    #[arg(long, value_name = "FILE", env = "NVIDIA_CTK_CDI_OUTPUT_FILE_PATH", value_parser = any_path)]
+    /// Write the spec here, if it has changed [default: standard output] [env: NVIDIA_CTK_CDI_OUTPUT_FILE_PATH]
+    #[arg(long, value_name = "FILE", value_parser = any_path)]
     output: Option<PathBuf>,
     /// [default: by the file's extension, else yaml]
     #[arg(
@@ -185,17 +192,54 @@ impl Flags {
         if csv_flags.iter().any(|lists| items(lists).next().is_some()) {
             return Err(unsupported("the --csv.* flags are", "Tegra"));
         }
-        let mut search = Search::new(self.roots.settings(config)?);
-        search.library_folders = items(&self.library_search_path)
-            .map(PathBuf::from)
-            .collect();
-        search.config_folders = self.config_folders();
-        let spec = self.spec(&self.generator()?, search)?;
+        let loaded = config.load();
+        let config = loaded.intact()?;
         let format = self.format.map(|name| match name {
             FormatName::Json => Format::Json,
             FormatName::Yaml => Format::Yaml,
         });
-        super::emit(&spec, self.output.as_deref(), format)
+        let path =
+            (self.output.clone()).or_else(|| Some(std::env::var_os(OUTPUT_VARIABLE)?.into()));
+        let file = OutputFile::new(path.as_deref(), format)?;
+        let refreshed = (file.path.as_deref())
+            .filter(|path| self.output.is_none() && refresh::is_in_spec_directory(path, config));
+        if refreshed.is_some() {
+            service_settings::check_applied()?;
+        }
+
+        let mut recipe = self.recipe();
+        let generator = recipe.generator(config)?;
+        let search = self.search(config);
+        if recipe.mode.is_some() {
+            let spec = self.spec(&generator, search)?;
+            return file.emit(&spec, Some(&Origin::new(recipe, Owner::Administrator)));
+        }
+        let inventory = inventory(&search)?;
+        recipe.pin_devices(&inventory)?;
+        let Some(path) = refreshed else {
+            let origin = Origin::new(recipe, Owner::Administrator);
+            return file.emit(&generator.gpus(&inventory)?, Some(&origin));
+        };
+        let refresh = Refresh {
+            path,
+            format: file.format,
+            wanted: Origin::new(recipe, Owner::Service),
+            is_service: true,
+            inventory: &inventory,
+            config,
+        };
+        refresh.run()?.iter().for_each(super::report);
+        Ok(())
+    }
+
+    fn search(&self, config: &Config) -> Search {
+        Search {
+            library_folders: items(&self.library_search_path)
+                .map(PathBuf::from)
+                .collect(),
+            config_folders: self.config_folders(),
+            ..Search::new(self.roots.over(config))
+        }
     }
 
     fn spec(&self, generator: &Generator, search: Search) -> Result<Spec> {
@@ -225,15 +269,15 @@ impl Flags {
         }
     }
 
-    fn generator(&self) -> Result<Generator> {
+    fn recipe(&self) -> Recipe {
         let hook = match &self.nvidia_cdi_hook_path {
-            Some(path) if path.is_absolute() => path.clone(),
+            Some(path) if path.is_absolute() => Some(path.clone()),
             Some(path) if !path.as_os_str().is_empty() => {
                 let found = path.to_str().and_then(gpukit_linux::program::find);
                 let found = found.and_then(|path| std::path::absolute(path).ok());
-                found.unwrap_or_else(|| PathBuf::from("/usr/bin").join(path))
+                found.or_else(|| Some(PathBuf::from("/usr/bin").join(path)))
             }
-            _ => cdi::default_hook(),
+            _ => None,
         };
         let names = self
             .device_name_strategy
@@ -243,18 +287,27 @@ impl Flags {
                 Strategy::TypeIndex => Naming::TypeIndex,
                 Strategy::Uuid => Naming::Uuid,
             });
-        let mut generator = Generator {
-            kind: format!("{}/{}", self.vendor, self.class),
-            names: names.collect(),
-            device_ids: simplify(items(&self.device_id).map(str::to_owned).collect()),
-            all_device: !self.no_all_device,
-            ..Generator::new(hook)
+        let owned = |lists| items(lists).map(str::to_owned).collect();
+        let mode = match self.mode {
+            Mode::Auto | Mode::Nvml => None,
+            other => other.to_possible_value(),
         };
-        for (hooks, on) in [(&self.disable_hook, false), (&self.enable_hook, true)] {
-            items(hooks).try_for_each(|name| generator.options.steps.switch(name, on))?;
+        let [driver_root, dev_root] = self.roots.absolute();
+        Recipe {
+            kind: format!("{}/{}", self.vendor, self.class),
+            mode: mode.map(|mode| mode.get_name().to_owned()),
+            names: names.collect(),
+            device_ids: simplify(owned(&self.device_id)),
+            all_device: !self.no_all_device,
+            hook,
+            disabled_hooks: owned(&self.disable_hook),
+            enabled_hooks: owned(&self.enable_hook),
+            feature_flags: owned(&self.feature_flag),
+            driver_root,
+            dev_root,
+            library_search_paths: owned(&self.library_search_path),
+            config_search_paths: owned(&self.config_search_path),
         }
-        items(&self.feature_flag).try_for_each(|name| generator.options.set_feature(name))?;
-        Ok(generator)
     }
 
     /// Empty for the usual ones.

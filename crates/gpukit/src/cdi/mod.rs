@@ -1,19 +1,19 @@
 //! `gpukit cdi`, which is also `nvidia-ctk cdi`.
 
 mod generate;
+mod output_file;
 
 use std::path::{Path, PathBuf};
 
 use clap::{Args, Subcommand, ValueEnum};
-use gpukit_discover::cdi;
+use gpukit_discover::cdi::refresh::Outcome;
 use gpukit_linux::{Context, file};
-use gpukit_model::cdi::Spec;
-use gpukit_model::config::Config;
 use gpukit_model::reroot::{Reroot, Side};
-use gpukit_model::{Problem, Remedy, Result};
+use gpukit_model::{Remedy, Result};
 use gpukit_node::config::Location;
-use gpukit_node::specs::{self, Format, Specs};
+use gpukit_node::specs::{self, Specs};
 
+use self::output_file::OutputFile;
 use crate::driver::any_path;
 use crate::output;
 
@@ -30,7 +30,7 @@ pub(crate) enum Command {
 
 #[derive(Args)]
 pub(crate) struct List {
-    /// Look here instead of /etc/cdi and /var/run/cdi; a later folder wins
+    /// Look here instead of in the spec-dirs of config.toml; a later folder wins
     #[arg(long, value_name = "DIR", env = "NVIDIA_CTK_CDI_SPEC_DIRS", value_delimiter = ',', value_parser = any_path)]
     spec_dir: Vec<PathBuf>,
 }
@@ -71,17 +71,17 @@ impl Command {
     pub(crate) fn run(self, config: Location) -> Result<()> {
         match self {
             Self::Generate(flags) => flags.run(config),
-            Self::List(flags) => flags.run(),
+            Self::List(flags) => flags.run(config),
             Self::Transform(Transform::Root(flags)) => flags.run(),
         }
     }
 }
 
 impl List {
-    fn run(mut self) -> Result<()> {
+    fn run(mut self, config: Location) -> Result<()> {
         self.spec_dir.retain(|folder| folder != Path::new(""));
         let folders = if self.spec_dir.is_empty() {
-            Config::default().spec_dirs
+            config.load().intact()?.spec_dirs.clone()
         } else {
             self.spec_dir
         };
@@ -126,68 +126,22 @@ impl TransformRoot {
             side,
         }
         .apply(&mut spec);
-        emit(&spec, self.output.as_deref(), None)
+        OutputFile::new(self.output.as_deref(), None)?.emit(&spec, None)
     }
 }
 
-/// Without `format`, the file's extension decides, and then YAML.
-fn emit(spec: &Spec, output: Option<&Path>, format: Option<Format>) -> Result<()> {
-    let output = output.filter(|path| {
-        !["", "-", "/dev/stdout"]
-            .iter()
-            .any(|name| path.as_os_str() == *name)
+/// Tells what a refresh has done.
+pub(crate) fn report(outcome: &Outcome) {
+    output::note(match outcome {
+        Outcome::Wrote(path) => format!("wrote {}", path.display()),
+        Outcome::Unchanged(path) => format!("{} is unchanged", path.display()),
+        Outcome::LeftAlone(path) => format!(
+            "{} was narrowed or edited, so it is not renewed; `gpukit doctor` tells when it is stale",
+            path.display()
+        ),
+        Outcome::YieldedTo(path) => format!(
+            "there is no spec of every GPU, since it would override {}",
+            path.display()
+        ),
     });
-    let format = format
-        .or(output.and_then(Format::of))
-        .unwrap_or(Format::Yaml);
-    let Some(output) = output else {
-        return output::print(format.render(spec)?);
-    };
-    if output.is_dir() {
-        let cause = format!("{} is a directory", output.display());
-        return Err(Problem::new(
-            cause,
-            "name a file in it, such as nvidia.yaml",
-        ));
-    }
-    let mut path = output.to_owned();
-    if path.extension().is_none() {
-        path.set_extension(if format == Format::Json {
-            "json"
-        } else {
-            "yaml"
-        });
-    }
-    let state = if cdi::write(&path, spec, format)? {
-        "Wrote"
-    } else {
-        "Unchanged:"
-    };
-    output::note(format_args!(
-        "{state} {} (CDI {})",
-        path.display(),
-        spec.cdi_version
-    ));
-    warn_if_engines_will_miss(&path, spec);
-    Ok(())
-}
-
-fn warn_if_engines_will_miss(path: &Path, spec: &Spec) {
-    if Format::of(path).is_none() {
-        output::warn("engines read only specs whose names end in .yaml or .json");
-    }
-    let folder = path.parent().map(Path::to_owned).filter(|folder| {
-        Config::default()
-            .spec_dirs
-            .iter()
-            .any(|usual| usual.canonicalize().ok() == folder.canonicalize().ok())
-    });
-    let neighbours = Specs::load(folder.as_slice(), &[&spec.kind]);
-    if let Some(conflict) = neighbours
-        .names()
-        .iter()
-        .find_map(|name| neighbours.find(name).err())
-    {
-        output::warn(conflict);
-    }
 }

@@ -13,9 +13,8 @@ use gpukit_linux::file::optional;
 use gpukit_linux::namespace::Namespaces;
 use gpukit_model::rootfs::FaultyGpus;
 use gpukit_model::{Problem, Remedy, Result};
-use gpukit_node::grant::faulty::{
-    FaultyDevice, is_gpu_node, left_out, may_have_faulty_gpus, none_left,
-};
+use gpukit_node::devices::is_gpu_node;
+use gpukit_node::grant::faulty::{FaultyDevice, left_out, may_have_faulty_gpus, none_left};
 
 use super::state::Invocation;
 use crate::live::access::own_cgroup;

@@ -56,8 +56,7 @@ pub(super) fn write_specs(
     let generator = |class: &str| Generator {
         kind: format!("{VENDOR}/{class}"),
         all_device: false,
-        options,
-        ..Generator::new(hook.path.clone())
+        ..Generator::new(hook.path.clone(), options)
     };
     // The kubelet is never given `all`. It is for monitoring pods, which name it in an annotation.
     let gpus = Generator {

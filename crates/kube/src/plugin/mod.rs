@@ -11,6 +11,7 @@ mod holders;
 mod hook;
 mod lost;
 mod mig_history;
+mod node_config;
 mod offer;
 mod prerequisites;
 mod source;

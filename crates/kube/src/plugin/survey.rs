@@ -13,6 +13,7 @@ use super::Options;
 use super::cdi;
 use super::hook::Hooks;
 use super::lost::resources_with_lost;
+use super::node_config::NodeConfig;
 use super::offer::{Offer, Terms};
 use super::prerequisites::{check_driver_root, check_engine, check_runtime};
 use super::source::Loaded;
@@ -31,6 +32,7 @@ pub(super) struct Surveyor {
     last_good_is_stored: bool,
     last_read: Option<Config>,
     hooks: Hooks,
+    node_config: NodeConfig,
 }
 
 pub(super) struct Survey {
@@ -46,6 +48,7 @@ impl Surveyor {
             last_good_is_stored: false,
             last_read: None,
             hooks: Hooks::default(),
+            node_config: NodeConfig::default(),
         }
     }
 
@@ -157,7 +160,8 @@ impl Surveyor {
             let hook = self
                 .hooks
                 .find(own_hook.or(terms.config.hook_path.as_deref()), host)?;
-            terms.other_cdi_devices = cdi::write_specs(&terms, &hook, self.options.cdi)?;
+            let options = self.node_config.options(self.options.cdi, host, warnings)?;
+            terms.other_cdi_devices = cdi::write_specs(&terms, &hook, options)?;
         }
         let terms = Arc::new(terms);
         let offers = resources.into_iter().map(|(name, devices)| {

@@ -5,10 +5,10 @@ use std::path::{Path, PathBuf};
 use gpukit_model::edits::Edits;
 use gpukit_model::request::Container;
 use gpukit_model::select::Device;
-use gpukit_model::version::parse_number;
 use gpukit_model::{Problem, Remedy, Result};
 
 use super::{Failure, Warnings};
+use crate::devices::is_gpu_node;
 use crate::extras::CAPS_FOLDER;
 use crate::faults::{self, FatalFault};
 use crate::kernel::{self, MigMinors};
@@ -17,14 +17,6 @@ use crate::kubelet::PodContainer;
 /// Whoever diagnoses or watches a GPU must be able to open a faulty one.
 pub fn may_have_faulty_gpus(container: &Container) -> bool {
     container.privileged || PodContainer::of(container).is_some_and(|pod| pod.is_node_agent())
-}
-
-/// Whether this is a GPU's own node, such as `/dev/nvidia3`.
-pub fn is_gpu_node(path: &Path) -> bool {
-    let minor = path
-        .to_str()
-        .and_then(|path| path.strip_prefix("/dev/nvidia"));
-    minor.and_then(parse_number).is_some()
 }
 
 /// A faulty GPU or MIG instance, as a CDI spec or an OCI config knows it: by its device nodes.

@@ -13,8 +13,8 @@ use gpukit_model::plan::Plan;
 use gpukit_model::request::Container;
 use gpukit_model::select::Device;
 
-use super::faulty::{self, is_gpu_node};
-use super::{Failure, Grant, Wants, Warnings, live};
+use super::{Failure, Grant, Wants, Warnings, faulty, live};
+use crate::devices::is_gpu_node;
 use crate::specs::{SpecFile, Specs};
 use crate::{devices, extras, stale};
 

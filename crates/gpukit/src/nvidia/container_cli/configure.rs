@@ -5,7 +5,6 @@ use std::path::PathBuf;
 use gpukit_inject::live::{self, Target};
 use gpukit_model::capability::Capabilities;
 use gpukit_model::{Problem, Result};
-use gpukit_node::config::Location;
 
 use super::{Global, Selection};
 
@@ -69,24 +68,25 @@ impl Command {
             ));
         }
         let mut wants = self.selection.wants(global)?;
-        wants.requirements.clone_from(&self.require);
-        wants.options.capabilities = self.capabilities();
+        if !global.config.disable_require {
+            wants.requirements.clone_from(&self.require);
+        }
+        wants.options.capabilities = self.capabilities(global);
         wants.options.firmware = !self.no_gsp_firmware;
-        wants.options.steps.cuda_compat = Location::find(None).load().config.cuda_compat
-            && !self.no_cntlibs
-            && self.cuda_compat_mode.as_deref() != Some("disabled");
+        wants.options.steps.cuda_compat &=
+            !self.no_cntlibs && self.cuda_compat_mode.as_deref() != Some("disabled");
         let plan = self.selection.plan(&wants, global)?;
         let target = Target {
             pid: self.pid,
             rootfs: self.rootfs,
             user: (0, 0),
-            device_rules: !self.no_cgroups,
+            device_rules: !self.no_cgroups && !global.config.no_cgroups,
             device_nodes: !self.no_devbind,
         };
         live::apply(plan, &target, &global.log)
     }
 
-    fn capabilities(&self) -> Capabilities {
+    fn capabilities(&self, global: &Global) -> Capabilities {
         let flags = [
             (self.compute, Capabilities::COMPUTE),
             (self.utility, Capabilities::UTILITY),
@@ -96,7 +96,17 @@ impl Command {
             (self.ngx, Capabilities::NGX),
             (self.selection.compat32, Capabilities::COMPAT32),
         ];
-        let chosen = flags.into_iter().filter(|(is_on, _)| *is_on);
-        chosen.fold(Capabilities::NONE, |all, (_, one)| all.with(one))
+        let mut chosen = Capabilities::NONE;
+        for (_, one) in flags.into_iter().filter(|(is_on, _)| *is_on) {
+            // Callers spell `all` as every flag, so one that is not supported is no error.
+            if global.config.supported_capabilities.overlaps(one) {
+                chosen = chosen.with(one);
+            } else {
+                global.log.warn(format_args!(
+                    "leaving out {one}, which supported-driver-capabilities in config.toml lacks"
+                ));
+            }
+        }
+        chosen
     }
 }

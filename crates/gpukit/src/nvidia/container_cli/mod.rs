@@ -10,13 +10,14 @@ use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
 use gpukit_inject::log::{Level, Log};
-use gpukit_model::config::DriverSettings;
+use gpukit_model::config::{Config, DriverSettings};
 use gpukit_model::plan::Plan;
 use gpukit_model::request::simplify;
 use gpukit_model::version::TOOLKIT_VERSION;
 use gpukit_model::{Problem, Result, comma_list};
 use gpukit_node::config::Location;
 use gpukit_node::grant::{self, Failure, Wants, Warnings};
+use gpukit_node::options;
 
 use crate::driver::{RootArgs, any_path};
 use crate::output;
@@ -32,7 +33,7 @@ struct Cli {
     /// Append a log to this file
     #[arg(short, long, value_name = "FILE", env = "NVC_DEBUG_FILE", value_parser = any_path)]
     debug: Option<PathBuf>,
-    /// Load the kernel modules if need be
+    /// Load the kernel modules if need be, unless load-kmods is false in config.toml
     #[arg(short = 'k', long)]
     load_kmods: bool,
     /// Use this driver root instead of searching for one
@@ -93,8 +94,9 @@ struct Selection {
     no_fabricmanager: bool,
 }
 
-/// What the flags before the command say.
+/// What config.toml and the flags before the command say. A flag allows nothing that a key forbids.
 struct Global {
+    config: Config,
     settings: DriverSettings,
     create_imex_channels: bool,
     log: Log,
@@ -128,18 +130,21 @@ pub(crate) fn main() -> Result<ExitCode> {
         driver_root: cli.root,
         dev_root: None,
     };
+    let config = Location::find(None).load().intact()?.clone();
     let debug_file = cli.debug.and_then(|file| std::path::absolute(file).ok());
+    let debug_file = debug_file.or(config.cli_debug_file.clone());
     let global = Global {
         settings: DriverSettings {
-            load_modules: cli.load_kmods,
-            ..roots.settings(Location::find(None))?
+            load_modules: cli.load_kmods && config.driver.load_modules,
+            ..roots.over(&config)
         },
-        create_imex_channels: !cli.no_create_imex_channels,
+        create_imex_channels: config.create_imex_channels && !cli.no_create_imex_channels,
         log: Log {
             level: debug_file.as_ref().map_or(Level::Info, |_| Level::Debug),
             debug_file,
             ..Log::default()
         },
+        config,
     };
     let done = match command {
         Command::Configure(command) => command.run(&global),
@@ -169,7 +174,11 @@ impl Selection {
         Ok(Wants {
             devices: simplify(words(&self.device)),
             legacy: true,
-            imex_channels: words(&self.imex_channel),
+            options: options::from_config(&global.config, true)?,
+            imex_channels: match global.config.requests.ignore_imex {
+                true => Vec::new(),
+                false => words(&self.imex_channel),
+            },
             create_imex_channels: global.create_imex_channels,
             mig_config: is_all("--mig-config", &self.mig_config)?,
             mig_monitor: is_all("--mig-monitor", &self.mig_monitor)?,

@@ -53,7 +53,7 @@ impl Options {
         let mounted = Path::new(HOST_MOUNT).is_dir();
         let usual_root = || if mounted { HOST_MOUNT } else { "/" }.into();
         let host_root = flags.path(flags::HOST_ROOT).unwrap_or_else(usual_root);
-        let spec = ManagementSpec::new(flags, &toolkit)?;
+        let spec = ManagementSpec::new(flags)?;
         Ok(Self {
             keys: config_keys(flags, &toolkit)?,
             route: route(flags, &toolkit, &host_root, spec.is_some())?,

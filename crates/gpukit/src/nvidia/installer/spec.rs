@@ -10,6 +10,8 @@ use gpukit_install::toolkit::Toolkit;
 use gpukit_model::Result;
 use gpukit_model::config::{Config, DriverSettings};
 use gpukit_model::rootfs::HOOK_NAME;
+use gpukit_node::config::Location;
+use gpukit_node::options;
 use gpukit_node::specs::Format;
 
 use super::flags::{self, Flags};
@@ -17,7 +19,7 @@ use crate::driver;
 
 pub(super) struct ManagementSpec {
     pub path: PathBuf,
-    generator: Generator,
+    kind: String,
     search: Search,
     root_on_host: PathBuf,
     dev_root_on_host: PathBuf,
@@ -25,7 +27,7 @@ pub(super) struct ManagementSpec {
 
 impl ManagementSpec {
     /// `None` if CDI is off.
-    pub(super) fn new(flags: &Flags, toolkit: &Toolkit) -> Result<Option<Self>> {
+    pub(super) fn new(flags: &Flags) -> Result<Option<Self>> {
         let nodes = flags.list(flags::CREATE_DEVICE_NODES);
         if let Some(other) = nodes
             .iter()
@@ -69,10 +71,7 @@ impl ManagementSpec {
         };
         Ok(Some(Self {
             path,
-            generator: Generator {
-                kind,
-                ..Generator::new(toolkit.path().join(HOOK_NAME))
-            },
+            kind,
             search: Search {
                 prepare: nodes.iter().any(|mode| mode == "control"),
                 use_nvml: false,
@@ -88,7 +87,13 @@ impl ManagementSpec {
         let roots = &mut inventory.driver.roots;
         roots.root_on_host.clone_from(&self.root_on_host);
         roots.dev_root_on_host.clone_from(&self.dev_root_on_host);
-        let spec = self.generator.management(&inventory)?;
+        let loaded = Location::find(Some(&toolkit.config_path())).load();
+        let options = options::from_config(loaded.intact()?, false)?;
+        let generator = Generator {
+            kind: self.kind.clone(),
+            ..Generator::new(toolkit.path().join(HOOK_NAME), options)
+        };
+        let spec = generator.management(&inventory)?;
         Journal::claim(toolkit, host_root, &self.path, run)?;
         let changed = cdi::write(&self.path, &spec, Format::Yaml)?;
         if changed {

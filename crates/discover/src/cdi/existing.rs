@@ -1,0 +1,167 @@
+//! Judges a spec that is on disk: who wrote it, and whether it leaves GPUs out.
+
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+
+use gpukit_linux::file;
+use gpukit_model::cdi::{Spec, SpecDevice};
+use gpukit_model::edits::Edits;
+use gpukit_model::inventory::{Gpu, Inventory};
+use gpukit_model::programs::OUR_RUNTIME;
+use gpukit_model::request::VISIBLE_DEVICES;
+use gpukit_model::rootfs::HOOK_NAME;
+use gpukit_model::select::Device;
+use gpukit_model::{Remedy, Result};
+use gpukit_node::devices::is_gpu_node;
+use gpukit_node::specs;
+
+use super::{Header, Recipe};
+
+#[derive(Debug)]
+pub struct Existing {
+    pub path: PathBuf,
+    pub spec: Spec,
+    /// Also `Foreign` for a spec without a header that no generator would have written.
+    pub header: Header,
+}
+
+impl Existing {
+    pub fn read(path: &Path) -> Result<Self> {
+        let text = file::read_text(path, specs::MAX_SIZE).remedy("repair or remove it")?;
+        let spec = specs::parse(&text).map_err(|problem| problem.within(path.display()))?;
+        let has_comment = text
+            .lines()
+            .any(|line| line.starts_with('#') || line.contains(" #"));
+        let header = match Header::parse(&text) {
+            Header::Absent if has_comment || !spec.all_edits().all(look_generated) => {
+                Header::Foreign
+            }
+            header => header,
+        };
+        Ok(Self {
+            path: path.to_owned(),
+            spec,
+            header,
+        })
+    }
+
+    /// Whether a spec made by `wanted` gives nothing that this one was meant to withhold.
+    pub fn covers(&self, wanted: &Recipe, inventory: &Inventory) -> bool {
+        match &self.header {
+            Header::Intact(origin) => origin.recipe.covers(wanted),
+            Header::Absent => self.lists(wanted, inventory),
+            Header::Foreign => false,
+        }
+    }
+
+    /// Whether it has fewer devices than a spec made without flags, whatever else was edited.
+    pub fn is_narrow(&self, inventory: &Inventory) -> bool {
+        match &self.header {
+            Header::Intact(origin) => !origin.recipe.covers(&Recipe::default()),
+            Header::Absent | Header::Foreign => !self.lists(&Recipe::default(), inventory),
+        }
+    }
+
+    /// How to generate it again without adding a device. `None` if its devices are gone, or its
+    /// names do not tell them.
+    pub fn recipe(&self, inventory: Option<&Inventory>) -> Option<Recipe> {
+        let mut recipe = match &self.header {
+            Header::Intact(origin) => origin.recipe.clone(),
+            _ if inventory.is_some_and(|inventory| !self.is_narrow(inventory)) => Recipe::default(),
+            _ => Recipe {
+                device_ids: self.device_ids(),
+                all_device: self.all_device().is_some(),
+                ..Recipe::default()
+            },
+        };
+        if let Some(inventory) = inventory.filter(|_| recipe.mode.is_none()) {
+            (recipe.device_ids).retain(|id| id == "all" || inventory.find(id).is_ok());
+        }
+        (!recipe.device_ids.is_empty()).then_some(recipe)
+    }
+
+    fn all_device(&self) -> Option<&SpecDevice> {
+        self.spec.devices.iter().find(|device| device.name == "all")
+    }
+
+    /// The devices that have a name of their own, and that `all` gives too.
+    fn named_devices(&self) -> impl Iterator<Item = &SpecDevice> {
+        let in_all = self.all_device().map(nodes);
+        self.spec.devices.iter().filter(move |device| {
+            let own = nodes(device);
+            device.name != "all"
+                && own.iter().any(|path| is_gpu_node(path))
+                && in_all.as_ref().is_none_or(|all| own.is_subset(all))
+        })
+    }
+
+    /// Their UUIDs if the spec has those, and else their other names.
+    fn device_ids(&self) -> Vec<String> {
+        let names = self.named_devices().map(|device| device.name.clone());
+        let (uuids, others): (Vec<_>, Vec<_>) =
+            names.partition(|name| name.starts_with("GPU-") || name.starts_with("MIG-"));
+        if uuids.is_empty() { others } else { uuids }
+    }
+
+    /// Whether its content shows that it was generated for all the devices of `wanted`.
+    fn lists(&self, wanted: &Recipe, inventory: &Inventory) -> bool {
+        let Ok(devices) = inventory.select(&wanted.device_ids) else {
+            return false;
+        };
+        // A GPU that runs nothing now may be the one that was left out on purpose.
+        let listed: BTreeSet<_> = self.named_devices().flat_map(nodes).collect();
+        let usable = inventory.gpus.iter().filter(|gpu| !gpu.is_dgx_display());
+        let has_every_gpu = listed.into_iter().filter(|path| is_gpu_node(path)).count()
+            >= usable.count() + inventory.lost_gpus.len();
+        (has_every_gpu || !wanted.has_every_gpu())
+            && (self.all_device().is_some() || !wanted.all_device)
+            && devices.iter().all(|device| self.lists_device(device))
+    }
+
+    fn lists_device(&self, device: &Device<'_>) -> bool {
+        let of_gpu = |listed: &&SpecDevice| nodes(listed).contains(&*device.gpu.node.path);
+        let listed: Vec<_> = self.named_devices().filter(of_gpu).collect();
+        let has_nodes = |listed: &&SpecDevice| {
+            let mut instance = device.mig.iter().flat_map(|mig| &mig.nodes);
+            instance.all(|node| nodes(listed).contains(&*node.path))
+        };
+        listed.iter().any(has_nodes)
+            || (listed.iter()).any(|listed| predates_layout(listed, device.gpu))
+    }
+}
+
+/// Whether `listed` is the whole of `gpu` or a MIG device that it no longer has. The spec is then
+/// older than the GPU's MIG devices, so their absence from it is no choice.
+fn predates_layout(listed: &SpecDevice, gpu: &Gpu) -> bool {
+    let own = nodes(listed);
+    !gpu.mig_devices.iter().any(|mig| {
+        mig.nodes.iter().all(|node| own.contains(&*node.path))
+            && (!listed.name.starts_with("MIG-") || listed.name == mig.uuid)
+    })
+}
+
+fn nodes(device: &SpecDevice) -> BTreeSet<&Path> {
+    let nodes = device.container_edits.device_nodes.iter();
+    nodes.map(|node| &*node.path).collect()
+}
+
+/// Whether NVIDIA's generator or ours could have written them.
+fn look_generated(edits: &Edits) -> bool {
+    let is_usual_variable = |entry: &String| {
+        entry.starts_with("NVIDIA_CTK_") || *entry == format!("{VISIBLE_DEVICES}=void")
+    };
+    let is_usual_hook = |path: &Path| {
+        [HOOK_NAME, "nvidia-ctk", OUR_RUNTIME]
+            .iter()
+            .any(|name| path.ends_with(name))
+    };
+    edits.env.iter().all(is_usual_variable)
+        && edits.hooks.iter().all(|hook| is_usual_hook(&hook.path))
+        && (edits.device_nodes.iter()).all(|node| {
+            node.permissions
+                .as_deref()
+                .is_none_or(|given| given == "rwm")
+        })
+        && edits.net_devices.is_empty()
+        && edits.intel_rdt.is_none()
+}

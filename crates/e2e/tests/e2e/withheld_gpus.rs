@@ -1,0 +1,101 @@
+//! With `ModifyDeviceFiles: 0`, the administrator withholds a GPU by removing its node.
+
+use std::path::Path;
+
+use gpukit_e2e::*;
+
+use crate::common::*;
+use crate::doctor_common::{doctor, no_alarm, without_engines};
+use crate::health_common::{Agent, FAST, faults, health};
+use crate::plugin_kubelet::{Daemon, GPU, Kubelet};
+
+fn frozen_node() -> Simulation {
+    let node = Node::default().with_gpus(3);
+    node.with(|node| node.modify_device_files = false).install()
+}
+
+#[test]
+fn a_gpu_whose_node_was_removed_is_neither_handed_out_nor_reported_as_faulty() {
+    without_engines(Sandbox::plain(), || {
+        let node = frozen_node();
+        let withheld = &node.gpus[1];
+        // It is in the cached inventory and known to health before it goes.
+        assert_eq!(asking("all").probe(&[]).gpu_minors().len(), 3);
+        assert_eq!(health()["devices"].as_array().unwrap().len(), 3);
+        std::fs::remove_file(withheld.node()).unwrap();
+
+        let report = asking("all").probe(&[]);
+        assert_eq!(
+            (report.gpu_minors(), &*report.stderr),
+            (minors(&node, [0, 2]), "")
+        );
+        asking(&withheld.uuid)
+            .run(&[PROBE])
+            .fails(&["unknown device"]);
+        let name = format!("nvidia{}\n", withheld.minor);
+        for command in [
+            "gpukit cdi generate",
+            "gpukit cdi generate --mode=management",
+            "nvidia-container-cli --load-kmods list",
+            "gpukit refresh",
+        ] {
+            assert!(!sh(command).ok().contains(&name), "{command}");
+        }
+
+        let agent = Agent::start(FAST);
+        for report in [health(), agent.report()] {
+            assert_eq!(report["devices"].as_array().unwrap().len(), 2, "{report:#}");
+            assert_eq!(faults(&report), [""; 0], "{report:#}");
+        }
+        assert_has(
+            &no_alarm(&doctor()),
+            &[&format!("withheld: {}", withheld.bus_id)],
+        );
+        drop(agent);
+        let (kubelet, _plugin) = (Kubelet::start(), Daemon::start("nvidia-device-plugin"));
+        kubelet.sees(&[(GPU, 2, 2)]);
+        assert!(!Path::new(&withheld.node()).exists());
+
+        sh(&format!(
+            "mknod -m 666 /dev/nvidia{0} c 195 {0}",
+            withheld.minor
+        ))
+        .ok();
+        assert_eq!(asking("all").probe(&[]).gpu_minors().len(), 3);
+    });
+}
+
+#[test]
+fn a_withheld_gpu_that_nvml_cannot_open_is_not_lost() {
+    sandboxed(Sandbox::plain(), || {
+        const NO_PERMISSION: u32 = 4;
+        let mut node = frozen_node();
+        node.change(|node| node.gpus[1].refusal = Some(NO_PERMISSION));
+        std::fs::remove_file(node.gpus[1].node()).unwrap();
+        assert_eq!(info()["lost_gpus"], json!([]));
+        assert_eq!(faults(&health()), [""; 0]);
+    });
+}
+
+#[test]
+fn control_nodes_are_made_or_replaced_only_on_request() {
+    sandboxed(Sandbox::plain(), || {
+        let _node = frozen_node();
+        sh("cd /dev; rm nvidia-uvm nvidia-modeset nvidia-caps/*; mknod nvidia-uvm c 499 0").ok();
+        let nodes = || sh("stat -c '%n %t:%T' /dev/nvidia* /dev/nvidia-caps/* 2>&1 || :").ok();
+        let before = nodes();
+        let generated = sh("gpukit cdi generate");
+        assert!(!generated.ok().contains("/dev/nvidia-uvm\n"));
+        assert_has(
+            &generated.stderr,
+            &["/dev/nvidia-uvm", "create-device-nodes"],
+        );
+        // Parameters that cannot be read are no permission.
+        let fail = |read: &FileRead| read.path.ends_with("params").then_some(Errno::EIO);
+        with_failed_reads(fail, || sh("gpukit refresh")).fails(&["/proc/driver/nvidia/params"]);
+        assert_eq!(nodes(), before);
+
+        sh("nvidia-ctk system create-device-nodes --control-devices").ok();
+        assert_has(&sh("gpukit cdi generate").ok(), &["/dev/nvidia-uvm\n"]);
+    });
+}

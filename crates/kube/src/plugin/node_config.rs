@@ -1,0 +1,45 @@
+//! What the node's config.toml says about the plugin's specs.
+
+use std::path::Path;
+
+use gpukit_discover::host::Host;
+use gpukit_model::{Result, plan};
+use gpukit_node::config::{INSTALLED_PATH, Location, SITE_CONFIG, default_toolkit};
+use gpukit_node::options;
+
+#[derive(Default)]
+pub(super) struct NodeConfig {
+    last_good: Option<plan::Options>,
+}
+
+impl NodeConfig {
+    /// What both the config and the plugin's `flags` allow. While the config is damaged its last
+    /// values hold, so that pods keep their GPUs.
+    pub(super) fn options(
+        &mut self,
+        flags: plan::Options,
+        host: Option<&Host>,
+        warnings: &mut Vec<String>,
+    ) -> Result<plan::Options> {
+        let loaded = location(host).load();
+        let read = (loaded.intact()).and_then(|config| options::from_config(config, false));
+        let configured = match (read, self.last_good) {
+            (Ok(configured), _) => *self.last_good.insert(configured),
+            (Err(problem), Some(last)) => {
+                warnings.push(format!("keeping the last good config.toml: {problem}"));
+                last
+            }
+            (Err(problem), None) => return Err(problem),
+        };
+        Ok(options::restricted(configured, flags))
+    }
+}
+
+/// A pod that sees the host obeys the host's file, since its image has none.
+fn location(host: Option<&Host>) -> Location {
+    let of_host = host.filter(|host| !host.is_here()).and_then(|host| {
+        let installed = host.find(&default_toolkit().join(INSTALLED_PATH));
+        installed.or_else(|| host.find(Path::new(SITE_CONFIG)))
+    });
+    Location::find(of_host.as_deref())
+}
