@@ -75,13 +75,10 @@ impl Look {
 
 /// The inner error says why not.
 pub fn needs_fabric_manager() -> Result<Result<(), &'static str>> {
-    if kernel::try_list(PROC_SWITCHES)
-        .remedy(CHECK_PROC)?
-        .is_empty()
-    {
+    if kernel::list(PROC_SWITCHES).remedy(CHECK_PROC)?.is_empty() {
         return Ok(Err("there is no NVSwitch"));
     }
-    let params = kernel::try_read(kernel::PROC_PARAMS).remedy(CHECK_PROC)?;
+    let params = kernel::read(kernel::PROC_PARAMS).remedy(CHECK_PROC)?;
     Ok(
         match params.and_then(|text| kernel::number_field(&text, "NvLinkDisable")) {
             Some(1) => Err("NVLink is switched off"),
@@ -98,9 +95,7 @@ pub(crate) fn unlisted(inventory: &Inventory) -> Result<Vec<Unlisted>> {
             return None;
         }
         // A GPU that cannot even be described is still listed and probed, under its address.
-        let text = kernel::try_read(directory.join("information"))
-            .ok()
-            .flatten();
+        let text = kernel::read(directory.join("information")).ok().flatten();
         let field = |name| kernel::field(text.as_deref()?, name).map(str::to_owned);
         // Unlike `open`, this does not wake the GPU, and it consults the device cgroup all the same.
         let may_open = field("Device Minor").is_some_and(|minor| {
@@ -118,7 +113,7 @@ pub(crate) fn unlisted(inventory: &Inventory) -> Result<Vec<Unlisted>> {
             may_open,
         })
     };
-    let directories = kernel::try_list(kernel::PROC_GPUS).remedy(CHECK_PROC)?;
+    let directories = kernel::list(kernel::PROC_GPUS).remedy(CHECK_PROC)?;
     Ok(directories.into_iter().filter_map(describe).collect())
 }
 

@@ -35,7 +35,7 @@ impl Process {
 pub(crate) fn list(host_root: &Path) -> io::Result<Vec<Process>> {
     let proc = beneath(host_root, "/proc");
     let mut processes = Vec::new();
-    for directory in kernel::try_list(&proc)? {
+    for directory in kernel::list(&proc)? {
         let name = directory.file_name().and_then(|name| name.to_str());
         if name.is_some_and(|name| name.parse::<u32>().is_ok())
             && let Some(line) = read(&directory, "cmdline")?
@@ -64,7 +64,7 @@ pub(crate) fn service_in(cgroups: &str) -> Option<String> {
 
 /// `None` once the process has ended, which the kernel reports in more than one way.
 fn read(process: &Path, name: &str) -> io::Result<Option<String>> {
-    match kernel::try_read(process.join(name)) {
+    match kernel::read(process.join(name)) {
         Err(_) if !process.try_exists()? => Ok(None),
         result => result,
     }

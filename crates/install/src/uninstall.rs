@@ -249,7 +249,7 @@ pub(crate) fn files(patterns: &[&str]) -> Result<Vec<PathBuf>> {
 pub(crate) fn specs() -> Result<Vec<PathBuf>> {
     let mut specs = Vec::new();
     for directory in Config::default().spec_dirs {
-        specs.extend(kernel::try_list(directory).remedy(UNREADABLE)?);
+        specs.extend(kernel::list(directory).remedy(UNREADABLE)?);
     }
     Ok(specs)
 }

@@ -25,27 +25,14 @@ pub const MIG_MINORS: &str = "/proc/driver/nvidia-caps/mig-minors";
 /// The largest of these files, mig-minors, has 110 KB.
 const MAX_SIZE: u64 = 4 * MIB;
 
-/// Empty if the file is absent or cannot be read.
-pub fn read(path: impl AsRef<Path>) -> String {
-    String::from_utf8_lossy(&file::read(path, MAX_SIZE).unwrap_or_default()).into_owned()
-}
-
-/// The paths in a folder, sorted; none if it is absent.
-pub fn list(folder: impl AsRef<Path>) -> Vec<PathBuf> {
-    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
-    let mut paths: Vec<_> = entries.map(|entry| entry.path()).collect();
-    paths.sort_unstable();
-    paths
-}
-
 /// `None` if the file is absent, as the driver's files are while its module is not loaded.
-pub fn try_read(path: impl AsRef<Path>) -> io::Result<Option<String>> {
+pub fn read(path: impl AsRef<Path>) -> io::Result<Option<String>> {
     let bytes = file::optional(file::read(path, MAX_SIZE))?;
     Ok(bytes.map(|bytes| String::from_utf8_lossy(&bytes).into_owned()))
 }
 
 /// The paths in a directory, sorted; none if it is absent.
-pub fn try_list(directory: impl AsRef<Path>) -> io::Result<Vec<PathBuf>> {
+pub fn list(directory: impl AsRef<Path>) -> io::Result<Vec<PathBuf>> {
     let list = || -> io::Result<Vec<_>> {
         fs::read_dir(&directory)?
             .map(|entry| Ok(entry?.path()))
@@ -70,7 +57,7 @@ pub fn number_field(text: &str, name: &str) -> Option<u32> {
 pub fn module_version() -> io::Result<Option<Version>> {
     match lookup::text(SYS_VERSION)?.trim().parse() {
         Ok(version) => Ok(Some(version)),
-        Err(_) => Ok(try_read(PROC_VERSION)?.and_then(|banner| version_in_banner(&banner))),
+        Err(_) => Ok(read(PROC_VERSION)?.and_then(|banner| version_in_banner(&banner))),
     }
 }
 
@@ -81,7 +68,7 @@ pub struct Params(Option<String>);
 impl Params {
     pub fn read() -> io::Result<Self> {
         // A user who may not read them gets no number and no permission from them.
-        let text = lookup::found(try_read(PROC_PARAMS))?;
+        let text = lookup::found(read(PROC_PARAMS))?;
         Ok(Self(text.unwrap_or(Some(String::new()))))
     }
 
@@ -107,7 +94,7 @@ pub struct Majors(pub String);
 
 impl Majors {
     pub fn read() -> io::Result<Self> {
-        Ok(Self(try_read(PROC_DEVICES)?.unwrap_or_default()))
+        Ok(Self(read(PROC_DEVICES)?.unwrap_or_default()))
     }
 
     pub fn get(&self, name: &str) -> Option<u32> {

@@ -37,12 +37,12 @@ pub fn exists(path: impl AsRef<Path>) -> io::Result<bool> {
 
 /// A file of /proc or /sys. It is empty if it is absent.
 pub fn text(path: impl AsRef<Path>) -> io::Result<String> {
-    Ok(found(kernel::try_read(path))?.flatten().unwrap_or_default())
+    Ok(found(kernel::read(path))?.flatten().unwrap_or_default())
 }
 
 /// The paths in a directory, sorted. There are none if it is absent.
 pub fn list(directory: impl AsRef<Path>) -> io::Result<Vec<PathBuf>> {
-    Ok(found(kernel::try_list(directory))?.unwrap_or_default())
+    Ok(found(kernel::list(directory))?.unwrap_or_default())
 }
 
 /// Adds the remedy to a failure of one of the functions above.

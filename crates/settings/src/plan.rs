@@ -259,7 +259,7 @@ pub(crate) fn check(edit: &Edit, after: &Settings) -> Result<()> {
     if after.get(REPLICAS).is_none() || !(named(REPLICAS) || starts_sharing) {
         return Ok(());
     }
-    let gpus = kernel::try_list("/proc/driver/nvidia/gpus").remedy("try again")?;
+    let gpus = kernel::list("/proc/driver/nvidia/gpus").remedy("try again")?;
     let gpus = if gpus.is_empty() {
         USUAL_GPUS
     } else {

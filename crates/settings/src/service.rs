@@ -50,7 +50,7 @@ pub(crate) fn earlier_drop_ins() -> Result<String> {
     let mut by_name = BTreeMap::new();
     for folder in UNIT_FOLDERS {
         let folder = Path::new(folder).join(format!("{UNIT}.d"));
-        for path in kernel::try_list(folder).remedy(TRY_AGAIN)? {
+        for path in kernel::list(folder).remedy(TRY_AGAIN)? {
             if path.extension().is_some_and(|end| end == "conf") && path.file_name() < ours {
                 by_name
                     .entry(path.file_name().map(OsStr::to_owned))

@@ -18,7 +18,7 @@ const REPAIR: &str = "restore the file, or remove it to have a spec of every GPU
 /// Whether the service may generate another spec than the default one.
 pub fn exist() -> Result<bool> {
     for top in ["/etc", "/run"] {
-        for path in kernel::try_list(Path::new(top).join(DROP_INS)).map_err(lookup::problem)? {
+        for path in kernel::list(Path::new(top).join(DROP_INS)).map_err(lookup::problem)? {
             let text = lookup::text(path).map_err(lookup::problem)?;
             let mut lines = text.lines().filter(|line| !is_comment(line));
             let words = [PREFIX, "ExecStart=", "EnvironmentFile="];

@@ -70,12 +70,12 @@ pub(super) fn manager(facts: &Facts) -> Findings {
 
 /// `None` if others' processes are hidden, or cannot be read.
 fn is_running(proc: &Path) -> Option<bool> {
-    let name = |process: &Path| kernel::try_read(process.join("comm")).ok().flatten();
+    let name = |process: &Path| kernel::read(process.join("comm")).ok().flatten();
     // The kernel keeps 15 bytes of a name. A process may end while it is being read.
     let is_manager =
         |process: &Path| name(process).is_some_and(|name| name.trim_end() == &PROGRAM[..15]);
     name(&proc.join("1"))?;
-    let processes = kernel::try_list(proc).ok()?;
+    let processes = kernel::list(proc).ok()?;
     Some(processes.iter().any(|process| is_manager(process)))
 }
 

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use gpukit_model::beneath;
-use gpukit_node::kernel;
+use gpukit_node::lookup;
 
 use super::Findings;
 use crate::facts::{CONTROL_NODE, Facts};
@@ -14,13 +14,18 @@ const BOOLEANS: [&str; 2] = ["container_use_xserver_devices", "container_use_dev
 
 pub(super) fn devices(facts: &Facts) -> Findings {
     let folder = facts.setup().host.reach("/sys/fs/selinux");
-    match kernel::read(folder.join("enforce")).trim() {
+    let read =
+        |path| lookup::text(path).map_err(|error| Finding::of(false, &lookup::problem(error)));
+    match read(folder.join("enforce"))?.trim() {
         "1" => {}
         "0" => return Ok(vec![Finding::ok("it is permissive")]),
         _ => return Err(Finding::skip("it is not enabled")),
     }
     // Each file has the value in force, then the pending one.
-    let values = BOOLEANS.map(|name| (name, kernel::read(folder.join("booleans").join(name))));
+    let mut values = Vec::new();
+    for name in BOOLEANS {
+        values.push((name, read(folder.join("booleans").join(name))?));
+    }
     if let Some((name, _)) = values.iter().find(|(_, value)| value.starts_with('1')) {
         return Ok(vec![Finding::ok(format!(
             "it is enforcing, and {name} is on"

@@ -34,7 +34,7 @@ impl<'a> Bundle<'a> {
     /// Also clears away what a run that was killed has left.
     pub(super) fn new(runtime: &'a Path) -> io::Result<Self> {
         let own = std::process::id().to_string();
-        for path in kernel::list(PARENT) {
+        for path in kernel::list(PARENT)? {
             let id = path
                 .file_name()
                 .unwrap_or_default()
@@ -110,7 +110,7 @@ fn own_files() -> io::Result<BTreeMap<PathBuf, PathBuf>> {
     let mut files = BTreeMap::from([(PROGRAM.into(), own)]);
     files.extend(loader.map(|loader| (loader.clone(), loader)));
 
-    let maps = kernel::read("/proc/self/maps");
+    let maps = kernel::read("/proc/self/maps")?.unwrap_or_default();
     let mapped = maps
         .lines()
         .filter_map(|line| Some(&line[line.find('/')?..]));

@@ -103,7 +103,7 @@ fn a_narrowed_edited_or_damaged_spec_is_neither_replaced_nor_overridden() {
             ] {
                 generate(path, "--device-id=0");
                 sh(&format!("f={path}; {damage}")).ok();
-                stays(damage, |outcome| _ = outcome.fails(&["is not renewed"]));
+                stays(damage, |outcome| _ = outcome.fails(&[SPEC, "To fix"]));
             }
         }
     });

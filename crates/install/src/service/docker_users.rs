@@ -46,7 +46,7 @@ pub(crate) fn containers(target: &Target) -> Result<Vec<Container>> {
 
 fn stored(directory: &Path) -> io::Result<Vec<(String, HostConfig)>> {
     let mut containers = Vec::new();
-    for container in kernel::try_list(directory)? {
+    for container in kernel::list(directory)? {
         let path = container.join("hostconfig.json");
         let Some(bytes) = file::optional(file::read(&path, 16 * MIB))? else {
             continue;

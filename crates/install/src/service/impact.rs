@@ -94,7 +94,7 @@ impl Target {
         if !systemd::is_running(&self.engine.host_root) {
             return Ok(None);
         }
-        let cgroups = kernel::try_read(format!("/proc/{}/cgroup", process.pid))?;
+        let cgroups = kernel::read(format!("/proc/{}/cgroup", process.pid))?;
         Ok(processes::service_in(&cgroups.ok_or(ErrorKind::NotFound)?))
     }
 

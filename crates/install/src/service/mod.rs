@@ -127,14 +127,14 @@ impl Target {
         let speaks_first = self.engine.kind == Kind::Containerd;
         let pid = socket::answering_pid(socket, speaks_first).cannot("reach", socket)?;
         // It is absent for a process outside our PID namespace.
-        let stat = kernel::try_read(format!("/proc/{pid}/stat"))?.unwrap_or_default();
+        let stat = kernel::read(format!("/proc/{pid}/stat"))?.unwrap_or_default();
         // Field 22. The name before it may hold anything, but ends at the last bracket.
         let started = stat
             .rsplit(')')
             .next()
             .and_then(|rest| rest.split_whitespace().nth(19));
         Ok(Instance {
-            boot: kernel::try_read(kernel::BOOT_ID)?.unwrap_or_default(),
+            boot: kernel::read(kernel::BOOT_ID)?.unwrap_or_default(),
             pid,
             started: started.and_then(|ticks| ticks.parse().ok()).unwrap_or(0),
         })

@@ -1,10 +1,8 @@
 //! What the node's config.toml says about the plugin's specs.
 
-use std::path::Path;
-
 use gpukit_discover::host::Host;
 use gpukit_model::{Result, plan};
-use gpukit_node::config::{INSTALLED_PATH, Location, SITE_CONFIG, default_toolkit};
+use gpukit_node::config::Location;
 use gpukit_node::options;
 
 #[derive(Default)]
@@ -37,9 +35,8 @@ impl NodeConfig {
 
 /// A pod that sees the host obeys the host's file, since its image has none.
 fn location(host: Option<&Host>) -> Location {
-    let of_host = host.filter(|host| !host.is_here()).and_then(|host| {
-        let installed = host.find(&default_toolkit().join(INSTALLED_PATH));
-        installed.or_else(|| host.find(Path::new(SITE_CONFIG)))
-    });
-    Location::find(of_host.as_deref())
+    match host.filter(|host| !host.is_here()) {
+        Some(host) => Location::of_host(|path| host.reach(path)),
+        None => Location::find(None),
+    }
 }

@@ -82,7 +82,7 @@ impl Uptime {
 /// Says which boot an [`Uptime`] belongs to. A failed read must never pass for a reboot.
 pub fn boot_id() -> Result<String> {
     let remedy = "check that /proc is mounted, and that the limit on open files is not reached";
-    let text = kernel::try_read(kernel::BOOT_ID).remedy(remedy)?;
+    let text = kernel::read(kernel::BOOT_ID).remedy(remedy)?;
     match text.as_deref().map(str::trim) {
         None | Some("") => Err(Problem::new(
             format!("{} is absent or empty", kernel::BOOT_ID),

@@ -35,7 +35,7 @@ impl FaultyDevice {
         let mut found = Vec::new();
         for fault in faults::fatal()? {
             let remedy = "check that /proc and /sys are mounted and can be read";
-            for directory in kernel::try_list(kernel::PROC_GPUS).remedy(remedy)? {
+            for directory in kernel::list(kernel::PROC_GPUS).remedy(remedy)? {
                 found.extend(Self::at(&directory, &fault).remedy(remedy)?);
             }
         }
@@ -45,7 +45,7 @@ impl FaultyDevice {
     /// `directory` is a GPU's in /proc. `None` if the fault is another GPU's.
     fn at(directory: &Path, fault: &FatalFault) -> std::io::Result<Option<Self>> {
         let address = directory.file_name().unwrap_or_default().to_string_lossy();
-        let information = kernel::try_read(directory.join("information"))?.unwrap_or_default();
+        let information = kernel::read(directory.join("information"))?.unwrap_or_default();
         // The driver shows question marks for the UUID of a GPU that it cannot reach.
         let uuid = kernel::field(&information, "GPU UUID").filter(|uuid| !uuid.contains('?'));
         let minor = kernel::number_field(&information, "Device Minor");
@@ -68,8 +68,7 @@ impl FaultyDevice {
                 (capability_node(access), capabilities(prefix))
             }
             _ => {
-                let drm =
-                    kernel::try_list(Path::new(kernel::PCI_DEVICES).join(&*address).join("drm"))?;
+                let drm = kernel::list(Path::new(kernel::PCI_DEVICES).join(&*address).join("drm"))?;
                 let drm = drm
                     .iter()
                     .filter_map(|path| Some(Path::new("/dev/dri").join(path.file_name()?)));

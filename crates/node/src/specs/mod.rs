@@ -62,7 +62,7 @@ impl Specs {
             ..Self::default()
         };
         for (priority, folder) in folders.iter().enumerate() {
-            match kernel::try_list(folder) {
+            match kernel::list(folder) {
                 Ok(paths) => (paths.into_iter().filter(|path| Format::of(path).is_some()))
                     .for_each(|path| specs.add(path, priority, &wanted)),
                 Err(error) => specs.broken.push(BrokenFile {
