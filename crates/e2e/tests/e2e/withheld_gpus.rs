@@ -99,3 +99,19 @@ fn control_nodes_are_made_or_replaced_only_on_request() {
         assert_has(&sh("gpukit cdi generate").ok(), &["/dev/nvidia-uvm\n"]);
     });
 }
+
+#[test]
+fn a_known_gpu_that_is_withheld_and_that_nvml_no_longer_finds_is_no_fault() {
+    sandboxed(Sandbox::plain(), || {
+        const NOT_FOUND: u32 = 6;
+        let mut node = frozen_node();
+        let count = |report: Value| report["devices"].as_array().unwrap().len();
+        assert_eq!(count(Agent::start(FAST).report()), 3);
+        node.change(|node| node.gpus[1].refusal = Some(NOT_FOUND));
+        std::fs::remove_file(node.gpus[1].node()).unwrap();
+
+        let agent = Agent::start(FAST);
+        assert_eq!(count(agent.reaches(&[])), 2);
+        assert_eq!(faults(&health()), [""; 0]);
+    });
+}

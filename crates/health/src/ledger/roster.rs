@@ -47,7 +47,8 @@ impl Ledger {
             let is_absent =
                 (self.faults.iter()).any(|fault| fault.address == gpu.address && is_absence(fault));
             if !is_listed && !is_absent {
-                gpu.present = !look::has_another_driver(&gpu.address);
+                gpu.present = !inventory.withheld_gpus.contains(&gpu.address)
+                    && !look::has_another_driver(&gpu.address);
                 lost.extend(gpu.present.then_some(gpu));
             }
         }
