@@ -28,8 +28,8 @@ pub(crate) struct KernelGpu {
 
 /// Works out nodes, and makes the missing ones if asked to.
 ///
-/// With `ModifyDeviceFiles: 0` in the module's parameters the administrator manages the nodes. None
-/// is made then, and a device whose node is missing is withheld: no container gets it.
+/// With `ModifyDeviceFiles: 0` in the module's parameters the administrator manages the nodes. Only
+/// those of UVM are made then, and a device whose node is missing is withheld: no container gets it.
 #[derive(Debug)]
 pub struct Nodes {
     roots: Roots,
@@ -65,7 +65,7 @@ impl Nodes {
             match self.settle(&wanted)? {
                 Some(node) => nodes.push(node),
                 None if is_optional => {}
-                None if self.params.allow_making_nodes() => nodes.push(wanted),
+                None if self.may_make(&wanted) => nodes.push(wanted),
                 None => self.warnings.push(format!(
                     "{} is missing or out of date, and ModifyDeviceFiles is 0; {MAKE_CONTROL_NODES}",
                     self.roots.node_on_host(&wanted.path).display()
@@ -205,10 +205,16 @@ impl Nodes {
         }
     }
 
+    /// The parameter does not govern the UVM module, whose nodes the driver's libraries make whenever
+    /// they are needed, and which give no GPU.
+    fn may_make(&self, node: &Node) -> bool {
+        self.params.allow_making_nodes() || self.majors.get("nvidia-uvm") == Some(node.major)
+    }
+
     /// Makes the node if it may, and returns it as it then is.
     fn settle(&mut self, wanted: &Node) -> io::Result<Option<Node>> {
         let is_new = self.paths.insert(wanted.path.clone());
-        if is_new && self.create && self.params.allow_making_nodes() {
+        if is_new && self.create && self.may_make(wanted) {
             self.note(devices::ensure(&self.roots.dev_root, wanted).map(drop));
         }
         let node = devices::present(&self.roots.dev_root, wanted)?;

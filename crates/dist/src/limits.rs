@@ -132,10 +132,10 @@ mod tests {
             };
             breaches(&[gpukit, runtime]).len()
         };
-        assert_eq!(count("2.26", 2_499_999, true, false), 0);
+        assert_eq!(count("2.26", 4_999_999, true, false), 0);
         assert_eq!(count("2.3.4", 1, true, false), 0);
         assert_eq!(count("2.27", 1, true, false), 1);
-        assert_eq!(count("2.17", 2_500_000, true, false), 1);
+        assert_eq!(count("2.17", 5_000_000, true, false), 1);
         assert_eq!(count("2.17", 1, false, false), 1);
         assert_eq!(count("2.17", 1, true, true), 1);
     }

@@ -3,11 +3,14 @@
 
 use std::path::{Path, PathBuf};
 
+use gpukit_linux::program;
+use gpukit_model::programs::OUR_RUNTIME;
 use gpukit_model::{Remedy, Result};
 use serde_json::Value;
 
 use crate::engine::Kind;
 use crate::processes;
+use crate::service::SHORT_ID;
 use crate::toolkit::Toolkit;
 use crate::uninstall::{UNREADABLE, files, text_of};
 
@@ -49,6 +52,47 @@ pub(crate) fn runtimes() -> Result<Vec<String>> {
     Ok(running()?.into_iter().map(|one| one.runtime).collect())
 }
 
+/// The short ids of the running containers that got the toolkit's hook from a CDI spec.
+pub(crate) fn users_of_the_cdi_hook(toolkit: &Toolkit) -> Result<Vec<String>> {
+    let others = running()?
+        .into_iter()
+        .filter(|one| !toolkit.holds(&one.runtime));
+    let mut ids = Vec::new();
+    for bundle in others.filter_map(|one| one.bundle) {
+        let config = config_of(&bundle)?;
+        let mut hooks = config["hooks"]["createContainer"]
+            .as_array()
+            .into_iter()
+            .flatten();
+        if hooks.any(|hook| {
+            hook["path"]
+                .as_str()
+                .is_some_and(|path| is_hook_of(toolkit, path))
+        }) {
+            // podman's and CRI-O's bundle is the directory `userdata` beneath the id.
+            let name = bundle
+                .iter()
+                .rfind(|name| *name != "userdata")
+                .unwrap_or_default();
+            ids.push(name.to_string_lossy().chars().take(SHORT_ID).collect());
+        }
+    }
+    Ok(ids)
+}
+
+fn is_hook_of(toolkit: &Toolkit, path: &str) -> bool {
+    let programs = [OUR_RUNTIME, "gpukit"].map(|name| toolkit.path().join(name));
+    programs
+        .iter()
+        .any(|ours| program::is_same(ours, Path::new(path)))
+}
+
+/// Null if the container has ended meanwhile.
+fn config_of(bundle: &Path) -> Result<Value> {
+    let text = text_of(&bundle.join("config.json"))?;
+    Ok(serde_json::from_str(&text).unwrap_or(Value::Null))
+}
+
 /// The pods that this kind of engine runs through the toolkit, as `namespace/name`.
 pub(crate) fn pods(toolkit: &Toolkit, engine: Kind) -> Result<Vec<String>> {
     let keys = match engine {
@@ -64,11 +108,8 @@ pub(crate) fn pods(toolkit: &Toolkit, engine: Kind) -> Result<Vec<String>> {
         .filter(|one| toolkit.holds(&one.runtime));
     let mut pods = Vec::new();
     for bundle in ours.filter_map(|one| one.bundle) {
-        // The text is empty if the container has ended meanwhile.
-        if let Ok(config) = serde_json::from_str::<Value>(&text_of(&bundle.join("config.json"))?)
-            && let [Some(namespace), Some(name)] =
-                keys.map(|key| config["annotations"][key].as_str())
-        {
+        let config = config_of(&bundle)?;
+        if let [Some(namespace), Some(name)] = keys.map(|key| config["annotations"][key].as_str()) {
             pods.push(format!("{namespace}/{name}"));
         }
     }

@@ -81,6 +81,15 @@ pub fn uninstall(toolkit: &Toolkit, restarts: Restarts, run: Run<'_>) -> Result<
         ));
     }
     needs.extend(users_of_the_hook(toolkit, &targets)?);
+    let mut left_behind = Vec::new();
+    for spec in specs()? {
+        if mentions(toolkit, &spec)? && !journal.files.contains(&spec) {
+            left_behind.push(spec);
+        }
+    }
+    if !left_behind.is_empty() {
+        needs.extend(users_of_specs(toolkit, &targets)?);
+    }
     let path = toolkit.path();
     if !needs.is_empty() {
         run.warn(format_args!(
@@ -90,12 +99,6 @@ pub fn uninstall(toolkit: &Toolkit, restarts: Restarts, run: Run<'_>) -> Result<
             toolkit.folder.display()
         ));
         return Ok(false);
-    }
-    let mut left_behind = Vec::new();
-    for spec in specs()? {
-        if mentions(toolkit, &spec)? && !journal.files.contains(&spec) {
-            left_behind.push(spec);
-        }
     }
     let mut to_restart = Vec::new();
     for target in finders {
@@ -109,7 +112,7 @@ pub fn uninstall(toolkit: &Toolkit, restarts: Restarts, run: Run<'_>) -> Result<
     }
     for spec in left_behind {
         run.warn(format_args!(
-            "{} names the toolkit's hook; remove it, or generate it again",
+            "{} names the toolkit's hook; remove it, or generate it again with the toolkit that follows",
             spec.display()
         ));
     }
@@ -139,6 +142,25 @@ fn users_of_the_hook(toolkit: &Toolkit, targets: &[Target]) -> Result<Option<Str
         .collect();
     let users = pending::containers(&names);
     Ok((!names.is_empty()).then(|| format!("you have removed {users}, made with --gpus")))
+}
+
+/// An engine reads the spec again at each start of a container, and runs the hook that it names.
+fn users_of_specs(toolkit: &Toolkit, targets: &[Target]) -> Result<Option<String>> {
+    let mut names = Vec::new();
+    for docker in (targets.iter()).filter(|target| target.engine.kind == Kind::Docker) {
+        let containers = docker_users::containers(docker)?.into_iter();
+        names.extend(
+            containers
+                .filter(|one| one.requests_cdi_devices)
+                .map(|one| one.name),
+        );
+    }
+    // Docker's running containers are among these too, so they are listed only once it has none.
+    if names.is_empty() {
+        names = in_use::users_of_the_cdi_hook(toolkit)?;
+    }
+    let users = pending::containers(&names);
+    Ok((!names.is_empty()).then(|| format!("you have removed {users}, made with CDI devices")))
 }
 
 /// The engines that were configured, and any other that names the toolkit.

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use gpukit_linux::file::{self, MIB};
 use gpukit_linux::{Context, installed};
-use gpukit_model::config::{Config, KeyValues, keys};
+use gpukit_model::config::{Config, ConfigFile, KeyValues, keys};
 use gpukit_model::{Problem, Result, without_bom};
 
 use crate::record::Record;
@@ -181,9 +181,9 @@ impl Location {
     fn without_text(&self, exists: bool) -> Loaded {
         let record = Record::load(&self.path);
         let is_lost = match &record {
-            // The installer never writes an empty config.
-            _ if self.is_installed_copy() => true,
-            Ok(Some(record)) => record.keys().is_some_and(|keys| exists || !keys.is_empty()),
+            // No installer leaves an empty config.
+            _ if self.is_installed_copy() || (exists && self.toolkit.is_some()) => true,
+            Ok(Some(record)) => (record.keys()).is_some_and(|keys| exists || has_effect(&keys)),
             Ok(None) => false,
             Err(_) => true,
         };
@@ -274,6 +274,17 @@ impl Loaded {
             }
         }
     }
+}
+
+/// NVIDIA's packages write keys that mean nothing here, such as the path of ldconfig.
+fn has_effect(keys: &KeyValues) -> bool {
+    let with_keys = || {
+        let mut file = ConfigFile::parse("")?;
+        keys.iter()
+            .try_for_each(|(name, value)| file.set(name, value))?;
+        Config::parse(&file.to_string())
+    };
+    with_keys() != Ok(Config::default())
 }
 
 /// The toolkit that a config belongs to, if it is an installed one.

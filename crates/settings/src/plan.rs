@@ -6,7 +6,7 @@ use gpukit_install::change::{self, FileChange};
 use gpukit_install::toolkit::config::Remains;
 use gpukit_install::toolkit::overrides;
 use gpukit_model::config::{Config, ConfigFile, KeyValues};
-use gpukit_model::{Problem, Remedy, Result};
+use gpukit_model::{Remedy, Result};
 use gpukit_node::config::Location;
 use gpukit_node::kernel;
 use serde_json::Value;
@@ -94,15 +94,10 @@ impl Plan {
         let mut kept_off = KeyValues::new();
         if !wanted.is_empty() || !held.is_empty() {
             let old = change::read(path)?;
-            // The runtime counts this as damage. A new file would serve GPUs on the defaults.
-            if old.is_none() && path.is_symlink() && !wanted.is_empty() {
-                return Err(Problem::new(
-                    format!("{} is a link to a file that is missing", path.display()),
-                    "restore that file, or remove the link to start from the defaults",
-                ));
-            }
             let base = match Location::site().load().intact() {
                 Ok(_) => old.clone(),
+                // With nothing to hold, a link whose file is missing is left as it is.
+                Err(_) if wanted.is_empty() && old.is_none() && path.is_symlink() => None,
                 Err(_) => Some(Remains::of(path)?.into_text(REBUILT)?),
             };
             // Only a command that names such a key may switch it on again.
@@ -271,20 +266,11 @@ pub(crate) fn check(edit: &Edit, after: &Settings) -> Result<()> {
 
 fn plugin_base(displaced: &Displaced) -> Result<plugin::Base> {
     let now = change::read(plugin::PATH.as_ref())?;
-    let named = unit_without_ours(displaced)?.and_then(|unit| drop_in::other_config_file(&unit));
-    let read_named = |path: String| {
-        change::read(path.as_ref())?.ok_or_else(|| {
-            Problem::new(
-                format!("the device plugin's unit names the config file {path}, which is missing"),
-                format!("name it by its plain path, or move it to {}", plugin::PATH),
-            )
-        })
-    };
-    let named = named.map(read_named).transpose()?;
+    let unit = unit_without_ours(displaced)?.unwrap_or_default();
     plugin::Base::new(
         now.as_deref(),
         displaced.original(plugin::PATH),
-        named.as_deref(),
+        drop_in::own_config(&unit),
     )
 }
 

@@ -13,7 +13,7 @@ use gpukit_model::rootfs::HOOK_NAME;
 use gpukit_model::select::Device;
 use gpukit_model::{Remedy, Result};
 use gpukit_node::devices::is_gpu_node;
-use gpukit_node::specs;
+use gpukit_node::{kernel, lookup, specs};
 
 use super::{Header, Recipe};
 
@@ -29,13 +29,8 @@ impl Existing {
     pub fn read(path: &Path) -> Result<Self> {
         let text = file::read_text(path, specs::MAX_SIZE).remedy("repair or remove it")?;
         let spec = specs::parse(&text).map_err(|problem| problem.within(path.display()))?;
-        let has_comment = text
-            .lines()
-            .any(|line| line.starts_with('#') || line.contains(" #"));
         let header = match Header::parse(&text) {
-            Header::Absent if has_comment || !spec.all_edits().all(look_generated) => {
-                Header::Foreign
-            }
+            Header::Absent if !spec.all_edits().all(look_generated) => Header::Foreign,
             header => header,
         };
         Ok(Self {
@@ -110,9 +105,20 @@ impl Existing {
         };
         // A GPU that runs nothing now may be the one that was left out on purpose.
         let listed: BTreeSet<_> = self.named_devices().flat_map(nodes).collect();
-        let usable = inventory.gpus.iter().filter(|gpu| !gpu.is_dgx_display());
-        let has_every_gpu = listed.into_iter().filter(|path| is_gpu_node(path)).count()
-            >= usable.count() + inventory.lost_gpus.len();
+        // NVML may have stopped counting a GPU, which the kernel then still lists.
+        let Ok(in_kernel) = lookup::list(kernel::PROC_GPUS) else {
+            return false;
+        };
+        let on_node = in_kernel
+            .len()
+            .max(inventory.gpus.len() + inventory.lost_gpus.len());
+        let displays = inventory
+            .gpus
+            .iter()
+            .filter(|gpu| gpu.is_dgx_display())
+            .count();
+        let has_every_gpu =
+            listed.into_iter().filter(|path| is_gpu_node(path)).count() + displays >= on_node;
         (has_every_gpu || !wanted.has_every_gpu())
             && (self.all_device().is_some() || !wanted.all_device)
             && devices.iter().all(|device| self.lists_device(device))

@@ -128,6 +128,8 @@ impl Refresh<'_> {
                 Owner::Service => self.is_service,
                 Owner::Administrator => false,
             },
+            // JSON has no header. The service's settings name this file, so it is the service's.
+            Header::Absent if self.is_service && self.format == Format::Json => true,
             Header::Absent | Header::Foreign => {
                 current.spec.kind == self.wanted.recipe.kind
                     && current.covers(&self.wanted.recipe, self.inventory)

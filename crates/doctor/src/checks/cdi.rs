@@ -64,12 +64,23 @@ pub(super) fn specs(facts: &Facts) -> Findings {
         ));
         return Ok(faults);
     }
-    let paths = listed(ours.clone().map(|file| file.path.display()));
+    let paths = listed(ours.clone().map(|file| match is_narrow(facts, file) {
+        Some(true) => format!("{} (only some devices)", file.path.display()),
+        _ => file.path.display().to_string(),
+    }));
     faults.extend(ours.filter_map(|file| {
         widened(facts, &specs, file)
             .or_else(|| out_of_date(facts, file, in_use.contains(&file.path)))
     }));
     or_ok(faults, format!("up to date: {paths}"))
+}
+
+fn is_narrow(facts: &Facts, file: &SpecFile) -> Option<bool> {
+    let inventory = facts
+        .inventory()
+        .ok()
+        .filter(|_| file.spec.kind == GPU_KIND)?;
+    Some(Existing::read(&file.path).ok()?.is_narrow(inventory))
 }
 
 /// A narrowed spec limits nothing while a spec of every GPU overrides it.
@@ -78,9 +89,7 @@ fn widened(facts: &Facts, specs: &Specs, file: &SpecFile) -> Option<Finding> {
     if file.spec.kind != GPU_KIND || winner.path == file.path {
         return None;
     }
-    let inventory = facts.inventory().ok()?;
-    let is_narrow = |file: &SpecFile| Some(Existing::read(&file.path).ok()?.is_narrow(inventory));
-    (is_narrow(file)? && !is_narrow(winner)?).then(|| {
+    (is_narrow(facts, file)? && !is_narrow(facts, winner)?).then(|| {
         let (narrow, wide) = (file.path.display(), winner.path.display());
         let on_host = facts.setup().host.on_host(&winner.path);
         Finding::warn(

@@ -93,7 +93,10 @@ fn a_narrowed_edited_or_damaged_spec_is_neither_replaced_nor_overridden() {
             sh(&format!("sed -i 's/fileMode: 438/fileMode: 384/' {path}")).ok();
             stays("edited", succeeds);
             generate_without_header(path, "");
-            sh(&format!("echo '# Approved' >>{path}")).ok();
+            sh(&format!(
+                "sed -i 's/- NVIDIA_VISIBLE_DEVICES=void/- SITE=ours/' {path}"
+            ))
+            .ok();
             stays("edited, without a header", succeeds);
             for damage in [
                 ": >$f",
@@ -106,6 +109,25 @@ fn a_narrowed_edited_or_damaged_spec_is_neither_replaced_nor_overridden() {
                 stays(damage, |outcome| _ = outcome.fails(&[SPEC, "To fix"]));
             }
         }
+    });
+}
+
+#[test]
+fn a_spec_without_a_header_is_judged_by_the_gpus_that_the_kernel_lists() {
+    sandboxed(Sandbox::plain(), || {
+        let node = Node::default().with_gpus(2).install();
+        generate_without_header(STATIC_SPEC, "");
+        sh(&format!("echo '# Ansible managed' >>{STATIC_SPEC}")).ok();
+        refresh().ok();
+        assert_eq!(gpus_in(SPEC, &node), [0, 1]);
+
+        // A third GPU, which NVML does not count just now, may be one that the spec leaves out.
+        clear();
+        generate_without_header(SPEC, "");
+        let before = read(SPEC);
+        std::fs::create_dir("/proc/driver/nvidia/gpus/0000:fe:00.0").unwrap();
+        refresh().ok();
+        assert_eq!(read(SPEC), before);
     });
 }
 

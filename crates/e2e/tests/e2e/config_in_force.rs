@@ -106,14 +106,15 @@ fn an_upgrade_keeps_all_that_the_first_releases_copy_had_and_so_does_the_way_bac
     sandboxed(Sandbox::plain(), || {
         node();
         install_as_the_first_release();
-        write(copy(), format!("{STRICT}{}", read(copy())));
+        let mounts = "accept-nvidia-visible-devices-as-volume-mounts = true\n";
+        write(copy(), format!("{STRICT}{mounts}{}", read(copy())));
         call("new", &format!("{INSTALL} --dry-run")).ok();
         assert_eq!(read(CONFIG), "# The site's.\n");
         call("new", INSTALL).ok();
         assert_eq!(config_named_by_status(), CONFIG);
         assert_has(
             &read(CONFIG),
-            &["# The site's.", STRICT, "start-without-gpu"],
+            &["# The site's.", STRICT, mounts, "start-without-gpu"],
         );
         assert_eq!(start("all"), on("sandbox", false));
 

@@ -84,6 +84,45 @@ fn a_lost_config_keeps_its_sandbox_and_rules_and_is_rebuilt_with_them() {
 }
 
 #[test]
+fn no_repair_puts_the_defaults_in_place_of_rules_that_it_cannot_know() {
+    sandboxed(Sandbox::plain(), || {
+        Node::default().install();
+        fake_runtimes();
+        for loss in ["ln -s /srv/unmounted.toml $1", "head -c 99 /dev/zero >$1"] {
+            let script = format!("mkdir -p ${{1%/*}}; rm -f $1; {loss}");
+            run("sh", &["-c", &script, "sh", CONFIG]).ok();
+            for repair in [
+                "install --no-runtime-config",
+                "set nvidia-container-runtime.log-level=warn",
+            ] {
+                sh(&format!("gpukit {repair}")).fails(&[CONFIG, "To fix"]);
+                assert_eq!(by_package("all"), None, "{loss}");
+            }
+        }
+
+        sh(&format!("rm {CONFIG}; gpukit install --no-runtime-config")).ok();
+        write(CONFIG, "");
+        assert_eq!(
+            create("/usr/local/nvidia/toolkit/nvidia-container-runtime", "all"),
+            None
+        );
+        assert_has(&sh("gpukit install").ok(), &["has lost its content"]);
+
+        write(CONFIG, STRICT);
+        sh("nvidia-ctk-installer --no-daemon --no-runtime-config").fails(&[KEY, "To fix"]);
+
+        // NVIDIA's packages write this key, which has no effect here.
+        write(
+            CONFIG,
+            "nvidia-container-cli.ldconfig = '@/sbin/ldconfig.real'",
+        );
+        by_package("");
+        sh(&format!("rm {CONFIG}")).ok();
+        assert_eq!(by_package("all"), on("runc", true));
+    });
+}
+
+#[test]
 fn a_setting_holds_when_the_file_is_deleted_before_any_container_starts() {
     sandboxed(Sandbox::plain(), || {
         Node::default().install();

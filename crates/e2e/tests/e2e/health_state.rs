@@ -92,6 +92,18 @@ fn a_monitors_exceptions_hold_without_its_variables_until_it_starts_without_them
 
         drop(Agent::start(FAST));
         assert_eq!(blocked().len(), 2);
+
+        // Those of a plugin that has not run since the reboot hide nothing.
+        let mut departed = run("cat", &[LEDGER]).json();
+        let filter =
+            json!({"disabled": {"all": true, "codes": []}, "enabled": {"all": false, "codes": []}});
+        departed["exceptions"] =
+            json!([{"monitor": "nvidia-device-plugin", "boot": "earlier", "filter": filter}]);
+        write(
+            format!("{}/ledger.json", gpukit_node::faults::POD_DIRECTORY),
+            departed.to_string(),
+        );
+        assert_eq!((blocked().len(), faults(&health()).len()), (2, 2));
     });
 }
 

@@ -165,6 +165,18 @@ fn a_docker_that_offers_gpus_is_not_restarted_whatever_becomes_of_the_hook() {
 }
 
 #[test]
+fn an_uninstall_keeps_the_hook_of_a_spec_that_containers_use() {
+    on_docker(Part::Forky, "", |_| {
+        gpukit("install").ok();
+        gpukit("cdi generate --output=/etc/cdi/nvidia.yaml --nvidia-cdi-hook-path=/usr/local/nvidia/toolkit/nvidia-cdi-hook").ok();
+        start("web", "--device nvidia.com/gpu=0");
+        assert_has(&gpukit("uninstall").ok(), &["web, made with CDI devices"]);
+        sh("docker restart web && docker rm -f web").ok();
+        assert_has(&gpukit("uninstall").ok(), &["Uninstalled"]);
+    });
+}
+
+#[test]
 fn an_uninstall_keeps_what_dockers_containers_need_to_start_again() {
     on_docker(Part::Forky, "", |_| {
         let site = read(DAEMON_JSON);

@@ -42,6 +42,13 @@ fn the_checkpoint_shows_init_containers_and_stands_in_for_the_api() {
         kubelet.sees(&[(GPU, 1, 2)]);
         plugin.says("Without the kubelet's pod-resources API");
     });
+    sandboxed(Sandbox::plain(), || {
+        let node = Node::default().with_gpus(1).install();
+        let kubelet = Kubelet::start();
+        fs::remove_file(POD_RESOURCES).unwrap();
+        kubelet.runs_init_container_with(Some((GPU, &node.gpus[0].uuid)));
+        start(QUARTERS).says("not serving: the kubelet's checkpoint lists a pod on every GPU");
+    });
 }
 
 #[test]

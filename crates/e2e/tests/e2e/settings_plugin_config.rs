@@ -70,12 +70,15 @@ fn the_plugins_unit_keeps_its_program() {
 
 #[test]
 fn the_config_file_that_the_plugins_unit_names_is_carried_over() {
-    for flag in [
+    for rest in [
         "--config-file=\"/etc/my plugin.yaml\"",
         "-config-file '/etc/my plugin.yaml'",
+        "--config-file=${CFG}\nEnvironment=A=b \"CFG=/etc/my plugin.yaml\"",
+        "\nEnvironment='CONFIG_FILE=/etc/my plugin.yaml'",
     ] {
         sandboxed(Sandbox::plain(), || {
-            let unit = format!("[Service]\nExecStart=/opt/plugin {flag}\n");
+            let unit =
+                format!("[Service]\nExecStart=/opt/plugin --device-list-strategy cdi-cri {rest}\n");
             write(format!("/etc/systemd/system/{UNIT}"), unit);
             let set = format!("set {P}.device-id-strategy=uuid");
             gpukit(&set).fails(&["/etc/my plugin.yaml", "missing"]);
@@ -86,10 +89,23 @@ fn the_config_file_that_the_plugins_unit_names_is_carried_over() {
             said(&set);
             assert_has(
                 &read(YAML),
-                &["migStrategy: mixed", "deviceIDStrategy: uuid"],
+                &[
+                    "migStrategy: mixed",
+                    "deviceIDStrategy: uuid",
+                    "deviceListStrategy: cdi-cri",
+                ],
             );
         });
     }
+}
+
+#[test]
+fn the_envvar_strategy_leaves_pods_to_the_rule_of_their_allocation() {
+    sandboxed(Sandbox::plain(), || {
+        let told = said(&format!("set {P}.device-list-strategy=envvar"));
+        assert!(!told.contains("warning"), "{told}");
+        assert!(!read(CONFIG).contains("unprivileged"));
+    });
 }
 
 #[test]

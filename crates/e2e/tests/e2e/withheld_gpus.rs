@@ -21,7 +21,13 @@ fn a_gpu_whose_node_was_removed_is_neither_handed_out_nor_reported_as_faulty() {
         let withheld = &node.gpus[1];
         // It is in the cached inventory and known to health before it goes.
         assert_eq!(asking("all").probe(&[]).gpu_minors().len(), 3);
-        assert_eq!(health()["devices"].as_array().unwrap().len(), 3);
+        assert_eq!(
+            Agent::start(FAST).report()["devices"]
+                .as_array()
+                .unwrap()
+                .len(),
+            3
+        );
         std::fs::remove_file(withheld.node()).unwrap();
 
         let report = asking("all").probe(&[]);
@@ -78,25 +84,24 @@ fn a_withheld_gpu_that_nvml_cannot_open_is_not_lost() {
 }
 
 #[test]
-fn control_nodes_are_made_or_replaced_only_on_request() {
+fn only_the_nodes_of_uvm_are_made_unasked() {
     sandboxed(Sandbox::plain(), || {
         let _node = frozen_node();
         sh("cd /dev; rm nvidia-uvm nvidia-modeset nvidia-caps/*; mknod nvidia-uvm c 499 0").ok();
+        assert!(asking("0").probe(&[]).opens("/dev/nvidia-uvm"));
+        assert_eq!(
+            sh("ls /dev/nvidia-caps /dev/nvidia-modeset 2>/dev/null || :").ok(),
+            "/dev/nvidia-caps:"
+        );
         let nodes = || sh("stat -c '%n %t:%T' /dev/nvidia* /dev/nvidia-caps/* 2>&1 || :").ok();
         let before = nodes();
-        let generated = sh("gpukit cdi generate");
-        assert!(!generated.ok().contains("/dev/nvidia-uvm\n"));
-        assert_has(
-            &generated.stderr,
-            &["/dev/nvidia-uvm", "create-device-nodes"],
-        );
         // Parameters that cannot be read are no permission.
         let fail = |read: &FileRead| read.path.ends_with("params").then_some(Errno::EIO);
         with_failed_reads(fail, || sh("gpukit refresh")).fails(&["/proc/driver/nvidia/params"]);
         assert_eq!(nodes(), before);
 
         sh("nvidia-ctk system create-device-nodes --control-devices").ok();
-        assert_has(&sh("gpukit cdi generate").ok(), &["/dev/nvidia-uvm\n"]);
+        assert_has(&sh("gpukit cdi generate").ok(), &["/dev/nvidia-modeset\n"]);
     });
 }
 

@@ -1,5 +1,7 @@
 //! What `gpukit install` does to the site's config, which the installed programs read.
 
+use std::path::Path;
+
 use gpukit_install::choices::Choices;
 use gpukit_install::target::Target;
 use gpukit_install::toolkit::config::{Remains, write_site};
@@ -48,7 +50,17 @@ pub(super) fn install(
     } else if flags.reset && file.get(name).is_some_and(is_earlier) && !is_a_setting()? {
         file.put(name, None)?;
     }
-    let is_lost = matches!(Location::site().load().state, State::Damaged(_));
+    let is_lost = match Location::site().load().state {
+        State::Good => false,
+        State::Absent => Path::new(SITE_CONFIG).exists(),
+        State::Damaged(_) => true,
+    };
+    if is_lost {
+        run.warn(format_args!(
+            "{SITE_CONFIG} has lost its content. It gets the keys that were last recorded, so check \
+             it for edits that no container start or install has seen"
+        ));
+    }
     let mut changed = false;
     if file.to_string() != site || is_lost {
         changed = write_site(file.to_string(), "which the programs read", run)?;

@@ -25,8 +25,13 @@ impl Ledger {
         }
     }
 
+    /// A monitor that has not run since the reboot may be gone for good.
     pub(crate) fn filters(&self) -> impl Iterator<Item = XidFilter> {
-        self.exceptions.iter().map(|stored| stored.filter.clone())
+        let current = self
+            .exceptions
+            .iter()
+            .filter(|stored| stored.boot == self.boot);
+        current.map(|stored| stored.filter.clone())
     }
 
     pub(crate) fn without_exceptions(&self) -> Self {

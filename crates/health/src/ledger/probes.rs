@@ -121,7 +121,9 @@ impl Ledger {
     ) {
         let address = &*reading.pci_bus_id;
         let may_last = |fault: &Fault| {
-            findings.iter().any(|(cause, ..)| *cause == fault.cause)
+            // A milder finding of the same cause does not keep a worse fault alive.
+            (findings.iter())
+                .any(|(cause, state, ..)| *cause == fault.cause && *state >= fault.state)
                 || is_silent_on(reading, fault.cause)
         };
         for fault in (self.faults.iter_mut()).filter(|fault| fault.address == address) {

@@ -64,7 +64,12 @@ impl Ledger {
     /// Enters the GPUs that NVML does not describe because they have failed. In a container the
     /// kernel also lists sound GPUs, which NVML may not open.
     fn meet_failed(&mut self, inventory: &Inventory, look: &Look) {
-        for gpu in &look.unlisted {
+        let is_withheld = |address| inventory.withheld_gpus.contains(address);
+        for gpu in look
+            .unlisted
+            .iter()
+            .filter(|gpu| !is_withheld(&gpu.address))
+        {
             let has_failed = (self.faults.iter())
                 .any(|fault| fault.address == gpu.address && fault.state == State::Unhealthy);
             let fails_probe = (look.readings().iter())

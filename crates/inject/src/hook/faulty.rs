@@ -14,6 +14,7 @@ use gpukit_linux::namespace::Namespaces;
 use gpukit_model::rootfs::FaultyGpus;
 use gpukit_model::{Problem, Remedy, Result};
 use gpukit_node::devices::is_gpu_node;
+use gpukit_node::faults;
 use gpukit_node::grant::faulty::{FaultyDevice, left_out, may_have_faulty_gpus, none_left};
 
 use super::state::Invocation;
@@ -25,8 +26,7 @@ const NAME_THEM: &str = "ask for the sound GPUs by index or UUID instead of `all
 
 /// Refuses a container that has named a faulty GPU.
 pub(super) fn refuse_named(invocation: &Invocation<'_>) -> Result<()> {
-    let faulty = FaultyDevice::all();
-    if faulty.as_ref().is_ok_and(Vec::is_empty) {
+    if has_no_faults() {
         return Ok(());
     }
     let bundle = invocation
@@ -34,31 +34,42 @@ pub(super) fn refuse_named(invocation: &Invocation<'_>) -> Result<()> {
         .and_then(|state| Bundle::read(&state.bundle));
     let held = match bundle {
         Ok(bundle) if bundle.has_hook(FaultyGpus::LeaveOut) => return Ok(()),
-        Ok(bundle) => held(&bundle, faulty)?,
+        Ok(bundle) => held(&bundle)?,
         // In a user namespace the bundle may be closed to us. There the nodes tell what it has.
-        Err(_) => with_nodes_in(&invocation.open_root()?, faulty?)?,
+        Err(_) => with_nodes_in(&invocation.open_root()?)?,
     };
     held.into_iter()
         .next()
-        .map_or(Ok(()), |device| Err(device.fault))
+        .map_or(Ok(()), |FaultyDevice { fault, .. }| {
+            let remedy = format!(
+                "{}; if this is `all` of an older spec, generate the spec again",
+                fault.remedy
+            );
+            Err(Problem::new(fault.cause, remedy))
+        })
+}
+
+/// An error is reported later, unless the container may have faulty GPUs anyway.
+fn has_no_faults() -> bool {
+    faults::fatal().is_ok_and(|faults| faults.is_empty())
 }
 
 /// The faulty devices that the config gives to a container that may not have them.
-fn held(bundle: &Bundle, faulty: Result<Vec<FaultyDevice>>) -> Result<Vec<FaultyDevice>> {
+fn held(bundle: &Bundle) -> Result<Vec<FaultyDevice>> {
     if may_have_faulty_gpus(&bundle.container())
         || bundle.has_hook(FaultyGpus::Keep)
         || !bundle.device_paths().any(is_gpu_node)
     {
         return Ok(Vec::new());
     }
-    let mut faulty = faulty?;
+    let mut faulty = FaultyDevice::all()?;
     faulty.retain(|device| bundle.device_paths().any(|path| path == device.node));
     Ok(faulty)
 }
 
-fn with_nodes_in(root: &Root, faulty: Vec<FaultyDevice>) -> Result<Vec<FaultyDevice>> {
+fn with_nodes_in(root: &Root) -> Result<Vec<FaultyDevice>> {
     let mut held = Vec::new();
-    for device in faulty {
+    for device in FaultyDevice::all()? {
         let node =
             optional(root.find(&device.node)).remedy("give the container a /dev of its own")?;
         held.extend(node.map(|_| device));
@@ -68,13 +79,12 @@ fn with_nodes_in(root: &Root, faulty: Vec<FaultyDevice>) -> Result<Vec<FaultyDev
 
 /// A `createRuntime` hook: it runs on the host, after the runtime has made the nodes.
 pub(super) fn leave_out(invocation: &Invocation<'_>, log: &Log) -> Result<()> {
-    let faulty = FaultyDevice::all();
-    if faulty.as_ref().is_ok_and(Vec::is_empty) {
+    if has_no_faults() {
         return Ok(());
     }
     let state = invocation.state()?;
     let bundle = Bundle::read(&state.bundle)?;
-    let held = held(&bundle, faulty)?;
+    let held = held(&bundle)?;
     let Some(first) = held.first().map(|device| device.fault.clone()) else {
         return Ok(());
     };

@@ -15,7 +15,7 @@ use super::socket;
 const REPLY_LIMIT: u64 = 256 * MIB;
 const NOT_FOUND: u16 = 404;
 /// The length at which `docker ps` cuts an ID.
-pub(super) const SHORT_ID: usize = 12;
+pub(crate) const SHORT_ID: usize = 12;
 
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
@@ -36,6 +36,7 @@ pub(super) struct HostConfig {
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
 struct DeviceRequest {
+    driver: Option<String>,
     capabilities: Option<Vec<Vec<String>>>,
 }
 
@@ -60,6 +61,11 @@ impl HostConfig {
         let requests = self.device_requests.iter().flatten();
         let mut capabilities = requests.flat_map(|one| one.capabilities.iter().flatten().flatten());
         capabilities.any(|capability| capability == "gpu")
+    }
+
+    pub(super) fn requests_cdi_devices(&self) -> bool {
+        let mut requests = self.device_requests.iter().flatten();
+        requests.any(|request| request.driver.as_deref() == Some("cdi"))
     }
 }
 

@@ -20,6 +20,7 @@ pub(crate) struct Container {
     pub name: String,
     pub runtime: String,
     pub requests_gpus: bool,
+    pub requests_cdi_devices: bool,
 }
 
 /// Running or not. Those of a Docker that is stopped are read from its data directory.
@@ -39,6 +40,7 @@ pub(crate) fn containers(target: &Target) -> Result<Vec<Container>> {
     let container = |(name, config): (String, HostConfig)| Container {
         name,
         requests_gpus: config.requests_gpus(),
+        requests_cdi_devices: config.requests_cdi_devices(),
         runtime: config.runtime,
     };
     Ok(listed.into_iter().map(container).collect())

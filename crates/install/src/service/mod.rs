@@ -19,6 +19,7 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use serde::{Deserialize, Serialize};
 
+pub(crate) use self::docker_api::SHORT_ID;
 use self::pending::Missing;
 pub use self::pending::PendingRestart;
 use crate::Run;

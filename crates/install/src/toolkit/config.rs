@@ -6,6 +6,7 @@ use gpukit_linux::file;
 use gpukit_model::config::{Config, ConfigFile, KEYS, KeyValues, UnprivilegedEnv, keys};
 use gpukit_model::{Problem, Remedy, Result, without_bom};
 use gpukit_node::config::{INSTALLED_PATH, Location, MAX_SIZE, SITE_CONFIG, is_blank};
+use gpukit_node::kubelet::{Checkpoint, DEVICE_PLUGINS};
 use gpukit_node::record::Record;
 
 use super::generation::Generation;
@@ -27,14 +28,27 @@ pub enum Remains {
 impl Remains {
     /// An edit that started from nothing would replace the lost rules with the defaults.
     pub fn of(path: &Path) -> Result<Self> {
-        if let Some(text) = change::read(path)?.filter(|text| !is_blank(text)) {
-            return Ok(Self::Text(text));
+        let text = match change::read(path)? {
+            Some(text) if !is_blank(&text) => return Ok(Self::Text(text)),
+            blank => blank,
+        };
+        let shown = path.display();
+        let remedy =
+            format!("restore {shown}, or start again from `nvidia-ctk config default -o {shown}`");
+        // Its file may be on a share that is not mounted yet.
+        if text.is_none() && path.is_symlink() {
+            return Err(Problem::new(
+                format!("{shown} is a link to a file that is missing"),
+                "restore that file, or remove the link",
+            ));
         }
-        let record = Record::load(path).remedy(format!(
-            "restore {0}, or start again from `nvidia-ctk config default -o {0}`",
-            path.display()
-        ))?;
-        let keys = record.and_then(|record| record.keys());
+        let keys = Record::load(path)
+            .remedy(&remedy)?
+            .and_then(|record| record.keys());
+        if keys.is_none() && text.is_some_and(|text| text.contains('\0')) {
+            let cause = format!("{shown} holds only NUL bytes, and there is no record of its keys");
+            return Err(Problem::new(cause, remedy));
+        }
         Ok(Self::Keys(keys.unwrap_or_default()))
     }
 
@@ -100,7 +114,9 @@ impl Toolkit {
             ConfigFile::parse(&installed)?,
             ConfigFile::parse(&in_force)?,
         );
-        let before = Config::parse(&site.to_string())?;
+        let mut before = Config::parse(&site.to_string())?;
+        // A key that the site's file leaves unset is no objection to the copy's value.
+        before.requests.accept_volume_mounts |= site.get(keys::ACCEPT_VOLUME_MOUNTS.name).is_none();
         for key in KEYS {
             let is_only_here = site_is_lost && chosen.contains_key(key.name);
             if let Some(value) = in_force.get(key.name)
@@ -140,6 +156,7 @@ impl Toolkit {
         }
         let mut text = previous.manifest.config.clone();
         if follows_site && text.starts_with(COPY_HEADER) {
+            self.warn_if_pods_get_free(run)?;
             let mut site = ConfigFile::parse(without_bom(&site_without_settings()?))?;
             site.normalize()?;
             let runtimes = self.config_in_force()?.runtimes;
@@ -173,6 +190,7 @@ impl Toolkit {
 
     /// The same for a toolkit of NVIDIA's.
     pub(super) fn hand_rules_to_foreign(&self, toolkit: &Path, run: Run<'_>) -> Result<()> {
+        self.warn_if_pods_get_free(run)?;
         let path = toolkit.join(INSTALLED_PATH);
         let text = change::read(&path)?.unwrap_or_default();
         let mut file =
@@ -184,6 +202,25 @@ impl Toolkit {
             }
             _ => Ok(()),
         }
+    }
+
+    /// For programs that cannot hold a pod to its allocation. Setting the key for them would take
+    /// the GPUs from Docker's `--gpus` and from the list strategy `envvar`, so that is not done.
+    fn warn_if_pods_get_free(&self, run: Run<'_>) -> Result<()> {
+        let is_unset = self.config_in_force()?.requests.unprivileged_env
+            == UnprivilegedEnv::AcceptedOutsidePods;
+        let has_no_gpus =
+            |checkpoint: Option<Checkpoint>| checkpoint.is_none_or(|kept| !kept.has_nvidia_gpus());
+        if is_unset && !Checkpoint::read(DEVICE_PLUGINS.as_ref()).is_ok_and(has_no_gpus) {
+            run.warn(Problem::new(
+                "the earlier programs give a pod whatever its NVIDIA_VISIBLE_DEVICES names",
+                format!(
+                    "give the device plugin the list strategy cdi-cri, and set {} = false",
+                    keys::ACCEPT_UNPRIVILEGED_ENV.name
+                ),
+            ));
+        }
+        Ok(())
     }
 
     fn config_in_force(&self) -> Result<Config> {

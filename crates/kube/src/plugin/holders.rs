@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use gpukit_discover::host::Host;
-use gpukit_model::Result;
+use gpukit_model::{Problem, Result};
 
 use super::allocations::{Allocation, Allocations, REACH_THE_API};
 use super::mig_history::MigHistory;
@@ -37,6 +37,7 @@ pub(super) struct Holders {
     /// The UUID of each device that is held on older terms, and what must happen to free it.
     held: BTreeMap<String, String>,
     checkpoint_may_be_stale: bool,
+    api_answered: bool,
     warnings: Vec<String>,
 }
 
@@ -55,7 +56,7 @@ impl Holders {
     }
 
     /// Marks as unusable each device that a pod holds, or may hold, on other terms than those now
-    /// offered. It fails if that is every device, because the holders have never been known.
+    /// offered. It fails if that is every device, and only the administrator can change that.
     pub(super) async fn withhold(
         &mut self,
         offers: &mut Offers,
@@ -67,7 +68,7 @@ impl Holders {
         }
         warnings.extend_from_slice(&self.warnings);
         let known = self.known();
-        for (name, offer) in offers {
+        for (name, offer) in &mut *offers {
             let checked = self.checked.as_ref().and_then(|(all, _)| all.get(name));
             for device in &offer.devices {
                 let is_same =
@@ -83,7 +84,15 @@ impl Holders {
                 warnings.push(format!("device {} is withheld {reason}", device.index));
             }
         }
-        if self.checked.is_some() {
+        let mut devices = offers.values().flat_map(|offer| &offer.devices);
+        // Only an allocation renews the checkpoint, and now there can be none.
+        if !self.api_answered
+            && !self.held.is_empty()
+            && devices.all(|device| self.held.contains_key(&device.uuid))
+        {
+            let cause = "the kubelet's checkpoint lists a pod on every GPU, and does not show when they end";
+            Err(Problem::new(cause, REACH_THE_API))
+        } else if self.checked.is_some() {
             Ok(())
         } else {
             known
@@ -124,6 +133,7 @@ impl Holders {
             return;
         }
         let Allocations { listed, recorded } = allocations;
+        self.api_answered = listed.is_some();
         if let Some((socket, _)) = &listed {
             let before = std::mem::replace(&mut self.socket, *socket);
             if before.is_some() && before != *socket {

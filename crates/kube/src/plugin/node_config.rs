@@ -1,7 +1,7 @@
 //! What the node's config.toml says about the plugin's specs.
 
 use gpukit_discover::host::Host;
-use gpukit_model::{Result, plan};
+use gpukit_model::plan;
 use gpukit_node::config::Location;
 use gpukit_node::options;
 
@@ -18,7 +18,7 @@ impl NodeConfig {
         flags: plan::Options,
         host: Option<&Host>,
         warnings: &mut Vec<String>,
-    ) -> Result<plan::Options> {
+    ) -> plan::Options {
         let loaded = location(host).load();
         let read = (loaded.intact()).and_then(|config| options::from_config(config, false));
         let configured = match (read, self.last_good) {
@@ -27,9 +27,15 @@ impl NodeConfig {
                 warnings.push(format!("keeping the last good config.toml: {problem}"));
                 last
             }
-            (Err(problem), None) => return Err(problem),
+            // These keys decide no access, and on a node with only the chart nothing else reads them.
+            (Err(problem), None) => {
+                warnings.push(format!(
+                    "the CDI specs do not follow config.toml: {problem}"
+                ));
+                plan::Options::default()
+            }
         };
-        Ok(options::restricted(configured, flags))
+        options::restricted(configured, flags)
     }
 }
 

@@ -160,7 +160,7 @@ impl Surveyor {
             let hook = self
                 .hooks
                 .find(own_hook.or(terms.config.hook_path.as_deref()), host)?;
-            let options = self.node_config.options(self.options.cdi, host, warnings)?;
+            let options = self.node_config.options(self.options.cdi, host, warnings);
             terms.other_cdi_devices = cdi::write_specs(&terms, &hook, options)?;
         }
         let terms = Arc::new(terms);

@@ -17,11 +17,11 @@ pub use exceptions::{Exceptions, XidFilter};
 pub use fault::{Cause, DOUBLE_BIT_ERROR, Ends, Fault};
 pub use gpu::{KnownGpu, KnownMigDevice};
 use gpukit_model::Result;
-use rustix::fs::{Access, access};
-use rustix::io::Errno;
 use serde::Deserialize;
 pub use state::{Action, State};
 pub use time::{Time, Uptime, boot_id};
+
+use crate::lookup;
 
 /// Every user may read it, so rootless engines obey it too.
 pub const DIRECTORY: &str = "/var/lib/gpukit/health";
@@ -66,10 +66,7 @@ pub fn fatal() -> Result<Vec<FatalFault>> {
 /// The kubelet closes its directory to ordinary users, who then cannot even tell whether it holds a
 /// ledger. Treating that as an error would stop all their containers on a Kubernetes node.
 pub fn is_within_reach(directory: &Path) -> bool {
-    !matches!(
-        access(directory, Access::EXISTS),
-        Err(Errno::NOENT | Errno::NOTDIR | Errno::ACCESS)
-    )
+    !matches!(lookup::exists(directory), Ok(false))
 }
 
 fn read(directory: &Path) -> Result<Option<Stored>> {
@@ -79,12 +76,18 @@ fn read(directory: &Path) -> Result<Option<Stored>> {
 }
 
 fn fatal_in(ledgers: Vec<Stored>, boot_id: impl Fn() -> Result<String>) -> Result<Vec<FatalFault>> {
-    let exceptions = ledgers.iter().flat_map(|ledger| &ledger.exceptions);
+    if ledgers.iter().all(|ledger| ledger.faults.is_empty()) {
+        return Ok(Vec::new());
+    }
+    let boot = boot_id()?;
+    // A monitor that has not run since the reboot may be gone for good.
+    let exceptions =
+        (ledgers.iter().flat_map(|ledger| &ledger.exceptions)).filter(|stored| stored.boot == boot);
     let filters: Vec<_> = exceptions.map(|stored| stored.filter.clone()).collect();
     let mut found = Vec::new();
     for mut ledger in ledgers {
         ledger.faults.retain(|fault| fault.is_fatal(&filters));
-        if !ledger.faults.is_empty() && boot_id()? != ledger.boot {
+        if boot != ledger.boot {
             ledger.faults.retain(Fault::outlasts_reboot);
         }
         for fault in ledger.faults {

@@ -45,6 +45,10 @@ impl FaultyDevice {
     /// `directory` is a GPU's in /proc. `None` if the fault is another GPU's.
     fn at(directory: &Path, fault: &FatalFault) -> std::io::Result<Option<Self>> {
         let address = directory.file_name().unwrap_or_default().to_string_lossy();
+        // The read takes the driver's lock, so no other GPU is asked.
+        if !is_of_gpu(fault, &address, None) {
+            return Ok(None);
+        }
         let information = kernel::read(directory.join("information"))?.unwrap_or_default();
         // The driver shows question marks for the UUID of a GPU that it cannot reach.
         let uuid = kernel::field(&information, "GPU UUID").filter(|uuid| !uuid.contains('?'));

@@ -4,6 +4,7 @@ mod format;
 mod yaml;
 
 use std::collections::BTreeSet;
+use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 pub use format::{Format, MAX_SIZE, parse};
@@ -98,6 +99,8 @@ impl Specs {
                     Err(problem) => (text, problem.within(path.display())),
                 }
             }
+            // DRA drivers make and delete a spec for each claim.
+            Err(error) if error.kind() == ErrorKind::NotFound && !path.is_symlink() => return,
             Err(error) => (
                 String::new(),
                 Problem::new(error, "make it a readable file, or generate it again"),

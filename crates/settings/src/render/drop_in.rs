@@ -1,6 +1,7 @@
 //! The drop-in that makes the device plugin's systemd unit read the rendered config.
 
-use gpukit_model::{Problem, Result};
+use gpukit_model::{Problem, Result, comma_list, parse_bool};
+use serde_json::{Value, json};
 
 use super::plugin::PATH as CONFIG;
 use crate::Settings;
@@ -40,7 +41,8 @@ fn command(settings: &Settings, unit: &str) -> Result<String> {
     while let Some(word) = words.next() {
         let bare = word.trim_matches(['"', '\'']);
         let is_script = kept.last().is_some_and(|last| is_script_flag(last));
-        if bare == ";" || (is_script && bare.contains(char::is_whitespace)) {
+        let has_shell = kept.iter().any(|word| word.ends_with("sh"));
+        if bare == ";" || (is_script && (has_shell || bare.contains(char::is_whitespace))) {
             return Err(Problem::new(
                 format!("cannot give the plugin a config file through the shell command `{line}`"),
                 "make the unit's ExecStart run the plugin, or a script that passes its arguments on",
@@ -63,20 +65,93 @@ fn command(settings: &Settings, unit: &str) -> Result<String> {
     Ok(format!("{} --config-file={CONFIG}", kept.join(" ")))
 }
 
-/// The config file that the unit's own command names, unless that is the one that we render.
-pub(crate) fn other_config_file(unit: &str) -> Option<String> {
-    let line = exec_start(unit)?;
-    let mut words = words(&line)
-        .into_iter()
-        .map(|word| word.replace(['"', '\''], ""));
-    let flag = words.find(|word| {
-        word.starts_with('-') && word.trim_start_matches('-').starts_with("config-file")
-    })?;
-    let path = match flag.split_once('=') {
-        Some((_, path)) => path.to_owned(),
-        None => words.next()?,
+/// What the unit's own command tells the plugin, and our drop-in will not.
+#[derive(Debug, Default)]
+pub(crate) struct OwnConfig {
+    /// Its config file, unless that is the one that we render.
+    pub(crate) file: Option<String>,
+    /// The values of its flags, by their paths in a config file.
+    pub(crate) values: Vec<(&'static str, Value)>,
+}
+
+pub(crate) fn own_config(unit: &str) -> OwnConfig {
+    let unquoted = |line: &str| -> Vec<String> {
+        words(line)
+            .iter()
+            .map(|word| word.replace(['"', '\''], ""))
+            .collect()
     };
-    (path != CONFIG).then_some(path)
+    let environment: Vec<_> = (service_values(unit, "Environment").iter())
+        .flat_map(|line| unquoted(line))
+        .collect();
+    let variables = || {
+        environment
+            .iter()
+            .rev()
+            .filter_map(|entry| entry.split_once('='))
+    };
+    let expand = |word: &String| {
+        variables().fold(word.clone(), |word, (name, value)| {
+            match word == format!("${name}") {
+                true => value.to_owned(),
+                false => word.replace(&format!("${{{name}}}"), value),
+            }
+        })
+    };
+    let words: Vec<_> = unquoted(&exec_start(unit).unwrap_or_default())
+        .iter()
+        .map(expand)
+        .collect();
+    // A switch takes its value only after an equals sign.
+    let flag = |name: &str| {
+        let rest = |word: &String| {
+            Some(
+                word.strip_prefix('-')?
+                    .trim_start_matches('-')
+                    .strip_prefix(name)?
+                    .to_owned(),
+            )
+        };
+        (0..words.len())
+            .rev()
+            .find_map(|at| match &*rest(&words[at])? {
+                "" if name == DECIDED_SWITCH => Some("true".to_owned()),
+                "" => words.get(at + 1).cloned(),
+                rest => rest.strip_prefix('=').map(str::to_owned),
+            })
+    };
+    let by_variable = || {
+        Some(
+            variables()
+                .find(|(name, _)| *name == "CONFIG_FILE")?
+                .1
+                .to_owned(),
+        )
+    };
+    let values = [
+        (
+            "flags.plugin.deviceListStrategy",
+            flag("device-list-strategy").map(|list| json!(Vec::from_iter(comma_list(&list)))),
+        ),
+        (
+            "flags.plugin.deviceIDStrategy",
+            flag("device-id-strategy").map(Value::from),
+        ),
+        (
+            "flags.plugin.passDeviceSpecs",
+            flag(DECIDED_SWITCH)
+                .and_then(|word| parse_bool(&word))
+                .map(Value::from),
+        ),
+    ];
+    OwnConfig {
+        file: flag("config-file")
+            .or_else(by_variable)
+            .filter(|path| path != CONFIG),
+        values: (values.into_iter())
+            .filter_map(|(path, value)| Some((path, value?)))
+            .collect(),
+    }
 }
 
 /// A shell's `-c`, alone or after other letters.
@@ -84,9 +159,14 @@ fn is_script_flag(word: &str) -> bool {
     word.starts_with('-') && !word.starts_with("--") && word.ends_with('c')
 }
 
-/// The last `ExecStart` of the `[Service]` section, by the rules of systemd.syntax(7).
 fn exec_start(unit: &str) -> Option<String> {
-    let (mut in_service, mut joined, mut found) = (false, String::new(), None);
+    service_values(unit, "ExecStart").pop()
+}
+
+/// The values of a key in `[Service]`, by the rules of systemd.syntax(7). An empty one ends those
+/// before it.
+fn service_values(unit: &str, key: &str) -> Vec<String> {
+    let (mut in_service, mut joined, mut found) = (false, String::new(), Vec::new());
     let lines = gpukit_model::without_bom(unit).lines().map(str::trim);
     // The empty line ends a continuation that the file leaves open.
     for line in lines
@@ -104,9 +184,12 @@ fn exec_start(unit: &str) -> Option<String> {
             in_service = line.trim() == "[Service]";
         } else if let Some((name, value)) = line.split_once('=')
             && in_service
-            && name.trim() == "ExecStart"
+            && name.trim() == key
         {
-            found = Some(value.trim().to_owned()).filter(|command| !command.is_empty());
+            match value.trim() {
+                "" => found.clear(),
+                value => found.push(value.to_owned()),
+            }
         }
     }
     found

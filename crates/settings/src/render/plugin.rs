@@ -2,10 +2,12 @@
 
 use std::collections::BTreeMap;
 
+use gpukit_install::change;
 use gpukit_model::{MAX_DEVICE_IDS, Problem, Remedy, Result, without_bom};
 use gpukit_node::config::is_blank;
 use serde_json::{Value, json};
 
+use super::drop_in::OwnConfig;
 use super::is_rendered;
 use crate::Settings;
 use crate::keys::{
@@ -32,22 +34,25 @@ pub(crate) struct Base {
 }
 
 impl Base {
-    /// `displaced` is the text that the rendered file replaced. `named` is that of another file, which
-    /// the plugin's unit had it read.
+    /// `displaced` is the text that the rendered file replaced.
     pub(crate) fn new(
         now: Option<&str>,
         displaced: Option<&str>,
-        named: Option<&str>,
+        of_unit: OwnConfig,
     ) -> Result<Self> {
-        let original = match now {
-            Some(text) if is_rendered(text) && !text.contains(BUILT_ON_ORIGINAL) => None,
-            _ if named.is_some() => named,
-            Some(text) if !is_rendered(text) && !is_blank(text) => now,
-            _ => displaced,
-        };
-        let original = original.map_or(Ok(Value::Null), parse)?;
+        let mut original = Value::Null;
+        if now.is_none_or(|text| !is_rendered(text) || text.contains(BUILT_ON_ORIGINAL)) {
+            let own = now.filter(|text| !is_rendered(text) && !is_blank(text));
+            original = match of_unit.file {
+                Some(path) => parse(&path, &read_named(&path)?)?,
+                None => parse(PATH, own.or(displaced).unwrap_or_default())?,
+            };
+            for (path, value) in of_unit.values {
+                put(&mut original, path, Some(value));
+            }
+        }
         let current = match now.filter(|text| is_rendered(text)) {
-            Some(text) => parse(text)?,
+            Some(text) => parse(PATH, text)?,
             None => Value::Null,
         };
         let current = if current.is_null() {
@@ -165,7 +170,16 @@ impl Base {
     }
 }
 
-fn parse(text: &str) -> Result<Value> {
+fn read_named(path: &str) -> Result<String> {
+    change::read(path.as_ref())?.ok_or_else(|| {
+        Problem::new(
+            format!("the device plugin's unit names the config file {path}, which is missing"),
+            format!("name it by its plain path, or move it to {PATH}"),
+        )
+    })
+}
+
+fn parse(path: &str, text: &str) -> Result<Value> {
     let remedy = "correct the file, or move it away";
     let is_comment = |line: &str| line.trim().is_empty() || line.trim_start().starts_with('#');
     if without_bom(text).lines().all(is_comment) {
@@ -173,11 +187,11 @@ fn parse(text: &str) -> Result<Value> {
     }
     match serde_saphyr::from_str(without_bom(text)) {
         Ok(file @ (Value::Object(_) | Value::Null)) => Ok(file),
-        Ok(_) => Err(Problem::new(format!("{PATH} holds no keys"), remedy)),
+        Ok(_) => Err(Problem::new(format!("{path} holds no keys"), remedy)),
         Err(error) => {
             let error = error.to_string();
             let cause = error.lines().next().unwrap_or_default();
-            Err(Problem::new(format!("{PATH}: {cause}"), remedy))
+            Err(Problem::new(format!("{path}: {cause}"), remedy))
         }
     }
 }

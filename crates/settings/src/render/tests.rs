@@ -118,6 +118,7 @@ fn the_drop_in_keeps_the_units_command_but_for_the_flags_that_settings_decide() 
         assert_eq!(command_for(written).unwrap(), kept);
     }
     assert!(command_for("/bin/sh -ec 'exec /opt/p'").is_err());
+    assert!(command_for("/bin/bash -lc /opt/run-plugin.sh").is_err());
     assert_eq!(drop_in::render(&settings(&["R.mode=cdi"]), ""), Ok(None));
 }
 

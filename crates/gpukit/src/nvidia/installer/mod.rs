@@ -79,6 +79,7 @@ pub(crate) fn main() -> Result<ExitCode> {
 
 impl Installer {
     fn new(mut options: Options, flags: &Flags) -> Result<Self> {
+        options.check_strictness()?;
         // With NRI no engine is read, yet one may still name the toolkit from an earlier install.
         let kept = options
             .nri

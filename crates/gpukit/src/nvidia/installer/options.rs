@@ -9,7 +9,8 @@ use gpukit_install::target::Target;
 use gpukit_install::toolkit::overrides::{self, Overrides};
 use gpukit_install::toolkit::{HOOK, Toolkit};
 use gpukit_model::config::{self, Config, KEYS, keys};
-use gpukit_model::{Result, beneath};
+use gpukit_model::{Problem, Result, beneath};
+use gpukit_node::config::SITE_CONFIG;
 use serde_json::json;
 
 use super::flags::{self, Flags};
@@ -66,6 +67,25 @@ impl Options {
             host_root,
             spec,
         })
+    }
+
+    /// A toolkit from `gpukit install` obeys the host's config, and ours will not.
+    pub(super) fn check_strictness(&self) -> Result<()> {
+        let key = keys::ACCEPT_UNPRIVILEGED_ENV.name;
+        let in_force = self.toolkit.config_location();
+        if self.keys.contains_key(key) || in_force.is_installed_copy() {
+            return Ok(());
+        }
+        let site = in_force.at(beneath(&self.host_root, SITE_CONFIG)).load();
+        if !site.config.requests.unprivileged_env.is_ignored() {
+            return Ok(());
+        }
+        Err(Problem::new(
+            format!(
+                "the host's {SITE_CONFIG} sets {key} = false, which the new toolkit would not read"
+            ),
+            "set ACCEPT_NVIDIA_VISIBLE_DEVICES_ENVVAR_WHEN_UNPRIVILEGED for the installer, or remove that key",
+        ))
     }
 }
 
