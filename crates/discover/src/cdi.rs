@@ -264,7 +264,7 @@ pub fn write(path: &Path, spec: &Spec, format: Format) -> Result<bool> {
 /// Like [`write`], for a spec that is rendered already.
 pub fn write_text(path: &Path, text: &str) -> Result<bool> {
     atomic::write(path, text.as_bytes(), 0o644)
-        .remedy("run as root, or choose another place for the spec")
+        .remedy("run as root, check that the disk has space, or choose another place for the spec")
 }
 
 /// The `gpukit-runtime` that came with this program, by the name most likely to outlive an upgrade.

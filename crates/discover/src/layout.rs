@@ -1,7 +1,7 @@
 //! Where distributions put the driver. This is the only such list in gpukit.
 
 use std::env::consts::ARCH;
-use std::io;
+use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
 use gpukit_linux::{Root, ldcache, ldconf};
@@ -62,9 +62,25 @@ pub(crate) fn library_folders(root: &Root, module: Option<&Version>) -> io::Resu
     for error in errors {
         hint::<()>(Err(error))?;
     }
-    folders.extend(configured);
-    if let Some(cache) = hint(root.read(ldcache::PATH, ldcache::MAX_SIZE))? {
-        folders.extend(ldcache::folders(&cache));
+    let cache = hint(root.read(ldcache::PATH, ldcache::MAX_SIZE))?.unwrap_or_default();
+    let with_driver = ldcache::folders_with(&cache, &["libcuda.so", "libnvidia-"]);
+    // Other software's directories may be on a share that is closed to root, or stale. That must not
+    // cost the node its GPUs, unless the loader knows the driver to be there.
+    let is_out_of_reach = |folder: &PathBuf| {
+        let listed = root.find(folder).and_then(|entry| entry.list());
+        listed.is_err_and(|error| {
+            matches!(
+                error.kind(),
+                ErrorKind::PermissionDenied | ErrorKind::StaleNetworkFileHandle
+            )
+        })
+    };
+    for folder in configured.into_iter().chain(ldcache::folders(&cache)) {
+        if !folders.contains(&folder)
+            && (with_driver.contains(&folder) || !is_out_of_reach(&folder))
+        {
+            folders.push(folder);
+        }
     }
     Ok(folders)
 }

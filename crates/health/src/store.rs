@@ -4,7 +4,7 @@
 //! fault that nothing else remembers.
 
 use std::fs;
-use std::io;
+use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
@@ -18,6 +18,8 @@ use crate::Time;
 use crate::ledger::Ledger;
 
 const LOCK_WAIT: Duration = Duration::from_secs(5);
+/// A ledger that is full in every respect has about 400 KB.
+const RESERVE_SIZE: u64 = file::MIB;
 pub(crate) const MAKE_WRITABLE: &str = "run as root, with the directory writable and not full";
 
 pub(crate) struct Store {
@@ -150,7 +152,7 @@ impl Store {
             return Ok(false);
         }
         let bytes = format::encode(&self.ledger)?;
-        atomic::write(self.path(), &bytes, 0o644).remedy(MAKE_WRITABLE)?;
+        write_with_reserve(&self.path(), &bytes).remedy(MAKE_WRITABLE)?;
         (self.on_disk, self.failure) = (Some((bytes, self.ledger.clone())), None);
         Ok(true)
     }
@@ -159,6 +161,28 @@ impl Store {
     pub(crate) fn accept_loss(&mut self) {
         self.is_loaded |= self.is_damaged() && self.boot.is_some();
     }
+}
+
+/// Images and checkpoints fill disks, and a fault that is not stored keeps no container from its GPU.
+/// So a file beside the ledger holds the space for the next write.
+fn write_with_reserve(ledger: &Path, bytes: &[u8]) -> io::Result<()> {
+    let reserve = ledger.with_extension("reserve");
+    let written = match atomic::write(ledger, bytes, 0o644) {
+        Err(error) if error.kind() == io::ErrorKind::StorageFull => fs::remove_file(&reserve)
+            .or(Err(error))
+            .and_then(|()| atomic::write(ledger, bytes, 0o644)),
+        written => written,
+    };
+    // As much as fits is better than none.
+    let _ = fs::File::options()
+        .append(true)
+        .create(true)
+        .open(&reserve)
+        .and_then(|mut file| {
+            let missing = RESERVE_SIZE.saturating_sub(file.metadata()?.len());
+            io::copy(&mut io::repeat(0).take(missing), &mut file)
+        });
+    written.map(drop)
 }
 
 /// A regular file also stays in place until it is replaced, because no file would mean no faults.

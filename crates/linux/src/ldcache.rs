@@ -107,6 +107,19 @@ pub fn folders(cache: &[u8]) -> Vec<PathBuf> {
         .collect()
 }
 
+/// The directories in which a cache knows a library whose name starts with one of `prefixes`.
+pub fn folders_with(cache: &[u8], prefixes: &[&str]) -> HashSet<PathBuf> {
+    let entries = parse(cache).unwrap_or_default().into_iter();
+    entries
+        .filter(|entry| {
+            prefixes
+                .iter()
+                .any(|start| entry.name.starts_with(start.as_bytes()))
+        })
+        .map(|entry| Path::new(OsStr::from_bytes(entry.split_path().0)).to_owned())
+        .collect()
+}
+
 /// The entries of a cache, in its order. `None` if it is no cache; an entry that points outside
 /// the file is left out.
 pub fn parse(bytes: &[u8]) -> Option<Vec<Entry<'_>>> {

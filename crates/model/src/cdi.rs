@@ -43,11 +43,12 @@ pub struct Spec {
         deserialize_with = "or_empty"
     )]
     pub annotations: BTreeMap<String, String>,
-    #[serde(default, deserialize_with = "or_empty")]
-    pub devices: Vec<SpecDevice>,
-    /// Applied once, if any of the devices is asked for.
+    /// Applied once, if any of the devices is asked for. They are written first, so that a file that
+    /// is cut short has no device without the driver and the hook.
     #[serde(default, deserialize_with = "or_empty")]
     pub container_edits: Edits,
+    #[serde(default, deserialize_with = "or_empty")]
+    pub devices: Vec<SpecDevice>,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]

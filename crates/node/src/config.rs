@@ -138,7 +138,7 @@ impl Location {
 
     /// Whether the file is a toolkit's own, which its installer writes.
     pub fn is_installed_copy(&self) -> bool {
-        self.path.ends_with(INSTALLED_PATH)
+        toolkit_of(&self.path).is_some()
     }
 
     /// Never fails: an ordinary container must start whatever is there.
@@ -287,7 +287,12 @@ fn has_effect(keys: &KeyValues) -> bool {
     with_keys() != Ok(Config::default())
 }
 
-/// The toolkit that a config belongs to, if it is an installed one.
+/// The toolkit that a config belongs to, if it is an installed one. A user's own config, in
+/// `~/.config`, has a path that ends in the same way.
 pub(crate) fn toolkit_of(config: &Path) -> Option<&Path> {
-    (config.ancestors().nth(3)).filter(|_| config.ends_with(INSTALLED_PATH))
+    let toolkit = (config.ancestors().nth(3)).filter(|_| config.ends_with(INSTALLED_PATH))?;
+    // From a container the path has its links resolved.
+    let is_generation =
+        (toolkit.parent()).is_some_and(|parent| parent.ends_with(installed::GENERATIONS));
+    (toolkit.ends_with(installed::LINK) || is_generation).then_some(toolkit)
 }

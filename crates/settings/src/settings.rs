@@ -62,11 +62,14 @@ impl Settings {
 
     /// The value that is rendered. With `None` the key's file is left alone.
     pub fn in_force(&self, key: &Key) -> Option<Value> {
-        // The strict default would take the GPUs from such pods. Unset, the key holds them to their
-        // allocation.
+        // The strict default would take the driver from the pods of a plugin that already works.
+        let is_envvar = |list: &Value| *list == json!("envvar") || *list == json!(["envvar"]);
         let keeps_envvar = key == UNPRIVILEGED_ENV
-            && (self.in_force(LIST_STRATEGY))
-                .is_some_and(|list| list == json!("envvar") || list == json!(["envvar"]));
+            && self.get(LIST_STRATEGY).is_none_or(is_envvar)
+            && self
+                .inherited
+                .get(LIST_STRATEGY.name)
+                .is_some_and(is_envvar);
         let default = || (self.inherited.get(key.name).cloned()).or_else(|| key.default_value());
         let default = || default().filter(|_| self.drives_plugin() && !keeps_envvar);
         self.get(key).cloned().or_else(default)

@@ -39,7 +39,7 @@ pub(super) fn device_plugin(facts: &Facts) -> Findings {
             match strategy {
                 ListStrategy::VolumeMounts => set(VOLUME_MOUNTS, "true"),
                 _ => format!(
-                    "{USE_CDI}, or remove that key from {}",
+                    "{USE_CDI}, or unless a setting holds it, remove that key from {}",
                     setup.config.path.display()
                 ),
             },

@@ -132,6 +132,21 @@ fn a_spec_without_a_header_is_judged_by_the_gpus_that_the_kernel_lists() {
 }
 
 #[test]
+fn a_command_that_widens_a_spec_says_so() {
+    sandboxed(Sandbox::plain(), || {
+        let _node = Node::default().with_gpus(2).install();
+        for output in [STATIC_SPEC, SPEC] {
+            generate(STATIC_SPEC, "--device-id=0");
+            let widened = sh(&format!("gpukit cdi generate --output={output}"));
+            assert_has(
+                &widened.stderr,
+                &["GPUs that /etc/cdi/nvidia.yaml left out"],
+            );
+        }
+    });
+}
+
+#[test]
 fn no_failed_read_lets_the_service_widen_a_spec() {
     sandboxed(Sandbox::plain(), || {
         let node = Node::default().with_gpus(2).install();

@@ -122,7 +122,10 @@ fn an_upgrade_keeps_all_that_the_first_releases_copy_had_and_so_does_the_way_bac
             CONFIG,
             format!("DISABLE-REQUIRE = true\n{} = false\n", KEY.to_uppercase()),
         );
-        call("new", "gpukit rollback").ok();
+        assert_has(
+            &call("new", "gpukit rollback").ok(),
+            &["earlier programs give out GPUs"],
+        );
         assert_eq!(config_named_by_status(), copy());
         assert_eq!(start("all"), on("sandbox", false));
         // Those programs read keys only in lower case.
@@ -145,7 +148,7 @@ fn the_operators_installer_writes_the_accept_key_only_when_asked_and_a_rollback_
             call("new", "gpukit rollback").ok();
             assert_eq!(start("all"), on("runc", false), "{earlier}");
             call("new", "gpukit status").ok();
-            call("old", OPERATOR).ok();
+            call("old", &format!("{OPERATOR} --{KEY}")).ok();
         }
     });
 }

@@ -125,3 +125,18 @@ fn a_user_is_served_without_the_directories_that_only_root_may_read() {
         assert_has(&nested.ok(), &["libcuda.so.570.124.06", "/dev/nvidia2"]);
     });
 }
+
+#[test]
+fn another_programs_library_directory_that_is_closed_to_root_is_passed_over() {
+    sandboxed(Sandbox::plain(), || {
+        let _node = Node::default().with_gpus(1).install();
+        let whole = sh("gpukit cdi generate").ok();
+        write("/squashed/libother.so.1", "");
+        write("/etc/ld.so.conf.d/share.conf", "/squashed\n");
+        let fail = |read: &FileRead| read.path.ends_with("squashed").then_some(Errno::EACCES);
+        assert_eq!(
+            with_failed_reads(fail, || sh("gpukit cdi generate")).ok(),
+            whole
+        );
+    });
+}

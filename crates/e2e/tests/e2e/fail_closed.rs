@@ -31,6 +31,7 @@ fn a_damaged_spec_is_not_taken_for_an_absent_one() {
                 "sed -i '/^kind:/,$d' $0",
                 "printf 'cdiVersion: 0.5.0\\nkind: nvidia.com/g' >$0",
                 "echo '  - [' >>$0",
+                "sed -i '/name: all/,$d' $0",
             ] {
                 sh(&format!("rm -rf {NARROW}")).ok();
                 generate(NARROW, "--device-id=0");

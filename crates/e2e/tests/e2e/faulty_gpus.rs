@@ -202,6 +202,23 @@ fn a_fault_of_one_mig_instance_withholds_only_that_instance() {
 }
 
 #[test]
+fn a_fault_is_recorded_on_a_full_disk() {
+    sandboxed(Sandbox::plain(), || {
+        let node = Node::default().install();
+        sh("mkdir -p /var/lib/gpukit; mount -t tmpfs -o size=4m tmpfs /var/lib/gpukit").ok();
+        let _agent = Agent::start("--no-cdi-spec");
+        for gpu in [3, 4] {
+            sh("cat /dev/zero >>/var/lib/gpukit/filler").fails(&["No space"]);
+            node.raise_xid(gpu, 48, None);
+            eventually("it is refused", || {
+                !asking(&gpu.to_string()).run(&[PROBE]).succeeded()
+            });
+            asking(&gpu.to_string()).run(&[PROBE]).fails(&REFUSAL);
+        }
+    });
+}
+
+#[test]
 fn a_transient_fault_blocks_nothing_and_a_damaged_record_blocks_every_gpu() {
     sandboxed(Sandbox::plain(), || {
         let node = Node::default().install();

@@ -20,7 +20,9 @@ fn what_no_setting_decides_stays_in_the_plugins_config() {
             "replicas: 5",
         ];
         write(YAML, original);
-        said(&format!("set {P}.device-id-strategy=uuid"));
+        said(&format!(
+            "set {P}.device-id-strategy=uuid {P}.device-list-strategy=envvar"
+        ));
         assert_has(&read(YAML), &kept);
         assert!(!read(YAML).contains("rename") && !read(CONFIG).contains("unprivileged"));
         let strict = format!("{R}.visible-devices-envvar-when-unprivileged");
@@ -97,15 +99,6 @@ fn the_config_file_that_the_plugins_unit_names_is_carried_over() {
             );
         });
     }
-}
-
-#[test]
-fn the_envvar_strategy_leaves_pods_to_the_rule_of_their_allocation() {
-    sandboxed(Sandbox::plain(), || {
-        let told = said(&format!("set {P}.device-list-strategy=envvar"));
-        assert!(!told.contains("warning"), "{told}");
-        assert!(!read(CONFIG).contains("unprivileged"));
-    });
 }
 
 #[test]

@@ -1,5 +1,6 @@
 //! Where a `cdi` command puts its spec.
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use gpukit_discover::cdi::{self, Origin, Recipe, refresh};
@@ -7,6 +8,7 @@ use gpukit_linux::program;
 use gpukit_model::cdi::{DYNAMIC_FOLDER, Spec};
 use gpukit_model::config::Config;
 use gpukit_model::{Problem, Result};
+use gpukit_node::devices::is_gpu_node;
 use gpukit_node::specs::{Format, Specs};
 
 use crate::output;
@@ -52,6 +54,7 @@ impl OutputFile {
         };
         let is_in_use = refresh::is_in_spec_directory(path, &Config::default());
         let _lock = is_in_use.then(refresh::lock).transpose()?;
+        let before = is_in_use.then(|| gpus_of_all(&spec.kind)).flatten();
         let state = if cdi::write_text(path, &text)? {
             "Wrote"
         } else {
@@ -67,8 +70,32 @@ impl OutputFile {
         } else if is_in_use {
             warn_if_not_in_force(path, spec, origin.map(|origin| &origin.recipe));
         }
+        if let Some((before, file)) = before
+            && gpus_of_all(&spec.kind).is_some_and(|(now, _)| !now.is_subset(&before))
+        {
+            output::warn(format_args!(
+                "{}=all now gives GPUs that {} left out; to keep them out, run this again with --device-id",
+                spec.kind,
+                file.display()
+            ));
+        }
         Ok(())
     }
+}
+
+/// The GPUs' nodes that the engines give for `all`, and the file that says so.
+fn gpus_of_all(kind: &str) -> Option<(BTreeSet<PathBuf>, PathBuf)> {
+    let specs = Specs::load(&Config::default().spec_dirs, &[kind]);
+    let (file, all) = specs.find(&format!("{kind}=all")).ok()?;
+    let nodes = all
+        .container_edits
+        .device_nodes
+        .iter()
+        .map(|node| node.path.clone());
+    Some((
+        nodes.filter(|path| is_gpu_node(path)).collect(),
+        file.path.clone(),
+    ))
 }
 
 fn warn_if_not_in_force(path: &Path, spec: &Spec, recipe: Option<&Recipe>) {

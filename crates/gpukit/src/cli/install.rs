@@ -13,10 +13,12 @@ use gpukit_install::target::Target;
 use gpukit_install::toolkit::{DEFAULT_FOLDER, Toolkit};
 use gpukit_install::{Run, links, package, register};
 use gpukit_linux::program;
+use gpukit_model::cdi::GPU_KIND;
 use gpukit_model::config::{Config, keys};
 use gpukit_model::{Problem, Result};
 use gpukit_node::config::SITE_CONFIG;
 use gpukit_node::fingerprint::Fingerprint;
+use gpukit_node::specs::Specs;
 
 use super::install_config::{
     self, PolicyFlags, mend_settings, remembered_policy, site_config, update_policy_setting,
@@ -258,7 +260,10 @@ fn targets(choices: &Choices, args: &Args, run: Run<'_>) -> Result<Vec<Target>> 
         target.service.may_stop_containers = args.restart;
         chosen.push(target);
     }
-    if program::find("podman").is_some() && package::version().is_some() {
+    let has_spec = || Specs::load(&Config::default().spec_dirs, &[GPU_KIND]).has_kind(GPU_KIND);
+    if program::find("podman").is_some() && has_spec() {
+        run.say("Engine: podman needs no config, only the CDI spec that is there");
+    } else if program::find("podman").is_some() && package::version().is_some() {
         run.say("Engine: podman needs no config, only the spec of nvidia-cdi-refresh.service");
     } else if program::find("podman").is_some() {
         run.say(

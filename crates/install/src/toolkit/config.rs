@@ -6,7 +6,6 @@ use gpukit_linux::file;
 use gpukit_model::config::{Config, ConfigFile, KEYS, KeyValues, UnprivilegedEnv, keys};
 use gpukit_model::{Problem, Remedy, Result, without_bom};
 use gpukit_node::config::{INSTALLED_PATH, Location, MAX_SIZE, SITE_CONFIG, is_blank};
-use gpukit_node::kubelet::{Checkpoint, DEVICE_PLUGINS};
 use gpukit_node::record::Record;
 
 use super::generation::Generation;
@@ -156,7 +155,7 @@ impl Toolkit {
         }
         let mut text = previous.manifest.config.clone();
         if follows_site && text.starts_with(COPY_HEADER) {
-            self.warn_if_pods_get_free(run)?;
+            warn_of_lost_protections(run);
             let mut site = ConfigFile::parse(without_bom(&site_without_settings()?))?;
             site.normalize()?;
             let runtimes = self.config_in_force()?.runtimes;
@@ -190,7 +189,7 @@ impl Toolkit {
 
     /// The same for a toolkit of NVIDIA's.
     pub(super) fn hand_rules_to_foreign(&self, toolkit: &Path, run: Run<'_>) -> Result<()> {
-        self.warn_if_pods_get_free(run)?;
+        warn_of_lost_protections(run);
         let path = toolkit.join(INSTALLED_PATH);
         let text = change::read(&path)?.unwrap_or_default();
         let mut file =
@@ -202,25 +201,6 @@ impl Toolkit {
             }
             _ => Ok(()),
         }
-    }
-
-    /// For programs that cannot hold a pod to its allocation. Setting the key for them would take
-    /// the GPUs from Docker's `--gpus` and from the list strategy `envvar`, so that is not done.
-    fn warn_if_pods_get_free(&self, run: Run<'_>) -> Result<()> {
-        let is_unset = self.config_in_force()?.requests.unprivileged_env
-            == UnprivilegedEnv::AcceptedOutsidePods;
-        let has_no_gpus =
-            |checkpoint: Option<Checkpoint>| checkpoint.is_none_or(|kept| !kept.has_nvidia_gpus());
-        if is_unset && !Checkpoint::read(DEVICE_PLUGINS.as_ref()).is_ok_and(has_no_gpus) {
-            run.warn(Problem::new(
-                "the earlier programs give a pod whatever its NVIDIA_VISIBLE_DEVICES names",
-                format!(
-                    "give the device plugin the list strategy cdi-cri, and set {} = false",
-                    keys::ACCEPT_UNPRIVILEGED_ENV.name
-                ),
-            ));
-        }
-        Ok(())
     }
 
     fn config_in_force(&self) -> Result<Config> {
@@ -239,6 +219,19 @@ impl Toolkit {
         file.tighten_to(&self.config_in_force()?)?;
         Ok(file.to_string())
     }
+}
+
+/// No config can give these to NVIDIA's programs or to our first release.
+fn warn_of_lost_protections(run: Run<'_>) {
+    run.warn(Problem::new(
+        "the earlier programs give out GPUs that have a fatal fault, give a pod whatever its \
+         NVIDIA_VISIBLE_DEVICES names, and may override a narrowed CDI spec",
+        format!(
+            "see `gpukit health` first; on a Kubernetes node set {} = false; with a narrowed spec run \
+             the agent with --no-cdi-spec",
+            keys::ACCEPT_UNPRIVILEGED_ENV.name
+        ),
+    ));
 }
 
 /// What is no text file has no rules to keep, but one that cannot be read just now may.

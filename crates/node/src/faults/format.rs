@@ -36,7 +36,8 @@ impl Undecodable {
         match self {
             Self::Damaged(why) => Problem::new(
                 format!("the record of GPU faults, {path}, is damaged: {why}"),
-                "run `gpukit health clear` as root, which sets the file aside and looks for faults again",
+                "restore it, or run `gpukit health clear` as root, which looks for faults again but \
+                 forgets those of earlier boots, so check the GPUs first",
             ),
             Self::Newer(format) => Problem::new(
                 format!(

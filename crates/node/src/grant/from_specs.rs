@@ -90,7 +90,7 @@ pub(super) fn grant(
             Some(reason) => {
                 warnings.for_log.push(format!(
                     "{} is out of date ({reason}), so the live inventory is used; \
-                     `nvidia-ctk cdi generate` renews it",
+                     `gpukit doctor` prints the `cdi generate` command that renews it",
                     file.path.display()
                 ));
                 let stale = |device| Some((file, device));
@@ -236,7 +236,7 @@ impl LiveName<'_> {
         if ids.is_empty() && file.spec.kind != MANAGEMENT_KIND {
             let (path, name) = (file.path.display(), self.name);
             let cause = format!("{path} is out of date, and no GPU here is its device {name:?}");
-            let remedy = "renew it with `nvidia-ctk cdi generate`";
+            let remedy = "renew it with the `cdi generate` command that `gpukit doctor` prints";
             return Err(Problem::new(cause, remedy));
         }
         Ok(ids)

@@ -123,6 +123,7 @@ fn ignore(
     let (key, file) = (keys::ACCEPT_UNPRIVILEGED_ENV.name, loaded.path.display());
     let why = format!("{VISIBLE_DEVICES} in an unprivileged container, because {key} is false");
     if route == Route::Requested {
+        loaded.intact().map_err(Failure::Request)?;
         return Err(Failure::Request(Problem::new(
             format!("cannot give the GPUs of --gpus: {file} does not allow {why}"),
             format!(

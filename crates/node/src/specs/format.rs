@@ -8,7 +8,13 @@ use gpukit_model::{Problem, Remedy, Result, without_bom};
 
 use super::yaml;
 
+const REGENERATE: &str =
+    "correct the file, or generate it again with the flags that it had, such as --device-id";
 pub const MAX_SIZE: u64 = 16 * MIB;
+
+/// The comments around a spec that gpukit has generated. YAML that is cut short is often still valid.
+pub const ORIGIN_MARK: &str = "# gpukit-origin: ";
+pub const END_MARK: &str = "# gpukit-end";
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Format {
@@ -51,14 +57,17 @@ impl Format {
 /// Errors name the line; the caller adds the file.
 pub fn parse(text: &str) -> Result<Spec> {
     let text = without_bom(text);
+    if text.contains(ORIGIN_MARK) && !text.contains(END_MARK) {
+        let cause = format!("it is cut short: its last line, {END_MARK:?}, is missing");
+        return Err(Problem::new(cause, REGENERATE));
+    }
     let parsed = match Format::guess(text) {
         // JSON is many times faster to read. What it refuses may still be YAML in flow style.
         Format::Json => serde_json::from_str(text)
             .or_else(|error| parse_yaml(text).map_err(|_| error.to_string())),
         Format::Yaml => parse_yaml(text),
     };
-    let spec =
-        parsed.map_err(|cause| Problem::new(cause, "correct the file, or generate it again"))?;
+    let spec = parsed.map_err(|cause| Problem::new(cause, REGENERATE))?;
     spec.validate()?;
     Ok(spec)
 }

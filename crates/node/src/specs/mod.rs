@@ -7,7 +7,7 @@ use std::collections::BTreeSet;
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
-pub use format::{Format, MAX_SIZE, parse};
+pub use format::{END_MARK, Format, MAX_SIZE, ORIGIN_MARK, parse};
 use gpukit_linux::file;
 use gpukit_model::cdi::{Spec, SpecDevice, split_name};
 use gpukit_model::{Problem, Result};
