@@ -18,9 +18,9 @@ mod requests;
 mod sockets;
 
 // The two scanners are private to their programs.
-#[path = "../../inject/src/hook/args.rs"]
+#[path = "../../../crates/inject/src/hook/args.rs"]
 mod hook_args;
-#[path = "../../runtime/src/args.rs"]
+#[path = "../../../crates/runtime/src/args.rs"]
 mod runc_args;
 
 use std::fs;

@@ -102,7 +102,7 @@ impl Transcript {
 
     #[track_caller]
     pub(crate) fn matches(self, name: &str) {
-        let path = repository().join(format!("crates/e2e/tests/e2e/snapshots/{name}.txt"));
+        let path = repository().join(format!("dev/e2e/tests/e2e/snapshots/{name}.txt"));
         let release = sh("uname -r").ok();
         let text = (self.text.replace(&release, "KERNEL")).replace(
             &format!("gpukit {} ", env!("CARGO_PKG_VERSION")),

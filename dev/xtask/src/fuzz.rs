@@ -1,4 +1,4 @@
-//! `cargo xtask fuzz`. The targets are in `crates/fuzz`.
+//! `cargo xtask fuzz`. The targets are in `dev/fuzz`.
 
 use std::fs;
 use std::path::{Path, PathBuf};
