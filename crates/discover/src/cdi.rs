@@ -8,6 +8,7 @@ pub mod service_settings;
 
 use std::path::{Path, PathBuf};
 
+use gpukit_cdi::specs::Format;
 use gpukit_linux::{atomic, program};
 use gpukit_model::cdi::{GPU_KIND, Spec, SpecDevice, is_for_monitoring};
 use gpukit_model::edits::Edits;
@@ -19,7 +20,6 @@ use gpukit_model::rootfs::{FaultyGpus, HOOK_NAME};
 use gpukit_model::select::Device;
 use gpukit_model::{Problem, Remedy, Result};
 use gpukit_node::devices::is_gpu_node;
-use gpukit_node::specs::Format;
 use gpukit_node::{devices, extras, lookup};
 use serde::{Deserialize, Serialize};
 

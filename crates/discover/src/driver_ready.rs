@@ -7,8 +7,8 @@ use gpukit_linux::Root;
 use gpukit_linux::file::KIB;
 use gpukit_model::without_bom;
 
-use crate::host::Host;
 use crate::tree::hint;
+use gpukit_linux::host::Host;
 
 pub(crate) const PATH: &str = "/run/nvidia/validations/driver-ready";
 const MAX_SIZE: u64 = 64 * KIB;

@@ -5,21 +5,21 @@ pub mod cdi;
 pub mod driver_ready;
 mod files;
 mod gpus;
-pub mod host;
 mod layout;
 pub mod modules;
 pub mod nodes;
 pub mod nvml;
+mod platform;
 pub mod roots;
 mod topology;
 mod tree;
 
 use std::path::PathBuf;
 
+use gpukit_grant::cache::{Discovery, Reply};
 use gpukit_model::Result;
-use gpukit_model::config::DriverSettings;
+use gpukit_model::inventory::DriverSettings;
 use gpukit_model::inventory::{Driver, Inventory};
-use gpukit_node::cache::{Discovery, Reply};
 use gpukit_node::fingerprint::{Fingerprint, Look};
 use gpukit_node::kernel;
 use gpukit_node::lookup::problem;

@@ -8,7 +8,7 @@ use gpukit_model::{Remedy, Result};
 use gpukit_node::kernel::Majors;
 use gpukit_node::lookup;
 
-use crate::host::Host;
+use gpukit_linux::host::Host;
 
 /// Loading `nvidia` probes every GPU.
 const TIMEOUT: Duration = Duration::from_secs(60);

@@ -12,7 +12,7 @@ use gpukit_node::fingerprint::{Fingerprint, Look};
 use gpukit_node::kernel::{self, Majors, MigMinors, Params};
 use gpukit_node::lookup;
 
-use crate::host::Host;
+use gpukit_linux::host::Host;
 
 /// Reserved for NVIDIA in the kernel's list of devices.
 const GPU_MAJOR: u32 = 195;

@@ -2,14 +2,14 @@
 
 use std::path::{Path, PathBuf};
 
-use gpukit_discover::host::Host;
+use gpukit_config::location::{Loaded, Location, default_toolkit};
 use gpukit_install::engine::State;
 use gpukit_install::target::Target;
 use gpukit_install::toolkit::Toolkit;
+use gpukit_linux::host::Host;
 use gpukit_linux::{installed, program};
 use gpukit_model::Result;
 use gpukit_model::programs::{OUR_RUNTIME, RUNTIME, is_gpu_runtime};
-use gpukit_node::config::{Loaded, Location, default_toolkit};
 
 pub(crate) struct Setup {
     pub(crate) host: Host,

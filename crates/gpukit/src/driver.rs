@@ -2,11 +2,12 @@
 
 use std::path::PathBuf;
 
+use gpukit_config::Config;
+use gpukit_config::location::Location;
+use gpukit_grant::cache::Reply;
 use gpukit_model::Result;
-use gpukit_model::config::{Config, DriverSettings};
+use gpukit_model::inventory::DriverSettings;
 use gpukit_model::inventory::Inventory;
-use gpukit_node::cache::Reply;
-use gpukit_node::config::Location;
 
 use crate::output;
 

@@ -37,7 +37,7 @@ pub(crate) fn warn(message: impl Display) {
 }
 
 pub(crate) fn error(problem: &Problem) {
-    let Problem { cause, remedy } = problem;
+    let Problem { cause, remedy, .. } = problem;
     let _ = writeln!(std::io::stderr(), "error: {cause}\nTo fix: {remedy}");
 }
 

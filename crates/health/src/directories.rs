@@ -3,7 +3,7 @@
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use gpukit_discover::host::Host;
+use gpukit_linux::host::Host;
 use gpukit_node::faults::{self, DIRECTORY, POD_DIRECTORY};
 use rustix::fs::{Access, AtFlags, CWD, StatxAttributes, StatxFlags, access, statx};
 

@@ -6,9 +6,9 @@ use std::sync::mpsc::{Receiver, RecvTimeoutError, SyncSender};
 use std::time::{Duration, Instant};
 
 use gpukit_discover::{Search, roots};
-use gpukit_model::config::DriverSettings;
+use gpukit_grant::cache::{self, Discovery};
+use gpukit_model::inventory::DriverSettings;
 use gpukit_model::{Problem, Result};
-use gpukit_node::cache::{self, Discovery};
 use gpukit_node::faults::Uptime;
 use gpukit_node::fingerprint::Fingerprint;
 

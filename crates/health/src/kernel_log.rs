@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::{self, BufRead, BufReader, ErrorKind, Read};
 use std::time::Duration;
 
-use gpukit_discover::host::Host;
+use gpukit_linux::host::Host;
 use gpukit_model::inventory::normal_bus_id;
 use gpukit_model::{Problem, Result};
 use gpukit_node::faults::Uptime;

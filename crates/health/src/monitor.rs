@@ -3,7 +3,7 @@
 use std::sync::mpsc::{self, Sender, SyncSender};
 use std::time::Duration;
 
-use gpukit_model::config::DriverSettings;
+use gpukit_model::inventory::DriverSettings;
 use gpukit_model::{Problem, Result};
 use gpukit_node::faults::Uptime;
 use tokio::sync::watch;

@@ -4,9 +4,9 @@ use std::collections::BTreeSet;
 use std::sync::mpsc::{self, Sender};
 use std::time::{Duration, Instant};
 
-use gpukit_model::config::DriverSettings;
+use gpukit_grant::cache;
+use gpukit_model::inventory::DriverSettings;
 use gpukit_model::{Problem, Result};
-use gpukit_node::cache;
 use gpukit_node::faults::Uptime;
 
 use crate::kernel_log::KernelLog;

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use gpukit_model::config::DriverSettings;
+use gpukit_model::inventory::DriverSettings;
 
 use crate::{Directories, XidFilter};
 

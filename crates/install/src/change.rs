@@ -85,6 +85,6 @@ impl FileChange {
 
 /// Reads a config file, if it is there.
 pub fn read(path: &Path) -> Result<Option<String>> {
-    file::optional(file::read_text(path, SIZE_LIMIT))
+    file::optional(file::read_utf8(path, SIZE_LIMIT))
         .remedy("check that the path names a readable UTF-8 config file")
 }

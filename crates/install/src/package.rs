@@ -6,14 +6,14 @@
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
+use gpukit_config::location::{Location, SITE_CONFIG};
+use gpukit_config::low_level::LowLevel;
 use gpukit_linux::file::{self, KIB};
 use gpukit_linux::{atomic, program};
 use gpukit_model::cdi::NODE_SPEC;
 use gpukit_model::programs::{OUR_RUNTIME, PRESTART_HOOKS};
 use gpukit_model::rootfs::{HOOK_COMMAND, HOOK_NAME};
 use gpukit_model::{Problem, Remedy, Result};
-use gpukit_node::config::{Location, SITE_CONFIG};
-use gpukit_node::low_level::LowLevel;
 
 use crate::engine::{Handler, Kind, Request};
 use crate::journal::{self, Journal};
@@ -50,7 +50,7 @@ pub const REINSTALL: &str = "reinstall the gpukit package, then run `sudo gpukit
 
 /// That of the installed package, if there is one.
 pub fn version() -> Option<String> {
-    Some(file::read_text(MARKER, KIB).ok()?.trim().to_owned())
+    Some(file::read_utf8(MARKER, KIB).ok()?.trim().to_owned())
 }
 
 /// The package's programs, if the running one is among them.
@@ -61,7 +61,7 @@ pub fn running() -> Option<Toolkit> {
 
 /// Whether a runtime is the script that a removed package left in its place.
 pub fn is_placeholder(program: &Path) -> bool {
-    file::read_text(program, 4 * KIB).is_ok_and(|text| text.starts_with(PLACEHOLDER_START))
+    file::read_utf8(program, 4 * KIB).is_ok_and(|text| text.starts_with(PLACEHOLDER_START))
 }
 
 /// Docker also takes a bare name.

@@ -4,8 +4,9 @@ use std::cell::Cell;
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
+use gpukit_edit::toml;
 use gpukit_linux::{Root, program};
-use gpukit_model::{Remedy, Result, beneath, toml};
+use gpukit_model::{Remedy, Result, beneath};
 use serde::{Deserialize, Serialize};
 
 use crate::change;

@@ -3,9 +3,9 @@
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
+use gpukit_config::Config;
 use gpukit_linux::file::{self, MIB};
 use gpukit_linux::{atomic, program};
-use gpukit_model::config::Config;
 use gpukit_model::{Problem, Remedy, Result};
 use gpukit_node::kernel;
 

@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use gpukit_discover::host::Host;
 use gpukit_linux::file::{self, MIB};
+use gpukit_linux::host::Host;
 
 /// `None` in a pod that does not have the host at /host.
 pub(crate) fn visible() -> Option<Host> {

@@ -38,7 +38,7 @@ pub fn spawn_elsewhere(count: usize, work: impl FnOnce() + Clone + Send + 'stati
 /// leave a core that proves busy.
 fn moves() -> Option<[CpuSet; 2]> {
     // It could land behind a real-time task there, and nothing would move it back.
-    let isolated = file::read_text(ISOLATED, 64 * KIB).ok()?;
+    let isolated = file::read_utf8(ISOLATED, 64 * KIB).ok()?;
     let own = sched_getcpu();
     if !isolated.trim().is_empty() || own >= CpuSet::MAX_CPU {
         return None;

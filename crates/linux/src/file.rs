@@ -1,5 +1,6 @@
 //! Reading with a size limit, and without blocking on a FIFO or a device.
 
+use std::borrow::Cow;
 use std::fs::File;
 use std::io::{self, ErrorKind, Read};
 use std::path::Path;
@@ -27,9 +28,20 @@ pub fn read(path: impl AsRef<Path>, limit: u64) -> io::Result<Vec<u8>> {
     read().cannot("read", path)
 }
 
-/// Like [`read`], for UTF-8 text. A byte order mark is kept: editors must write it back.
+/// Like [`read`], for text that is only read. See [`decode`].
 pub fn read_text(path: impl AsRef<Path>, limit: u64) -> io::Result<String> {
-    text(read(&path, limit)?).cannot("read", path)
+    Ok(decode(&read(path, limit)?).into_owned())
+}
+
+/// Text as editors save it: UTF-8, or UTF-16 with a byte order mark. The mark is dropped, and a
+/// stray byte becomes U+FFFD.
+pub fn decode(bytes: &[u8]) -> Cow<'_, str> {
+    encoding_rs::UTF_8.decode(bytes).0
+}
+
+/// Like [`read`], for text that is edited and written back, and so must keep every byte.
+pub fn read_utf8(path: impl AsRef<Path>, limit: u64) -> io::Result<String> {
+    utf8(read(&path, limit)?).cannot("read", path)
 }
 
 /// Reads a pipe or an open file to its end.
@@ -38,7 +50,7 @@ pub fn read_stream(reader: impl Read, limit: u64) -> io::Result<Vec<u8>> {
 }
 
 /// Checks that `bytes` are UTF-8, naming the line that is not.
-pub fn text(bytes: Vec<u8>) -> io::Result<String> {
+pub fn utf8(bytes: Vec<u8>) -> io::Result<String> {
     String::from_utf8(bytes).map_err(|error| {
         let valid = error
             .as_bytes()
@@ -117,7 +129,7 @@ mod tests {
             ("folder", "it is a directory"),
             ("fifo", "it is not a regular file"),
         ] {
-            let error = read_text(path(name), KIB).unwrap_err().to_string();
+            let error = read_utf8(path(name), KIB).unwrap_err().to_string();
             assert_eq!(
                 error,
                 format!("cannot read {}: {cause}", path(name).display())

@@ -12,6 +12,7 @@ pub mod cover;
 pub mod elf;
 mod error;
 pub mod file;
+pub mod host;
 mod host_error;
 pub mod installed;
 pub mod ldcache;
@@ -22,6 +23,7 @@ pub mod namespace;
 pub mod program;
 pub mod root;
 pub mod startup;
+pub mod store;
 pub mod systemd;
 
 pub use error::Context;

@@ -1,12 +1,25 @@
 //! What discovery found on a node: the driver's files and the GPUs.
 
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
 use crate::capability::Capabilities;
 use crate::rootfs::Link;
 use crate::{Version, beneath};
+
+/// All that the config says about finding the driver.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct DriverSettings {
+    /// Switches the search for a root off.
+    pub root: Option<PathBuf>,
+    pub dev_root: Option<PathBuf>,
+    /// `root` belongs to a driver container, wherever it is.
+    pub driver_container: bool,
+    pub load_modules: bool,
+    pub timeout: Duration,
+}
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Inventory {

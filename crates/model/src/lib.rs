@@ -2,7 +2,6 @@
 
 pub mod capability;
 pub mod cdi;
-pub mod config;
 pub mod edits;
 #[cfg(test)]
 mod fixture;
@@ -15,12 +14,11 @@ pub mod requirement;
 pub mod reroot;
 pub mod rootfs;
 pub mod select;
-pub mod toml;
 pub mod version;
 
 use std::path::{Path, PathBuf};
 
-pub use problem::{Problem, Remedy, Result};
+pub use problem::{ErrorKind, Problem, Remedy, Result};
 pub use version::Version;
 
 /// The kubelet reads at most 4 MiB a message, and each message lists all ids of a resource.

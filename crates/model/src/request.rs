@@ -3,13 +3,49 @@
 use std::collections::{BTreeMap, HashSet};
 use std::path::{Path, PathBuf};
 
-use crate::config::RequestRules;
 use crate::{Version, comma_list};
 
 pub const VISIBLE_DEVICES: &str = "NVIDIA_VISIBLE_DEVICES";
 pub const IMEX_CHANNELS: &str = "NVIDIA_IMEX_CHANNELS";
 /// A mount of /dev/null beneath this folder names a device. Only the kubelet can add one.
 pub const MOUNT_REQUEST_FOLDER: &str = "/var/run/nvidia-container-devices";
+
+/// Which ways of asking for a GPU count.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct RequestRules {
+    pub unprivileged_env: UnprivilegedEnv,
+    pub accept_volume_mounts: bool,
+    pub annotation_prefixes: Vec<String>,
+    pub swarm_variables: Vec<String>,
+    pub ignore_imex: bool,
+}
+
+/// What `NVIDIA_VISIBLE_DEVICES` means in a container without `CAP_SYS_ADMIN`, by the key
+/// `accept-nvidia-visible-devices-envvar-when-unprivileged`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum UnprivilegedEnv {
+    /// The key is `true`.
+    Accepted,
+    /// The key is unset. The variable counts, except in a pod on a node whose GPUs the kubelet
+    /// manages: that gets what it was allocated.
+    AcceptedOutsidePods,
+    /// The key is `false`.
+    Ignored,
+}
+
+impl UnprivilegedEnv {
+    pub fn from_key(value: Option<bool>) -> Self {
+        match value {
+            Some(true) => Self::Accepted,
+            None => Self::AcceptedOutsidePods,
+            Some(false) => Self::Ignored,
+        }
+    }
+
+    pub fn is_ignored(self) -> bool {
+        self == Self::Ignored
+    }
+}
 
 /// The parts of an OCI config that a request is made of.
 #[derive(Debug, Clone, Default)]
@@ -256,7 +292,16 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::config::{Config, UnprivilegedEnv};
+
+    fn default_rules() -> RequestRules {
+        RequestRules {
+            unprivileged_env: UnprivilegedEnv::AcceptedOutsidePods,
+            accept_volume_mounts: false,
+            annotation_prefixes: vec!["cdi.k8s.io/".to_owned()],
+            swarm_variables: Vec::new(),
+            ignore_imex: false,
+        }
+    }
 
     fn container(env: &[&str], mounts: &[&str]) -> Container {
         Container {
@@ -278,7 +323,7 @@ mod tests {
 
     #[test]
     fn reads_the_environment() {
-        let mut rules = Config::default().requests;
+        let mut rules = default_rules();
         rules.swarm_variables = vec!["SWARM_A".into(), "SWARM_B".into()];
         for (env, expected) in [
             (&["PATH=/bin", "NO_EQUALS_SIGN"][..], ""),
@@ -311,7 +356,7 @@ mod tests {
 
     #[test]
     fn annotations_beat_mounts_which_beat_the_environment() {
-        let mut rules = Config::default().requests;
+        let mut rules = default_rules();
         let mounts = [
             "/1",
             "X/2",
@@ -383,7 +428,7 @@ mod tests {
                 0..4,
             ),
         ) {
-            let mut rules = Config::default().requests;
+            let mut rules = default_rules();
             rules.swarm_variables = vec!["SWARM".into()];
             let mut asking = Container { env, ..Container::default() };
             let open = asking.asked(&rules, true);

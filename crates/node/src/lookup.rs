@@ -53,7 +53,7 @@ pub fn problem(error: io::Error) -> Problem {
         }
         _ => "see `ulimit -n` and `dmesg`, and try again once it can be read",
     };
-    Problem::new(error, remedy)
+    Problem::io(&error, remedy)
 }
 
 fn means_absent(error: &io::Error) -> bool {

@@ -3,17 +3,18 @@
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
-use gpukit_linux::{atomic, file};
+use gpukit_linux::{atomic, file, store};
+use gpukit_model::{ErrorKind as Kind, Problem};
 use rustix::fs::{Access, access};
 
-pub(crate) struct Folders {
+pub struct Folders {
     system: &'static str,
     user: Option<PathBuf>,
 }
 
 impl Folders {
     /// Emptied by a reboot.
-    pub(crate) fn volatile() -> Self {
+    pub fn volatile() -> Self {
         let user = variable("XDG_RUNTIME_DIR").map(|folder| folder.join("gpukit"));
         Self {
             system: "/run/gpukit",
@@ -21,7 +22,7 @@ impl Folders {
         }
     }
 
-    pub(crate) fn records() -> Self {
+    pub fn records() -> Self {
         let state =
             variable("XDG_STATE_HOME").or_else(|| Some(variable("HOME")?.join(".local/state")));
         Self {
@@ -31,25 +32,38 @@ impl Folders {
     }
 
     /// The folders to read, best first. Whoever may write the system's trusts no user's.
-    pub(crate) fn readable(&self) -> Vec<&Path> {
+    pub fn readable(&self) -> Vec<&Path> {
         let system = Path::new(self.system);
         let user = self.user.as_deref().filter(|_| !may_write(system));
         user.into_iter().chain([system]).collect()
     }
 
     /// Makes the folder that this process may write, if there is one.
-    pub(crate) fn writable(&self) -> Option<&Path> {
+    pub fn writable(&self) -> Option<&Path> {
         let folder = *self.readable().first()?;
         (may_write(folder) && atomic::create_folders(folder).is_ok()).then_some(folder)
     }
 }
 
 /// Reads a file that may name a sandbox. No caller can wait, but a transient error gets a second try.
-pub(crate) fn read_with_retry(path: &Path, limit: u64) -> io::Result<Vec<u8>> {
+pub fn read_with_retry(path: &Path, limit: u64) -> io::Result<Vec<u8>> {
     match file::read(path, limit) {
         Err(error) if error.kind() != ErrorKind::NotFound => file::read(path, limit),
         result => result,
     }
+}
+
+/// Adds the kind and the remedy to a store's error. `without_it` says what moving the file away
+/// does, as in "start again from no settings".
+pub fn problem(error: store::Error, without_it: &str) -> Problem {
+    let (kind, first) = match &error {
+        store::Error::Io(error) => {
+            return Problem::io(error, "run as root, and check the disk and its free space");
+        }
+        store::Error::Damaged { .. } => (Kind::Damaged, "restore the file"),
+        store::Error::Newer { .. } => (Kind::NewerRelease, "use that release"),
+    };
+    Problem::new(error, format!("{first}, or move it away to {without_it}")).with_kind(kind)
 }
 
 /// The user id does not tell: a rootless engine runs us as 0 in its user namespace.
@@ -67,7 +81,7 @@ fn variable(name: &str) -> Option<PathBuf> {
 }
 
 /// FNV-1a. Stored names depend on it, so it cannot be the standard library's, which may change.
-pub(crate) fn hash(bytes: &[u8]) -> String {
+pub fn hash(bytes: &[u8]) -> String {
     let step = |hash: u64, byte: &u8| (hash ^ u64::from(*byte)).wrapping_mul(0x0100_0000_01b3);
     format!("{:016x}", bytes.iter().fold(0xcbf2_9ce4_8422_2325, step))
 }

@@ -9,7 +9,7 @@ mod shim;
 use std::path::Path;
 use std::process::ExitCode;
 
-use gpukit_model::config::Mode;
+use gpukit_config::Mode;
 use gpukit_model::programs::PRESTART_HOOKS;
 use gpukit_model::rootfs::HOOK_NAME;
 

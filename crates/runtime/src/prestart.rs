@@ -5,18 +5,18 @@ use std::io::Write;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
+use gpukit_config::Mode;
+use gpukit_config::location::{Loaded, Location};
+use gpukit_config::record::Record;
+use gpukit_grant::kubelet::PodContainer;
+use gpukit_grant::{self as grant, Route, Warnings};
 use gpukit_inject::hook::{State, print};
 use gpukit_inject::live::{self, Target};
 use gpukit_inject::log::{Level, Log};
 use gpukit_inject::oci::Bundle;
-use gpukit_model::config::Mode;
 use gpukit_model::request::{Asked, Container, Extra};
 use gpukit_model::version::TOOLKIT_VERSION;
 use gpukit_model::{Problem, Remedy, Result, parse_bool};
-use gpukit_node::config::{Loaded, Location};
-use gpukit_node::grant::{self, Route, Warnings};
-use gpukit_node::kubelet::PodContainer;
-use gpukit_node::record::Record;
 
 const USAGE: &str = "\
 Usage: nvidia-container-runtime-hook [-config FILE] [-debug] [-version] COMMAND

@@ -6,19 +6,19 @@ use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Command, ExitCode};
 
+use gpukit_config::Mode;
+use gpukit_config::location::{Loaded, Location, State};
+use gpukit_config::low_level::LowLevel;
+use gpukit_config::record::Record;
+use gpukit_grant::{self as grant, Grant, Route, Warnings};
 use gpukit_inject::log::{Level, Log};
 use gpukit_inject::oci::{self, Bundle};
 use gpukit_linux::{Context, program};
-use gpukit_model::config::Mode;
 use gpukit_model::plan::Plan;
 use gpukit_model::rootfs::FaultyGpus;
 use gpukit_model::version::TOOLKIT_VERSION;
 use gpukit_model::{Remedy, Result};
-use gpukit_node::config::{Loaded, Location, State};
 use gpukit_node::devices::{self, CHAR_LINKS};
-use gpukit_node::grant::{self, Grant, Route, Warnings};
-use gpukit_node::low_level::LowLevel;
-use gpukit_node::record::Record;
 
 use crate::args::Call;
 

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use gpukit_edit::toml::Editor;
 use gpukit_linux::file::MIB;
-use gpukit_model::toml::Editor;
 use gpukit_model::{Problem, Result, without_bom};
 use serde_json::{Map, Value};
 

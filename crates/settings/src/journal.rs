@@ -5,11 +5,11 @@
 
 use std::path::Path;
 
+use gpukit_config::location::{Location, is_blank};
+use gpukit_config::record::Record;
 use gpukit_install::change::{self, FileChange};
 use gpukit_linux::{atomic, systemd};
 use gpukit_model::{Problem, Remedy, Result};
-use gpukit_node::config::{Location, is_blank};
-use gpukit_node::record::Record;
 use serde::{Deserialize, Serialize};
 
 use crate::plan::{Plan, Report};

@@ -1,7 +1,7 @@
 //! The one definition of every setting. Validation, rendering, help, the JSON Schema and the
 //! reference page all come from [`KEYS`], so a new setting is one entry there.
 
-use gpukit_model::config::keys as config;
+use gpukit_config::keys as config;
 use gpukit_model::problem::closest;
 use gpukit_model::{Problem, Result};
 use serde_json::Value;

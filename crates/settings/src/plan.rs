@@ -2,12 +2,12 @@
 
 use std::path::Path;
 
+use gpukit_config::location::Location;
+use gpukit_config::{Config, ConfigFile, KeyValues};
 use gpukit_install::change::{self, FileChange};
 use gpukit_install::toolkit::config::Remains;
 use gpukit_install::toolkit::overrides;
-use gpukit_model::config::{Config, ConfigFile, KeyValues};
 use gpukit_model::{Remedy, Result};
-use gpukit_node::config::Location;
 use gpukit_node::kernel;
 use serde_json::Value;
 

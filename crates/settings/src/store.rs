@@ -48,7 +48,7 @@ impl Stored {
     }
 
     pub(crate) fn load<T: DeserializeOwned>(&self) -> Result<Option<T>> {
-        let text = file::optional(file::read_text(self.path, MAX_SIZE))
+        let text = file::optional(file::read_utf8(self.path, MAX_SIZE))
             .remedy(format!("run as root; if it is damaged, {}", self.remedy()))?;
         text.map(|text| self.parse(&text)).transpose()
     }

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use crate::files::Files;
-use crate::tools::{gzip, list, read, read_text, run_for_text, sha256, write};
+use crate::tools::{gzip, list, read, read_utf8, run_for_text, sha256, write};
 use crate::{VERSION, repository};
 
 pub const CHECKSUMS: &str = "SHA256SUMS";
@@ -13,7 +13,7 @@ pub const CHECKSUMS: &str = "SHA256SUMS";
 /// As `helm package` would make it.
 pub fn chart(folder: &Path) -> io::Result<PathBuf> {
     let source = repository().join("packaging/helm/gpukit");
-    let description = read_text(source.join("Chart.yaml"))?;
+    let description = read_utf8(source.join("Chart.yaml"))?;
     for key in ["version", "appVersion"] {
         let wanted = format!("{key}: {VERSION}");
         if !description.lines().any(|line| line == wanted) {

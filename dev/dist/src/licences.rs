@@ -7,7 +7,7 @@ use std::{env, io};
 
 use serde_json::Value;
 
-use crate::tools::{list, read_text, run, run_for_text, template};
+use crate::tools::{list, read_utf8, run, run_for_text, template};
 use crate::{Arch, PROGRAMS, VERSION, repository};
 
 pub const FILE: &str = "THIRD-PARTY-LICENSES.txt";
@@ -91,7 +91,7 @@ pub fn third_party(debian: &Path, versions: &str) -> io::Result<String> {
         }
         text.push('\n');
         for notice in notices {
-            let notice = read_text(notice)?.replace('\r', "").trim_end().to_owned();
+            let notice = read_utf8(notice)?.replace('\r', "").trim_end().to_owned();
             users.entry(notice).or_default().push(label.clone());
         }
     }
@@ -105,7 +105,7 @@ pub fn third_party(debian: &Path, versions: &str) -> io::Result<String> {
         .collect();
     sections.sort();
     for path in of_glibc {
-        sections.push(("glibc".to_owned(), read_text(path)?));
+        sections.push(("glibc".to_owned(), read_utf8(path)?));
     }
     for (of, notice) in sections {
         text += &format!("\n{}\nOf {of}:\n\n{notice}\n", "=".repeat(80));

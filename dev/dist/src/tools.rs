@@ -16,7 +16,7 @@ pub(crate) fn read(path: impl AsRef<Path>) -> io::Result<Vec<u8>> {
     fs::read(&path).map_err(cannot("read", path.as_ref()))
 }
 
-pub(crate) fn read_text(path: impl AsRef<Path>) -> io::Result<String> {
+pub(crate) fn read_utf8(path: impl AsRef<Path>) -> io::Result<String> {
     Ok(String::from_utf8_lossy(&read(path)?).into_owned())
 }
 
@@ -62,7 +62,7 @@ pub(crate) fn sha256(bytes: &[u8]) -> String {
 
 /// A file of `packaging/`, with each `@NAME@` filled in.
 pub(crate) fn template(name: &str, values: &[(&str, &str)]) -> io::Result<String> {
-    let text = read_text(crate::repository().join("packaging").join(name))?;
+    let text = read_utf8(crate::repository().join("packaging").join(name))?;
     let fill =
         |text: String, (name, value): &(&str, &str)| text.replace(&format!("@{name}@"), value);
     Ok(values.iter().fold(text, fill))

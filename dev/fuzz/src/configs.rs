@@ -1,7 +1,7 @@
 //! config.toml and its editor, settings, and the device plugin's config.
 
-use gpukit_model::config::Config;
-use gpukit_model::toml::Editor;
+use gpukit_config::Config;
+use gpukit_edit::toml::Editor;
 use gpukit_settings::{Edit, Settings};
 use serde_json::{Value, json};
 

@@ -2,11 +2,11 @@
 
 use gpukit_discover::cdi::{Header, service_settings};
 use gpukit_discover::driver_ready::DriverReady;
+use gpukit_grant::kubelet::Checkpoint;
 use gpukit_health::kernel_log::{self, Report};
 use gpukit_linux::mount_table;
 use gpukit_model::inventory::normal_bus_id;
 use gpukit_node::kernel::{self, Majors, MigMinors};
-use gpukit_node::kubelet::Checkpoint;
 
 use crate::{Target, accepted, parts, texts, with_bom_and_crlf};
 

@@ -3,9 +3,9 @@
 use std::fs;
 use std::path::Path;
 
+use gpukit_cdi::specs::{self, Format};
 use gpukit_inject::oci::Bundle;
 use gpukit_model::edits::Edits;
-use gpukit_node::specs::{self, Format};
 use serde_json::{Value, json};
 
 use crate::{Scratch, Target, accepted, parts, texts, with_bom_and_crlf};

@@ -3,10 +3,11 @@
 use std::collections::HashSet;
 use std::sync::LazyLock;
 
+use gpukit_config::Config;
 use gpukit_model::capability::Capabilities;
-use gpukit_model::config::{Config, RequestRules, UnprivilegedEnv};
 use gpukit_model::inventory::{Inventory, normal_bus_id};
 use gpukit_model::request::{Asked, Container, MOUNT_REQUEST_FOLDER, VISIBLE_DEVICES};
+use gpukit_model::request::{RequestRules, UnprivilegedEnv};
 use gpukit_model::select::Device;
 use gpukit_model::{Version, requirement};
 use serde_json::json;

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
+use gpukit_cdi::specs;
 use gpukit_linux::file;
 use gpukit_model::cdi::{Spec, SpecDevice};
 use gpukit_model::edits::Edits;
@@ -13,7 +14,7 @@ use gpukit_model::rootfs::HOOK_NAME;
 use gpukit_model::select::Device;
 use gpukit_model::{Remedy, Result};
 use gpukit_node::devices::is_gpu_node;
-use gpukit_node::{kernel, lookup, specs};
+use gpukit_node::{kernel, lookup};
 
 use super::{Header, Recipe};
 
@@ -27,7 +28,7 @@ pub struct Existing {
 
 impl Existing {
     pub fn read(path: &Path) -> Result<Self> {
-        let text = file::read_text(path, specs::MAX_SIZE).remedy("repair or remove it")?;
+        let text = file::read_utf8(path, specs::MAX_SIZE).remedy("repair or remove it")?;
         let spec = specs::parse(&text).map_err(|problem| problem.within(path.display()))?;
         let header = match Header::parse(&text) {
             Header::Absent if !spec.all_edits().all(look_generated) => Header::Foreign,

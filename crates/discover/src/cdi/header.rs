@@ -2,9 +2,9 @@
 //!
 //! They are no annotations, because those need CDI 0.6, which some engines do not read.
 
+use gpukit_cdi::specs::{END_MARK, Format, ORIGIN_MARK};
 use gpukit_model::cdi::Spec;
 use gpukit_model::{Remedy, Result};
-use gpukit_node::specs::{END_MARK, Format, ORIGIN_MARK};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 

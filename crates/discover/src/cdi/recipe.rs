@@ -2,11 +2,11 @@
 
 use std::path::PathBuf;
 
+use gpukit_config::Config;
+use gpukit_config::options;
 use gpukit_model::Result;
 use gpukit_model::cdi::GPU_KIND;
-use gpukit_model::config::Config;
 use gpukit_model::inventory::{Inventory, Roots};
-use gpukit_node::options;
 use serde::{Deserialize, Serialize};
 
 use super::{Generator, Naming, default_hook};

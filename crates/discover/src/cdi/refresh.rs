@@ -4,13 +4,13 @@ use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
+use gpukit_cdi::specs::{Format, Specs};
+use gpukit_config::Config;
 use gpukit_linux::lock::Lock;
 use gpukit_linux::{Context, atomic, file, program};
-use gpukit_model::config::Config;
 use gpukit_model::inventory::Inventory;
 use gpukit_model::{Problem, Remedy, Result};
 use gpukit_node::lookup;
-use gpukit_node::specs::{Format, Specs};
 
 use super::{Existing, Header, Origin, Owner, write_text};
 

@@ -4,16 +4,16 @@ use std::collections::{BTreeSet, HashSet};
 use std::io;
 use std::path::{Path, PathBuf};
 
+use gpukit_grant::cache::Unavailable;
 use gpukit_linux::Root;
 use gpukit_model::inventory::{FileKind, Roots};
 use gpukit_model::{Problem, Version, beneath};
-use gpukit_node::cache::Unavailable;
 use gpukit_node::fingerprint::{Fingerprint, Look};
 use gpukit_node::{kernel, lookup};
 
-use crate::host::Host;
 use crate::tree::{Folder, Tree};
 use crate::{Search, files, layout, modules};
+use gpukit_linux::host::Host;
 
 mod attempts;
 mod candidates;
@@ -107,7 +107,7 @@ fn try_each(
         && (module.is_none() || attempts.iter().all(is_empty));
     let problem = (candidates
         .iter()
-        .find_map(|candidate| candidate.host.unsupported_platform()))
+        .find_map(|candidate| crate::platform::unsupported(&candidate.host)))
     .unwrap_or_else(|| explain(attempts, module, load_failure, driver_container_down));
     Ok(Err(Unavailable {
         problem,

@@ -3,13 +3,14 @@
 use std::collections::BTreeSet;
 use std::path::Path;
 
+use gpukit_cdi::specs::{SpecFile, Specs};
+use gpukit_cdi::stale;
 use gpukit_discover::cdi::{Existing, Header};
+use gpukit_grant::{OUR_KINDS, why_moved};
 use gpukit_linux::program;
 use gpukit_model::cdi::{DEVICE_PLUGIN_KIND, GPU_KIND};
 use gpukit_model::edits::Edits;
-use gpukit_node::grant::{OUR_KINDS, why_moved};
-use gpukit_node::specs::{SpecFile, Specs};
-use gpukit_node::{kernel, stale};
+use gpukit_node::kernel;
 
 use super::{Findings, or_ok};
 use crate::facts::{Facts, unreadable};

@@ -1,11 +1,11 @@
 //! config.toml, the stored settings, and the low-level runtime.
 
+use gpukit_config::location::{MAX_SIZE, State};
+use gpukit_config::low_level::LowLevel;
+use gpukit_config::{Config, Mode, keys};
+use gpukit_grant::{Failure, Wants};
 use gpukit_linux::{file, program};
-use gpukit_model::config::{Config, Mode, keys};
 use gpukit_model::programs::is_gpu_runtime;
-use gpukit_node::config::{MAX_SIZE, State};
-use gpukit_node::grant::{Failure, Wants};
-use gpukit_node::low_level::LowLevel;
 use gpukit_settings::keys::MODE;
 use gpukit_settings::transaction;
 
@@ -35,7 +35,7 @@ fn config_toml(facts: &Facts) -> Findings {
         }
         State::Good => {}
     }
-    let text = file::read_text(&loaded.path, MAX_SIZE)
+    let text = file::read_utf8(&loaded.path, MAX_SIZE)
         .map_err(|error| Finding::fail(error.to_string(), "run `gpukit doctor` again"))?;
     let unknown = Config::unknown_keys(&text).into_iter().map(|key| {
         let detail = format!(

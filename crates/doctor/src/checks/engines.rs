@@ -1,5 +1,6 @@
 //! The installed toolkit, and the engines that are to run it.
 
+use gpukit_config::location::REINSTALL;
 use gpukit_install::engine::{Kind, State};
 use gpukit_install::package;
 use gpukit_install::status::pending_restart;
@@ -7,7 +8,6 @@ use gpukit_install::target::Target;
 use gpukit_install::toolkit::{HOOK, RUNTIME};
 use gpukit_model::cdi::{DEVICE_PLUGIN_KIND, GPU_KIND};
 use gpukit_model::programs::{OUR_RUNTIME, is_gpu_runtime};
-use gpukit_node::config::REINSTALL;
 
 use super::{Findings, cdi};
 use crate::facts::Facts;

@@ -1,10 +1,10 @@
 //! Whether pods get the GPUs that they were allocated, and no others.
 
+use gpukit_config::keys::ACCEPT_UNPRIVILEGED_ENV;
+use gpukit_grant::kubelet::{Checkpoint, DEVICE_PLUGINS};
 use gpukit_kube::config::{Config, ListStrategy};
-use gpukit_model::config::UnprivilegedEnv;
-use gpukit_model::config::keys::ACCEPT_UNPRIVILEGED_ENV;
+use gpukit_model::request::UnprivilegedEnv;
 use gpukit_model::request::VISIBLE_DEVICES;
-use gpukit_node::kubelet::{Checkpoint, DEVICE_PLUGINS};
 use gpukit_settings::PLUGIN_CONFIG;
 use gpukit_settings::keys::{UNPRIVILEGED_ENV, VOLUME_MOUNTS};
 

@@ -9,7 +9,7 @@ use std::process::{Command, Output};
 use std::time::Duration;
 
 use gpukit_linux::{Context, elf, program};
-use gpukit_model::config::RequestRules;
+use gpukit_model::request::RequestRules;
 use gpukit_model::request::{MOUNT_REQUEST_FOLDER, VISIBLE_DEVICES};
 use gpukit_node::kernel;
 use serde_json::{Value, json};

@@ -7,12 +7,12 @@ mod verdict;
 use std::path::Path;
 use std::time::Duration;
 
+use gpukit_config::Mode;
+use gpukit_grant::cache;
 use gpukit_model::beneath;
 use gpukit_model::cdi::{GPU_KIND, LIVE_KIND};
-use gpukit_model::config::Mode;
 use gpukit_model::inventory::Inventory;
 use gpukit_model::select::Device;
-use gpukit_node::cache;
 
 use self::bundle::Bundle;
 use self::probe::{Answer, Question};

@@ -71,7 +71,7 @@ impl Request<'_> {
                 ErrorKind::WouldBlock => ErrorKind::TimedOut.into(),
                 _ => error,
             })?;
-        parse(&file::text(reply)?).ok_or_else(|| io::Error::other("the reply is not HTTP"))
+        parse(&file::utf8(reply)?).ok_or_else(|| io::Error::other("the reply is not HTTP"))
     }
 }
 

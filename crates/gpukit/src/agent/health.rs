@@ -5,9 +5,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use axum::Router;
+use gpukit_config::location::Location;
 use gpukit_health::{Device, Monitor, Options, Snapshot, State};
 use gpukit_model::{Problem, Remedy, Result};
-use gpukit_node::config::Location;
 
 use super::upkeep::Upkeep;
 use super::{Duties, REPORT, Stop, blocking, connections, health_routes};

@@ -2,15 +2,15 @@
 
 use std::path::Path;
 
+use gpukit_cdi::specs::Format;
+use gpukit_config::Config;
+use gpukit_config::location::Location;
 use gpukit_discover::cdi::refresh::{Outcome, Refresh};
 use gpukit_discover::cdi::{Origin, Owner, Recipe, service_settings};
 use gpukit_health::Monitor;
 use gpukit_model::Result;
 use gpukit_model::cdi::NODE_SPEC;
-use gpukit_model::config::Config;
 use gpukit_model::inventory::Inventory;
-use gpukit_node::config::Location;
-use gpukit_node::specs::Format;
 
 use crate::{cdi, output};
 

@@ -3,16 +3,16 @@
 use std::path::PathBuf;
 
 use clap::{Args, ValueEnum};
+use gpukit_cdi::specs::Format;
+use gpukit_config::Config;
+use gpukit_config::location::Location;
 use gpukit_discover::cdi::refresh::{self, Refresh};
 use gpukit_discover::cdi::{Generator, Naming, Origin, Owner, Recipe, service_settings};
 use gpukit_discover::{Search, discover, roots};
 use gpukit_model::cdi::Spec;
-use gpukit_model::config::Config;
 use gpukit_model::inventory::Inventory;
 use gpukit_model::request::{Extra, simplify};
 use gpukit_model::{Problem, Result, comma_list};
-use gpukit_node::config::Location;
-use gpukit_node::specs::Format;
 
 use super::output_file::OutputFile;
 use crate::driver::{self, RootArgs, any_path};

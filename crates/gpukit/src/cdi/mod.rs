@@ -6,12 +6,12 @@ mod output_file;
 use std::path::{Path, PathBuf};
 
 use clap::{Args, Subcommand, ValueEnum};
+use gpukit_cdi::specs::{self, Specs};
+use gpukit_config::location::Location;
 use gpukit_discover::cdi::refresh::Outcome;
 use gpukit_linux::{Context, file};
 use gpukit_model::reroot::{Reroot, Side};
 use gpukit_model::{Remedy, Result};
-use gpukit_node::config::Location;
-use gpukit_node::specs::{self, Specs};
 
 use self::output_file::OutputFile;
 use crate::driver::any_path;
@@ -108,10 +108,10 @@ impl TransformRoot {
             let bytes = file::read_stream(std::io::stdin(), specs::MAX_SIZE);
             (
                 Path::new("standard input"),
-                bytes.and_then(file::text).cannot("read", "standard input"),
+                bytes.and_then(file::utf8).cannot("read", "standard input"),
             )
         } else {
-            (&*self.input, file::read_text(&self.input, specs::MAX_SIZE))
+            (&*self.input, file::read_utf8(&self.input, specs::MAX_SIZE))
         };
         let text = text.remedy("give a CDI spec in JSON or YAML")?;
         let mut spec = specs::parse(&text).map_err(|problem| problem.within(name.display()))?;

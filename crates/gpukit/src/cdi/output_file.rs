@@ -3,13 +3,13 @@
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
+use gpukit_cdi::specs::{Format, Specs};
+use gpukit_config::Config;
 use gpukit_discover::cdi::{self, Origin, Recipe, refresh};
 use gpukit_linux::program;
 use gpukit_model::cdi::{DYNAMIC_FOLDER, Spec};
-use gpukit_model::config::Config;
 use gpukit_model::{Problem, Result};
 use gpukit_node::devices::is_gpu_node;
-use gpukit_node::specs::{Format, Specs};
 
 use crate::output;
 

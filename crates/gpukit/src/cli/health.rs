@@ -5,9 +5,9 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use axum::http::Method;
+use gpukit_config::location::Location;
 use gpukit_health::{Cleared, Device, Directories, Options, State};
 use gpukit_model::{Problem, Remedy, Result};
-use gpukit_node::config::Location;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::de::DeserializeOwned;
 

@@ -1,10 +1,10 @@
 //! `gpukit info`.
 
+use gpukit_config::location::Location;
 use gpukit_discover::roots::{Attempt, Origin, Verdict};
 use gpukit_discover::{Report, Search, discover};
 use gpukit_model::Result;
 use gpukit_model::inventory::{Gpu, Inventory};
-use gpukit_node::config::Location;
 use serde_json::{Value, json};
 
 use crate::driver::{self, RootArgs};

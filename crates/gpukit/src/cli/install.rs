@@ -3,6 +3,9 @@
 use std::path::{Path, PathBuf};
 
 use clap::builder::PossibleValuesParser;
+use gpukit_cdi::specs::Specs;
+use gpukit_config::location::SITE_CONFIG;
+use gpukit_config::{Config, keys};
 use gpukit_discover::{Search, roots};
 use gpukit_install::choices::Choices;
 use gpukit_install::engine::Request;
@@ -14,11 +17,8 @@ use gpukit_install::toolkit::{DEFAULT_FOLDER, Toolkit};
 use gpukit_install::{Run, links, package, register};
 use gpukit_linux::program;
 use gpukit_model::cdi::GPU_KIND;
-use gpukit_model::config::{Config, keys};
 use gpukit_model::{Problem, Result};
-use gpukit_node::config::SITE_CONFIG;
 use gpukit_node::fingerprint::Fingerprint;
-use gpukit_node::specs::Specs;
 
 use super::install_config::{
     self, PolicyFlags, mend_settings, remembered_policy, site_config, update_policy_setting,

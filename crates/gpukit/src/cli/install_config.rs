@@ -2,15 +2,15 @@
 
 use std::path::Path;
 
+use gpukit_config::location::{Location, SITE_CONFIG, State};
+use gpukit_config::record::Record;
+use gpukit_config::{Config, ConfigFile, keys};
 use gpukit_install::choices::Choices;
 use gpukit_install::target::Target;
 use gpukit_install::toolkit::config::{Remains, write_site};
 use gpukit_install::toolkit::{Toolkit, Wanted};
 use gpukit_install::{Run, register};
-use gpukit_model::config::{Config, ConfigFile, keys};
 use gpukit_model::{Problem, Result};
-use gpukit_node::config::{Location, SITE_CONFIG, State};
-use gpukit_node::record::Record;
 use gpukit_settings::keys::ON_GPU_FAILURE;
 use gpukit_settings::{Edit, Report, Scope, transaction};
 use serde_json::{Value, json};

@@ -17,9 +17,9 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
+use gpukit_config::location::Location;
+use gpukit_grant::cache::DISCOVER_COMMAND;
 use gpukit_model::Result;
-use gpukit_node::cache::DISCOVER_COMMAND;
-use gpukit_node::config::Location;
 
 /// Gives NVIDIA GPUs to containers.
 #[derive(Parser)]

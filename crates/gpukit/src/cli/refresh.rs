@@ -1,9 +1,9 @@
 //! Both ends of renewing the cached inventory.
 
+use gpukit_config::location::Location;
 use gpukit_discover::Search;
+use gpukit_grant::cache;
 use gpukit_model::{Remedy, Result};
-use gpukit_node::cache;
-use gpukit_node::config::Location;
 
 use crate::driver::{self, RootArgs};
 use crate::output;

@@ -131,7 +131,7 @@ fn read(source: &str, name: &str) -> Result<String> {
             ));
         }
     };
-    (bytes.and_then(file::text).cannot("read", name))
+    (bytes.and_then(file::utf8).cannot("read", name))
         .remedy("give a TOML or JSON file, saved as UTF-8")
 }
 

@@ -2,11 +2,11 @@
 
 use std::process::ExitCode;
 
+use gpukit_config::location::REINSTALL;
 use gpukit_install::package;
 use gpukit_install::status::{RESTART_DUE, Report, report};
 use gpukit_install::toolkit::{Release, Toolkit};
 use gpukit_model::Result;
-use gpukit_node::config::REINSTALL;
 use serde_json::json;
 
 use super::install::Place;

@@ -6,15 +6,15 @@ use std::str::FromStr;
 use std::sync::Arc;
 
 use clap::Parser;
-use gpukit_discover::host::Host;
+use gpukit_config::location::Location;
 use gpukit_health::{Monitor, Snapshot};
 use gpukit_kube::config::{
     Config, DiscoveryStrategy, IdStrategy, ListStrategy, MigStrategy, Policy,
 };
 use gpukit_kube::plugin::{self, Options, Source};
-use gpukit_model::config::DriverSettings;
+use gpukit_linux::host::Host;
+use gpukit_model::inventory::DriverSettings;
 use gpukit_model::{Problem, Remedy, Result, comma_list};
-use gpukit_node::config::Location;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
 

@@ -11,7 +11,7 @@ use std::process::{Child, Command, Stdio};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
-use gpukit_model::config::DriverSettings;
+use gpukit_model::inventory::DriverSettings;
 use gpukit_model::inventory::Inventory;
 use gpukit_model::{Problem, Remedy, Result};
 use serde::{Deserialize, Serialize};

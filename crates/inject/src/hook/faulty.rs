@@ -6,6 +6,7 @@
 
 use std::path::{Path, PathBuf};
 
+use gpukit_grant::faulty::{FaultyDevice, left_out, may_have_faulty_gpus, none_left};
 use gpukit_linux::Root;
 use gpukit_linux::cgroup::CharDevice;
 use gpukit_linux::confined::Writer;
@@ -15,7 +16,6 @@ use gpukit_model::rootfs::FaultyGpus;
 use gpukit_model::{Problem, Remedy, Result};
 use gpukit_node::devices::is_gpu_node;
 use gpukit_node::faults;
-use gpukit_node::grant::faulty::{FaultyDevice, left_out, may_have_faulty_gpus, none_left};
 
 use super::state::Invocation;
 use crate::live::access::own_cgroup;

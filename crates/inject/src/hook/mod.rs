@@ -9,9 +9,9 @@ use std::io::{ErrorKind, Write};
 use std::path::Path;
 use std::process::ExitCode;
 
+use gpukit_config::location::Location;
 use gpukit_model::version::TOOLKIT_VERSION;
 use gpukit_model::{Remedy, Result};
-use gpukit_node::config::Location;
 
 use self::args::{Hook, Options, Request};
 use self::state::Invocation;

@@ -134,7 +134,7 @@ impl Bundle {
     pub fn read(folder: &Path) -> Result<Self> {
         let path = folder.join("config.json");
         let remedy = "check the bundle that the engine made";
-        let text = file::read_text(&path, MAX_SIZE).remedy(remedy)?;
+        let text = file::read_utf8(&path, MAX_SIZE).remedy(remedy)?;
         Self::parse(folder, text)
             .map_err(|error| Problem::new(error, remedy).within(path.display()))
     }

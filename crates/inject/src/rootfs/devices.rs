@@ -17,7 +17,7 @@ const PROFILE: &str = "/etc/nvidia/nvidia-application-profiles-rc.d/10-container
 /// Left alone, the libraries make a node for each GPU of the host, which then cannot be opened.
 pub(crate) fn freeze_nodes(container: &Container<'_>) {
     let freeze = || {
-        let Some(params) = optional(file::read_text(PROC_PARAMS, MAX_PARAMS_SIZE))? else {
+        let Some(params) = optional(file::read_utf8(PROC_PARAMS, MAX_PARAMS_SIZE))? else {
             return Ok(());
         };
         match (frozen(&params), optional(container.root.find(PROC_PARAMS))?) {

@@ -2,7 +2,8 @@
 
 use std::fmt::Display;
 
-use gpukit_model::{Result, toml};
+use gpukit_edit::toml;
+use gpukit_model::Result;
 use serde_json::Value;
 
 /// The methods mean what those of [`toml::Editor`] do.

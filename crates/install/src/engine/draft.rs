@@ -2,7 +2,8 @@
 
 use std::path::{Path, PathBuf};
 
-use gpukit_model::{Problem, Result, toml, without_bom};
+use gpukit_edit::toml;
+use gpukit_model::{Problem, Result, without_bom};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 

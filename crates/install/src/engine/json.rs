@@ -3,7 +3,7 @@
 use std::fmt::{self, Display};
 use std::ops::Range;
 
-use gpukit_model::toml::newline_of;
+use gpukit_edit::toml::newline_of;
 use gpukit_model::{Problem, Result, without_bom};
 use serde::Serialize;
 use serde_json::value::RawValue;

@@ -4,8 +4,9 @@ use std::path::{Path, PathBuf};
 use std::str::FromStr;
 use std::time::Duration;
 
+use gpukit_edit::toml;
 use gpukit_linux::{file, program};
-use gpukit_model::{Problem, Remedy, Result, toml};
+use gpukit_model::{Problem, Remedy, Result};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -89,7 +90,7 @@ impl Engine {
         let remedy =
             "name the engine's program with --executable-path, or use --config-source=file";
         let text = program::run(command.args(arguments), TIMEOUT)
-            .and_then(file::text)
+            .and_then(file::utf8)
             .remedy(remedy)?;
         let printed = toml::Editor::parse(&text).map_err(|problem| {
             Problem::new(problem.cause, remedy).within(format!("the output of {}", name.display()))

@@ -94,7 +94,7 @@ fn call(socket: &Path, method: &str, resource: &str, body: &str) -> io::Result<R
             body.len()
         );
         stream.write_all(request.as_bytes())?;
-        let reply = file::text(file::read_stream(stream, REPLY_LIMIT)?)?;
+        let reply = file::utf8(file::read_stream(stream, REPLY_LIMIT)?)?;
         let parts = reply.split_once("\r\n\r\n").and_then(|(head, body)| {
             let status = head.split(' ').nth(1)?.parse().ok()?;
             let body = body.to_owned();

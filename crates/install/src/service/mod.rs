@@ -339,7 +339,7 @@ impl Target {
 
     fn systemctl(&self, arguments: &[&str]) -> io::Result<String> {
         let mut command = systemd::systemctl(&self.engine.host_root);
-        program::run(command.args(arguments), self.service.timeout()).and_then(file::text)
+        program::run(command.args(arguments), self.service.timeout()).and_then(file::utf8)
     }
 
     fn read_its_log(&self) -> String {

@@ -2,11 +2,12 @@
 
 use std::path::Path;
 
+use gpukit_config::location::{INSTALLED_PATH, Location, MAX_SIZE, SITE_CONFIG, is_blank};
+use gpukit_config::record::Record;
+use gpukit_config::{Config, ConfigFile, KEYS, KeyValues, keys};
 use gpukit_linux::file;
-use gpukit_model::config::{Config, ConfigFile, KEYS, KeyValues, UnprivilegedEnv, keys};
+use gpukit_model::request::UnprivilegedEnv;
 use gpukit_model::{Problem, Remedy, Result, without_bom};
-use gpukit_node::config::{INSTALLED_PATH, Location, MAX_SIZE, SITE_CONFIG, is_blank};
-use gpukit_node::record::Record;
 
 use super::generation::Generation;
 use super::{Toolkit, overrides};
@@ -239,7 +240,7 @@ fn read_if_text(path: &Path) -> Result<Option<String>> {
     use std::io::ErrorKind::{
         FileTooLarge, InvalidData, InvalidInput, IsADirectory, NotADirectory,
     };
-    match file::optional(file::read_text(path, MAX_SIZE)) {
+    match file::optional(file::read_utf8(path, MAX_SIZE)) {
         Err(error)
             if matches!(
                 error.kind(),

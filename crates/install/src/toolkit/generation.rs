@@ -6,11 +6,11 @@ use std::io::{self, Read};
 use std::os::unix::fs::{OpenOptionsExt, PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
+use gpukit_config::Config;
+use gpukit_config::location::{INSTALLED_PATH, MANIFEST, MANIFEST_LIMIT, SITE_CONFIG, SITE_LINK};
+use gpukit_config::record::{self, Record};
 use gpukit_linux::{Context, atomic, file};
-use gpukit_model::config::Config;
 use gpukit_model::{Remedy, Result};
-use gpukit_node::config::{INSTALLED_PATH, MANIFEST, MANIFEST_LIMIT, SITE_CONFIG, SITE_LINK};
-use gpukit_node::record::{self, Record};
 use serde::{Deserialize, Serialize};
 
 use super::Wanted;

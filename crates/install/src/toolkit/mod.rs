@@ -15,11 +15,11 @@ mod switch;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use gpukit_config::Config;
+use gpukit_config::location::{INSTALLED_PATH, Location};
 use gpukit_linux::installed::{self, GENERATIONS, LINK};
 use gpukit_linux::{Root, program};
-use gpukit_model::config::Config;
 use gpukit_model::{Result, beneath};
-use gpukit_node::config::{INSTALLED_PATH, Location};
 use serde::Serialize;
 
 use self::generation::Generation;
@@ -28,7 +28,7 @@ use crate::lock::{self, Lock};
 use crate::package;
 use crate::target::Target;
 
-pub const DEFAULT_FOLDER: &str = gpukit_node::config::DEFAULT_INSTALL_FOLDER;
+pub const DEFAULT_FOLDER: &str = gpukit_config::location::DEFAULT_INSTALL_FOLDER;
 pub const RUNTIME: &str = gpukit_model::programs::RUNTIME;
 pub const HOOK: &str = gpukit_model::programs::PRESTART_HOOKS[0];
 

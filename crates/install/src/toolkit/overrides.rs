@@ -5,7 +5,7 @@
 
 use std::path::{Path, PathBuf};
 
-use gpukit_model::config::{ConfigFile, KeyValues};
+use gpukit_config::{ConfigFile, KeyValues};
 use gpukit_model::{Problem, Result, beneath};
 use serde::{Deserialize, Serialize};
 

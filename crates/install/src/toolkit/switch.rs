@@ -7,11 +7,11 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
 
+use gpukit_config::location::{INSTALLED_PATH, MANIFEST};
 use gpukit_linux::installed::GENERATIONS;
 use gpukit_linux::{Context, atomic, program};
 use gpukit_model::rootfs::HOOK_NAME;
 use gpukit_model::{Problem, Remedy, Result, beneath};
-use gpukit_node::config::{INSTALLED_PATH, MANIFEST};
 use rustix::fs::{CWD, RenameFlags, renameat_with};
 
 use super::generation::{self, Generation, Manifest, remove_tree};

@@ -1,7 +1,7 @@
 //! For any config: a second run changes nothing, the site's values stay, and a revert gives back
 //! the same bytes.
 
-use gpukit_model::toml;
+use gpukit_edit::toml;
 use proptest::prelude::*;
 use proptest::sample::{select, subsequence};
 use serde_json::Value;

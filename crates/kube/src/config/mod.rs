@@ -9,9 +9,10 @@ use std::fmt::{self, Display};
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
-use gpukit_linux::file::{MIB, read_text};
-use gpukit_model::config::{Key, RequestRules, keys};
+use gpukit_config::{Key, keys};
+use gpukit_linux::file::{MIB, read_utf8};
 use gpukit_model::request::Extra;
+use gpukit_model::request::RequestRules;
 use gpukit_model::{Problem, Remedy, Result};
 
 pub const MAX_SIZE: u64 = MIB;
@@ -187,7 +188,7 @@ impl Config {
     }
 
     pub(crate) fn read(path: &Path) -> Result<String> {
-        read_text(path, MAX_SIZE).remedy("restore the device plugin's config file")
+        read_utf8(path, MAX_SIZE).remedy("restore the device plugin's config file")
     }
 
     /// `path` is only for messages.

@@ -13,7 +13,7 @@ use std::io;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use gpukit_discover::host::Host;
+use gpukit_linux::host::Host;
 use gpukit_model::cdi::MANAGEMENT_KIND;
 use gpukit_model::{Problem, Result, comma_list};
 use prost::Message;

@@ -8,9 +8,9 @@
 
 use std::path::{Path, PathBuf};
 
-use gpukit_discover::host::Host;
+use gpukit_grant::kubelet::Checkpoint;
+use gpukit_linux::host::Host;
 use gpukit_model::{Problem, Remedy, Result};
-use gpukit_node::kubelet::Checkpoint;
 use prost::Message;
 
 use super::stamp::Stamp;

@@ -2,12 +2,12 @@
 
 use std::path::Path;
 
+use gpukit_cdi::specs::Format;
 use gpukit_discover::cdi::{self, Generator};
 use gpukit_model::cdi::{DYNAMIC_FOLDER, Spec};
 use gpukit_model::edits;
 use gpukit_model::rootfs::HOOK_COMMAND;
 use gpukit_model::{Problem, Result, plan};
-use gpukit_node::specs::Format;
 
 use super::hook::{Hook, Maker};
 use super::offer::Terms;

@@ -5,7 +5,7 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use gpukit_discover::host::Host;
+use gpukit_linux::host::Host;
 use gpukit_model::{Problem, Result};
 
 use super::allocations::{Allocation, Allocations, REACH_THE_API};

@@ -4,13 +4,13 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
+use gpukit_config::location::default_toolkit;
 use gpukit_discover::cdi;
-use gpukit_discover::host::Host;
+use gpukit_linux::host::Host;
 use gpukit_linux::{Context, atomic, program};
 use gpukit_model::programs::OUR_RUNTIME;
 use gpukit_model::rootfs::HOOK_NAME;
 use gpukit_model::{Problem, Remedy, Result};
-use gpukit_node::config::default_toolkit;
 
 use super::stamp::Stamp;
 

@@ -25,8 +25,8 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use gpukit_discover::host::Host;
 use gpukit_health::Snapshot;
+use gpukit_linux::host::Host;
 use gpukit_model::inventory::Inventory;
 use gpukit_model::{Problem, Remedy, Result, plan};
 use tokio::sync::watch;

@@ -1,9 +1,9 @@
 //! What the node's config.toml says about the plugin's specs.
 
-use gpukit_discover::host::Host;
+use gpukit_config::location::Location;
+use gpukit_config::options;
+use gpukit_linux::host::Host;
 use gpukit_model::plan;
-use gpukit_node::config::Location;
-use gpukit_node::options;
 
 #[derive(Default)]
 pub(super) struct NodeConfig {

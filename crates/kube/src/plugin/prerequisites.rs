@@ -2,11 +2,12 @@
 
 use std::path::Path;
 
-use gpukit_discover::host::Host;
+use gpukit_config::keys;
+use gpukit_config::location::Location;
+use gpukit_linux::host::Host;
 use gpukit_model::Result;
-use gpukit_model::config::{UnprivilegedEnv, keys};
 use gpukit_model::inventory::Inventory;
-use gpukit_node::config::Location;
+use gpukit_model::request::UnprivilegedEnv;
 
 use super::hook::{Hooks, Maker};
 use crate::config::{Config, DEFAULT_ANNOTATION_PREFIX, ListStrategy};

@@ -43,7 +43,7 @@ pub struct DeviceCgroup {
 impl DeviceCgroup {
     /// Of `pid`, or else of this process. `None` where no cgroup governs devices.
     pub fn of(pid: Option<u32>) -> io::Result<Option<Self>> {
-        let read = |pid| file::read_text(proc_folder(pid).join("cgroup"), MIB);
+        let read = |pid| file::read_utf8(proc_folder(pid).join("cgroup"), MIB);
         let (theirs, ours) = (read(pid)?, read(None)?);
         for is_v1 in [true, false] {
             if let (Some(path), Some(ours)) = (membership(&theirs, is_v1), membership(&ours, is_v1))
@@ -101,7 +101,7 @@ impl DeviceCgroup {
         };
         if self.is_v1 {
             let lists = self.folders.iter().map(|folder| {
-                let list = file::read_text(folder.join("devices.list"), MIB)?;
+                let list = file::read_utf8(folder.join("devices.list"), MIB)?;
                 Ok((folder, list))
             });
             let lists = lists.collect::<io::Result<Vec<_>>>()?;
@@ -148,7 +148,7 @@ fn has_devices(options: &str) -> bool {
 fn locate(is_v1: bool, path: &Path, pid: u32) -> io::Result<Option<PathBuf>> {
     let holding = |point: &str, root: &str| {
         let folder = Path::new(point).join(path.strip_prefix(root).ok()?);
-        let members = file::read_text(folder.join("cgroup.procs"), 16 * MIB).ok()?;
+        let members = file::read_utf8(folder.join("cgroup.procs"), 16 * MIB).ok()?;
         let is_member = members.lines().any(|line| line.parse() == Ok(pid));
         is_member.then_some(folder)
     };
@@ -171,7 +171,7 @@ fn locate(is_v1: bool, path: &Path, pid: u32) -> io::Result<Option<PathBuf>> {
 
 fn allow_v1(folder: &Path, list: &str, devices: &[CharDevice]) -> io::Result<()> {
     let path = folder.join("devices.allow");
-    let now = file::read_text(folder.join("devices.list"), MIB)?;
+    let now = file::read_utf8(folder.join("devices.list"), MIB)?;
     // "Allow all" is also what a cgroup with some denials shows, and writing it would lift them.
     let lost = (list.lines())
         .filter(|rule| !rule.starts_with('a') && !now.lines().any(|kept| kept == *rule));

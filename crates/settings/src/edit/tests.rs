@@ -187,7 +187,7 @@ fn the_definition_agrees_with_itself_and_with_the_runtime() {
         );
         if let (Target::Config(name), crate::Kind::Choice(words)) = (key.target, key.kind) {
             for word in words {
-                gpukit_model::config::Config::parse(&format!("{name} = {word:?}")).unwrap();
+                gpukit_config::Config::parse(&format!("{name} = {word:?}")).unwrap();
             }
         }
     }

@@ -3,15 +3,15 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
+use gpukit_config::{Config, ConfigFile};
 use gpukit_model::Result;
-use gpukit_model::config::{Config, ConfigFile};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::Settings;
 use crate::keys::{KEYS, Target};
 
-pub(crate) const PATH: &str = gpukit_node::config::SITE_CONFIG;
+pub(crate) const PATH: &str = gpukit_config::location::SITE_CONFIG;
 
 /// The parts of one file that settings have taken over.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -9,7 +9,7 @@ mod tests;
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use gpukit_node::config::is_blank;
+use gpukit_config::location::is_blank;
 use serde::{Deserialize, Serialize};
 
 /// Opens every file that is rendered whole, and tells it from a site's own.

@@ -2,9 +2,9 @@
 
 use std::collections::BTreeMap;
 
+use gpukit_config::location::is_blank;
 use gpukit_install::change;
 use gpukit_model::{MAX_DEVICE_IDS, Problem, Remedy, Result, without_bom};
-use gpukit_node::config::is_blank;
 use serde_json::{Value, json};
 
 use super::drop_in::OwnConfig;

@@ -1,4 +1,4 @@
-use gpukit_model::toml::Editor;
+use gpukit_edit::toml::Editor;
 use proptest::prelude::*;
 use serde_json::{Value, json};
 

@@ -70,7 +70,7 @@ pub(crate) fn stamps(folders: &str) -> String {
 }
 
 pub(crate) fn toml(path: impl AsRef<Path>) -> Value {
-    let file = gpukit_model::toml::Editor::parse(&read(path)).unwrap();
+    let file = gpukit_edit::toml::Editor::parse(&read(path)).unwrap();
     file.values().clone()
 }
 

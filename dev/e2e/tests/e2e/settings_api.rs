@@ -168,8 +168,8 @@ fn the_openapi_file_has_the_agents_routes_and_their_statuses() {
             }
         }
         let source = concat!(
-            include_str!("../../../gpukit/src/agent/settings.rs"),
-            include_str!("../../../gpukit/src/agent/health_routes.rs"),
+            include_str!("../../../../crates/gpukit/src/agent/settings.rs"),
+            include_str!("../../../../crates/gpukit/src/agent/health_routes.rs"),
         );
         for call in source.split(".route(").skip(1) {
             let path = call.split('"').nth(1).unwrap();

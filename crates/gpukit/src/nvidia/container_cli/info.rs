@@ -1,8 +1,8 @@
 //! `nvidia-container-cli info`. Programs parse it, so labels, order and spacing are fixed.
 
+use gpukit_grant::cache;
 use gpukit_model::inventory::Gpu;
 use gpukit_model::{Result, Version};
-use gpukit_node::cache;
 
 use super::Global;
 use crate::{driver, output};

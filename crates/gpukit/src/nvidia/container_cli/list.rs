@@ -2,9 +2,9 @@
 
 use std::path::PathBuf;
 
+use gpukit_grant::cache;
 use gpukit_model::Result;
 use gpukit_model::inventory::FileKind;
-use gpukit_node::cache;
 
 use super::{Global, Selection};
 use crate::{driver, output};

@@ -9,15 +9,16 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
+use gpukit_config::Config;
+use gpukit_config::location::Location;
+use gpukit_config::options;
+use gpukit_grant::{self as grant, Failure, Wants, Warnings};
 use gpukit_inject::log::{Level, Log};
-use gpukit_model::config::{Config, DriverSettings};
+use gpukit_model::inventory::DriverSettings;
 use gpukit_model::plan::Plan;
 use gpukit_model::request::simplify;
 use gpukit_model::version::TOOLKIT_VERSION;
 use gpukit_model::{Problem, Result, comma_list};
-use gpukit_node::config::Location;
-use gpukit_node::grant::{self, Failure, Wants, Warnings};
-use gpukit_node::options;
 
 use crate::driver::{RootArgs, any_path};
 use crate::output;

@@ -4,14 +4,14 @@ use std::path::Path;
 
 use clap::builder::NonEmptyStringValueParser;
 use clap::{Args, Subcommand};
+use gpukit_config::location::Location;
+use gpukit_config::record::Record;
+use gpukit_config::{self as config, Config, ConfigFile, KEYS, Key, Kind, keys};
 use gpukit_discover::roots::OPERATOR_ROOT;
+use gpukit_edit::toml::{Editor, spell};
 use gpukit_install::change::FileChange;
 use gpukit_install::toolkit::config::Remains;
-use gpukit_model::config::{self, Config, ConfigFile, KEYS, Key, Kind, keys};
-use gpukit_model::toml::{Editor, spell};
 use gpukit_model::{Problem, Result};
-use gpukit_node::config::Location;
-use gpukit_node::record::Record;
 use serde_json::{Value, json};
 
 use super::runtime::given;

@@ -9,9 +9,9 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
+use gpukit_config::location::Location;
 use gpukit_model::Result;
 use gpukit_model::version::TOOLKIT_VERSION;
-use gpukit_node::config::Location;
 
 use super::switch;
 use crate::driver::any_path;

@@ -4,9 +4,9 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use clap::{Args, Subcommand};
-use gpukit_discover::host::Host;
 use gpukit_discover::modules;
 use gpukit_discover::nodes::Nodes;
+use gpukit_linux::host::Host;
 use gpukit_model::inventory::{Node, Roots};
 use gpukit_model::{Problem, Remedy, Result, beneath};
 use gpukit_node::devices::{self, CHAR_LINKS};

@@ -5,11 +5,11 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 
 use clap::{Arg, ArgAction, ArgMatches, Command};
+use gpukit_config::{Key, keys};
 use gpukit_discover::roots::OPERATOR_ROOT;
 use gpukit_install::toolkit::DEFAULT_FOLDER;
 use gpukit_kube::nri;
 use gpukit_model::cdi::{DYNAMIC_FOLDER, MANAGEMENT_KIND};
-use gpukit_model::config::{Key, keys};
 use gpukit_model::version::TOOLKIT_VERSION;
 use gpukit_model::{Problem, Result, comma_list};
 

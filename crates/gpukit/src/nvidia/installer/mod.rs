@@ -12,10 +12,10 @@ use std::cell::Cell;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
+use gpukit_config::keys;
 use gpukit_install::toolkit::{Toolkit, Wanted};
 use gpukit_install::{Run, register};
 use gpukit_model::Result;
-use gpukit_model::config::keys;
 use serde_json::json;
 
 use self::flags::Flags;

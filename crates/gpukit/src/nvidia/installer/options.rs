@@ -2,15 +2,15 @@
 
 use std::path::{Path, PathBuf};
 
+use gpukit_config::location::SITE_CONFIG;
+use gpukit_config::{self as config, Config, KEYS, keys};
 use gpukit_install::engine::{Kind, Request, Source};
 use gpukit_install::register;
 use gpukit_install::service::{Caller, Restart};
 use gpukit_install::target::Target;
 use gpukit_install::toolkit::overrides::{self, Overrides};
 use gpukit_install::toolkit::{HOOK, Toolkit};
-use gpukit_model::config::{self, Config, KEYS, keys};
 use gpukit_model::{Problem, Result, beneath};
-use gpukit_node::config::SITE_CONFIG;
 use serde_json::json;
 
 use super::flags::{self, Flags};

@@ -2,17 +2,18 @@
 
 use std::path::{Path, PathBuf};
 
+use gpukit_cdi::specs::Format;
+use gpukit_config::Config;
+use gpukit_config::location::Location;
+use gpukit_config::options;
 use gpukit_discover::cdi::{self, Generator};
 use gpukit_discover::{Search, discover};
 use gpukit_install::Run;
 use gpukit_install::journal::Journal;
 use gpukit_install::toolkit::Toolkit;
 use gpukit_model::Result;
-use gpukit_model::config::{Config, DriverSettings};
+use gpukit_model::inventory::DriverSettings;
 use gpukit_model::rootfs::HOOK_NAME;
-use gpukit_node::config::Location;
-use gpukit_node::options;
-use gpukit_node::specs::Format;
 
 use super::flags::{self, Flags};
 use crate::driver;

@@ -13,7 +13,8 @@ mod takeover;
 
 use std::path::Path;
 
-use gpukit_model::{Problem, Result, toml, without_bom};
+use gpukit_edit::toml;
+use gpukit_model::{Problem, Result, without_bom};
 use serde_json::Value;
 
 use self::files::Files;

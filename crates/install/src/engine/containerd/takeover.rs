@@ -3,8 +3,8 @@
 //! The copy hides whatever the site changed in its own files afterwards. So a key that the site's
 //! files set follows them again, and one that only the copy has is kept.
 
+use gpukit_edit::toml::{self, spell, spell_key};
 use gpukit_model::Result;
-use gpukit_model::toml::{self, spell, spell_key};
 use serde_json::Value;
 
 use super::schema::{self, Version};

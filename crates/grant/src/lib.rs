@@ -1,13 +1,15 @@
 //! Decides what a container gets, and what happens to it when the node cannot serve it.
 
 mod allocation;
+pub mod cache;
 pub mod faulty;
 mod from_specs;
+pub mod kubelet;
 mod live;
 
 pub use from_specs::{OUR_KINDS, why_moved};
+use gpukit_config::{Config, Mode, OnGpuFailure, keys};
 use gpukit_model::cdi::{GPU_KIND, LIVE_KIND, split_name};
-use gpukit_model::config::{Config, Mode, OnGpuFailure, keys};
 use gpukit_model::edits::Edits;
 use gpukit_model::plan::Plan;
 use gpukit_model::request::{Asked, Container, VISIBLE_DEVICES};
@@ -15,7 +17,7 @@ use gpukit_model::{Problem, Result};
 pub use live::{Wants, serve};
 
 use crate::cache::Unavailable;
-use crate::config::Loaded;
+use gpukit_config::location::Loaded;
 
 #[derive(Debug, Default)]
 pub struct Grant {

@@ -3,13 +3,13 @@
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
+use crate::{Config, ConfigFile, KeyValues, keys};
 use gpukit_linux::file::{self, MIB};
 use gpukit_linux::{Context, installed};
-use gpukit_model::config::{Config, ConfigFile, KeyValues, keys};
 use gpukit_model::{Problem, Result, without_bom};
 
 use crate::record::Record;
-use crate::storage::read_with_retry;
+use gpukit_node::storage::read_with_retry;
 
 const PATH_VARIABLE: &str = "NVIDIA_CTK_CONFIG_FILE_PATH";
 pub const MAX_SIZE: u64 = MIB;
@@ -144,7 +144,7 @@ impl Location {
     /// Never fails: an ordinary container must start whatever is there.
     pub fn load(self) -> Loaded {
         let text = read_with_retry(&self.path, MAX_SIZE)
-            .and_then(|bytes| file::text(bytes).cannot("read", &self.path));
+            .and_then(|bytes| file::utf8(bytes).cannot("read", &self.path));
         let mut loaded = match text {
             Ok(text) if is_blank(&text) && !text.contains('\0') => self.without_text(true),
             Ok(text) => match Config::parse_with_keys(&text) {

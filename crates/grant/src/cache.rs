@@ -11,14 +11,14 @@ use std::time::{Duration, Instant, SystemTime};
 use gpukit_linux::file::{self, MIB};
 use gpukit_linux::lock::Lock;
 use gpukit_linux::{atomic, program};
-use gpukit_model::config::DriverSettings;
+use gpukit_model::inventory::DriverSettings;
 use gpukit_model::inventory::Inventory;
 use gpukit_model::{Problem, Remedy};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::fingerprint::Fingerprint;
-use crate::storage::{Folders, hash};
+use gpukit_node::fingerprint::Fingerprint;
+use gpukit_node::storage::{Folders, hash};
 
 /// The subcommand of `gpukit` that takes [`DriverSettings`] as JSON and prints a [`Reply`].
 pub const DISCOVER_COMMAND: &str = "discover-for-cache";

@@ -5,10 +5,11 @@ use std::fmt;
 
 use serde_json::Value;
 
+use super::Config;
 use super::keys::{self, KEYS};
-use super::{Config, UnprivilegedEnv};
-use crate::Result;
-use crate::toml::Editor;
+use gpukit_edit::toml::Editor;
+use gpukit_model::Result;
+use gpukit_model::request::UnprivilegedEnv;
 
 /// Values by their dotted names.
 pub type KeyValues = BTreeMap<String, Value>;

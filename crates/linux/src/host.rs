@@ -5,10 +5,9 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Component, Path, PathBuf};
 use std::process::Command;
 
-use gpukit_linux::{Root, program};
-use gpukit_model::{Problem, beneath};
-use gpukit_node::lookup;
 use rustix::fs::{AtFlags, CWD, StatxAttributes, StatxFlags, statx};
+
+use crate::{Root, program};
 
 const HOST_MOUNT: &str = "/host";
 
@@ -64,17 +63,16 @@ impl Host {
 
     /// A path of the host, with links and `..` resolved as the host would, if it exists.
     pub fn resolve(&self, path: &Path) -> Option<PathBuf> {
-        Some(Root::open(&self.view).ok()?.find(path).ok()?.path)
+        self.try_resolve(path).ok()
     }
 
-    /// Like [`Host::resolve`], for a path that may not exist. A failure to look is an error.
-    pub(crate) fn canonical(&self, path: &Path) -> io::Result<PathBuf> {
-        let entry = lookup::found(Root::open(&self.view).and_then(|root| root.find(path)))?;
-        Ok(entry.map_or_else(|| Self::normal(path), |entry| entry.path))
+    /// Like [`Host::resolve`], but tells why a path cannot be resolved.
+    pub fn try_resolve(&self, path: &Path) -> io::Result<PathBuf> {
+        Ok(Root::open(&self.view)?.find(path)?.path)
     }
 
     /// For a path that does not exist: `..` must still not lead out of the host's view.
-    fn normal(path: &Path) -> PathBuf {
+    pub fn normal(path: &Path) -> PathBuf {
         let mut normal = PathBuf::from("/");
         for component in path.components() {
             match component {
@@ -93,7 +91,12 @@ impl Host {
 
     /// Where we see a path of the host.
     pub fn seen(&self, path: impl AsRef<Path>) -> PathBuf {
-        beneath(&self.view, path)
+        let path = path.as_ref();
+        let relative = path.strip_prefix("/").unwrap_or(path);
+        self.view
+            .components()
+            .chain(relative.components())
+            .collect()
     }
 
     /// Where we see a file of the host, whose links lead where they would there.
@@ -110,23 +113,5 @@ impl Host {
     /// Runs one of the host's programs.
     pub fn command(&self, name: &str) -> Command {
         program::command_in(&self.view, name)
-    }
-
-    /// Their drivers are laid out in another way, which would otherwise read as "no driver".
-    pub(crate) fn unsupported_platform(&self) -> Option<Problem> {
-        // This only words an error, so a failed read costs no more than the better message.
-        let family = lookup::text("/sys/devices/soc0/family").unwrap_or_default();
-        let has = |path: &str| self.seen(path).exists();
-        let platform = if has("/dev/dxg") || has("/usr/lib/wsl/lib/libdxcore.so") {
-            "WSL2"
-        } else if has("/etc/nv_tegra_release") || family.to_lowercase().starts_with("tegra") {
-            "Tegra"
-        } else {
-            return None;
-        };
-        Some(Problem::new(
-            format!("this is a {platform} system, which gpukit does not support yet"),
-            "use NVIDIA's Container Toolkit here",
-        ))
     }
 }

@@ -8,11 +8,11 @@ use gpukit_model::select::Device;
 use gpukit_model::{Problem, Remedy, Result};
 
 use super::{Failure, Warnings};
-use crate::devices::is_gpu_node;
-use crate::extras::CAPS_FOLDER;
-use crate::faults::{self, FatalFault};
-use crate::kernel::{self, MigMinors};
 use crate::kubelet::PodContainer;
+use gpukit_node::devices::is_gpu_node;
+use gpukit_node::extras::CAPS_FOLDER;
+use gpukit_node::faults::{self, FatalFault};
+use gpukit_node::kernel::{self, MigMinors};
 
 /// Whoever diagnoses or watches a GPU must be able to open a faulty one.
 pub fn may_have_faulty_gpus(container: &Container) -> bool {

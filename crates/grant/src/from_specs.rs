@@ -3,20 +3,21 @@
 use std::collections::BTreeSet;
 use std::path::Path;
 
+use gpukit_config::{Config, Mode};
 use gpukit_model::Problem;
 use gpukit_model::cdi::{
     DEVICE_PLUGIN_KIND, GPU_KIND, MANAGEMENT_KIND, NODE_SPEC, SpecDevice, is_for_monitoring,
 };
-use gpukit_model::config::{Config, Mode};
 use gpukit_model::inventory::Inventory;
 use gpukit_model::plan::Plan;
 use gpukit_model::request::Container;
 use gpukit_model::select::Device;
 
 use super::{Failure, Grant, Wants, Warnings, faulty, live};
-use crate::devices::is_gpu_node;
-use crate::specs::{SpecFile, Specs};
-use crate::{devices, extras, stale};
+use gpukit_cdi::specs::{SpecFile, Specs};
+use gpukit_cdi::stale;
+use gpukit_node::devices::is_gpu_node;
+use gpukit_node::{devices, extras};
 
 /// The kinds of spec that describe NVIDIA GPUs.
 pub const OUR_KINDS: [&str; 3] = [GPU_KIND, DEVICE_PLUGIN_KIND, MANAGEMENT_KIND];

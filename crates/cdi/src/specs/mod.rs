@@ -12,7 +12,7 @@ use gpukit_linux::file;
 use gpukit_model::cdi::{Spec, SpecDevice, split_name};
 use gpukit_model::{Problem, Result};
 
-use crate::kernel;
+use gpukit_node::kernel;
 
 #[derive(Debug)]
 pub struct SpecFile {
@@ -87,7 +87,7 @@ impl Specs {
                     return;
                 }
                 let checked =
-                    file::text(bytes).map_err(|error| Problem::new(error, "save it as UTF-8"));
+                    file::utf8(bytes).map_err(|error| Problem::new(error, "save it as UTF-8"));
                 match checked.and_then(|text| parse(&text)) {
                     Ok(spec) => {
                         return self.files.push(SpecFile {

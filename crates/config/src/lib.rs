@@ -2,6 +2,10 @@
 
 mod file;
 pub mod keys;
+pub mod location;
+pub mod low_level;
+pub mod options;
+pub mod record;
 mod values;
 
 use std::path::PathBuf;
@@ -13,8 +17,10 @@ use serde::{Deserialize, Serialize};
 use values::Values;
 pub use values::{UnknownKey, suggest};
 
-use crate::Result;
-use crate::capability::Capabilities;
+use gpukit_model::Result;
+use gpukit_model::capability::Capabilities;
+use gpukit_model::inventory::DriverSettings;
+use gpukit_model::request::{RequestRules, UnprivilegedEnv};
 
 /// The keys that still mean something here. The others are only checked for their type.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -57,55 +63,6 @@ pub enum Mode {
 pub enum OnGpuFailure {
     Refuse,
     StartWithoutGpu,
-}
-
-/// Which ways of asking for a GPU count.
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct RequestRules {
-    pub unprivileged_env: UnprivilegedEnv,
-    pub accept_volume_mounts: bool,
-    pub annotation_prefixes: Vec<String>,
-    pub swarm_variables: Vec<String>,
-    pub ignore_imex: bool,
-}
-
-/// What `NVIDIA_VISIBLE_DEVICES` means in a container without `CAP_SYS_ADMIN`, by the key
-/// `accept-nvidia-visible-devices-envvar-when-unprivileged`.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum UnprivilegedEnv {
-    /// The key is `true`.
-    Accepted,
-    /// The key is unset. The variable counts, except in a pod on a node whose GPUs the kubelet
-    /// manages: that gets what it was allocated.
-    AcceptedOutsidePods,
-    /// The key is `false`.
-    Ignored,
-}
-
-impl UnprivilegedEnv {
-    pub fn from_key(value: Option<bool>) -> Self {
-        match value {
-            Some(true) => Self::Accepted,
-            None => Self::AcceptedOutsidePods,
-            Some(false) => Self::Ignored,
-        }
-    }
-
-    pub fn is_ignored(self) -> bool {
-        self == Self::Ignored
-    }
-}
-
-/// All that the config says about finding the driver.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct DriverSettings {
-    /// Switches the search for a root off.
-    pub root: Option<PathBuf>,
-    pub dev_root: Option<PathBuf>,
-    /// `root` belongs to a driver container, wherever it is.
-    pub driver_container: bool,
-    pub load_modules: bool,
-    pub timeout: Duration,
 }
 
 impl Config {
@@ -177,7 +134,7 @@ impl Config {
                 ),
                 accept_volume_mounts: values.flag(keys::ACCEPT_VOLUME_MOUNTS),
                 annotation_prefixes: values.list(keys::ANNOTATION_PREFIXES),
-                swarm_variables: crate::comma_list(values.text(keys::SWARM_RESOURCE))
+                swarm_variables: gpukit_model::comma_list(values.text(keys::SWARM_RESOURCE))
                     .map(str::to_owned)
                     .collect(),
                 ignore_imex: values.flag(keys::IGNORE_IMEX_REQUESTS),

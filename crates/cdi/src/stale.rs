@@ -6,8 +6,8 @@ use std::path::Path;
 use gpukit_model::edits::{DeviceNode, Edits};
 use gpukit_model::{Result, Version};
 
-use crate::kernel::{self, Majors, MigMinors};
-use crate::{devices, extras, lookup};
+use gpukit_node::kernel::{self, Majors, MigMinors};
+use gpukit_node::{devices, extras, lookup};
 
 /// `libcuda.so.1.1` of WSL2 and Tegra carries no driver version.
 const LOWEST_DRIVER_MAJOR: u32 = 100;

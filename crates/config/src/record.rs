@@ -4,14 +4,14 @@ use std::io::{self, ErrorKind};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
+use crate::{Config, KeyValues, OnGpuFailure, UnprivilegedEnv, keys};
 use gpukit_linux::file::MIB;
 use gpukit_linux::{Context, atomic};
-use gpukit_model::config::{Config, KeyValues, OnGpuFailure, UnprivilegedEnv, keys};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::config::{Loaded, State, toolkit_of};
-use crate::storage::{Folders, hash, read_with_retry};
+use crate::location::{Loaded, State, toolkit_of};
+use gpukit_node::storage::{Folders, hash, read_with_retry};
 
 /// The installer's record, within a toolkit. It is outside `.config`, so as to outlive that folder.
 pub const INSTALLED_NAME: &str = ".record.json";

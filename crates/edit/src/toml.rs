@@ -14,7 +14,7 @@ use serde_json::Value;
 use toml_edit::{Document, Item};
 
 use self::outline::{Entry, Section};
-use crate::{Problem, Result};
+use gpukit_model::{Problem, Result};
 
 const BOM: &str = "\u{feff}";
 
@@ -340,7 +340,7 @@ fn starts_with(key: &[String], prefix: &[&str]) -> bool {
     shared(key, prefix) == prefix.len()
 }
 
-pub(crate) fn tree(item: &Item) -> Value {
+pub fn tree(item: &Item) -> Value {
     use toml_edit::Value as Toml;
     if let Some(table) = item.as_table_like() {
         return table

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use gpukit_linux::program;
 use gpukit_model::{Problem, Result};
 
-use crate::config::{Loaded, State};
+use crate::location::{Loaded, State};
 
 #[derive(Debug)]
 pub struct LowLevel {

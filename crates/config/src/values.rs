@@ -4,9 +4,9 @@ use toml_edit::{Document, Item, TableLike};
 
 use super::file::{KeyValues, spellings};
 use super::keys::{self, KEYS, Key, Kind, MAX_SECONDS};
-use crate::problem::closest;
-use crate::toml::tree;
-use crate::{Problem, Result, without_bom};
+use gpukit_edit::toml::tree;
+use gpukit_model::problem::closest;
+use gpukit_model::{Problem, Result, without_bom};
 
 pub(super) struct Values<'a> {
     text: &'a str,

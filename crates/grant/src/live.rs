@@ -1,7 +1,8 @@
 //! Serves a request from the live inventory.
 
+use gpukit_config::Config;
 use gpukit_model::capability::Capabilities;
-use gpukit_model::config::{Config, DriverSettings};
+use gpukit_model::inventory::DriverSettings;
 use gpukit_model::inventory::Inventory;
 use gpukit_model::plan::{Options, Plan};
 use gpukit_model::request::{Container, Extra, simplify};
@@ -9,7 +10,9 @@ use gpukit_model::select::Device;
 use gpukit_model::{Problem, Result, requirement};
 
 use super::{Failure, Warnings, faulty};
-use crate::{cache, extras, options};
+use crate::cache;
+use gpukit_config::options;
+use gpukit_node::extras;
 
 /// A request, whether it came from a container's config or from a command line.
 #[derive(Debug, Clone, Default)]

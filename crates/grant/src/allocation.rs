@@ -3,8 +3,9 @@
 use std::borrow::Cow;
 use std::path::Path;
 
-use gpukit_model::config::{RequestRules, UnprivilegedEnv, keys};
+use gpukit_config::keys;
 use gpukit_model::request::{Asked, Container, Extra, IMEX_CHANNELS, VISIBLE_DEVICES};
+use gpukit_model::request::{RequestRules, UnprivilegedEnv};
 use gpukit_model::{Problem, Result, comma_list};
 
 use super::{Failure, Warnings, is_another_vendors};

@@ -1,6 +1,6 @@
 //! What config.toml says to the planner. Every route starts from this.
 
-use gpukit_model::config::Config;
+use crate::Config;
 use gpukit_model::plan::{Options, Steps};
 use gpukit_model::{Problem, Result};
 
