@@ -79,7 +79,7 @@ fn changed_node(
     {
         return Ok(Some(format!("nvidia-uvm now has the major {now}")));
     }
-    if !listed.path.starts_with(extras::CAPS_FOLDER) {
+    if !listed.path.starts_with(extras::CAPS_DIRECTORY) {
         return Ok(None);
     }
     let minors = match mig_minors {

@@ -73,7 +73,7 @@ keys! {
     ANNOTATION_PREFIXES = "nvidia-container-runtime.modes.cdi.annotation-prefixes":
         List(&["cdi.k8s.io/"]);
     DEFAULT_KIND = "nvidia-container-runtime.modes.cdi.default-kind": Text("nvidia.com/gpu");
-    SPEC_DIRS = "nvidia-container-runtime.modes.cdi.spec-dirs": List(&["/etc/cdi", gpukit_model::cdi::DYNAMIC_FOLDER]);
+    SPEC_DIRS = "nvidia-container-runtime.modes.cdi.spec-dirs": List(&["/etc/cdi", gpukit_model::cdi::DYNAMIC_DIRECTORY]);
     CSV_COMPAT_ROOT = "nvidia-container-runtime.modes.csv.compat-container-root": Text("");
     CSV_MOUNT_SPEC_PATH = "nvidia-container-runtime.modes.csv.mount-spec-path":
         Text("/etc/nvidia-container-runtime/host-files-for-container.d");

@@ -15,8 +15,8 @@ const PATH_VARIABLE: &str = "NVIDIA_CTK_CONFIG_FILE_PATH";
 pub const MAX_SIZE: u64 = MIB;
 /// The node's own config, whatever this process's variables say.
 pub const SITE_CONFIG: &str = "/etc/nvidia-container-runtime/config.toml";
-/// Where a toolkit is installed unless another folder is named.
-pub const DEFAULT_INSTALL_FOLDER: &str = "/usr/local/nvidia";
+/// Where a toolkit is installed unless another directory is named.
+pub const DEFAULT_INSTALL_DIRECTORY: &str = "/usr/local/nvidia";
 /// Within a toolkit that has a config of its own, as the GPU Operator expects.
 pub const INSTALLED_PATH: &str = ".config/nvidia-container-runtime/config.toml";
 /// Within any other toolkit: a link to [`SITE_CONFIG`].
@@ -55,9 +55,9 @@ pub enum State {
     Damaged(Problem),
 }
 
-/// The toolkit in [`DEFAULT_INSTALL_FOLDER`].
+/// The toolkit in [`DEFAULT_INSTALL_DIRECTORY`].
 pub fn default_toolkit() -> PathBuf {
-    Path::new(DEFAULT_INSTALL_FOLDER).join(installed::LINK)
+    Path::new(DEFAULT_INSTALL_DIRECTORY).join(installed::LINK)
 }
 
 /// Whether nothing is left of a file's text, as after a truncation or a power cut.
@@ -76,8 +76,8 @@ impl Location {
             Self::of_toolkit(&toolkit)
         } else if let Some(path) = variable(PATH_VARIABLE) {
             Self::named(path.as_ref())
-        } else if let Some(folder) = variable("XDG_CONFIG_HOME") {
-            Self::site().at(Path::new(&folder).join(RELATIVE_PATH))
+        } else if let Some(directory) = variable("XDG_CONFIG_HOME") {
+            Self::site().at(Path::new(&directory).join(RELATIVE_PATH))
         } else {
             Self::site()
         }
@@ -107,15 +107,15 @@ impl Location {
 
     /// Like [`Self::of_toolkit`], from a container. `reach` gives our path for one of the host's.
     pub fn of_toolkit_on_host(toolkit: &Path, reach: impl Fn(&Path) -> PathBuf) -> Self {
-        let folder = reach(toolkit);
+        let directory = reach(toolkit);
         // Either sign is enough, so that the loss of one does not change the config in force.
-        let follows_site = folder.join(SITE_LINK).is_symlink()
-            || matches!(Record::installed(&folder), Ok(Some(record)) if record.follows_site);
+        let follows_site = directory.join(SITE_LINK).is_symlink()
+            || matches!(Record::installed(&directory), Ok(Some(record)) if record.follows_site);
         if follows_site {
             return Self {
                 path: reach(SITE_CONFIG.as_ref()),
                 required: false,
-                toolkit: Some(folder),
+                toolkit: Some(directory),
             };
         }
         Self::named(&reach(&toolkit.join(INSTALLED_PATH)))

@@ -11,9 +11,9 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::location::{Loaded, State, toolkit_of};
-use gpukit_node::storage::{Folders, hash, read_with_retry};
+use gpukit_node::storage::{Directories, hash, read_with_retry};
 
-/// The installer's record, within a toolkit. It is outside `.config`, so as to outlive that folder.
+/// The installer's record, within a toolkit. It is outside `.config`, so as to outlive that directory.
 pub const INSTALLED_NAME: &str = ".record.json";
 /// Later formats may only add fields, so that an older runtime can still fall back on them.
 const FORMAT: u32 = 1;
@@ -80,8 +80,8 @@ impl Record {
 
     /// Makes the absence of the config mean the defaults again, after it was removed on purpose.
     pub fn forget(config_path: &Path) -> io::Result<()> {
-        match Folders::records().writable() {
-            Some(folder) => atomic::remove(folder.join(file_name(config_path))).map(drop),
+        match Directories::records().writable() {
+            Some(directory) => atomic::remove(directory.join(file_name(config_path))).map(drop),
             None => Ok(()),
         }
     }
@@ -115,11 +115,11 @@ impl Record {
         if stored.as_ref() == Some(&record) {
             return Ok(());
         }
-        let folders = Folders::records();
-        let folder = folders
+        let directories = Directories::records();
+        let directory = directories
             .writable()
-            .ok_or_else(|| io::Error::other("no folder is writable"))?;
-        let path = folder.join(file_name(&loaded.path));
+            .ok_or_else(|| io::Error::other("no directory is writable"))?;
+        let path = directory.join(file_name(&loaded.path));
         atomic::write(path, &record.to_json(), 0o644).map(drop)
     }
 
@@ -137,9 +137,9 @@ impl Record {
     }
 
     fn stored(config_path: &Path) -> io::Result<Option<Self>> {
-        let (folders, name) = (Folders::records(), file_name(config_path));
-        (folders.readable().iter())
-            .find_map(|folder| Self::read(&folder.join(&name)).transpose())
+        let (directories, name) = (Directories::records(), file_name(config_path));
+        (directories.readable().iter())
+            .find_map(|directory| Self::read(&directory.join(&name)).transpose())
             .transpose()
     }
 

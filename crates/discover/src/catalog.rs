@@ -29,7 +29,7 @@ pub(crate) const PLATFORM_LIBRARIES: [&str; 5] = [
     "libnvidia-egl-xlib",
 ];
 
-/// Where each goes in the container, and its path beneath any config folder.
+/// Where each goes in the container, and its path beneath any config directory.
 pub(crate) fn configs() -> Vec<(&'static str, String, Capabilities)> {
     let shared = [
         "glvnd/egl_vendor.d/10_nvidia.json",
@@ -76,7 +76,7 @@ pub(crate) fn library_capabilities(stem: &str) -> Capabilities {
 }
 
 /// Links that programs rely on, whether or not the host has them: their path from the library's
-/// folder, and their target if it is not the library's own file.
+/// directory, and their target if it is not the library's own file.
 pub(crate) fn extra_link(stem: &str) -> Option<(&'static str, Option<&'static str>)> {
     Some(match stem {
         "libcuda" => ("libcuda.so", Some("libcuda.so.1")),

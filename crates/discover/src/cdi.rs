@@ -126,7 +126,7 @@ impl Generator {
     /// A device for each channel, named by its number.
     pub fn imex(&self, roots: &Roots) -> Result<Spec> {
         let nodes = if self.device_ids.iter().any(|id| id == "all") {
-            devices::matching(&roots.dev_root, extras::IMEX_FOLDER, "channel")
+            devices::matching(&roots.dev_root, extras::IMEX_DIRECTORY, "channel")
                 .map_err(lookup::problem)?
         } else {
             let numbers = self

@@ -38,11 +38,11 @@ impl DriverReady {
                 .map(|(_, value)| PathBuf::from(value))
                 .filter(|path| path.is_absolute())
         };
-        let names_a_folder =
+        let names_a_directory =
             |path: &Path| path.components().any(|c| matches!(c, Component::Normal(_)));
         Self {
             roots: paths("NVIDIA_DRIVER_ROOT")
-                .filter(|path| names_a_folder(path))
+                .filter(|path| names_a_directory(path))
                 .collect(),
             dev_root: paths("NVIDIA_DEV_ROOT").next(),
         }

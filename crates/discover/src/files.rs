@@ -15,7 +15,7 @@ use gpukit_node::fingerprint::Fingerprint;
 use gpukit_node::lookup;
 
 use crate::roots::Located;
-use crate::tree::{Folder, Tree};
+use crate::tree::{Directory, Tree};
 use crate::{catalog, layout};
 
 struct Collector<'a> {
@@ -26,7 +26,7 @@ struct Collector<'a> {
 
 pub(crate) fn collect(
     located: &Located,
-    config_folders: &[PathBuf],
+    config_directories: &[PathBuf],
     fingerprint: &mut Fingerprint,
 ) -> io::Result<Vec<DriverFile>> {
     let tree = Tree {
@@ -38,19 +38,19 @@ pub(crate) fn collect(
         version: &located.version,
         files: Vec::new(),
     };
-    let library_folders: Vec<_> = located.folders.iter().map(|f| f.path.clone()).collect();
-    let prefixes = layout::prefixes(&library_folders);
-    for folder in &located.folders {
-        collector.libraries(folder)?;
-        if let Some(vdpau) = collector.tree.folder(&folder.path.join("vdpau"))? {
+    let library_directories: Vec<_> = located.directories.iter().map(|f| f.path.clone()).collect();
+    let prefixes = layout::prefixes(&library_directories);
+    for directory in &located.directories {
+        collector.libraries(directory)?;
+        if let Some(vdpau) = collector.tree.directory(&directory.path.join("vdpau"))? {
             collector.libraries(&vdpau)?;
         }
     }
-    collector.xorg_modules(&layout::xorg_folders(&library_folders))?;
-    collector.programs(&layout::program_folders(&prefixes))?;
+    collector.xorg_modules(&layout::xorg_directories(&library_directories))?;
+    collector.programs(&layout::program_directories(&prefixes))?;
     collector.firmware(&prefixes)?;
-    match config_folders {
-        [] => collector.configs(&layout::config_folders(&prefixes), &library_folders)?,
+    match config_directories {
+        [] => collector.configs(&layout::config_directories(&prefixes), &library_directories)?,
         given => collector.configs(given, &[])?,
     }
     Ok(collector.files)
@@ -72,15 +72,15 @@ pub(crate) fn library_kind(entry: &Entry) -> io::Result<Option<(FileKind, Option
 }
 
 impl Collector<'_> {
-    fn libraries(&mut self, folder: &Folder) -> io::Result<()> {
-        for name in &folder.names {
+    fn libraries(&mut self, directory: &Directory) -> io::Result<()> {
+        for name in &directory.names {
             let Some((stem, version)) = name.split_once(".so.") else {
                 continue;
             };
             let is_platform = catalog::PLATFORM_LIBRARIES.contains(&stem) && version.contains('.');
             let is_drivers = version == self.version.as_str() || stem == "libnvidia-nvvm70";
             if (is_drivers || is_platform)
-                && let Some(entry) = self.tree.file(&folder.path.join(name))?
+                && let Some(entry) = self.tree.file(&directory.path.join(name))?
                 && let Some((kind, soname)) = library_kind(&entry)?
             {
                 let kind = match kind {
@@ -88,7 +88,7 @@ impl Collector<'_> {
                     FileKind::Library if stem == "libglxserver_nvidia" => FileKind::XorgModule,
                     kind => kind,
                 };
-                self.add_library(folder, name, entry.path, kind, soname);
+                self.add_library(directory, name, entry.path, kind, soname);
             }
         }
         Ok(())
@@ -96,13 +96,13 @@ impl Collector<'_> {
 
     fn add_library(
         &mut self,
-        folder: &Folder,
+        directory: &Directory,
         name: &str,
         source: PathBuf,
         kind: FileKind,
         soname: Option<String>,
     ) {
-        // One copy of each: a CUDA compat folder can hold the driver's own version a second time.
+        // One copy of each: a CUDA compat directory can hold the driver's own version a second time.
         if self
             .files
             .iter()
@@ -113,11 +113,11 @@ impl Collector<'_> {
         let path = if source.ends_with(name) {
             source.clone()
         } else {
-            folder.path.join(name)
+            directory.path.join(name)
         };
         let stem = name.split(".so").next().unwrap_or(name);
         let links = library_links(
-            folder,
+            directory,
             name,
             stem,
             soname.filter(|soname| !soname.contains('/')),
@@ -136,28 +136,30 @@ impl Collector<'_> {
         });
     }
 
-    fn xorg_modules(&mut self, folders: &[PathBuf]) -> io::Result<()> {
-        if let Some((path, source)) = self.first(folders, "nvidia_drv.so")? {
+    fn xorg_modules(&mut self, directories: &[PathBuf]) -> io::Result<()> {
+        if let Some((path, source)) = self.first(directories, "nvidia_drv.so")? {
             self.add(FileKind::XorgModule, source, path, Capabilities::RENDERING);
         }
         let name = format!("libglxserver_nvidia.so.{}", self.version);
-        if let Some((path, source)) = self.first(folders, &name)?
+        if let Some((path, source)) = self.first(directories, &name)?
             && let Some(parent) = path.parent()
-            && let Some(folder) = self.tree.folder(parent)?
+            && let Some(directory) = self.tree.directory(parent)?
         {
-            self.add_library(&folder, &name, source, FileKind::XorgModule, None);
+            self.add_library(&directory, &name, source, FileKind::XorgModule, None);
         }
         Ok(())
     }
 
-    fn programs(&mut self, folders: &[PathBuf]) -> io::Result<()> {
+    fn programs(&mut self, directories: &[PathBuf]) -> io::Result<()> {
         for (name, capabilities) in catalog::PROGRAMS {
-            let Some((found, source)) = self.first(folders, name)? else {
+            let Some((found, source)) = self.first(directories, name)? else {
                 continue;
             };
-            let on_path = |folder: &&str| Path::new(folder).join(name) == found;
-            let folder = layout::STANDARD_PROGRAM_FOLDERS.into_iter().find(on_path);
-            let path = Path::new(folder.unwrap_or("/usr/bin")).join(name);
+            let on_path = |directory: &&str| Path::new(directory).join(name) == found;
+            let directory = layout::STANDARD_PROGRAM_DIRECTORIES
+                .into_iter()
+                .find(on_path);
+            let path = Path::new(directory.unwrap_or("/usr/bin")).join(name);
             self.add(FileKind::Program, source, path, capabilities);
         }
         Ok(())
@@ -165,22 +167,22 @@ impl Collector<'_> {
 
     fn firmware(&mut self, prefixes: &[&Path]) -> io::Result<()> {
         let own = format!("nvidia/{}", self.version);
-        let usual = layout::firmware_folders()?
+        let usual = layout::firmware_directories()?
             .into_iter()
-            .map(|folder| (folder.clone(), folder));
+            .map(|directory| (directory.clone(), directory));
         let moved = prefixes
             .iter()
             .map(|prefix| (prefix.join("firmware"), "/lib/firmware".into()));
         for (on_host, in_container) in usual.chain(moved) {
-            let Some(folder) = self.tree.folder(&on_host.join(&own))? else {
+            let Some(directory) = self.tree.directory(&on_host.join(&own))? else {
                 continue;
             };
-            for name in folder
+            for name in directory
                 .names
                 .iter()
                 .filter(|n| n.starts_with("gsp") && n.ends_with(".bin"))
             {
-                if let Some(entry) = self.tree.file(&folder.path.join(name))? {
+                if let Some(entry) = self.tree.file(&directory.path.join(name))? {
                     let path = in_container.join(&own).join(name);
                     self.add(
                         FileKind::Firmware,
@@ -194,11 +196,15 @@ impl Collector<'_> {
         Ok(())
     }
 
-    fn configs(&mut self, folders: &[PathBuf], library_folders: &[PathBuf]) -> io::Result<()> {
+    fn configs(
+        &mut self,
+        directories: &[PathBuf],
+        library_directories: &[PathBuf],
+    ) -> io::Result<()> {
         for (destination, name, capabilities) in catalog::configs() {
-            let mut found = self.first(folders, &name)?;
+            let mut found = self.first(directories, &name)?;
             if found.is_none() && name == "nvidia/nvoptix.bin" {
-                found = self.first(library_folders, "nvoptix.bin")?;
+                found = self.first(library_directories, "nvoptix.bin")?;
             }
             if let Some((_, source)) = found {
                 self.add(
@@ -213,8 +219,12 @@ impl Collector<'_> {
     }
 
     /// Where `name` is found first, and what that leads to.
-    fn first(&mut self, folders: &[PathBuf], name: &str) -> io::Result<Option<(PathBuf, PathBuf)>> {
-        for path in folders.iter().map(|folder| folder.join(name)) {
+    fn first(
+        &mut self,
+        directories: &[PathBuf],
+        name: &str,
+    ) -> io::Result<Option<(PathBuf, PathBuf)>> {
+        for path in directories.iter().map(|directory| directory.join(name)) {
             if let Some(entry) = self.tree.file(&path)? {
                 return Ok(Some((path, entry.path)));
             }
@@ -243,9 +253,9 @@ impl Collector<'_> {
     }
 }
 
-/// Names and targets, relative to the library's folder.
+/// Names and targets, relative to the library's directory.
 fn library_links(
-    folder: &Folder,
+    directory: &Directory,
     name: &str,
     stem: &str,
     soname: Option<String>,
@@ -258,11 +268,11 @@ fn library_links(
                 .and_then(|rest| rest.strip_prefix('.'));
             major.is_some_and(|major| !major.contains('.'))
         };
-        folder.names.iter().find(is_major).cloned()
+        directory.names.iter().find(is_major).cloned()
     };
     let soname = soname.or_else(by_major).unwrap_or_else(|| name.to_owned());
     let mut links = BTreeMap::from([(soname.clone(), name.to_owned())]);
-    if folder.names.contains(&plain) && soname != plain {
+    if directory.names.contains(&plain) && soname != plain {
         links.insert(plain, soname);
     }
     if let Some((link, target)) = catalog::extra_link(stem) {

@@ -11,7 +11,7 @@ use gpukit_node::lookup;
 use crate::tree::hint;
 
 /// Programs that are found here keep their path. Others appear in /usr/bin, where `PATH` looks.
-pub(crate) const STANDARD_PROGRAM_FOLDERS: [&str; 6] = [
+pub(crate) const STANDARD_PROGRAM_DIRECTORIES: [&str; 6] = [
     "/usr/bin",
     "/usr/sbin",
     "/bin",
@@ -27,16 +27,19 @@ fn kernel_release() -> String {
         .into_owned()
 }
 
-pub(crate) fn library_folders(root: &Root, module: Option<&Version>) -> io::Result<Vec<PathBuf>> {
-    let mut folders = Vec::new();
+pub(crate) fn library_directories(
+    root: &Root,
+    module: Option<&Version>,
+) -> io::Result<Vec<PathBuf>> {
+    let mut directories = Vec::new();
     for lib in ["/usr/lib", "/lib"] {
         for triplet in [&format!("{ARCH}-linux-gnu"), "i386-linux-gnu"] {
-            folders.push(format!("{lib}/{triplet}"));
-            folders.push(format!("{lib}/{triplet}/nvidia/current")); // Debian
+            directories.push(format!("{lib}/{triplet}"));
+            directories.push(format!("{lib}/{triplet}/nvidia/current")); // Debian
         }
-        folders.extend(["64", "", "32"].map(|bits| format!("{lib}{bits}")));
+        directories.extend(["64", "", "32"].map(|bits| format!("{lib}{bits}")));
     }
-    folders.extend(
+    directories.extend(
         [
             "/home/kubernetes/bin/nvidia/lib64", // GKE
             "/usr/local/nvidia/lib64",           // GKE, seen from a pod
@@ -52,22 +55,22 @@ pub(crate) fn library_folders(root: &Root, module: Option<&Version>) -> io::Resu
         ]
         .map(str::to_owned),
     );
-    folders.extend(module.map(|v| format!("/opt/nvidia/{v}/{}/usr/lib64", kernel_release())));
-    let mut folders: Vec<_> = folders.into_iter().map(PathBuf::from).collect();
-    // A root may be the library folder itself. The top of a whole system changes too often to watch.
+    directories.extend(module.map(|v| format!("/opt/nvidia/{v}/{}/usr/lib64", kernel_release())));
+    let mut directories: Vec<_> = directories.into_iter().map(PathBuf::from).collect();
+    // A root may be the library directory itself. The top of a whole system changes too often to watch.
     if lookup::found(root.find("/etc"))?.is_none() {
-        folders.push("/".into());
+        directories.push("/".into());
     }
-    let (configured, errors) = ldconf::folders_and_errors(root, Path::new(ldconf::PATH));
+    let (configured, errors) = ldconf::directories_and_errors(root, Path::new(ldconf::PATH));
     for error in errors {
         hint::<()>(Err(error))?;
     }
     let cache = hint(root.read(ldcache::PATH, ldcache::MAX_SIZE))?.unwrap_or_default();
-    let with_driver = ldcache::folders_with(&cache, &["libcuda.so", "libnvidia-"]);
+    let with_driver = ldcache::directories_with(&cache, &["libcuda.so", "libnvidia-"]);
     // Other software's directories may be on a share that is closed to root, or stale. That must not
     // cost the node its GPUs, unless the loader knows the driver to be there.
-    let is_out_of_reach = |folder: &PathBuf| {
-        let listed = root.find(folder).and_then(|entry| entry.list());
+    let is_out_of_reach = |directory: &PathBuf| {
+        let listed = root.find(directory).and_then(|entry| entry.list());
         listed.is_err_and(|error| {
             matches!(
                 error.kind(),
@@ -75,25 +78,27 @@ pub(crate) fn library_folders(root: &Root, module: Option<&Version>) -> io::Resu
             )
         })
     };
-    for folder in configured.into_iter().chain(ldcache::folders(&cache)) {
-        if !folders.contains(&folder)
-            && (with_driver.contains(&folder) || !is_out_of_reach(&folder))
+    for directory in configured.into_iter().chain(ldcache::directories(&cache)) {
+        if !directories.contains(&directory)
+            && (with_driver.contains(&directory) || !is_out_of_reach(&directory))
         {
-            folders.push(folder);
+            directories.push(directory);
         }
     }
-    Ok(folders)
+    Ok(directories)
 }
 
-/// The folders above those of the libraries. A driver outside /usr has `bin` and `share` there.
-pub(crate) fn prefixes(library_folders: &[PathBuf]) -> Vec<&Path> {
-    let above = library_folders.iter().filter_map(|folder| folder.parent());
+/// The directories above those of the libraries. A driver outside /usr has `bin` and `share` there.
+pub(crate) fn prefixes(library_directories: &[PathBuf]) -> Vec<&Path> {
+    let above = library_directories
+        .iter()
+        .filter_map(|directory| directory.parent());
     above
         .filter(|prefix| !prefix.starts_with("/usr/lib") && !prefix.starts_with("/lib"))
         .collect()
 }
 
-pub(crate) fn program_folders(prefixes: &[&Path]) -> Vec<PathBuf> {
+pub(crate) fn program_directories(prefixes: &[&Path]) -> Vec<PathBuf> {
     let others = [
         "/usr/lib/nvidia/current", // Debian, where the alternatives links are missing
         "/usr/libexec/nvidia/tesla/bin", // Bottlerocket
@@ -104,7 +109,7 @@ pub(crate) fn program_folders(prefixes: &[&Path]) -> Vec<PathBuf> {
     let beside_libraries = prefixes.iter().map(|prefix| prefix.join("bin"));
     beside_libraries
         .chain(
-            STANDARD_PROGRAM_FOLDERS
+            STANDARD_PROGRAM_DIRECTORIES
                 .iter()
                 .chain(&others)
                 .map(PathBuf::from),
@@ -112,7 +117,7 @@ pub(crate) fn program_folders(prefixes: &[&Path]) -> Vec<PathBuf> {
         .collect()
 }
 
-pub(crate) fn config_folders(prefixes: &[&Path]) -> Vec<PathBuf> {
+pub(crate) fn config_directories(prefixes: &[&Path]) -> Vec<PathBuf> {
     let usual = [
         "/etc",
         "/usr/local/share",
@@ -130,22 +135,24 @@ pub(crate) fn config_folders(prefixes: &[&Path]) -> Vec<PathBuf> {
 }
 
 /// Where the kernel looks, in its order.
-pub(crate) fn firmware_folders() -> io::Result<Vec<PathBuf>> {
+pub(crate) fn firmware_directories() -> io::Result<Vec<PathBuf>> {
     let release = kernel_release();
     let custom = lookup::text("/sys/module/firmware_class/parameters/path")?;
-    let folders = [
+    let directories = [
         custom.trim().to_owned(),
         format!("/lib/firmware/updates/{release}"),
         "/lib/firmware/updates".to_owned(),
         format!("/lib/firmware/{release}"),
         "/lib/firmware".to_owned(),
     ];
-    let folders = folders.into_iter().map(PathBuf::from);
-    Ok(folders.filter(|folder| folder.is_absolute()).collect())
+    let directories = directories.into_iter().map(PathBuf::from);
+    Ok(directories
+        .filter(|directory| directory.is_absolute())
+        .collect())
 }
 
-pub(crate) fn xorg_folders(library_folders: &[PathBuf]) -> Vec<PathBuf> {
-    let mut folders: Vec<_> = library_folders
+pub(crate) fn xorg_directories(library_directories: &[PathBuf]) -> Vec<PathBuf> {
+    let mut directories: Vec<_> = library_directories
         .iter()
         .map(|lib| lib.join("nvidia/xorg"))
         .collect();
@@ -155,14 +162,14 @@ pub(crate) fn xorg_folders(library_folders: &[PathBuf]) -> Vec<PathBuf> {
         "/usr/X11R6/lib",
         "/usr/X11R6/lib64",
     ];
-    let bases = library_folders
+    let bases = library_directories
         .iter()
         .map(|lib| lib.join("xorg"))
         .chain(usual.map(PathBuf::from));
     for base in bases {
         for modules in ["modules", "modules/updates"] {
-            folders.extend(["drivers", "extensions"].map(|kind| base.join(modules).join(kind)));
+            directories.extend(["drivers", "extensions"].map(|kind| base.join(modules).join(kind)));
         }
     }
-    folders
+    directories
 }

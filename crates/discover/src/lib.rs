@@ -34,20 +34,20 @@ pub struct Search {
     pub prepare: bool,
     /// Without NVML the inventory has the driver but no GPU.
     pub use_nvml: bool,
-    /// If not empty, these folders beneath the root replace the usual ones.
-    pub library_folders: Vec<PathBuf>,
-    pub config_folders: Vec<PathBuf>,
+    /// If not empty, these directories beneath the root replace the usual ones.
+    pub library_directories: Vec<PathBuf>,
+    pub config_directories: Vec<PathBuf>,
 }
 
 impl Search {
     pub fn new(settings: DriverSettings) -> Self {
-        let (library_folders, config_folders) = Default::default();
+        let (library_directories, config_directories) = Default::default();
         Self {
             settings,
             prepare: true,
             use_nvml: true,
-            library_folders,
-            config_folders,
+            library_directories,
+            config_directories,
         }
     }
 }
@@ -79,7 +79,7 @@ fn describe(search: &Search, located: &Located, mut fingerprint: Fingerprint) ->
     fingerprint.watch(Look::Tree, kernel::PROC_GPUS);
     fingerprint.watch(Look::Tree, kernel::PROC_CAPABILITIES);
     let files =
-        files::collect(located, &search.config_folders, &mut fingerprint).map_err(problem)?;
+        files::collect(located, &search.config_directories, &mut fingerprint).map_err(problem)?;
     if !files.iter().any(|file| {
         file.path
             .ends_with(format!("libcuda.so.{}", located.version))

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use gpukit_model::beneath;
 use gpukit_model::inventory::{Node, Roots, normal_bus_id};
 use gpukit_node::devices::{self, CHAR_LINKS};
-use gpukit_node::extras::CAPS_FOLDER;
+use gpukit_node::extras::CAPS_DIRECTORY;
 use gpukit_node::fingerprint::{Fingerprint, Look};
 use gpukit_node::kernel::{self, Majors, MigMinors, Params};
 use gpukit_node::lookup;
@@ -162,7 +162,7 @@ impl Nodes {
     /// Watches the nodes as they are now that all are made, and returns warnings.
     pub(crate) fn finish(mut self, fingerprint: &mut Fingerprint) -> Vec<String> {
         self.paths
-            .extend(["/dev/dri", CAPS_FOLDER].map(PathBuf::from));
+            .extend(["/dev/dri", CAPS_DIRECTORY].map(PathBuf::from));
         for path in &self.paths {
             fingerprint.watch(Look::Identity, beneath(&self.roots.dev_root, path));
         }
@@ -226,12 +226,12 @@ impl Nodes {
 
     fn link(&mut self, node: &Node) {
         if self.create {
-            let (folder, target) = (
+            let (directory, target) = (
                 self.host.seen(CHAR_LINKS),
                 self.roots.node_on_host(&node.path),
             );
             self.note(devices::link_by_number(
-                &folder, node.major, node.minor, &target,
+                &directory, node.major, node.minor, &target,
             ));
         }
     }
@@ -260,7 +260,7 @@ fn gpu_minors() -> io::Result<Vec<(String, u32)>> {
 }
 
 fn capability_node(major: u32, minor: u32, mode: u32) -> Node {
-    let path = Path::new(CAPS_FOLDER).join(format!("nvidia-cap{minor}"));
+    let path = Path::new(CAPS_DIRECTORY).join(format!("nvidia-cap{minor}"));
     Node {
         path,
         major,

@@ -1,4 +1,4 @@
-//! Looks around in a driver root, and notes each folder that the answer depends on.
+//! Looks around in a driver root, and notes each directory that the answer depends on.
 
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
@@ -16,7 +16,7 @@ pub(crate) struct Tree<'a> {
 }
 
 #[derive(Debug, Clone)]
-pub(crate) struct Folder {
+pub(crate) struct Directory {
     /// With links resolved.
     pub(crate) path: PathBuf,
     /// Sorted.
@@ -24,13 +24,13 @@ pub(crate) struct Folder {
 }
 
 impl Tree<'_> {
-    pub(crate) fn folder(&mut self, path: &Path) -> io::Result<Option<Folder>> {
+    pub(crate) fn directory(&mut self, path: &Path) -> io::Result<Option<Directory>> {
         self.watch(path);
         let Some(entry) = lookup::found(self.root.find(path))? else {
             return Ok(None);
         };
         self.watch(&entry.path);
-        Ok(lookup::found(entry.list())?.map(|listed| Folder {
+        Ok(lookup::found(entry.list())?.map(|listed| Directory {
             names: (listed.into_iter())
                 .filter_map(|(name, _)| name.into_string().ok())
                 .collect(),
@@ -48,9 +48,9 @@ impl Tree<'_> {
         Ok((entry.file_type() == FileType::RegularFile).then_some(entry))
     }
 
-    fn watch(&mut self, folder: &Path) {
+    fn watch(&mut self, directory: &Path) {
         self.fingerprint
-            .watch(Look::Identity, beneath(self.root.path(), folder));
+            .watch(Look::Identity, beneath(self.root.path(), directory));
     }
 }
 

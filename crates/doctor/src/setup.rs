@@ -55,9 +55,9 @@ pub(crate) fn host_program(host: &Host, name: impl AsRef<Path>) -> Option<PathBu
     if host.is_here() {
         return program::find(name.to_str()?);
     }
-    let mut paths = program::SYSTEM_FOLDERS
+    let mut paths = program::SYSTEM_DIRECTORIES
         .iter()
-        .map(|folder| Path::new(folder).join(name));
+        .map(|directory| Path::new(directory).join(name));
     paths.find(|path| program::is_executable(&host.reach(path)))
 }
 
@@ -78,9 +78,13 @@ fn runtime(
     let mut candidates: Vec<_> = gpu_programs(engines).map(PathBuf::from).collect();
     // The other names force a mode.
     candidates.sort_by_key(|path| path.extension().is_some());
-    let folders = toolkits.iter().map(|toolkit| host.on_host(&toolkit.path()));
+    let directories = toolkits.iter().map(|toolkit| host.on_host(&toolkit.path()));
     let usual = default_toolkit();
-    candidates.extend(folders.chain([usual]).map(|folder| folder.join(RUNTIME)));
+    candidates.extend(
+        directories
+            .chain([usual])
+            .map(|directory| directory.join(RUNTIME)),
+    );
     candidates.push(RUNTIME.into());
     candidates.extend(program::beside_this_one(OUR_RUNTIME).filter(|_| host.is_here()));
     candidates.iter().find_map(|name| host_program(host, name))
@@ -93,7 +97,7 @@ fn config_of(host: &Host, runtime: Option<&Path>) -> Location {
         // NVIDIA's installer lays its toolkit out alike, and its wrappers name the same file.
         let theirs = resolved
             .parent()
-            .filter(|folder| folder.ends_with(installed::LINK));
+            .filter(|directory| directory.ends_with(installed::LINK));
         installed::toolkit_of(&resolved).or(theirs.map(Path::to_owned))
     });
     if let Some(toolkit) = toolkit {

@@ -17,7 +17,7 @@ pub(crate) struct RootArgs {
     /// Use this driver root instead of searching for one
     #[arg(long, value_name = "DIR", env = "NVIDIA_CTK_DRIVER_ROOT", value_parser = any_path)]
     pub(crate) driver_root: Option<PathBuf>,
-    /// The folder that holds the driver's `dev`
+    /// The directory that holds the driver's `dev`
     #[arg(long, value_name = "DIR", env = "NVIDIA_CTK_DEV_ROOT", value_parser = any_path)]
     pub(crate) dev_root: Option<PathBuf>,
 }

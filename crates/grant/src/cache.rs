@@ -18,7 +18,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use gpukit_node::fingerprint::Fingerprint;
-use gpukit_node::storage::{Folders, hash};
+use gpukit_node::storage::{Directories, hash};
 
 /// The subcommand of `gpukit` that takes [`DriverSettings`] as JSON and prints a [`Reply`].
 pub const DISCOVER_COMMAND: &str = "discover-for-cache";
@@ -78,22 +78,25 @@ pub fn refresh(settings: &DriverSettings) -> Reply {
 /// The cached inventory, if it is still right.
 pub fn current(settings: &DriverSettings) -> Option<Discovery> {
     let name = format!("{}.json", stem(settings));
-    Folders::volatile().readable().iter().find_map(|folder| {
-        let discovery = read(&folder.join(&name))?.reply.ok()?;
-        let unchanged = discovery.fingerprint.change().is_none();
-        unchanged.then_some(Discovery {
-            warnings: Vec::new(),
-            ..discovery
+    Directories::volatile()
+        .readable()
+        .iter()
+        .find_map(|directory| {
+            let discovery = read(&directory.join(&name))?.reply.ok()?;
+            let unchanged = discovery.fingerprint.change().is_none();
+            unchanged.then_some(Discovery {
+                warnings: Vec::new(),
+                ..discovery
+            })
         })
-    })
 }
 
 fn rebuild(settings: &DriverSettings, forced: bool) -> Reply {
-    let folders = Folders::volatile();
-    let Some(folder) = folders.writable() else {
+    let directories = Directories::volatile();
+    let Some(directory) = directories.writable() else {
         return discover(settings);
     };
-    let file = |extension: &str| folder.join(stem(settings)).with_extension(extension);
+    let file = |extension: &str| directory.join(stem(settings)).with_extension(extension);
     // A failure is kept apart, so that it does not displace an inventory that still holds.
     let (success, failure) = (file("json"), file("failure"));
     let made = |path: &Path| read(path).map(|stored| stored.made);
@@ -186,6 +189,6 @@ fn gpukit_program() -> Result<PathBuf, Problem> {
         .or_else(|| program::find("gpukit"))
         .ok_or_else(|| {
             let cause = "cannot find the program gpukit, which asks the driver for its GPUs";
-            Problem::new(cause, "put it in the same folder as gpukit-runtime")
+            Problem::new(cause, "put it in the same directory as gpukit-runtime")
         })
 }

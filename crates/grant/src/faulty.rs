@@ -10,7 +10,7 @@ use gpukit_model::{Problem, Remedy, Result};
 use super::{Failure, Warnings};
 use crate::kubelet::PodContainer;
 use gpukit_node::devices::is_gpu_node;
-use gpukit_node::extras::CAPS_FOLDER;
+use gpukit_node::extras::CAPS_DIRECTORY;
 use gpukit_node::faults::{self, FatalFault};
 use gpukit_node::kernel::{self, MigMinors};
 
@@ -94,7 +94,7 @@ impl FaultyDevice {
 }
 
 fn capability_node(minor: u32) -> PathBuf {
-    Path::new(CAPS_FOLDER).join(format!("nvidia-cap{minor}"))
+    Path::new(CAPS_DIRECTORY).join(format!("nvidia-cap{minor}"))
 }
 
 /// A card that has taken the place of a faulty one has another UUID.

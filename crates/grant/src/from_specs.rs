@@ -252,7 +252,7 @@ mod tests {
 
     #[test]
     fn edits_follow_the_request_with_each_specs_own_before_its_first_device() {
-        let folder = tempfile::tempdir().unwrap();
+        let directory = tempfile::tempdir().unwrap();
         for vendor in ["a", "b"] {
             let edits = |name: &str| json!({"env": [format!("LAST={vendor}{name}")]});
             let devices =
@@ -264,13 +264,13 @@ mod tests {
                 "devices": devices,
             });
             std::fs::write(
-                folder.path().join(format!("{vendor}.json")),
+                directory.path().join(format!("{vendor}.json")),
                 spec.to_string(),
             )
             .unwrap();
         }
         let config = Config {
-            spec_dirs: vec![folder.path().into()],
+            spec_dirs: vec![directory.path().into()],
             ..Config::default()
         };
         let wanted = [("a.com/nic", "x"), ("b.com/nic", "x"), ("a.com/nic", "y")];

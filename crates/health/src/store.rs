@@ -125,7 +125,7 @@ impl Store {
         seed: Option<&Ledger>,
         change: impl FnOnce(&mut Self),
     ) -> Result<bool> {
-        let lock = atomic::create_folders(&self.directory).and_then(|()| {
+        let lock = atomic::create_directories(&self.directory).and_then(|()| {
             Lock::acquire(
                 self.directory.join("ledger.lock"),
                 Instant::now() + LOCK_WAIT,

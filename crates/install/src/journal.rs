@@ -1,4 +1,4 @@
-//! What an install has changed outside its folder, and what it has yet to finish.
+//! What an install has changed outside its directory, and what it has yet to finish.
 //!
 //! An entry is stored before the change that it describes, so that the next run can finish or undo
 //! whatever a crash left.

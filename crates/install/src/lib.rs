@@ -24,7 +24,7 @@ pub mod uninstall;
 
 use std::fmt::Display;
 
-const NOT_WRITABLE: &str = "run as root, and check that the folder is writable and has space";
+const NOT_WRITABLE: &str = "run as root, and check that the directory is writable and has space";
 
 /// How a job is done, and where it tells what it does.
 #[derive(Clone, Copy)]

@@ -9,16 +9,16 @@ use crate::journal::Journal;
 use crate::toolkit::{HOOK, RUNTIME, Toolkit};
 use crate::{NOT_WRITABLE, Run};
 
-/// In systemd's `PATH` it comes before the folders of packages.
-pub(crate) const FOLDER: &str = "/usr/local/bin";
+/// In systemd's `PATH` it comes before the directories of packages.
+pub(crate) const DIRECTORY: &str = "/usr/local/bin";
 
 /// Links the hook, and the other programs where no package provides them. Replaces no file.
 pub fn add(toolkit: &Toolkit, run: Run<'_>) -> Result<bool> {
     let mut changed = false;
     for name in [HOOK, RUNTIME, "nvidia-ctk", "gpukit"] {
-        let (link, target) = (Path::new(FOLDER).join(name), toolkit.path().join(name));
-        let mut folders = program::SYSTEM_FOLDERS.iter();
-        let is_provided = folders.any(|folder| Path::new(folder).join(name).exists());
+        let (link, target) = (Path::new(DIRECTORY).join(name), toolkit.path().join(name));
+        let mut directories = program::SYSTEM_DIRECTORIES.iter();
+        let is_provided = directories.any(|directory| Path::new(directory).join(name).exists());
         if link.read_link().is_ok_and(|is| is == target) {
             Journal::claim(toolkit, Path::new("/"), &link, run)?;
         } else if name == HOOK && link.exists() {

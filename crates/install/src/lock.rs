@@ -21,7 +21,7 @@ pub(crate) fn acquire(path: &Path, wait: Duration) -> Result<Lock> {
     let deadline = Instant::now() + wait;
     let acquire = || -> io::Result<Lock> {
         loop {
-            atomic::create_folders(path.parent().unwrap_or(path))?;
+            atomic::create_directories(path.parent().unwrap_or(path))?;
             let lock = Lock::acquire(path, deadline)?;
             // A lock on a file that was removed while we waited keeps nobody out.
             let held = lock.file().metadata()?.ino();

@@ -28,7 +28,7 @@ pub(crate) const PROGRAMS: &str = "/usr/bin";
 pub(crate) const STATE: &str = "/var/lib/gpukit/package";
 /// Holds the package's version.
 const MARKER: &str = "/usr/lib/gpukit/package";
-/// In the state folder. The package's last script moves these to where its programs were.
+/// In the state directory. The package's last script moves these to where its programs were.
 const PLACEHOLDERS: &str = "placeholders";
 const PLACEHOLDER_START: &str = "#!/bin/sh\n# A placeholder, left when gpukit was removed";
 
@@ -66,8 +66,8 @@ pub fn is_placeholder(program: &Path) -> bool {
 
 /// Docker also takes a bare name.
 pub(crate) fn holds(program: &str) -> bool {
-    let (folder, name) = program.rsplit_once('/').unwrap_or((PROGRAMS, program));
-    RUNTIMES.contains(&name) && program::is_same(Path::new(folder), Path::new(PROGRAMS))
+    let (directory, name) = program.rsplit_once('/').unwrap_or((PROGRAMS, program));
+    RUNTIMES.contains(&name) && program::is_same(Path::new(directory), Path::new(PROGRAMS))
 }
 
 pub(crate) fn status() -> Status {
@@ -187,7 +187,7 @@ pub fn before_removal(run: Run<'_>) -> Result<()> {
         keep_unfinished_removals(&toolkit)?;
     }
 
-    let folder = toolkit.state().join(PLACEHOLDERS);
+    let directory = toolkit.state().join(PLACEHOLDERS);
     let runtime = low_level_runtime().replace('\'', r"'\''");
     for name in RUNTIMES.into_iter().chain(PRESTART_HOOKS) {
         let path = format!("{PROGRAMS}/{name}");
@@ -196,7 +196,7 @@ pub fn before_removal(run: Run<'_>) -> Result<()> {
         };
         let mut named = needed.iter().filter(|program| program.ends_with(name));
         if !named.any(is_it) {
-            atomic::remove(folder.join(name)).remedy(NOT_WRITABLE)?;
+            atomic::remove(directory.join(name)).remedy(NOT_WRITABLE)?;
             continue;
         }
         let action = match PRESTART_HOOKS.contains(&name) {
@@ -207,7 +207,7 @@ pub fn before_removal(run: Run<'_>) -> Result<()> {
             "{PLACEHOLDER_START}, since an engine or a container still named\n\
              # this program. It gives no GPU. Delete it once nothing names it.\n{action}\n"
         );
-        atomic::write(folder.join(name), script.as_bytes(), 0o755).remedy(NOT_WRITABLE)?;
+        atomic::write(directory.join(name), script.as_bytes(), 0o755).remedy(NOT_WRITABLE)?;
     }
     Ok(())
 }

@@ -238,7 +238,7 @@ pub fn add_hook(toolkit: &Toolkit, host_root: &Path, file: &Path, run: Run<'_>) 
     let changed = !plan.changes.is_empty();
     if changed && run.step(format_args!("write {}", file.display())) {
         toolkit.sync()?;
-        atomic::create_folders(file.with_file_name("")).remedy(NOT_WRITABLE)?;
+        atomic::create_directories(file.with_file_name("")).remedy(NOT_WRITABLE)?;
     }
     Journal::claim(toolkit, host_root, file, run)?;
     if !run.dry {
@@ -301,9 +301,9 @@ impl<'a> Job<'a> {
                     change.apply()?;
                 }
             }
-            for folder in target.watched().iter().filter(|path| path.is_dir()) {
-                atomic::sync_folder(folder).remedy(NOT_WRITABLE)?;
-                atomic::remove_leftovers(folder);
+            for directory in target.watched().iter().filter(|path| path.is_dir()) {
+                atomic::sync_directory(directory).remedy(NOT_WRITABLE)?;
+                atomic::remove_leftovers(directory);
             }
         }
         Ok(Self {

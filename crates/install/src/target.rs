@@ -73,8 +73,8 @@ impl Target {
 
     fn detect_by(host_root: &Path, exists: impl Fn(&Path) -> bool) -> Vec<Self> {
         let has_program = |name: &str| {
-            let mut folders = program::SYSTEM_FOLDERS.iter();
-            folders.any(|folder| exists(&Path::new(folder).join(name)))
+            let mut directories = program::SYSTEM_DIRECTORIES.iter();
+            directories.any(|directory| exists(&Path::new(directory).join(name)))
         };
         let mut found = Vec::new();
         // Docker brings a containerd program, which need not be a service of its own.
@@ -99,10 +99,10 @@ impl Target {
             service,
         };
         for (name, units) in RANCHER {
-            let folder = PathBuf::from(format!("/var/lib/rancher/{name}/agent/etc/containerd"));
+            let directory = PathBuf::from(format!("/var/lib/rancher/{name}/agent/etc/containerd"));
             let files = RANCHER_TEMPLATES.iter().chain(&["config.toml"]);
             if let Some(config) = files
-                .map(|name| folder.join(name))
+                .map(|name| directory.join(name))
                 .find(|path| exists(path))
             {
                 found.push(bundled(name, config, Service::new(RANCHER_SOCKET, &units)));
@@ -133,12 +133,12 @@ impl Target {
     /// that they belong to. None of those reads the usual drop-in.
     pub fn identified(mut self) -> Result<Self> {
         self.engine.socket = Some(self.service.socket.clone());
-        let folder = self.engine.config.parent().unwrap_or(Path::new("/"));
+        let directory = self.engine.config.parent().unwrap_or(Path::new("/"));
         let known = Self::detect_all(&self.engine.host_root)?
             .into_iter()
             .find(|known| {
                 let theirs = known.engine.config.parent().unwrap_or(Path::new("/"));
-                known.engine.kind == self.engine.kind && program::is_same(theirs, folder)
+                known.engine.kind == self.engine.kind && program::is_same(theirs, directory)
             });
         if let Some(known) = known.filter(|known| known.name != self.name) {
             (self.name, self.service.units) = (known.name, known.service.units);

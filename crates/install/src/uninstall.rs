@@ -62,7 +62,7 @@ pub fn uninstall(toolkit: &Toolkit, restarts: Restarts, run: Run<'_>) -> Result<
             Err(problem) => problems.push(problem),
         }
     }
-    // The links go last: they are how the next run finds a toolkit in an unusual folder.
+    // The links go last: they are how the next run finds a toolkit in an unusual directory.
     let (links, files): (Vec<_>, Vec<_>) = journal.files.iter().partition(|path| path.is_symlink());
     for path in files {
         problems.extend(remove_file(toolkit, path, run).err());
@@ -96,7 +96,7 @@ pub fn uninstall(toolkit: &Toolkit, restarts: Restarts, run: Run<'_>) -> Result<
             "{} stays until {}; then run `gpukit uninstall --root={}`",
             path.display(),
             needs.join(" and "),
-            toolkit.folder.display()
+            toolkit.directory.display()
         ));
         return Ok(false);
     }
@@ -128,7 +128,7 @@ pub fn uninstall(toolkit: &Toolkit, restarts: Restarts, run: Run<'_>) -> Result<
 
 /// Docker runs the hook at each start of a container that was created with `--gpus`.
 fn users_of_the_hook(toolkit: &Toolkit, targets: &[Target]) -> Result<Option<String>> {
-    let link = Path::new(links::FOLDER).join(HOOK);
+    let link = Path::new(links::DIRECTORY).join(HOOK);
     let is_ours = |hook: &Path| program::is_same(hook, &toolkit.path().join(HOOK));
     let docker = (targets.iter()).find(|target| target.engine.kind == Kind::Docker);
     let is_the_only_hook = is_ours(&link) && program::find_all(HOOK).all(|hook| is_ours(&hook));

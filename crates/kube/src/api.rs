@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use prost::Message;
 
 pub const VERSION: &str = "v1beta1";
-pub const FOLDER: &str = "/var/lib/kubelet/device-plugins";
+pub const DIRECTORY: &str = "/var/lib/kubelet/device-plugins";
 pub const KUBELET_SOCKET: &str = "/var/lib/kubelet/device-plugins/kubelet.sock";
 
 pub const REGISTER: &str = "/v1beta1.Registration/Register";

@@ -1,6 +1,6 @@
 //! One limit on all the work that an image can cause.
 //!
-//! Limits on single files and folders multiply: each of many names can lead through many long
+//! Limits on single files and directories multiply: each of many names can lead through many long
 //! links. So everything that is looked up, listed or kept also draws on one allowance.
 
 use std::io;
@@ -34,7 +34,7 @@ impl Allowance {
             return Ok(());
         }
         Err(io::Error::other(format!(
-            "the image's folders and links take more than {} steps to read",
+            "the image's directories and links take more than {} steps to read",
             self.limit
         )))
     }

@@ -19,16 +19,16 @@ const TEMPORARY_MARK: &str = ".gpukit-tmp-";
 /// Makes `path` hold `content`, durably, and tells whether that changed anything.
 ///
 /// An existing file keeps its mode, owner and extended attributes, and a symbolic link stays a
-/// link. A new file gets `mode`, and its folders are made.
+/// link. A new file gets `mode`, and its directories are made.
 pub fn write(path: impl AsRef<Path>, content: &[u8], mode: u32) -> io::Result<bool> {
     let path = follow_links(path.as_ref())?;
     let limit = content.len() as u64;
     if file::read(&path, limit).is_ok_and(|old| old == content) {
         return Ok(false);
     }
-    create_folders(parent(&path))?;
+    create_directories(parent(&path))?;
     replace(&path, content, mode, true).cannot("write", &path)?;
-    sync_folder(parent(&path))?;
+    sync_directory(parent(&path))?;
     Ok(true)
 }
 
@@ -44,18 +44,18 @@ pub fn symlink(target: impl AsRef<Path>, path: impl AsRef<Path>) -> io::Result<b
     if fs::read_link(path).is_ok_and(|old| old == target) {
         return Ok(false);
     }
-    create_folders(parent(path))?;
+    create_directories(parent(path))?;
     put_in_place(path, |temporary| {
         std::os::unix::fs::symlink(target, temporary)
     })
     .cannot("make the link", path)?;
-    sync_folder(parent(path))?;
+    sync_directory(parent(path))?;
     Ok(true)
 }
 
 /// Has `make` create something under a temporary name, and renames that to `path`. Does not sync.
 pub fn place(path: &Path, make: impl FnOnce(&Path) -> io::Result<()>) -> io::Result<()> {
-    create_folders(parent(path))?;
+    create_directories(parent(path))?;
     put_in_place(path, make)
 }
 
@@ -64,38 +64,38 @@ pub fn remove(path: impl AsRef<Path>) -> io::Result<bool> {
     let path = path.as_ref();
     let removed = optional(fs::remove_file(path).cannot("remove", path))?.is_some();
     if removed {
-        sync_folder(parent(path))?;
+        sync_directory(parent(path))?;
     }
     Ok(removed)
 }
 
-/// Makes a folder and its parents, durably, with mode 0755 whatever the umask.
-pub fn create_folders(path: impl AsRef<Path>) -> io::Result<()> {
+/// Makes a directory and its parents, durably, with mode 0755 whatever the umask.
+pub fn create_directories(path: impl AsRef<Path>) -> io::Result<()> {
     let path = path.as_ref();
     if path.is_dir() {
         return Ok(());
     }
     if parent(path) != path {
-        create_folders(parent(path))?;
+        create_directories(parent(path))?;
     }
     match fs::DirBuilder::new().mode(0o755).create(path) {
         Err(error) if error.kind() == ErrorKind::AlreadyExists && path.is_dir() => {}
         made => made
             .and_then(|()| fs::set_permissions(path, Permissions::from_mode(0o755)))
-            .cannot("make the folder", path)?,
+            .cannot("make the directory", path)?,
     }
-    sync_folder(parent(path))
+    sync_directory(parent(path))
 }
 
-pub fn sync_folder(path: impl AsRef<Path>) -> io::Result<()> {
+pub fn sync_directory(path: impl AsRef<Path>) -> io::Result<()> {
     File::open(&path)
-        .and_then(|folder| folder.sync_all())
+        .and_then(|directory| directory.sync_all())
         .cannot("sync", path)
 }
 
-/// Removes what killed writers left in `folder`. Call it under a lock that all writers there hold.
-pub fn remove_leftovers(folder: impl AsRef<Path>) {
-    for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
+/// Removes what killed writers left in `directory`. Call it under a lock that all writers there hold.
+pub fn remove_leftovers(directory: impl AsRef<Path>) {
+    for entry in fs::read_dir(directory).into_iter().flatten().flatten() {
         if entry.file_name().to_string_lossy().contains(TEMPORARY_MARK) {
             // One that stays is clutter, not a fault.
             let _ = fs::remove_file(entry.path());
@@ -136,7 +136,7 @@ fn replace(path: &Path, content: &[u8], mode: u32, durable: bool) -> io::Result<
         }
         if durable { new.sync_all() } else { Ok(()) }
     };
-    // Even a new file comes by a rename: engines that watch a CDI folder do not notice a link.
+    // Even a new file comes by a rename: engines that watch a CDI directory do not notice a link.
     put_in_place(path, |temporary| {
         if durable && link_when_whole(temporary, fill)? {
             return Ok(());
@@ -147,7 +147,7 @@ fn replace(path: &Path, content: &[u8], mode: u32, durable: bool) -> io::Result<
     })
 }
 
-/// Gives a new file its name only once `fill` is done, since CRI-O reads every file in a folder
+/// Gives a new file its name only once `fill` is done, since CRI-O reads every file in a directory
 /// and does not start if one is cut short. False where the file system cannot, or /proc is absent.
 fn link_when_whole(path: &Path, fill: impl Fn(&File) -> io::Result<()>) -> io::Result<bool> {
     let flags = OFlags::TMPFILE | OFlags::WRONLY | OFlags::CLOEXEC;
@@ -163,7 +163,7 @@ fn link_when_whole(path: &Path, fill: impl Fn(&File) -> io::Result<()>) -> io::R
     new.sync_all().map(|()| true)
 }
 
-/// The temporary name ends in no extension that a reader of the folder would pick up.
+/// The temporary name ends in no extension that a reader of the directory would pick up.
 fn put_in_place(path: &Path, make: impl FnOnce(&Path) -> io::Result<()>) -> io::Result<()> {
     let nanos = SystemTime::now()
         .duration_since(UNIX_EPOCH)

@@ -20,7 +20,7 @@ use rustix::mount::{
 
 use crate::Context;
 use crate::confined::{
-    Writer, by_descriptor, in_a_volume, make_file_at, make_folder_at, mount_id, split,
+    Writer, by_descriptor, in_a_volume, make_directory_at, make_file_at, mount_id, split,
 };
 use crate::cover::refuse_shared;
 use crate::file::optional;
@@ -129,44 +129,66 @@ impl<'a> Mounter<'a> {
     }
 
     fn make_node(&self, source: &Source, path: &Path, (uid, gid): (u32, u32)) -> io::Result<()> {
-        let (folder, name) = split(path)?;
-        let folder = self.writer.make_folder(folder)?;
+        let (directory, name) = split(path)?;
+        let directory = self.writer.make_directory(directory)?;
         // On the root's own file system a node would outlive the container.
-        if Some(mount_id(folder.as_fd())?) != self.writer.dev_mount()
-            || fstatvfs(&folder)?.f_flag.contains(StatVfsMountFlags::NODEV)
+        if Some(mount_id(directory.as_fd())?) != self.writer.dev_mount()
+            || fstatvfs(&directory)?
+                .f_flag
+                .contains(StatVfsMountFlags::NODEV)
         {
             return Err(Errno::PERM.into());
         }
         let mode = Mode::from_raw_mode(source.stat.st_mode & 0o777);
         let umask = rustix::process::umask(Mode::empty());
-        let made = mknodat(&folder, name, source.file_type(), mode, source.stat.st_rdev);
+        let made = mknodat(
+            &directory,
+            name,
+            source.file_type(),
+            mode,
+            source.stat.st_rdev,
+        );
         rustix::process::umask(umask);
         made?;
         let (uid, gid) = (Some(Uid::from_raw(uid)), Some(Gid::from_raw(gid)));
-        Ok(chownat(&folder, name, uid, gid, AtFlags::SYMLINK_NOFOLLOW)?)
+        Ok(chownat(
+            &directory,
+            name,
+            uid,
+            gid,
+            AtFlags::SYMLINK_NOFOLLOW,
+        )?)
     }
 
-    /// Hides all that is in the folder `path` but the subfolders that `keep` accepts.
+    /// Hides all that is in the directory `path` but the subdirectories that `keep` accepts.
     pub fn show_only(&self, path: &Path, keep: impl Fn(&OsStr) -> bool) -> io::Result<()> {
         let hide = || {
-            let Some(folder) = optional(self.find(path))?.filter(|found| found.path == path) else {
+            let Some(directory) = optional(self.find(path))?.filter(|found| found.path == path)
+            else {
                 return Ok(());
             };
-            let names = folder.list()?;
+            let names = directory.list()?;
             if names.iter().all(|(name, _)| keep(name)) {
                 return Ok(());
             }
-            refuse_shared(&folder)?;
+            refuse_shared(&directory)?;
             let flags = MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
-            mount("tmpfs", by_descriptor(&folder), "tmpfs", flags, c"mode=755")?;
+            mount(
+                "tmpfs",
+                by_descriptor(&directory),
+                "tmpfs",
+                flags,
+                c"mode=755",
+            )?;
             let top = self.find(path)?;
-            if top.stat.st_dev == folder.stat.st_dev || fstatfs(&top)?.f_type == PROC_SUPER_MAGIC {
+            if top.stat.st_dev == directory.stat.st_dev || fstatfs(&top)?.f_type == PROC_SUPER_MAGIC
+            {
                 return Err(moved());
             }
             for (name, _) in names.iter().filter(|(name, _)| keep(name)) {
                 let handle = OFlags::PATH | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
-                let old = openat(&folder, name, handle, Mode::empty())?;
-                let new = make_folder_at(top.as_fd(), name)?;
+                let old = openat(&directory, name, handle, Mode::empty())?;
+                let new = make_directory_at(top.as_fd(), name)?;
                 mount_bind_recursive(by_descriptor(&old), by_descriptor(&new))?;
                 let mounted = openat(&top, name, handle, Mode::empty())?;
                 restrict(mounted.as_fd(), flags | MountFlags::RDONLY)?;
@@ -180,30 +202,30 @@ impl<'a> Mounter<'a> {
         (self.writer.root()).walk(path, |_, _| Err(Errno::NOENT.into()))
     }
 
-    fn make_point(&self, path: &Path, is_folder: bool) -> io::Result<Entry> {
-        let (folder, name) = split(path)?;
-        let folder = self.writer.root().walk(folder, |parent, name| {
+    fn make_point(&self, path: &Path, is_directory: bool) -> io::Result<Entry> {
+        let (directory, name) = split(path)?;
+        let directory = self.writer.root().walk(directory, |parent, name| {
             self.refuse_volume(parent)?;
-            unless_raced(make_folder_at(parent, name))
+            unless_raced(make_directory_at(parent, name))
         })?;
-        self.refuse_volume(folder.as_fd())?;
+        self.refuse_volume(directory.as_fd())?;
         // What has the name now is a dangling link, if anything.
-        if rustix::fs::readlinkat(&folder, name, Vec::new()).is_ok() {
-            unlinkat(&folder, name, AtFlags::empty())?;
+        if rustix::fs::readlinkat(&directory, name, Vec::new()).is_ok() {
+            unlinkat(&directory, name, AtFlags::empty())?;
         }
-        let make = if is_folder {
-            make_folder_at
+        let make = if is_directory {
+            make_directory_at
         } else {
             make_file_at
         };
-        unless_raced(make(folder.as_fd(), name))?;
-        self.find(&folder.path.join(name))
+        unless_raced(make(directory.as_fd(), name))?;
+        self.find(&directory.path.join(name))
     }
 
     /// A tmpfs that is mounted nowhere else is the container's own: until the root is switched,
     /// this namespace also has all mounts of the host.
-    fn refuse_volume(&self, folder: BorrowedFd<'_>) -> io::Result<()> {
-        let id = mount_id(folder)?;
+    fn refuse_volume(&self, directory: BorrowedFd<'_>) -> io::Result<()> {
+        let id = mount_id(directory)?;
         if self.writer.owns(id) {
             return Ok(());
         }

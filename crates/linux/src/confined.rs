@@ -1,7 +1,7 @@
 //! Changes inside a container's root that can reach nothing of the host's.
 //!
 //! [`Root`] keeps a path inside. That is not enough for writing, since volumes and the host's own
-//! files are mounted in there too. So we change only folders on the root's own mount or on the
+//! files are mounted in there too. So we change only directories on the root's own mount or on the
 //! container's private /dev, and never open an existing file for writing: a new one is renamed
 //! over the name, which follows no link, symbolic or hard, and which the kernel refuses for a
 //! mount point.
@@ -28,7 +28,7 @@ use crate::file::{self, KIB, READ_FLAGS, optional};
 use crate::root::Entry;
 use crate::{Context, Root};
 
-const FOLDER_MODE: Mode = Mode::from_raw_mode(0o755);
+const DIRECTORY_MODE: Mode = Mode::from_raw_mode(0o755);
 
 #[derive(Debug)]
 pub struct Writer<'a> {
@@ -37,9 +37,9 @@ pub struct Writer<'a> {
     dev_mount: OnceCell<Option<u64>>,
 }
 
-/// An open folder beneath the root. Its methods take single names and follow no link.
+/// An open directory beneath the root. Its methods take single names and follow no link.
 #[derive(Debug)]
-pub struct Folder {
+pub struct Directory {
     entry: Entry,
     mount: u64,
     pub(crate) is_own: bool,
@@ -80,55 +80,56 @@ impl<'a> Writer<'a> {
         mount == self.root_mount || Some(mount) == self.dev_mount()
     }
 
-    pub fn folder(&self, path: impl AsRef<Path>) -> io::Result<Folder> {
+    pub fn directory(&self, path: impl AsRef<Path>) -> io::Result<Directory> {
         self.adopt(self.root.find(&path)?).cannot("open", path)
     }
 
-    /// Opens a folder, making what is missing of its path with mode 0755 whatever the umask.
-    pub fn make_folder(&self, path: impl AsRef<Path>) -> io::Result<Folder> {
+    /// Opens a directory, making what is missing of its path with mode 0755 whatever the umask.
+    pub fn make_directory(&self, path: impl AsRef<Path>) -> io::Result<Directory> {
         let entry = self.root.walk(path.as_ref(), |parent, name| {
             if !self.owns(mount_id(parent)?) {
                 return Err(in_a_volume());
             }
-            match make_folder_at(parent, name) {
+            match make_directory_at(parent, name) {
                 Err(Errno::EXIST) => Ok(()),
                 made => Ok(made.map(drop)?),
             }
         });
-        (entry.and_then(|entry| self.adopt(entry))).cannot("make the folder", path)
+        (entry.and_then(|entry| self.adopt(entry))).cannot("make the directory", path)
     }
 
-    fn adopt(&self, entry: Entry) -> io::Result<Folder> {
+    fn adopt(&self, entry: Entry) -> io::Result<Directory> {
         if entry.file_type() != FileType::Directory {
             return Err(Errno::NOTDIR.into());
         }
         let mount = mount_id(entry.as_fd())?;
-        Ok(Folder {
+        Ok(Directory {
             entry,
             mount,
             is_own: self.owns(mount),
         })
     }
 
-    /// [`Folder::write`], making the folder first.
+    /// [`Directory::write`], making the directory first.
     pub fn write(&self, path: impl AsRef<Path>, content: &[u8], mode: u32) -> io::Result<()> {
-        let (folder, name) = split(path.as_ref())?;
-        self.make_folder(folder)?.write(name, content, mode)
+        let (directory, name) = split(path.as_ref())?;
+        self.make_directory(directory)?.write(name, content, mode)
     }
 
     /// Removes a file or link, if it is there.
     pub fn remove(&self, path: impl AsRef<Path>) -> io::Result<()> {
-        let (folder, name) = split(path.as_ref())?;
-        optional(self.folder(folder))?.map_or(Ok(()), |folder| folder.remove(name))
+        let (directory, name) = split(path.as_ref())?;
+        optional(self.directory(directory))?.map_or(Ok(()), |directory| directory.remove(name))
     }
 
     /// Removes a device node, which in a user namespace is a mount.
     pub fn remove_node(&self, path: &Path) -> io::Result<()> {
-        let (folder, name) = split(path)?;
-        let folder = self.folder(folder)?;
-        let point = by_descriptor(&folder).join(folder.changing(name).cannot("remove", path)?);
+        let (directory, name) = split(path)?;
+        let directory = self.directory(directory)?;
+        let point =
+            by_descriptor(&directory).join(directory.changing(name).cannot("remove", path)?);
         match unmount(&point, UnmountFlags::DETACH | UnmountFlags::NOFOLLOW) {
-            Ok(()) | Err(Errno::INVAL | Errno::NOENT) => folder.remove(name),
+            Ok(()) | Err(Errno::INVAL | Errno::NOENT) => directory.remove(name),
             Err(error) => Err(error).cannot("unmount", path),
         }
     }
@@ -153,7 +154,7 @@ impl<'a> Writer<'a> {
     }
 }
 
-impl Folder {
+impl Directory {
     /// Absolute beneath the root, with no link in it.
     pub fn path(&self) -> &Path {
         &self.entry.path
@@ -200,7 +201,7 @@ impl Folder {
         self.naming("read", name, self.entry.host_error.note(open()))
     }
 
-    /// Whether `file`, opened in this folder, was mounted there.
+    /// Whether `file`, opened in this directory, was mounted there.
     pub fn is_mounted_here(&self, file: impl AsFd) -> bool {
         mount_id(file.as_fd()).is_ok_and(|mount| mount != self.mount)
     }
@@ -248,13 +249,13 @@ impl Folder {
         }
     }
 
-    /// Removes a file, a link or an empty folder, if it is there.
+    /// Removes a file, a link or an empty directory, if it is there.
     pub fn remove(&self, name: &OsStr) -> io::Result<()> {
         let remove = || {
             let stat = statat(self, single(name)?, AtFlags::SYMLINK_NOFOLLOW)?;
             let mut flags = AtFlags::empty();
-            let is_folder = FileType::from_raw_mode(stat.st_mode) == FileType::Directory;
-            flags.set(AtFlags::REMOVEDIR, is_folder);
+            let is_directory = FileType::from_raw_mode(stat.st_mode) == FileType::Directory;
+            flags.set(AtFlags::REMOVEDIR, is_directory);
             Ok(unlinkat(self, self.changing(name)?, flags)?)
         };
         self.naming("remove", name, optional(remove()).map(drop))
@@ -287,7 +288,7 @@ impl Folder {
 
     fn rename(&self, temporary: &OsStr, name: &OsStr) -> io::Result<()> {
         let rename = || match renameat(self, temporary, self, single(name)?) {
-            // Engines leave an empty folder where a file was to be mounted and did not exist.
+            // Engines leave an empty directory where a file was to be mounted and did not exist.
             Err(Errno::ISDIR) if unlinkat(self, name, AtFlags::REMOVEDIR).is_ok() => {
                 Ok(renameat(self, temporary, self, name)?)
             }
@@ -310,13 +311,13 @@ impl Folder {
     }
 }
 
-impl AsFd for Folder {
+impl AsFd for Directory {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.entry.as_fd()
     }
 }
 
-/// A path's folder and last name.
+/// A path's directory and last name.
 pub fn split(path: &Path) -> io::Result<(&Path, &OsStr)> {
     let parts = path.parent().zip(path.file_name());
     parts.ok_or(Errno::ISDIR).cannot("replace", path)
@@ -339,12 +340,15 @@ pub(crate) fn make_file_at(parent: BorrowedFd<'_>, name: &OsStr) -> rustix::io::
     openat(parent, name, flags, Mode::RUSR)
 }
 
-pub(crate) fn make_folder_at(parent: BorrowedFd<'_>, name: &OsStr) -> rustix::io::Result<OwnedFd> {
-    mkdirat(parent, name, FOLDER_MODE)?;
+pub(crate) fn make_directory_at(
+    parent: BorrowedFd<'_>,
+    name: &OsStr,
+) -> rustix::io::Result<OwnedFd> {
+    mkdirat(parent, name, DIRECTORY_MODE)?;
     let flags = READ_FLAGS | OFlags::DIRECTORY | OFlags::NOFOLLOW;
-    let folder = openat(parent, name, flags, Mode::empty())?;
-    fchmod(&folder, FOLDER_MODE)?;
-    Ok(folder)
+    let directory = openat(parent, name, flags, Mode::empty())?;
+    fchmod(&directory, DIRECTORY_MODE)?;
+    Ok(directory)
 }
 
 /// A path to exactly what `fd` holds, for calls that take no descriptor. This is the /proc of the

@@ -16,38 +16,38 @@ use rustix::mount::{
 
 use crate::Context;
 use crate::confined::{
-    Folder, Writer, by_descriptor, make_file_at, make_folder_at, mount_id, split,
+    Directory, Writer, by_descriptor, make_directory_at, make_file_at, mount_id, split,
 };
 use crate::file::optional;
 use crate::mount_table;
 
-/// Our folder on the container's own /dev, which is writable when nothing else is.
-pub const SCRATCH_FOLDER: &str = "/dev/.gpukit";
-/// The most entries of a read-only folder that are mounted again to add one to it.
+/// Our directory on the container's own /dev, which is writable when nothing else is.
+pub const SCRATCH_DIRECTORY: &str = "/dev/.gpukit";
+/// The most entries of a read-only directory that are mounted again to add one to it.
 const MAX_REMOUNTED: usize = 1024;
 const MODE: u32 = 0o444;
 
 /// Makes `path` read as `content` in the caller's mount namespace, and changes no file of the
-/// image or of a volume. A file that does not exist can only be added to a read-only folder.
+/// image or of a volume. A file that does not exist can only be added to a read-only directory.
 pub fn cover(writer: &Writer<'_>, path: &Path, content: &[u8]) -> io::Result<()> {
-    let (folder, name) = split(path)?;
-    let folder = writer.folder(folder)?;
-    let cover = || match optional(handle(&folder, name))? {
+    let (directory, name) = split(path)?;
+    let directory = writer.directory(directory)?;
+    let cover = || match optional(handle(&directory, name))? {
         Some((old, FileType::RegularFile)) => {
-            if !folder.is_own || folder.is_mounted_here(&old) {
+            if !directory.is_own || directory.is_mounted_here(&old) {
                 refuse_shared(&old)?;
             }
             cover_file(writer, &old, content)?;
-            make_read_only(handle(&folder, name)?.0)
+            make_read_only(handle(&directory, name)?.0)
         }
-        _ => cover_folder(writer, &folder, name, content),
+        _ => cover_directory(writer, &directory, name, content),
     };
     cover().cannot("mount a file at", path)
 }
 
 fn cover_file(writer: &Writer<'_>, old: &OwnedFd, content: &[u8]) -> io::Result<()> {
     let has_own_dev = writer.has_own_dev();
-    let scratch = writer.make_folder(if has_own_dev { SCRATCH_FOLDER } else { "/" })?;
+    let scratch = writer.make_directory(if has_own_dev { SCRATCH_DIRECTORY } else { "/" })?;
     let (name, new) = scratch.new_file(content, MODE)?;
     let mounted = mount_bind(by_descriptor(&new), by_descriptor(old));
     // On /dev it keeps its name, as nothing could be mounted over a file without one.
@@ -57,46 +57,48 @@ fn cover_file(writer: &Writer<'_>, old: &OwnedFd, content: &[u8]) -> io::Result<
     Ok(mounted?)
 }
 
-/// Mounts a new folder with our file over `folder`, and each old entry at its place in that.
+/// Mounts a new directory with our file over `directory`, and each old entry at its place in that.
 /// overlayfs would hide what is mounted there, such as /etc/resolv.conf.
-fn cover_folder(
+fn cover_directory(
     writer: &Writer<'_>,
-    folder: &Folder,
+    directory: &Directory,
     name: &OsStr,
     content: &[u8],
 ) -> io::Result<()> {
-    let mut entries = folder.list()?;
+    let mut entries = directory.list()?;
     entries.retain(|(entry, _)| entry != name);
-    if !fstatvfs(folder)?.f_flag.contains(StatVfsMountFlags::RDONLY)
-        || folder.path() == Path::new("/")
+    if !fstatvfs(directory)?
+        .f_flag
+        .contains(StatVfsMountFlags::RDONLY)
+        || directory.path() == Path::new("/")
         || entries.len() > MAX_REMOUNTED
         || !writer.has_own_dev()
     {
         return Err(io::Error::other("there is no regular file to mount it on"));
     }
-    if !folder.is_own {
-        refuse_shared(folder)?;
+    if !directory.is_own {
+        refuse_shared(directory)?;
     }
-    let scratch = writer.make_folder(SCRATCH_FOLDER)?;
-    let (_, new) = scratch.under_new_name(|name| make_folder_at(scratch.as_fd(), name))?;
+    let scratch = writer.make_directory(SCRATCH_DIRECTORY)?;
+    let (_, new) = scratch.under_new_name(|name| make_directory_at(scratch.as_fd(), name))?;
     let mut file = File::from(make_file_at(new.as_fd(), name)?);
     file.write_all(content)?;
     fchmod(file, MODE.into())?;
 
-    mount_bind(by_descriptor(&new), by_descriptor(folder))?;
-    let top = writer.folder(folder.path())?;
+    mount_bind(by_descriptor(&new), by_descriptor(directory))?;
+    let top = writer.directory(directory.path())?;
     let (made, found) = (fstat(&new)?, fstat(&top)?);
     if (made.st_dev, made.st_ino) != (found.st_dev, found.st_ino) {
-        return Err(io::Error::other("its folder was moved meanwhile"));
+        return Err(io::Error::other("its directory was moved meanwhile"));
     }
     let carry = |entry: &OsStr| {
-        let (old, kind) = handle(folder, entry)?;
+        let (old, kind) = handle(directory, entry)?;
         match kind {
             FileType::Symlink => {
                 let target = rustix::fs::readlinkat(&old, "", Vec::new())?;
                 return Ok(symlinkat(target, &top, entry)?);
             }
-            FileType::Directory => drop(make_folder_at(top.as_fd(), entry)?),
+            FileType::Directory => drop(make_directory_at(top.as_fd(), entry)?),
             _ => drop(make_file_at(top.as_fd(), entry)?),
         }
         let (place, _) = handle(&top, entry)?;
@@ -110,9 +112,9 @@ fn cover_folder(
         .inspect_err(|_| _ = unmount(by_descriptor(&top), UnmountFlags::DETACH))
 }
 
-fn handle(folder: &Folder, name: &OsStr) -> io::Result<(OwnedFd, FileType)> {
+fn handle(directory: &Directory, name: &OsStr) -> io::Result<(OwnedFd, FileType)> {
     let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
-    let fd = openat(folder, name, flags, Mode::empty())?;
+    let fd = openat(directory, name, flags, Mode::empty())?;
     let kind = FileType::from_raw_mode(fstat(&fd)?.st_mode);
     Ok((fd, kind))
 }

@@ -84,8 +84,8 @@ pub(crate) fn regular_size(file: &File) -> io::Result<u64> {
     }
 }
 
-pub(crate) fn not_regular(is_folder: bool) -> io::Error {
-    if is_folder {
+pub(crate) fn not_regular(is_directory: bool) -> io::Error {
+    if is_directory {
         io::Error::new(ErrorKind::IsADirectory, "it is a directory")
     } else {
         io::Error::new(ErrorKind::InvalidInput, "it is not a regular file")
@@ -121,12 +121,12 @@ mod tests {
         let path = |name| dir.path().join(name);
         std::fs::write(path("large"), [b'x'; 1025]).unwrap();
         std::fs::write(path("binary"), b"one\ntwo\xff").unwrap();
-        std::fs::create_dir(path("folder")).unwrap();
+        std::fs::create_dir(path("directory")).unwrap();
         mknodat(CWD, path("fifo"), FileType::Fifo, Mode::RWXU, 0).unwrap();
         for (name, cause) in [
             ("large", "it is larger than the limit of 1 KiB"),
             ("binary", "line 2 is not UTF-8"),
-            ("folder", "it is a directory"),
+            ("directory", "it is a directory"),
             ("fifo", "it is not a regular file"),
         ] {
             let error = read_utf8(path(name), KIB).unwrap_err().to_string();

@@ -28,13 +28,13 @@ impl Host {
             view: HOST_MOUNT.into(),
         };
         match mounted.view.metadata() {
-            Ok(folder) if folder.is_dir() => {
+            Ok(directory) if directory.is_dir() => {
                 // Kernels before 5.8 do not tell a mount's root, but another device is a sign too.
                 let is_mount = statx(CWD, HOST_MOUNT, AtFlags::empty(), StatxFlags::empty())
                     .is_ok_and(|file| file.stx_attributes.contains(StatxAttributes::MOUNT_ROOT))
                     || Path::new("/")
                         .metadata()
-                        .is_ok_and(|top| top.dev() != folder.dev());
+                        .is_ok_and(|top| top.dev() != directory.dev());
                 let in_container = is_mount
                     || ["/.dockerenv", "/run/.containerenv"]
                         .iter()

@@ -23,9 +23,9 @@ const MAX_ENTRIES: usize = 200_000;
 /// Of all names and paths together. Rows may share a string, so a small file could otherwise stand
 /// for gigabytes.
 const MAX_TEXT: usize = 32 << 20;
-/// Folders beneath `glibc-hwcaps`, of which no loader knows more than a few, and their names.
-const MAX_SUBFOLDERS: usize = 256;
-const MAX_SUBFOLDER_NAME: usize = 255;
+/// Directories beneath `glibc-hwcaps`, of which no loader knows more than a few, and their names.
+const MAX_SUBDIRECTORIES: usize = 256;
+const MAX_SUBDIRECTORY_NAME: usize = 255;
 
 const OLD_MAGIC: &[u8] = b"ld.so-1.7.0";
 const OLD_HEADER: usize = 16;
@@ -36,7 +36,7 @@ const NEW_ENTRY: usize = 24;
 const BYTE_ORDER: u8 = if cfg!(target_endian = "little") { 2 } else { 3 };
 const EXTENSION_MAGIC: u32 = 0xeaa4_2174;
 const TAG_HWCAPS: u32 = 1;
-/// Says that the low half of `hwcap` is an index into the names of `glibc-hwcaps` folders.
+/// Says that the low half of `hwcap` is an index into the names of `glibc-hwcaps` directories.
 const HWCAP_EXTENSION: u64 = 1 << 62;
 /// Where such an entry keeps the x86 ISA level that the library needs.
 const ISA_LEVEL: u64 = 0x3ff << 32;
@@ -51,14 +51,14 @@ pub struct Entry<'a> {
     pub flags: u32,
     /// The oldest kernel it runs on, or 0. Only glibc before 2.36 looks at it.
     pub os_version: u32,
-    /// The ISA level where `subfolder` is set, else the CPU features of glibc before 2.37.
+    /// The ISA level where `subdirectory` is set, else the CPU features of glibc before 2.37.
     pub hwcap: u64,
-    /// The folder beneath `glibc-hwcaps` that holds it, such as `x86-64-v3`.
-    pub subfolder: Option<&'a [u8]>,
+    /// The directory beneath `glibc-hwcaps` that holds it, such as `x86-64-v3`.
+    pub subdirectory: Option<&'a [u8]>,
 }
 
 impl<'a> Entry<'a> {
-    /// The path's folder and last name.
+    /// The path's directory and last name.
     pub fn split_path(&self) -> (&'a [u8], &'a [u8]) {
         let slash = self.path.iter().rposition(|byte| *byte == b'/');
         slash.map_or((b"", self.path), |slash| {
@@ -96,19 +96,19 @@ const fn flags_for(machine: u16, is_64_bit: bool, elf_flags: u32) -> Option<u32>
     Some(abi | GLIBC)
 }
 
-/// The distinct folders that a cache names. None, if it is damaged.
-pub fn folders(cache: &[u8]) -> Vec<PathBuf> {
+/// The distinct directories that a cache names. None, if it is damaged.
+pub fn directories(cache: &[u8]) -> Vec<PathBuf> {
     let mut seen = HashSet::new();
     let entries = parse(cache).unwrap_or_default().into_iter();
     entries
         .map(|entry| entry.split_path().0)
-        .filter(|folder| folder.starts_with(b"/") && seen.insert(*folder))
-        .map(|folder| Path::new(OsStr::from_bytes(folder)).to_owned())
+        .filter(|directory| directory.starts_with(b"/") && seen.insert(*directory))
+        .map(|directory| Path::new(OsStr::from_bytes(directory)).to_owned())
         .collect()
 }
 
 /// The directories in which a cache knows a library whose name starts with one of `prefixes`.
-pub fn folders_with(cache: &[u8], prefixes: &[&str]) -> HashSet<PathBuf> {
+pub fn directories_with(cache: &[u8], prefixes: &[&str]) -> HashSet<PathBuf> {
     let entries = parse(cache).unwrap_or_default().into_iter();
     entries
         .filter(|entry| {
@@ -149,18 +149,18 @@ fn parse_new(file: &[u8], start: usize) -> Option<Vec<Entry<'_>>> {
     }
     let size = entry_count(bytes, 20)? * NEW_ENTRY;
     let table = bytes.get(NEW_HEADER..)?.get(..size)?;
-    let subfolders = subfolder_table(file, number(bytes, 32)?).unwrap_or_default();
+    let subdirectories = subdirectory_table(file, number(bytes, 32)?).unwrap_or_default();
     let parse = |row: &[u8]| {
         let mut entry = parse_row(row, bytes)?;
         entry.os_version = word(row, 12)?;
         entry.hwcap = u64::from_ne_bytes(*row.last_chunk()?);
         if entry.hwcap & !ISA_LEVEL & !0xffff_ffff == HWCAP_EXTENSION {
             let index = usize::try_from(entry.hwcap & 0xffff_ffff).ok()?;
-            let name = string(bytes, number(subfolders, index.checked_mul(4)?)?)?;
-            if index >= MAX_SUBFOLDERS || name.len() > MAX_SUBFOLDER_NAME {
+            let name = string(bytes, number(subdirectories, index.checked_mul(4)?)?)?;
+            if index >= MAX_SUBDIRECTORIES || name.len() > MAX_SUBDIRECTORY_NAME {
                 return None;
             }
-            entry.subfolder = Some(name);
+            entry.subdirectory = Some(name);
             entry.hwcap &= ISA_LEVEL;
         }
         Some(entry)
@@ -178,7 +178,7 @@ fn parse_row<'a>(row: &[u8], strings: &'a [u8]) -> Option<Entry<'a>> {
     })
 }
 
-fn subfolder_table(file: &[u8], offset: usize) -> Option<&[u8]> {
+fn subdirectory_table(file: &[u8], offset: usize) -> Option<&[u8]> {
     let extension = file.get(offset..)?;
     if word(extension, 0)? != EXTENSION_MAGIC {
         return None;
@@ -239,12 +239,12 @@ pub fn sort(entries: &mut [Entry<'_>]) {
     entries.sort_by(|a, b| {
         compare_names(b.name, a.name).then_with(|| {
             let rank = |entry: &Entry<'_>| {
-                let features = entry.subfolder.map_or(entry.hwcap, |_| 0);
+                let features = entry.subdirectory.map_or(entry.hwcap, |_| 0);
                 (features.count_ones(), features, entry.os_version)
             };
             (b.flags.cmp(&a.flags))
-                .then(b.subfolder.is_some().cmp(&a.subfolder.is_some()))
-                .then(a.subfolder.cmp(&b.subfolder))
+                .then(b.subdirectory.is_some().cmp(&a.subdirectory.is_some()))
+                .then(a.subdirectory.cmp(&b.subdirectory))
                 .then(rank(b).cmp(&rank(a)))
         })
     });
@@ -256,9 +256,9 @@ pub fn encode(entries: &[Entry<'_>]) -> Option<Vec<u8>> {
         bytes.extend(u32::try_from(number).ok()?.to_ne_bytes());
         Some(())
     }
-    let mut subfolders: Vec<&[u8]> = entries.iter().filter_map(|e| e.subfolder).collect();
-    subfolders.sort_unstable();
-    subfolders.dedup();
+    let mut subdirectories: Vec<&[u8]> = entries.iter().filter_map(|e| e.subdirectory).collect();
+    subdirectories.sort_unstable();
+    subdirectories.dedup();
     let strings_start = NEW_HEADER + NEW_ENTRY * entries.len();
     let paths: usize = entries.iter().map(|entry| entry.path.len() + 1).sum();
     let mut strings = Vec::with_capacity(paths);
@@ -274,11 +274,11 @@ pub fn encode(entries: &[Entry<'_>]) -> Option<Vec<u8>> {
     for entry in entries {
         let path = store(entry.path);
         let name = match entry.path.strip_suffix(entry.name) {
-            Some(folder) => path + folder.len(),
+            Some(directory) => path + directory.len(),
             None => store(entry.name),
         };
-        let hwcap = match entry.subfolder {
-            Some(name) => HWCAP_EXTENSION | subfolders.binary_search(&name).ok()? as u64,
+        let hwcap = match entry.subdirectory {
+            Some(name) => HWCAP_EXTENSION | subdirectories.binary_search(&name).ok()? as u64,
             None => 0,
         };
         bytes.extend(entry.flags.to_ne_bytes());
@@ -287,11 +287,11 @@ pub fn encode(entries: &[Entry<'_>]) -> Option<Vec<u8>> {
         bytes.extend(entry.os_version.to_ne_bytes());
         bytes.extend((hwcap | entry.hwcap).to_ne_bytes());
     }
-    let subfolders: Vec<usize> = subfolders.into_iter().map(store).collect();
+    let subdirectories: Vec<usize> = subdirectories.into_iter().map(store).collect();
     bytes.extend_from_slice(&strings);
 
     let mut extension = 0;
-    if !subfolders.is_empty() {
+    if !subdirectories.is_empty() {
         extension = bytes.len().next_multiple_of(4);
         bytes.resize(extension, 0);
         // One section: its tag, flags, offset and size. Its content follows at once.
@@ -299,8 +299,8 @@ pub fn encode(entries: &[Entry<'_>]) -> Option<Vec<u8>> {
             bytes.extend(word.to_ne_bytes());
         }
         put(&mut bytes, extension + 24)?;
-        put(&mut bytes, 4 * subfolders.len())?;
-        for offset in subfolders {
+        put(&mut bytes, 4 * subdirectories.len())?;
+        for offset in subdirectories {
             put(&mut bytes, offset)?;
         }
     }

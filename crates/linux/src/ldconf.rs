@@ -12,9 +12,9 @@ use crate::file::{KIB, without_bom};
 pub const PATH: &str = "/etc/ld.so.conf";
 /// A larger file is skipped.
 pub const MAX_SIZE: u64 = 256 * KIB;
-/// The most folders that are taken from all files together.
-pub const MAX_FOLDERS: usize = 4096;
-/// The most files and folders that includes may have us open.
+/// The most directories that are taken from all files together.
+pub const MAX_DIRECTORIES: usize = 4096;
+/// The most files and directories that includes may have us open.
 const MAX_OPENS: usize = 2048;
 /// The most names that include patterns are tried on.
 const MAX_MATCHES: usize = 65_536;
@@ -26,24 +26,24 @@ const MAX_TEXT: u64 = 4 * MAX_SIZE;
 /// The longest include, as a pattern or as a path that it matches.
 const MAX_INCLUDE: usize = 1024;
 
-/// The folders that the root's configuration names, in order, each once. What cannot be read is
+/// The directories that the root's configuration names, in order, each once. What cannot be read is
 /// skipped, as ldconfig skips it.
-pub fn folders(root: &Root) -> Vec<PathBuf> {
-    folders_in(root, Path::new(PATH))
+pub fn directories(root: &Root) -> Vec<PathBuf> {
+    directories_in(root, Path::new(PATH))
 }
 
-/// Like [`folders`], starting from another file.
-pub fn folders_in(root: &Root, file: &Path) -> Vec<PathBuf> {
-    folders_and_errors(root, file).0
+/// Like [`directories`], starting from another file.
+pub fn directories_in(root: &Root, file: &Path) -> Vec<PathBuf> {
+    directories_and_errors(root, file).0
 }
 
-/// Like [`folders_in`], and tells why each skipped file or directory was skipped.
-pub fn folders_and_errors(root: &Root, file: &Path) -> (Vec<PathBuf>, Vec<io::Error>) {
+/// Like [`directories_in`], and tells why each skipped file or directory was skipped.
+pub fn directories_and_errors(root: &Root, file: &Path) -> (Vec<PathBuf>, Vec<io::Error>) {
     let mut reader = Reader {
         root,
-        folders: Vec::new(),
+        directories: Vec::new(),
         errors: Vec::new(),
-        seen_folders: HashSet::new(),
+        seen_directories: HashSet::new(),
         seen_files: HashSet::new(),
         opens_left: MAX_OPENS,
         matches_left: MAX_MATCHES,
@@ -51,14 +51,14 @@ pub fn folders_and_errors(root: &Root, file: &Path) -> (Vec<PathBuf>, Vec<io::Er
         text_left: MAX_TEXT,
     };
     reader.read(file, 0);
-    (reader.folders, reader.errors)
+    (reader.directories, reader.errors)
 }
 
 struct Reader<'a> {
     root: &'a Root,
-    folders: Vec<PathBuf>,
+    directories: Vec<PathBuf>,
     errors: Vec<io::Error>,
-    seen_folders: HashSet<PathBuf>,
+    seen_directories: HashSet<PathBuf>,
     seen_files: HashSet<PathBuf>,
     opens_left: usize,
     matches_left: usize,
@@ -96,27 +96,27 @@ impl Reader<'_> {
                     }
                 }
             } else if after_keyword(line, b"hwcap").is_none() {
-                // `folder=libc6` once gave the type of a folder's libraries.
+                // `directory=libc6` once gave the type of a directory's libraries.
                 self.add(before(line, b"=").trim_ascii());
             }
         }
     }
 
-    fn add(&mut self, folder: &[u8]) {
-        if folder.is_empty() || self.folders.len() == MAX_FOLDERS {
+    fn add(&mut self, directory: &[u8]) {
+        if directory.is_empty() || self.directories.len() == MAX_DIRECTORIES {
             return;
         }
-        let folder = Path::new("/").join(OsStr::from_bytes(folder));
-        let folder: PathBuf = folder.components().collect();
-        if self.seen_folders.insert(folder.clone()) {
-            self.folders.push(folder);
+        let directory = Path::new("/").join(OsStr::from_bytes(directory));
+        let directory: PathBuf = directory.components().collect();
+        if self.seen_directories.insert(directory.clone()) {
+            self.directories.push(directory);
         }
     }
 
-    /// The names in a folder, for as long as patterns may be tried on more.
-    fn list(&mut self, folder: &Path) -> Vec<OsString> {
-        let folder = (self.matches_left > 0).then(|| self.find(folder));
-        let names = match folder.flatten().map(|folder| folder.list()) {
+    /// The names in a directory, for as long as patterns may be tried on more.
+    fn list(&mut self, directory: &Path) -> Vec<OsString> {
+        let directory = (self.matches_left > 0).then(|| self.find(directory));
+        let names = match directory.flatten().map(|directory| directory.list()) {
             Some(Err(error)) if error.kind() == ErrorKind::FileTooLarge => {
                 self.matches_left = 0;
                 return Vec::new();
@@ -146,11 +146,11 @@ impl Reader<'_> {
                 paths.iter_mut().for_each(|path| path.push(part));
                 continue;
             }
-            for folder in std::mem::take(&mut paths) {
-                let mut names = self.list(&folder);
+            for directory in std::mem::take(&mut paths) {
+                let mut names = self.list(&directory);
                 let left = &mut self.comparisons_left;
                 names.retain(|name| matches(part.as_bytes(), name.as_bytes(), left));
-                let found = names.iter().map(|name| folder.join(name));
+                let found = names.iter().map(|name| directory.join(name));
                 paths.extend(found.filter(|path| fits(path)));
             }
             paths.truncate(MAX_OPENS);

@@ -13,7 +13,7 @@ pub struct MountLine {
     pub(crate) id: u64,
     /// `MAJOR:MINOR` of the file system.
     pub(crate) device: String,
-    /// The folder of the file system that is mounted.
+    /// The directory of the file system that is mounted.
     pub root: String,
     pub point: String,
     /// What is mounted in it appears in other namespaces too.

@@ -16,8 +16,8 @@ use rustix::thread::{
 use crate::Context;
 use crate::file::{self, KIB, optional};
 
-/// The folder in /proc of a process, or else of this one.
-pub(crate) fn proc_folder(pid: Option<u32>) -> PathBuf {
+/// The directory in /proc of a process, or else of this one.
+pub(crate) fn proc_directory(pid: Option<u32>) -> PathBuf {
     pid.map_or_else(|| "/proc/self".into(), |pid| format!("/proc/{pid}").into())
 }
 
@@ -31,7 +31,7 @@ pub fn we_are_in_a_user_namespace() -> bool {
 /// thread join them.
 #[derive(Debug)]
 pub struct Namespaces {
-    folder: PathBuf,
+    directory: PathBuf,
     mount: Option<File>,
     user: Option<File>,
     user_differs: bool,
@@ -39,13 +39,13 @@ pub struct Namespaces {
 
 impl Namespaces {
     pub fn of(pid: Option<u32>) -> io::Result<Self> {
-        let folder = proc_folder(pid).join("ns");
-        let mount = other_than_ours(&folder, "mnt")?;
+        let directory = proc_directory(pid).join("ns");
+        let mount = other_than_ours(&directory, "mnt")?;
         // A kernel may be built without user namespaces.
-        let user = optional(other_than_ours(&folder, "user"))?.flatten();
+        let user = optional(other_than_ours(&directory, "user"))?.flatten();
         Ok(Self {
             user_differs: user.is_some(),
-            folder,
+            directory,
             mount,
             user,
         })
@@ -64,7 +64,7 @@ impl Namespaces {
             }
             entered => entered,
         };
-        entered.cannot("enter", self.folder.join("mnt"))
+        entered.cannot("enter", self.directory.join("mnt"))
     }
 
     /// Gives up all rights but those of the container's root user. Its file systems refuse files
@@ -81,20 +81,20 @@ impl Namespaces {
         match switched {
             // A container may map only the user who started it, under another id than 0.
             Err(Errno::INVAL) => Ok(()),
-            switched => switched.cannot("become root in", self.folder.join("user")),
+            switched => switched.cannot("become root in", self.directory.join("user")),
         }
     }
 
     fn enter_user(&mut self) -> io::Result<()> {
         self.user.take().map_or(Ok(()), |user| {
             move_into_link_name_space(user.as_fd(), Some(LinkNameSpaceType::User))
-                .cannot("enter", self.folder.join("user"))
+                .cannot("enter", self.directory.join("user"))
         })
     }
 }
 
-fn other_than_ours(folder: &Path, kind: &str) -> io::Result<Option<File>> {
-    let (path, ours) = (folder.join(kind), Path::new("/proc/self/ns").join(kind));
+fn other_than_ours(directory: &Path, kind: &str) -> io::Result<Option<File>> {
+    let (path, ours) = (directory.join(kind), Path::new("/proc/self/ns").join(kind));
     let namespace = File::open(&path).cannot("open", &path)?;
     let ours = ours.metadata().cannot("open", &ours)?;
     let is_other = namespace.metadata()?.ino() != ours.ino();

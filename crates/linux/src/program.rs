@@ -16,7 +16,7 @@ use rustix::process::{Pid, Signal, kill_process_group};
 use crate::{Context, installed};
 
 /// Searched after `PATH`, which engines often leave empty.
-pub const SYSTEM_FOLDERS: [&str; 6] = [
+pub const SYSTEM_DIRECTORIES: [&str; 6] = [
     "/usr/local/sbin",
     "/usr/local/bin",
     "/usr/sbin",
@@ -29,16 +29,18 @@ const MAX_OUTPUT: usize = 16 << 20;
 
 /// Every executable that `name` can mean, best first. A name with a `/` is taken as given.
 pub fn find_all(name: &str) -> impl Iterator<Item = PathBuf> {
-    let folders: Vec<PathBuf> = if name.contains('/') {
+    let directories: Vec<PathBuf> = if name.contains('/') {
         vec![PathBuf::new()]
     } else {
         // A relative entry would search the working directory, which is the container's bundle.
         std::env::split_paths(&std::env::var_os("PATH").unwrap_or_default())
-            .filter(|folder| folder.is_absolute())
-            .chain(SYSTEM_FOLDERS.map(PathBuf::from))
+            .filter(|directory| directory.is_absolute())
+            .chain(SYSTEM_DIRECTORIES.map(PathBuf::from))
             .collect()
     };
-    let paths = folders.into_iter().map(move |folder| folder.join(name));
+    let paths = directories
+        .into_iter()
+        .map(move |directory| directory.join(name));
     paths.filter(|path| is_executable(path))
 }
 
@@ -61,7 +63,7 @@ pub fn this_one() -> io::Result<PathBuf> {
     })
 }
 
-/// The executable `name` in the folder of the running one.
+/// The executable `name` in the directory of the running one.
 pub fn beside_this_one(name: &str) -> Option<PathBuf> {
     Some(this_one().ok()?.with_file_name(name)).filter(|path| is_executable(path))
 }
@@ -74,7 +76,7 @@ pub fn command_in(root: &Path, name: impl AsRef<OsStr>) -> Command {
     }
     let mut command = Command::new(found("chroot".as_ref()));
     command.arg(root).arg(name);
-    command.env("PATH", SYSTEM_FOLDERS.join(":"));
+    command.env("PATH", SYSTEM_DIRECTORIES.join(":"));
     command
 }
 

@@ -6,7 +6,7 @@
 //!
 //! We use neither `openat2` nor the `pathrs` crate: seccomp profiles and old kernels lack the
 //! former, so this walk would be needed anyway, and the latter needs /proc, does not tell the
-//! resolved path and cannot make folders behind a dangling link.
+//! resolved path and cannot make directories behind a dangling link.
 
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
@@ -27,8 +27,8 @@ use crate::host_error::FirstHostError;
 pub const MAX_LINKS: usize = 40;
 /// Bounds the descriptors that one walk holds.
 const MAX_DEPTH: usize = 128;
-/// The most names that are read from one folder.
-pub const MAX_FOLDER_ENTRIES: usize = 200_000;
+/// The most names that are read from one directory.
+pub const MAX_DIRECTORY_ENTRIES: usize = 200_000;
 
 const HANDLE: OFlags = OFlags::PATH.union(OFlags::CLOEXEC);
 
@@ -45,7 +45,7 @@ pub struct Root {
 pub struct Entry {
     /// An `O_PATH` descriptor.
     fd: OwnedFd,
-    /// Absent for a folder.
+    /// Absent for a directory.
     parent: Option<OwnedFd>,
     /// Absolute beneath the root, with no link in it.
     pub path: PathBuf,
@@ -114,7 +114,7 @@ impl Root {
         self.find(path)?.read(limit)
     }
 
-    /// Resolves `path`. Where a name is absent, `missing` may make it in the folder given.
+    /// Resolves `path`. Where a name is absent, `missing` may make it in the directory given.
     pub(crate) fn walk(
         &self,
         path: &Path,
@@ -130,23 +130,23 @@ impl Root {
     ) -> io::Result<Entry> {
         let mut pending = Vec::new();
         push_names(&mut pending, path);
-        let mut folders: Vec<OwnedFd> = Vec::new();
+        let mut directories: Vec<OwnedFd> = Vec::new();
         let mut resolved = PathBuf::from("/");
         let mut links = 0;
-        // Of the innermost folder, if it was taken.
-        let mut folder_stat = None;
+        // Of the innermost directory, if it was taken.
+        let mut directory_stat = None;
         while let Some(name) = pending.pop() {
             self.allowance.spend_on(name.as_bytes())?;
-            folder_stat = None;
+            directory_stat = None;
             if name == ".." {
-                folders.pop();
+                directories.pop();
                 resolved.pop();
                 continue;
             }
-            let folder = folders.last().unwrap_or(&self.fd).as_fd();
-            let open = || open_name(folder, &name, !pending.is_empty());
+            let directory = directories.last().unwrap_or(&self.fd).as_fd();
+            let open = || open_name(directory, &name, !pending.is_empty());
             let (fd, stat) = match open() {
-                Err(Errno::NOENT) => missing(folder, &name).and_then(|()| Ok(open()?))?,
+                Err(Errno::NOENT) => missing(directory, &name).and_then(|()| Ok(open()?))?,
                 opened => opened?,
             };
             match stat.map(|stat| (FileType::from_raw_mode(stat.st_mode), stat)) {
@@ -160,21 +160,21 @@ impl Root {
                     self.allowance.spend(target.count_bytes() / 4)?;
                     let target = PathBuf::from(OsString::from_vec(target.into_bytes()));
                     if target.is_absolute() {
-                        folders.clear();
+                        directories.clear();
                         resolved = PathBuf::from("/");
                     }
                     push_names(&mut pending, &target);
                 }
                 None | Some((FileType::Directory, _)) => {
-                    if folders.len() == MAX_DEPTH {
+                    if directories.len() == MAX_DEPTH {
                         return Err(Errno::NAMETOOLONG.into());
                     }
-                    folders.push(fd);
+                    directories.push(fd);
                     resolved.push(name);
-                    folder_stat = stat;
+                    directory_stat = stat;
                 }
                 Some((_, stat)) if pending.is_empty() => {
-                    let parent = Some(self.innermost(folders)?);
+                    let parent = Some(self.innermost(directories)?);
                     let path = resolved.join(name);
                     return Ok(Entry {
                         fd,
@@ -188,8 +188,8 @@ impl Root {
                 _ => return Err(Errno::NOTDIR.into()),
             }
         }
-        let fd = self.innermost(folders)?;
-        let stat = folder_stat.map_or_else(|| fstat(&fd), Ok)?;
+        let fd = self.innermost(directories)?;
+        let stat = directory_stat.map_or_else(|| fstat(&fd), Ok)?;
         Ok(Entry {
             fd,
             parent: None,
@@ -200,26 +200,26 @@ impl Root {
         })
     }
 
-    fn innermost(&self, mut folders: Vec<OwnedFd>) -> io::Result<OwnedFd> {
-        folders.pop().map_or_else(|| self.fd.try_clone(), Ok)
+    fn innermost(&self, mut directories: Vec<OwnedFd>) -> io::Result<OwnedFd> {
+        directories.pop().map_or_else(|| self.fd.try_clone(), Ok)
     }
 }
 
-/// Opens one name without following it. A folder on the way to something else comes without a
+/// Opens one name without following it. A directory on the way to something else comes without a
 /// [`Stat`], which spares a third of a walk's system calls.
 fn open_name(
-    folder: BorrowedFd<'_>,
+    directory: BorrowedFd<'_>,
     name: &OsStr,
     is_on_the_way: bool,
 ) -> rustix::io::Result<(OwnedFd, Option<Stat>)> {
     let flags = HANDLE | OFlags::NOFOLLOW;
     if is_on_the_way {
-        match openat(folder, name, flags | OFlags::DIRECTORY, Mode::empty()) {
+        match openat(directory, name, flags | OFlags::DIRECTORY, Mode::empty()) {
             Err(Errno::NOTDIR) => {}
             opened => return Ok((opened?, None)),
         }
     }
-    let fd = openat(folder, name, flags, Mode::empty())?;
+    let fd = openat(directory, name, flags, Mode::empty())?;
     let stat = fstat(&fd)?;
     Ok((fd, Some(stat)))
 }
@@ -261,7 +261,7 @@ impl Entry {
         self.host_error.note(read).cannot("read", &self.path)
     }
 
-    /// The names in a folder, sorted. The type is `Unknown` on file systems that do not tell it.
+    /// The names in a directory, sorted. The type is `Unknown` on file systems that do not tell it.
     pub fn list(&self) -> io::Result<Vec<(OsString, FileType)>> {
         let list = || {
             let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;
@@ -272,8 +272,8 @@ impl Entry {
             while let Some(entry) = entries.next() {
                 let entry = entry?;
                 let name = OsStr::from_bytes(entry.file_name().to_bytes());
-                if names.len() == MAX_FOLDER_ENTRIES {
-                    let cause = format!("it has more than {MAX_FOLDER_ENTRIES} entries");
+                if names.len() == MAX_DIRECTORY_ENTRIES {
+                    let cause = format!("it has more than {MAX_DIRECTORY_ENTRIES} entries");
                     return Err(io::Error::new(io::ErrorKind::FileTooLarge, cause));
                 }
                 self.allowance.spend_on(name.as_bytes())?;

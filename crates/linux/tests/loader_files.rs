@@ -60,12 +60,12 @@ fn reads_each_cache_format_that_ldconfig_writes() {
         let entries: Vec<_> = entries.iter().map(|e| (e.name, e.path, e.flags)).collect();
         let libc: (&[u8], &[u8], _) = (b"libc.so.6", b"/opt/lib/libc.so.6", ldcache::NATIVE_FLAGS);
         assert_eq!(entries, [libc], "{format}");
-        assert_eq!(ldcache::folders(&bytes), [Path::new("/opt/lib")]);
+        assert_eq!(ldcache::directories(&bytes), [Path::new("/opt/lib")]);
     }
 }
 
 #[test]
-fn our_order_is_ldconfigs_in_each_format_that_has_subfolders() {
+fn our_order_is_ldconfigs_in_each_format_that_has_subdirectories() {
     let (dir, _) = root_with(&[("etc/ld.so.conf", b"/opt\n")]);
     let mut library = fs::read(libc()).unwrap();
     let soname = library
@@ -76,8 +76,8 @@ fn our_order_is_ldconfigs_in_each_format_that_has_subfolders() {
     let names = [
         "libé.so", "liba.so", "lib9.so", "lib10.so", "lib-.so", "lib.so", "lib.so.1",
     ];
-    let in_subfolders = ["glibc-hwcaps/b/liba.so", "glibc-hwcaps/a/liba.so"];
-    for path in names.into_iter().chain(in_subfolders) {
+    let in_subdirectories = ["glibc-hwcaps/b/liba.so", "glibc-hwcaps/a/liba.so"];
+    for path in names.into_iter().chain(in_subdirectories) {
         let name = path.rsplit('/').next().unwrap();
         library[soname..][..9].fill(0);
         library[soname..][..name.len()].copy_from_slice(name.as_bytes());
@@ -91,9 +91,12 @@ fn our_order_is_ldconfigs_in_each_format_that_has_subfolders() {
         assert!(ldconfig.status().unwrap().success());
         let bytes = fs::read(dir.path().join("etc/ld.so.cache")).unwrap();
         let theirs = ldcache::parse(&bytes).unwrap();
-        let subfolders: Vec<_> = theirs.iter().filter_map(|entry| entry.subfolder).collect();
+        let subdirectories: Vec<_> = theirs
+            .iter()
+            .filter_map(|entry| entry.subdirectory)
+            .collect();
         assert_eq!(
-            (theirs.len(), &subfolders[..]),
+            (theirs.len(), &subdirectories[..]),
             (9, &[&b"a"[..], b"b"][..]),
             "{format}"
         );
@@ -178,7 +181,7 @@ fn configuration_is_read_in_ldconfigs_order_whatever_its_dress() {
     let fifo = dir.path().join("etc/ld.so.conf.d/fifo.conf");
     mknodat(CWD, fifo, FileType::Fifo, Mode::RWXU, 0).unwrap();
     let expected = ["/first", "/a", "/b", "/b1", "/typed", "/last"];
-    assert_eq!(ldconf::folders(&root), expected.map(PathBuf::from));
+    assert_eq!(ldconf::directories(&root), expected.map(PathBuf::from));
 }
 
 #[test]
@@ -200,16 +203,16 @@ fn a_backslash_or_an_open_bracket_in_an_include_means_what_it_does_to_glibc() {
             ("d/e\\", b"/e"),
         ]);
         let expected: Vec<_> = expected.iter().map(PathBuf::from).collect();
-        assert_eq!(ldconf::folders(&root), expected, "{pattern}");
+        assert_eq!(ldconf::directories(&root), expected, "{pattern}");
     }
 }
 
 type Row = (String, String, u32, Option<String>);
 
 fn rows() -> impl Strategy<Value = Vec<Row>> {
-    let subfolder = prop::option::of("x86-64-v[2-4]");
+    let subdirectory = prop::option::of("x86-64-v[2-4]");
     let flags = prop::sample::select(&[0x3_u32, 0x303, 0xa03][..]);
-    prop::collection::vec((name(), "/[a-c]{1,3}", flags, subfolder), 0..20)
+    prop::collection::vec((name(), "/[a-c]{1,3}", flags, subdirectory), 0..20)
 }
 
 fn name() -> &'static str {
@@ -217,13 +220,13 @@ fn name() -> &'static str {
 }
 
 fn entries(rows: &[Row]) -> Vec<Entry<'_>> {
-    let entries = rows.iter().map(|(name, path, flags, subfolder)| Entry {
+    let entries = rows.iter().map(|(name, path, flags, subdirectory)| Entry {
         name: name.as_bytes(),
         path: path.as_bytes(),
         flags: *flags,
         os_version: 0x3_0200,
-        hwcap: if subfolder.is_some() { 2 << 32 } else { 0 },
-        subfolder: subfolder.as_deref().map(str::as_bytes),
+        hwcap: if subdirectory.is_some() { 2 << 32 } else { 0 },
+        subdirectory: subdirectory.as_deref().map(str::as_bytes),
     });
     entries.collect()
 }
@@ -270,13 +273,13 @@ proptest! {
     }
 
     #[test]
-    fn any_configuration_gives_distinct_absolute_folders(
+    fn any_configuration_gives_distinct_absolute_directories(
         text in r"(include |hwcap |/etc/|ld.so.conf|[*?\[\]!\\#=/.a \t\r\n\x00-]){0,40}"
     ) {
         let (_dir, root) = root_with(&[("etc/ld.so.conf", text.as_bytes())]);
-        let folders = ldconf::folders(&root);
-        for (at, folder) in folders.iter().enumerate() {
-            prop_assert!(folder.is_absolute() && !folders[..at].contains(folder));
+        let directories = ldconf::directories(&root);
+        for (at, directory) in directories.iter().enumerate() {
+            prop_assert!(directory.is_absolute() && !directories[..at].contains(directory));
         }
     }
 }

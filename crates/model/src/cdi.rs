@@ -16,7 +16,7 @@ pub const MANAGEMENT_KIND: &str = "management.nvidia.com/gpu";
 pub const DEVICE_PLUGIN_KIND: &str = "k8s.device-plugin.nvidia.com/gpu";
 
 /// Where specs go that are made anew at each boot.
-pub const DYNAMIC_FOLDER: &str = "/var/run/cdi";
+pub const DYNAMIC_DIRECTORY: &str = "/var/run/cdi";
 /// Where the refresh units and the agent keep the node's spec.
 pub const NODE_SPEC: &str = "/var/run/cdi/nvidia.yaml";
 
@@ -294,7 +294,7 @@ fn validate_edits(edits: &Edits) -> Result<()> {
     {
         return refuse(
             format!("{class:?} is not a closID"),
-            "make it a folder's name",
+            "make it a directory's name",
         );
     }
     let mut paths = (edits.device_nodes.iter().map(|node| &node.path))

@@ -51,7 +51,7 @@ pub struct Driver {
 pub struct Roots {
     /// As this process sees it.
     pub root: PathBuf,
-    /// The folder that holds `dev`, as this process sees it.
+    /// The directory that holds `dev`, as this process sees it.
     pub dev_root: PathBuf,
     pub root_on_host: PathBuf,
     pub dev_root_on_host: PathBuf,

@@ -7,7 +7,7 @@ use crate::edits::{DeviceNode, Edits, Mount};
 use crate::inventory::{DriverFile, FileKind, Inventory, Node, Roots};
 use crate::problem::closest;
 use crate::request::VISIBLE_DEVICES;
-use crate::rootfs::{CUDA_COMPAT_FOLDER, CudaCompat, RootfsEdits, own_hook};
+use crate::rootfs::{CUDA_COMPAT_DIRECTORY, CudaCompat, RootfsEdits, own_hook};
 use crate::select::Device;
 use crate::{Problem, Result};
 
@@ -17,7 +17,7 @@ pub struct Plan {
     pub edits: Edits,
     /// For our hook, once the mounts are there.
     pub rootfs: RootfsEdits,
-    /// The PCI addresses of the chosen GPUs, which name their folders in /proc.
+    /// The PCI addresses of the chosen GPUs, which name their directories in /proc.
     pub bus_ids: Vec<String>,
 }
 
@@ -132,14 +132,14 @@ impl Plan {
     pub fn for_driver(inventory: &Inventory, devices: &[Device<'_>], options: &Options) -> Self {
         let (driver, steps) = (&inventory.driver, options.steps);
         let mut plan = Self::default();
-        let mut libcuda_folders = Vec::new();
+        let mut libcuda_directories = Vec::new();
         for file in driver.files.iter().filter(|file| is_wanted(file, options)) {
             plan.add_file(&driver.roots, file, steps);
             let is_libcuda = file
                 .path
                 .ends_with(format!("libcuda.so.{}", driver.version));
             if is_libcuda && file.kind == FileKind::Library {
-                libcuda_folders.extend(file.path.parent().map(Path::to_string_lossy));
+                libcuda_directories.extend(file.path.parent().map(Path::to_string_lossy));
             }
         }
         let nodes = driver
@@ -149,22 +149,22 @@ impl Plan {
         plan.add_nodes(&driver.roots, nodes, options);
 
         let compat = steps.cuda_compat
-            && !libcuda_folders.is_empty()
+            && !libcuda_directories.is_empty()
             && devices
                 .iter()
                 .all(|device| device.gpu.supports_cuda_compat());
         plan.rootfs.cuda_compat = compat.then(|| CudaCompat {
-            folder: CUDA_COMPAT_FOLDER.into(),
+            directory: CUDA_COMPAT_DIRECTORY.into(),
             host_cuda_version: driver.cuda_version.clone(),
         });
         plan.rootfs.driver_version = Some(driver.version.clone());
         plan.rootfs.freeze_device_nodes = steps.freeze_device_nodes;
         plan.rootfs.application_profile =
             steps.application_profile && options.capabilities.overlaps(Capabilities::RENDERING);
-        if !libcuda_folders.is_empty() {
+        if !libcuda_directories.is_empty() {
             plan.edits.env.push(format!(
                 "NVIDIA_CTK_LIBCUDA_DIR={}",
-                libcuda_folders.join(":")
+                libcuda_directories.join(":")
             ));
         }
         plan
@@ -237,17 +237,17 @@ impl Plan {
             file.kind,
             FileKind::Library | FileKind::Library32 | FileKind::PlatformLibrary
         );
-        if let Some(folder) = file
+        if let Some(directory) = file
             .path
             .parent()
             .filter(|_| is_library && steps.linker_cache)
             && self
                 .rootfs
-                .library_folders
+                .library_directories
                 .iter()
-                .all(|known| known != folder)
+                .all(|known| known != directory)
         {
-            self.rootfs.library_folders.push(folder.to_owned());
+            self.rootfs.library_directories.push(directory.to_owned());
         }
     }
 }

@@ -7,8 +7,8 @@ use crate::{Version, comma_list};
 
 pub const VISIBLE_DEVICES: &str = "NVIDIA_VISIBLE_DEVICES";
 pub const IMEX_CHANNELS: &str = "NVIDIA_IMEX_CHANNELS";
-/// A mount of /dev/null beneath this folder names a device. Only the kubelet can add one.
-pub const MOUNT_REQUEST_FOLDER: &str = "/var/run/nvidia-container-devices";
+/// A mount of /dev/null beneath this directory names a device. Only the kubelet can add one.
+pub const MOUNT_REQUEST_DIRECTORY: &str = "/var/run/nvidia-container-devices";
 
 /// Which ways of asking for a GPU count.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -219,7 +219,7 @@ impl Container {
         };
         let names = mounts
             .iter()
-            .filter_map(|path| path.strip_prefix(MOUNT_REQUEST_FOLDER).ok());
+            .filter_map(|path| path.strip_prefix(MOUNT_REQUEST_DIRECTORY).ok());
         names
             .filter_map(Path::to_str)
             .filter(|name| !name.is_empty())
@@ -308,7 +308,7 @@ mod tests {
             env: env.iter().map(|&entry| entry.to_owned()).collect(),
             null_mounts: mounts
                 .iter()
-                .map(|m| format!("{MOUNT_REQUEST_FOLDER}{m}").into())
+                .map(|m| format!("{MOUNT_REQUEST_DIRECTORY}{m}").into())
                 .collect(),
             ..Container::default()
         }

@@ -12,7 +12,7 @@ pub const HOOK_NAME: &str = "nvidia-cdi-hook";
 /// The hook's subcommand that does all of [`RootfsEdits`].
 pub const HOOK_COMMAND: &str = "prepare-rootfs";
 /// Where NVIDIA's images keep the forward-compatible `libcuda`.
-pub const CUDA_COMPAT_FOLDER: &str = "/usr/local/cuda/compat";
+pub const CUDA_COMPAT_DIRECTORY: &str = "/usr/local/cuda/compat";
 
 /// The hooks by which a CDI device says what becomes of its GPUs that have a fatal fault. With
 /// neither, the container is refused.
@@ -60,8 +60,8 @@ pub struct RootfsEdits {
     pub driver_version: Option<Version>,
     /// Includes the SONAME link of each mounted library.
     pub links: Vec<Link>,
-    /// Folders with mounted libraries, which the loader must search.
-    pub library_folders: Vec<PathBuf>,
+    /// Directories with mounted libraries, which the loader must search.
+    pub library_directories: Vec<PathBuf>,
     /// Absent where it is switched off, or the GPUs do not support forward compatibility.
     pub cuda_compat: Option<CudaCompat>,
     /// Show the container `ModifyDeviceFiles: 0`, so that its libraries make no device nodes.
@@ -78,7 +78,7 @@ pub struct Link {
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct CudaCompat {
-    pub folder: PathBuf,
+    pub directory: PathBuf,
     pub host_cuda_version: Option<Version>,
 }
 
@@ -92,12 +92,12 @@ impl RootfsEdits {
         for Link { path, target } in &self.links {
             args.push(format!("--link={}::{}", target.display(), path.display()));
         }
-        for folder in &self.library_folders {
-            args.push(format!("--folder={}", folder.display()));
+        for directory in &self.library_directories {
+            args.push(format!("--folder={}", directory.display()));
         }
         if let Some(compat) = &self.cuda_compat {
-            let folder = compat.folder.display();
-            args.push(format!("--cuda-compat-container-root={folder}"));
+            let directory = compat.directory.display();
+            args.push(format!("--cuda-compat-container-root={directory}"));
             if let Some(version) = &compat.host_cuda_version {
                 args.push(format!("--host-cuda-version={version}"));
             }

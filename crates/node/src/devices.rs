@@ -38,13 +38,13 @@ pub fn existing(dev_root: &Path, path: impl Into<PathBuf>) -> io::Result<Option<
     }))
 }
 
-/// The character devices in `folder` whose names start with `prefix`.
-pub fn matching(dev_root: &Path, folder: &str, prefix: &str) -> io::Result<Vec<Node>> {
-    let paths = lookup::list(beneath(dev_root, folder))?;
+/// The character devices in `directory` whose names start with `prefix`.
+pub fn matching(dev_root: &Path, directory: &str, prefix: &str) -> io::Result<Vec<Node>> {
+    let paths = lookup::list(beneath(dev_root, directory))?;
     let names = paths.iter().filter_map(|path| path.file_name()?.to_str());
     let names = names.filter(|name| name.starts_with(prefix));
     names
-        .filter_map(|name| existing(dev_root, Path::new(folder).join(name)).transpose())
+        .filter_map(|name| existing(dev_root, Path::new(directory).join(name)).transpose())
         .collect()
 }
 
@@ -60,7 +60,7 @@ pub fn ensure(dev_root: &Path, wanted: &Node) -> io::Result<Node> {
         return Ok(node);
     }
     let path = beneath(dev_root, &wanted.path);
-    // Docker leaves an empty folder where it was told to mount a node that did not exist yet.
+    // Docker leaves an empty directory where it was told to mount a node that did not exist yet.
     let _ = fs::remove_dir(&path);
     atomic::place(&path, |temporary| {
         let number = makedev(wanted.major, wanted.minor);
@@ -78,15 +78,15 @@ pub fn ensure(dev_root: &Path, wanted: &Node) -> io::Result<Node> {
     Ok(wanted.clone())
 }
 
-/// Makes `<folder>/MAJOR:MINOR` lead to `node`, unless it leads somewhere already. Without it, runc
+/// Makes `<directory>/MAJOR:MINOR` lead to `node`, unless it leads somewhere already. Without it, runc
 /// before 1.2 cannot tell systemd of the device, and `systemctl daemon-reload` takes it away.
-pub fn link_by_number(folder: &Path, major: u32, minor: u32, node: &Path) -> io::Result<()> {
-    let link = folder.join(format!("{major}:{minor}"));
+pub fn link_by_number(directory: &Path, major: u32, minor: u32, node: &Path) -> io::Result<()> {
+    let link = directory.join(format!("{major}:{minor}"));
     if fs::metadata(&link).is_ok_and(|file| file.rdev() == makedev(major, minor)) {
         return Ok(());
     }
     let target = match node.strip_prefix("/dev") {
-        Ok(name) if folder == Path::new(CHAR_LINKS) => Path::new("..").join(name),
+        Ok(name) if directory == Path::new(CHAR_LINKS) => Path::new("..").join(name),
         _ => node.to_owned(),
     };
     atomic::symlink(target, link).map(drop)
@@ -140,10 +140,10 @@ mod tests {
 
     #[test]
     fn a_node_that_lacks_only_its_mode_gets_the_hosts() {
-        let folder = tempfile::tempdir().unwrap();
-        let fifo = folder.path().join("fifo");
+        let directory = tempfile::tempdir().unwrap();
+        let fifo = directory.path().join("fifo");
         mknodat(CWD, &fifo, FileType::Fifo, Mode::RUSR | Mode::WUSR, 0).unwrap();
-        let modes = [fifo, folder.path().join("absent")].map(|path| {
+        let modes = [fifo, directory.path().join("absent")].map(|path| {
             let mut node = DeviceNode {
                 path,
                 kind: Some("p".into()),

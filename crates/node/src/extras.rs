@@ -19,8 +19,8 @@ use rustix::process::geteuid;
 use crate::kernel::{Majors, Params};
 use crate::{devices, lookup};
 
-pub const IMEX_FOLDER: &str = "/dev/nvidia-caps-imex-channels";
-pub const CAPS_FOLDER: &str = "/dev/nvidia-caps";
+pub const IMEX_DIRECTORY: &str = "/dev/nvidia-caps-imex-channels";
+pub const CAPS_DIRECTORY: &str = "/dev/nvidia-caps";
 const MPS_PIPES: &str = "/tmp/nvidia-mps";
 /// A channel's number is its minor, which has 20 bits.
 const IMEX_CHANNEL_LIMIT: u32 = 1 << 20;
@@ -54,7 +54,7 @@ fn sockets(roots: &Roots, capabilities: Capabilities) -> io::Result<Vec<(Entry, 
         }
     }
     if capabilities.overlaps(Capabilities::COMPUTE) {
-        // Any user can put a link in /tmp, or swap a folder of theirs for one after we have looked,
+        // Any user can put a link in /tmp, or swap a directory of theirs for one after we have looked,
         // and this mount is writable.
         let pipes = beneath(&roots.root, MPS_PIPES);
         let file = lookup::found(pipes.symlink_metadata().cannot("look at", &pipes))?;
@@ -111,7 +111,7 @@ pub fn imex_channel(dev_root: &Path, channel: &str, create: bool) -> Result<Node
         let remedy = format!("give a number below {IMEX_CHANNEL_LIMIT}");
         Problem::new(format!("{channel:?} is not an IMEX channel"), remedy)
     })?;
-    let path = format!("{IMEX_FOLDER}/channel{minor}");
+    let path = format!("{IMEX_DIRECTORY}/channel{minor}");
     let remedy = format!("make it with `nvidia-modprobe -i {minor}:1`");
     if let Some(node) = devices::existing(dev_root, &path).map_err(lookup::problem)? {
         return Ok(node);
@@ -143,8 +143,8 @@ pub fn imex_channel(dev_root: &Path, channel: &str, create: bool) -> Result<Node
 pub fn management_nodes(dev_root: &Path) -> Result<Vec<Node>> {
     let places = [
         ("/dev", "nvidia"),
-        (CAPS_FOLDER, "nvidia-cap"),
-        (IMEX_FOLDER, "channel"),
+        (CAPS_DIRECTORY, "nvidia-cap"),
+        (IMEX_DIRECTORY, "channel"),
     ];
     let mut nodes = nodes_in(dev_root, &places)?;
     let others = [

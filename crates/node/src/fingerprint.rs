@@ -24,9 +24,9 @@ const UNKNOWN: &str = "unknown";
 pub enum Look {
     /// What a small file holds.
     Content,
-    /// Which file or folder it is, and when it last changed.
+    /// Which file or directory it is, and when it last changed.
     Identity,
-    /// The folders of GPUs and MIG instances beneath it.
+    /// The directories of GPUs and MIG instances beneath it.
     Tree,
 }
 
@@ -37,7 +37,7 @@ impl Fingerprint {
     /// Call it before reading `path`, so that a change in between is noticed at the next start.
     pub fn watch(&mut self, look: Look, path: impl AsRef<Path>) {
         let path = path.as_ref();
-        // Most places are absent, and many for the same reason. None can appear before its folder.
+        // Most places are absent, and many for the same reason. None can appear before its directory.
         let is_absent = |place: &&Path| {
             look == Look::Identity && place.has_root() && matches!(lookup::exists(place), Ok(false))
         };
@@ -76,9 +76,9 @@ fn stamp(look: Look, path: &Path) -> io::Result<String> {
             lookup::metadata(path)?.map_or_else(String::new, |file| identity(path, &file))
         }
         Look::Tree => {
-            let mut folders = String::new();
-            describe_tree(path, TREE_DEPTH, &mut folders)?;
-            hash(folders.as_bytes())
+            let mut directories = String::new();
+            describe_tree(path, TREE_DEPTH, &mut directories)?;
+            hash(directories.as_bytes())
         }
     })
 }
@@ -101,16 +101,19 @@ fn identity(path: &Path, file: &Metadata) -> String {
     }
 }
 
-fn describe_tree(folder: &Path, depth: usize, description: &mut String) -> io::Result<()> {
-    let mut folders = Vec::new();
-    for entry in lookup::found(fs::read_dir(folder))?.into_iter().flatten() {
+fn describe_tree(directory: &Path, depth: usize, description: &mut String) -> io::Result<()> {
+    let mut directories = Vec::new();
+    for entry in lookup::found(fs::read_dir(directory))?
+        .into_iter()
+        .flatten()
+    {
         let entry = entry?;
         if entry.file_type()?.is_dir() {
-            folders.push(entry);
+            directories.push(entry);
         }
     }
-    folders.sort_unstable_by_key(fs::DirEntry::file_name);
-    for entry in folders {
+    directories.sort_unstable_by_key(fs::DirEntry::file_name);
+    for entry in directories {
         let (name, mut path) = (entry.file_name(), entry.path());
         let name = name.as_encoded_bytes();
         // The driver makes `gpu0/mig` when a GPU is first opened, which discovery itself may do.
@@ -126,7 +129,7 @@ fn describe_tree(folder: &Path, depth: usize, description: &mut String) -> io::R
         {
             description.push_str(&format!("{}.{}", file.ctime(), file.ctime_nsec()));
         }
-        // A folder that is named for a PCI address holds only files.
+        // A directory that is named for a PCI address holds only files.
         if depth > 1 && !name.contains(&b':') {
             describe_tree(&path, depth - 1, description)?;
         }

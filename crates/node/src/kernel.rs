@@ -18,7 +18,7 @@ pub const PROC_VERSION: &str = "/proc/driver/nvidia/version";
 pub const PROC_DEVICES: &str = "/proc/devices";
 pub const PROC_PARAMS: &str = "/proc/driver/nvidia/params";
 pub const PROC_GPUS: &str = "/proc/driver/nvidia/gpus";
-/// Holds a folder for each MIG instance that exists.
+/// Holds a directory for each MIG instance that exists.
 pub const PROC_CAPABILITIES: &str = "/proc/driver/nvidia/capabilities";
 pub const MIG_MINORS: &str = "/proc/driver/nvidia-caps/mig-minors";
 

@@ -1,4 +1,4 @@
-//! Where our own files go: a system folder for root, and the user's own for rootless engines.
+//! Where our own files go: a system directory for root, and the user's own for rootless engines.
 
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
@@ -7,15 +7,15 @@ use gpukit_linux::{atomic, file, store};
 use gpukit_model::{ErrorKind as Kind, Problem};
 use rustix::fs::{Access, access};
 
-pub struct Folders {
+pub struct Directories {
     system: &'static str,
     user: Option<PathBuf>,
 }
 
-impl Folders {
+impl Directories {
     /// Emptied by a reboot.
     pub fn volatile() -> Self {
-        let user = variable("XDG_RUNTIME_DIR").map(|folder| folder.join("gpukit"));
+        let user = variable("XDG_RUNTIME_DIR").map(|directory| directory.join("gpukit"));
         Self {
             system: "/run/gpukit",
             user,
@@ -31,17 +31,17 @@ impl Folders {
         }
     }
 
-    /// The folders to read, best first. Whoever may write the system's trusts no user's.
+    /// The directories to read, best first. Whoever may write the system's trusts no user's.
     pub fn readable(&self) -> Vec<&Path> {
         let system = Path::new(self.system);
         let user = self.user.as_deref().filter(|_| !may_write(system));
         user.into_iter().chain([system]).collect()
     }
 
-    /// Makes the folder that this process may write, if there is one.
+    /// Makes the directory that this process may write, if there is one.
     pub fn writable(&self) -> Option<&Path> {
-        let folder = *self.readable().first()?;
-        (may_write(folder) && atomic::create_folders(folder).is_ok()).then_some(folder)
+        let directory = *self.readable().first()?;
+        (may_write(directory) && atomic::create_directories(directory).is_ok()).then_some(directory)
     }
 }
 
@@ -67,10 +67,10 @@ pub fn problem(error: store::Error, without_it: &str) -> Problem {
 }
 
 /// The user id does not tell: a rootless engine runs us as 0 in its user namespace.
-fn may_write(folder: &Path) -> bool {
-    let mut answers = folder
+fn may_write(directory: &Path) -> bool {
+    let mut answers = directory
         .ancestors()
-        .map(|folder| access(folder, Access::WRITE_OK));
+        .map(|directory| access(directory, Access::WRITE_OK));
     answers.find(|answer| *answer != Err(rustix::io::Errno::NOENT)) == Some(Ok(()))
 }
 

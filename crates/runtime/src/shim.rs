@@ -71,9 +71,9 @@ fn remember(loaded: &Loaded, runtime: &str, log: &Log) {
     }
 }
 
-fn prepare(folder: &Path, loaded: &Loaded, mode: Mode, log: &Log) -> Result<()> {
+fn prepare(directory: &Path, loaded: &Loaded, mode: Mode, log: &Log) -> Result<()> {
     // After a transient error the low-level runtime would start the container without its GPUs.
-    let bundle = match Bundle::read(folder).or_else(|_| Bundle::read(folder)) {
+    let bundle = match Bundle::read(directory).or_else(|_| Bundle::read(directory)) {
         Ok(bundle) => bundle,
         // Whether a bundle is valid is for the low-level runtime to say.
         Err(problem) => {

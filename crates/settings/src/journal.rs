@@ -116,15 +116,15 @@ impl Journal {
         };
         if counts {
             // A writer that was killed may have renamed the store and not synced it.
-            atomic::sync_folder(store::FOLDER).remedy(WRITABLE)?;
+            atomic::sync_directory(store::DIRECTORY).remedy(WRITABLE)?;
         } else {
             self.undo(report)?;
         }
-        if let Some(folder) = Path::new(drop_in::PATH).parent()
+        if let Some(directory) = Path::new(drop_in::PATH).parent()
             && self.changes(drop_in::PATH)
         {
             // This fails, rightly, while any drop-in is left.
-            let _ = std::fs::remove_dir(folder);
+            let _ = std::fs::remove_dir(directory);
         }
         atomic::remove(JOURNAL.path()).remedy(WRITABLE)?;
         Ok(if counts {
@@ -136,8 +136,8 @@ impl Journal {
 
     fn undo(&self, report: &mut Report) -> Result<()> {
         for FileChange { path, old, new } in self.files.iter().rev() {
-            if let Some(folder) = path.parent() {
-                atomic::remove_leftovers(folder);
+            if let Some(directory) = path.parent() {
+                atomic::remove_leftovers(directory);
             }
             let now = change::read(path)?;
             let restored = if now == *new || now == *old {

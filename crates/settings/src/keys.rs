@@ -80,7 +80,7 @@ keys! {
         kind: Kind::Path,
         default: None,
         target: Target::Config(config::ROOT.name),
-        meaning: "The folder that the driver is installed under. Setting it stops the search for one.",
+        meaning: "The directory that the driver is installed under. Setting it stops the search for one.",
     };
     CUDA_COMPAT = Key {
         name: "nvidia-container-runtime.cuda-compat",

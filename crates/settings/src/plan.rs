@@ -331,7 +331,7 @@ fn lifts_ban(change: &FileChange, key: &Key) -> bool {
 /// Whether the runtime would ignore what the plugin tells it.
 fn pods_get_no_driver(settings: &Settings) -> Option<String> {
     let uses = |strategy: &&str| settings.runs_plugin() && settings.has(LIST_STRATEGY, *strategy);
-    // Beside mounts the variable names only their folder, and CDI needs nothing of the runtime.
+    // Beside mounts the variable names only their directory, and CDI needs nothing of the runtime.
     let (strategy, needed) = match ["cdi-cri", "volume-mounts", "envvar"]
         .into_iter()
         .find(uses)?

@@ -14,7 +14,7 @@ use crate::render::drop_in;
 
 pub(crate) const UNIT: &str = "nvidia-k8s-device-plugin.service";
 /// In systemd's order. They are read directly, so that an image can be prepared without systemd.
-const UNIT_FOLDERS: [&str; 6] = [
+const UNIT_DIRECTORIES: [&str; 6] = [
     "/etc/systemd/system",
     "/run/systemd/system",
     "/run/systemd/generator",
@@ -33,8 +33,8 @@ const LOOK_EVERY: Duration = Duration::from_millis(250);
 
 /// The text of the unit, unless there is none or it is masked.
 pub fn unit_text() -> Result<Option<String>> {
-    for folder in UNIT_FOLDERS {
-        let path = Path::new(folder).join(UNIT);
+    for directory in UNIT_DIRECTORIES {
+        let path = Path::new(directory).join(UNIT);
         match file::optional(path.metadata().cannot("inspect", &path)).remedy(TRY_AGAIN)? {
             Some(found) if found.is_file() => return change::read(&path),
             Some(_) => break,
@@ -48,9 +48,9 @@ pub fn unit_text() -> Result<Option<String>> {
 pub(crate) fn earlier_drop_ins() -> Result<String> {
     let ours = Path::new(drop_in::PATH).file_name();
     let mut by_name = BTreeMap::new();
-    for folder in UNIT_FOLDERS {
-        let folder = Path::new(folder).join(format!("{UNIT}.d"));
-        for path in kernel::list(folder).remedy(TRY_AGAIN)? {
+    for directory in UNIT_DIRECTORIES {
+        let directory = Path::new(directory).join(format!("{UNIT}.d"));
+        for path in kernel::list(directory).remedy(TRY_AGAIN)? {
             if path.extension().is_some_and(|end| end == "conf") && path.file_name() < ours {
                 by_name
                     .entry(path.file_name().map(OsStr::to_owned))

@@ -11,7 +11,7 @@ use serde_json::{Map, Value, json};
 use crate::keys::Key;
 use crate::{Edit, Settings};
 
-pub(crate) const FOLDER: &str = "/var/lib/gpukit/settings";
+pub(crate) const DIRECTORY: &str = "/var/lib/gpukit/settings";
 pub(crate) const LOCK: &str = "/var/lib/gpukit/settings/lock";
 pub(crate) const SETTINGS: Stored = Stored {
     path: "/var/lib/gpukit/settings/settings.json",

@@ -59,7 +59,7 @@ pub fn mend(report: &mut Report) -> Result<()> {
 
 /// Makes the change whole or not at all.
 pub fn commit(edit: &Edit, scope: Scope, report: &mut Report) -> Result<()> {
-    atomic::create_folders(store::FOLDER).remedy(WRITABLE)?;
+    atomic::create_directories(store::DIRECTORY).remedy(WRITABLE)?;
     let _lock = match Lock::acquire(store::LOCK, Instant::now() + PATIENCE) {
         Err(error) if error.kind() == ErrorKind::TimedOut => {
             Err(error).remedy("wait for the other change of settings to end, and try again")
@@ -122,7 +122,7 @@ fn lock_toolkits() -> Result<Vec<Lock>> {
 
 /// Deals with what a killed writer left. The caller holds the lock.
 fn recover(report: &mut Report) -> Result<()> {
-    atomic::remove_leftovers(store::FOLDER);
+    atomic::remove_leftovers(store::DIRECTORY);
     let Some(journal) = JOURNAL.load::<Journal>()? else {
         return Ok(());
     };

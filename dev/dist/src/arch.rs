@@ -36,7 +36,7 @@ impl Arch {
         format!("{}-unknown-linux-gnu", self.machine())
     }
 
-    /// The name of Debian's library folders.
+    /// The name of Debian's library directories.
     pub fn triplet(self) -> String {
         format!("{}-linux-gnu", self.machine())
     }

@@ -11,7 +11,7 @@ use crate::{VERSION, repository};
 pub const CHECKSUMS: &str = "SHA256SUMS";
 
 /// As `helm package` would make it.
-pub fn chart(folder: &Path) -> io::Result<PathBuf> {
+pub fn chart(directory: &Path) -> io::Result<PathBuf> {
     let source = repository().join("packaging/helm/gpukit");
     let description = read_utf8(source.join("Chart.yaml"))?;
     for key in ["version", "appVersion"] {
@@ -23,7 +23,7 @@ pub fn chart(folder: &Path) -> io::Result<PathBuf> {
             )));
         }
     }
-    let path = folder.join(format!("gpukit-{VERSION}.tgz"));
+    let path = directory.join(format!("gpukit-{VERSION}.tgz"));
     write(
         &path,
         gzip(&Files::of(&source)?.beneath("gpukit").tar()?, 9)?,
@@ -50,7 +50,7 @@ pub fn source_files() -> io::Result<Vec<String>> {
 
 /// What the LGPL and the GPL ask to be offered beside the programs: `debian` holds the source
 /// packages of what is shipped, and the rest is all that it takes to link again.
-pub fn sources(debian: &Path, folder: &Path) -> io::Result<PathBuf> {
+pub fn sources(debian: &Path, directory: &Path) -> io::Result<PathBuf> {
     let mut own = Files::default();
     for name in source_files()? {
         own.copy(&name, &repository().join(&name))?;
@@ -59,19 +59,19 @@ pub fn sources(debian: &Path, folder: &Path) -> io::Result<PathBuf> {
     files.graft("gpukit", own);
     for shipped in crate::licences::crates()? {
         let name = format!("crates/{}-{}", shipped.name, shipped.version);
-        files.graft(name, Files::of(&shipped.folder)?);
+        files.graft(name, Files::of(&shipped.directory)?);
     }
     let name = format!("gpukit-{VERSION}-sources");
-    let path = folder.join(format!("{name}.tar.gz"));
+    let path = directory.join(format!("{name}.tar.gz"));
     // Most of it is compressed already.
     write(&path, gzip(&files.beneath(name).tar()?, 1)?)?;
     Ok(path)
 }
 
-/// Of every file in `folder`, for `sha256sum --check`.
-pub fn checksums(folder: &Path) -> io::Result<PathBuf> {
-    let (path, mut text) = (folder.join(CHECKSUMS), String::new());
-    for file in list(folder)?.iter().filter(|file| **file != path) {
+/// Of every file in `directory`, for `sha256sum --check`.
+pub fn checksums(directory: &Path) -> io::Result<PathBuf> {
+    let (path, mut text) = (directory.join(CHECKSUMS), String::new());
+    for file in list(directory)?.iter().filter(|file| **file != path) {
         let name = file.file_name().unwrap_or_default().display();
         text += &format!("{}  {name}\n", sha256(&read(file)?));
     }

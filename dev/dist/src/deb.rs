@@ -9,12 +9,12 @@ use crate::tools::{run, template};
 use crate::{Package, licences, limits, relations};
 
 impl Package<'_> {
-    /// Writes it into `folder`, and returns its path.
-    pub fn deb(&self, folder: &Path) -> io::Result<PathBuf> {
-        // As NVIDIA's package spells it. dpkg takes /usr/lib for another folder, and would delete
+    /// Writes it into `directory`, and returns its path.
+    pub fn deb(&self, directory: &Path) -> io::Result<PathBuf> {
+        // As NVIDIA's package spells it. dpkg takes /usr/lib for another directory, and would delete
         // our units along with theirs.
         let mut files = self.files("lib")?;
-        // Debian's zsh does not look in the usual folder.
+        // Debian's zsh does not look in the usual directory.
         files.rename(
             "usr/share/zsh/site-functions",
             "usr/share/zsh/vendor-completions",
@@ -56,7 +56,7 @@ impl Package<'_> {
         // For `dpkg --verify`.
         let sums = "find lib usr -type f | LC_ALL=C sort | xargs md5sum >DEBIAN/md5sums; chmod 644 DEBIAN/md5sums";
         run(Command::new("sh").args(["-ec", sums]).current_dir(&root))?;
-        let path = folder.join(format!(
+        let path = directory.join(format!(
             "gpukit_{}-1_{}.deb",
             self.version,
             self.arch.name()

@@ -16,7 +16,7 @@ pub(crate) const DATE: u64 = 1_700_000_000;
 
 #[derive(Clone)]
 pub(crate) enum Entry {
-    Folder {
+    Directory {
         mode: u32,
     },
     File {
@@ -26,7 +26,7 @@ pub(crate) enum Entry {
     Link {
         target: PathBuf,
     },
-    /// `to` is in the same folder, and sorts before this name.
+    /// `to` is in the same directory, and sorts before this name.
     HardLink {
         to: &'static str,
     },
@@ -37,24 +37,24 @@ pub(crate) enum Entry {
 pub(crate) struct Files(BTreeMap<PathBuf, Entry>);
 
 impl Files {
-    /// All that is beneath a folder.
-    pub(crate) fn of(folder: &Path) -> io::Result<Self> {
-        let (mut files, mut left) = (Self::default(), list(folder)?);
+    /// All that is beneath a directory.
+    pub(crate) fn of(directory: &Path) -> io::Result<Self> {
+        let (mut files, mut left) = (Self::default(), list(directory)?);
         while let Some(path) = left.pop() {
             match path.is_dir() {
                 true => left.extend(list(&path)?),
-                false => files.copy(path.strip_prefix(folder).unwrap_or(&path), &path)?,
+                false => files.copy(path.strip_prefix(directory).unwrap_or(&path), &path)?,
             }
         }
         Ok(files)
     }
 
-    /// Also adds the folders above it.
+    /// Also adds the directories above it.
     pub(crate) fn add(&mut self, path: impl AsRef<Path>, entry: Entry) {
         let path = path.as_ref().strip_prefix("/").unwrap_or(path.as_ref());
-        for folder in path.ancestors().filter(|path| path.file_name().is_some()) {
-            let above = self.0.entry(folder.to_owned());
-            above.or_insert(Entry::Folder { mode: 0o755 });
+        for directory in path.ancestors().filter(|path| path.file_name().is_some()) {
+            let above = self.0.entry(directory.to_owned());
+            above.or_insert(Entry::Directory { mode: 0o755 });
         }
         self.0.insert(path.to_owned(), entry);
     }
@@ -85,35 +85,35 @@ impl Files {
     }
 
     /// The executables that are in `source`, under all their names.
-    pub(crate) fn add_product(&mut self, folder: &str, source: &Path) -> io::Result<()> {
+    pub(crate) fn add_product(&mut self, directory: &str, source: &Path) -> io::Result<()> {
         for (name, aliases) in PROGRAMS {
-            self.add_program(format!("{folder}/{name}"), read(source.join(name))?);
+            self.add_program(format!("{directory}/{name}"), read(source.join(name))?);
             for alias in aliases {
-                self.add_link(format!("{folder}/{alias}"), name);
+                self.add_link(format!("{directory}/{alias}"), name);
             }
         }
         Ok(())
     }
 
-    pub(crate) fn graft(&mut self, folder: impl AsRef<Path>, other: Self) {
+    pub(crate) fn graft(&mut self, directory: impl AsRef<Path>, other: Self) {
         for (path, entry) in other.0 {
-            self.add(folder.as_ref().join(path), entry);
+            self.add(directory.as_ref().join(path), entry);
         }
     }
 
-    pub(crate) fn rename(&mut self, folder: &str, to: &str) {
-        let moved = self.0.extract_if(.., |path, _| path.starts_with(folder));
+    pub(crate) fn rename(&mut self, directory: &str, to: &str) {
+        let moved = self.0.extract_if(.., |path, _| path.starts_with(directory));
         for (path, entry) in moved.collect::<Vec<_>>() {
             self.add(
-                Path::new(to).join(path.strip_prefix(folder).unwrap_or(&path)),
+                Path::new(to).join(path.strip_prefix(directory).unwrap_or(&path)),
                 entry,
             );
         }
     }
 
-    pub(crate) fn beneath(self, folder: impl AsRef<Path>) -> Self {
+    pub(crate) fn beneath(self, directory: impl AsRef<Path>) -> Self {
         let mut files = Self::default();
-        files.graft(folder, self);
+        files.graft(directory, self);
         files
     }
 
@@ -125,7 +125,7 @@ impl Files {
         let mut tar = tar::Builder::new(Vec::new());
         for (path, entry) in &self.0 {
             let (kind, mode, bytes) = match entry {
-                Entry::Folder { mode } => (EntryType::Directory, *mode, &[][..]),
+                Entry::Directory { mode } => (EntryType::Directory, *mode, &[][..]),
                 Entry::File { mode, bytes } => (EntryType::Regular, *mode, &bytes[..]),
                 Entry::Link { .. } => (EntryType::Symlink, 0o777, &[][..]),
                 Entry::HardLink { .. } => (EntryType::Link, 0o755, &[][..]),
@@ -148,14 +148,14 @@ impl Files {
         tar.into_inner()
     }
 
-    /// Lays the files out in a new folder.
+    /// Lays the files out in a new directory.
     pub(crate) fn write(&self, root: &Path) -> io::Result<()> {
-        let top = (PathBuf::new(), Entry::Folder { mode: 0o755 });
+        let top = (PathBuf::new(), Entry::Directory { mode: 0o755 });
         for (path, entry) in [(&top.0, &top.1)].into_iter().chain(&self.0) {
             let path = root.join(path);
             let set = |mode: &u32| fs::set_permissions(&path, Permissions::from_mode(*mode));
             match entry {
-                Entry::Folder { mode } => fs::create_dir(&path).and_then(|()| set(mode)),
+                Entry::Directory { mode } => fs::create_dir(&path).and_then(|()| set(mode)),
                 Entry::File { mode, bytes } => fs::write(&path, bytes).and_then(|()| set(mode)),
                 Entry::Link { target } => symlink(target, &path),
                 Entry::HardLink { to } => fs::hard_link(path.with_file_name(to), &path),

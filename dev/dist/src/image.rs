@@ -29,7 +29,7 @@ const APPLETS: [&str; 6] = ["cat", "chroot", "grep", "lsmod", "sh", "sleep"];
 /// Where an image's files come from.
 pub struct Sources<'a> {
     pub arch: Arch,
-    /// The folder that holds both executables.
+    /// The directory that holds both executables.
     pub programs: &'a Path,
     /// A Debian root with libc6 and libgcc-s1.
     pub libraries: &'a Path,
@@ -55,13 +55,13 @@ pub fn build(sources: &Sources<'_>, name: &str) -> io::Result<Vec<u8>> {
     for applet in APPLETS {
         root.add_link(format!("/usr/bin/{applet}"), "busybox");
     }
-    let folder = format!("lib/{}", arch.triplet());
-    let library = |name: &str| read(libraries.join(&folder).join(name));
+    let directory = format!("lib/{}", arch.triplet());
+    let library = |name: &str| read(libraries.join(&directory).join(name));
     // Its usual path is an absolute link, which would lead out of the root.
     let loader = arch.loader().rsplit('/').next().unwrap_or_default();
     root.add_program(format!("/usr{}", arch.loader()), library(loader)?);
     for name in LIBRARIES {
-        root.add_program(format!("/usr/{folder}/{name}"), library(name)?);
+        root.add_program(format!("/usr/{directory}/{name}"), library(name)?);
     }
     let copyright = |root: &Path, package| root.join(format!("usr/share/doc/{package}/copyright"));
     for (package, licence) in [
@@ -84,13 +84,13 @@ pub fn build(sources: &Sources<'_>, name: &str) -> io::Result<Vec<u8>> {
         format!("/usr/share/doc/gpukit/{}", crate::licences::FILE),
         sources.licences,
     );
-    for folder in ["/etc", "/run", "/usr/lib64"] {
-        root.add(folder, Entry::Folder { mode: 0o755 });
+    for directory in ["/etc", "/run", "/usr/lib64"] {
+        root.add(directory, Entry::Directory { mode: 0o755 });
     }
-    root.add("/tmp", Entry::Folder { mode: 0o1777 });
+    root.add("/tmp", Entry::Directory { mode: 0o1777 });
     root.add_link("/var/run", "../run");
-    for folder in ["bin", "lib", "lib64"] {
-        root.add_link(folder, format!("usr/{folder}"));
+    for directory in ["bin", "lib", "lib64"] {
+        root.add_link(directory, format!("usr/{directory}"));
     }
     let settings = json!({
         // With `void`, a runtime that is broken or has no driver still starts the pod that mends it.

@@ -18,7 +18,7 @@ const NOTICE_NAMES: [&str; 5] = ["LICENSE", "LICENCE", "COPYING", "COPYRIGHT", "
 pub(crate) struct Crate {
     pub name: String,
     pub version: String,
-    pub folder: PathBuf,
+    pub directory: PathBuf,
     licence: String,
     authors: Vec<String>,
 }
@@ -48,7 +48,7 @@ pub(crate) fn crates() -> io::Result<Vec<Crate>> {
     let all = all.map(|package| Crate {
         name: text(&package["name"]),
         version: text(&package["version"]),
-        folder: PathBuf::from(text(&package["manifest_path"])).with_file_name(""),
+        directory: PathBuf::from(text(&package["manifest_path"])).with_file_name(""),
         licence: text(&package["license"]),
         authors: (package["authors"]
             .as_array()
@@ -57,7 +57,7 @@ pub(crate) fn crates() -> io::Result<Vec<Crate>> {
             .map(text))
         .collect(),
     });
-    // Our own have their folder after the version.
+    // Our own have their directory after the version.
     let is_linked = |one: &Crate| linked.contains(&*format!("{} v{}", one.name, one.version));
     Ok(all.filter(is_linked).collect())
 }
@@ -77,7 +77,10 @@ pub fn third_party(debian: &Path, versions: &str) -> io::Result<String> {
                 .to_uppercase();
             path.is_file() && NOTICE_NAMES.iter().any(|start| name.starts_with(start))
         };
-        let notices: Vec<_> = list(&one.folder)?.into_iter().filter(is_notice).collect();
+        let notices: Vec<_> = list(&one.directory)?
+            .into_iter()
+            .filter(is_notice)
+            .collect();
         text += &format!("{label}: {}", one.licence);
         if notices.is_empty() {
             // The Apache licence's text is in LICENSE, and asks for no notice that the crate lacks.

@@ -66,9 +66,9 @@ impl Program {
 }
 
 /// `gpukit` and `gpukit-runtime`, which must be for `arch`.
-pub fn read_both(folder: &Path, arch: Arch) -> io::Result<[Program; 2]> {
+pub fn read_both(directory: &Path, arch: Arch) -> io::Result<[Program; 2]> {
     let [gpukit, runtime] = PROGRAMS.map(|(name, _)| {
-        let path = folder.join(name);
+        let path = directory.join(name);
         Some(Program::read(&path)?)
             .filter(|program| program.arch == Some(arch))
             .ok_or_else(|| {
@@ -89,8 +89,9 @@ pub fn breaches([gpukit, runtime]: &[Program; 2]) -> Vec<String> {
     let breaches = [
         too_new.map(|needed| format!("gpukit needs glibc {needed}, and may need {GLIBC} at most")),
         (gpukit.is_static).then(|| "gpukit is static, so it cannot load NVML".to_owned()),
-        (gpukit.has_search_path || runtime.has_search_path)
-            .then(|| "a program would look for libraries in a folder of this machine".to_owned()),
+        (gpukit.has_search_path || runtime.has_search_path).then(|| {
+            "a program would look for libraries in a directory of this machine".to_owned()
+        }),
         (!runtime.is_static).then(|| "gpukit-runtime is not static".to_owned()),
         (size >= RUNTIME_SIZE).then(|| {
             format!("gpukit-runtime has {size} bytes, and must stay under {RUNTIME_SIZE}")

@@ -11,7 +11,7 @@ use crate::{Arch, PROGRAMS, licences, repository};
 pub struct Package<'a> {
     pub arch: Arch,
     pub version: &'a str,
-    /// The folder that holds both executables.
+    /// The directory that holds both executables.
     pub programs: &'a Path,
     /// A `gpukit` that runs on this machine, to write the man pages and completions.
     pub describer: &'a Path,
@@ -26,8 +26,8 @@ pub struct Package<'a> {
 const ENABLED_UNITS: [&str; 2] = ["nvidia-cdi-refresh.path", "nvidia-cdi-refresh.service"];
 
 impl Package<'_> {
-    /// Writes it into `folder`, and returns its path.
-    pub fn archive(&self, folder: &Path) -> io::Result<PathBuf> {
+    /// Writes it into `directory`, and returns its path.
+    pub fn archive(&self, directory: &Path) -> io::Result<PathBuf> {
         let mut files = Files::default();
         files.add_product("bin", self.programs)?;
         files.graft("share", self.manuals()?);
@@ -35,12 +35,12 @@ impl Package<'_> {
         files.copy("LICENSE", &repository().join("LICENSE"))?;
         files.add_data(licences::FILE, self.licences);
         let name = format!("gpukit-{}-linux-{}", self.version, self.arch.name());
-        let path = folder.join(format!("{name}.tar.gz"));
+        let path = directory.join(format!("{name}.tar.gz"));
         write(&path, gzip(&files.beneath(name).tar()?, self.gzip_level)?)?;
         Ok(path)
     }
 
-    /// `lib` is the folder above `systemd` and `udev`.
+    /// `lib` is the directory above `systemd` and `udev`.
     pub(crate) fn files(&self, lib: &str) -> io::Result<Files> {
         let mut files = Files::default();
         files.add_product("usr/bin", self.programs)?;

@@ -11,15 +11,15 @@ use crate::{Package, licences, limits, relations};
 const LICENCES: &str = "usr/share/licenses/gpukit";
 
 impl Package<'_> {
-    /// Writes it into `folder`, and returns its path.
-    pub fn rpm(&self, folder: &Path) -> io::Result<PathBuf> {
+    /// Writes it into `directory`, and returns its path.
+    pub fn rpm(&self, directory: &Path) -> io::Result<PathBuf> {
         let mut files = self.files("usr/lib")?;
         files.add_data(format!("{LICENCES}/LICENSE"), Self::licence()?);
         files.add_data(format!("{LICENCES}/{}", licences::FILE), self.licences);
         let line = |(path, entry): (&PathBuf, &Entry)| {
             let mark = match entry {
-                Entry::Folder { .. } if path.ends_with("gpukit") => "%dir ",
-                Entry::Folder { .. } => return None,
+                Entry::Directory { .. } if path.ends_with("gpukit") => "%dir ",
+                Entry::Directory { .. } => return None,
                 _ if path.starts_with(LICENCES) => "%license ",
                 _ => "",
             };
@@ -56,7 +56,7 @@ impl Package<'_> {
             .arg("--buildroot")
             .args([top.join("root"), top.join("gpukit.spec")]))?;
         let name = format!("gpukit-{}-1.{machine}.rpm", self.version);
-        let path = folder.join(&name);
+        let path = directory.join(&name);
         fs::copy(top.join("RPMS").join(machine).join(name), &path)
             .map_err(cannot("write", &path))?;
         Ok(path)

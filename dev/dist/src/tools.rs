@@ -24,9 +24,9 @@ pub(crate) fn write(path: &Path, bytes: impl AsRef<[u8]>) -> io::Result<()> {
     fs::write(path, bytes).map_err(cannot("write", path))
 }
 
-/// What is in a folder, in order.
-pub(crate) fn list(folder: &Path) -> io::Result<Vec<PathBuf>> {
-    let entries = folder.read_dir().map_err(cannot("list", folder))?;
+/// What is in a directory, in order.
+pub(crate) fn list(directory: &Path) -> io::Result<Vec<PathBuf>> {
+    let entries = directory.read_dir().map_err(cannot("list", directory))?;
     let mut paths = (entries.map(|entry| Ok(entry?.path()))).collect::<io::Result<Vec<_>>>()?;
     paths.sort();
     Ok(paths)

@@ -15,7 +15,7 @@ use crate::{Image, Outcome, PROBE, Report, read, run, scratch, write};
 pub struct Bundle {
     /// Written to `config.json` at each start.
     pub config: Value,
-    folder: PathBuf,
+    directory: PathBuf,
     runtime: Vec<String>,
 }
 
@@ -65,17 +65,17 @@ fn push(list: &mut Value, item: Value) {
 impl Bundle {
     /// A bundle that runs through `nvidia-container-runtime`.
     pub fn new(image: &Image) -> Self {
-        let folder = scratch("bundle");
+        let directory = scratch("bundle");
         Outcome::of(
             Command::new("cp")
                 .arg("-a")
                 .arg(image.root())
-                .arg(folder.join("rootfs")),
+                .arg(directory.join("rootfs")),
         )
         .ok();
         Self {
             config: default_config(),
-            folder,
+            directory,
             runtime: vec!["nvidia-container-runtime".into()],
         }
     }
@@ -189,16 +189,16 @@ impl Bundle {
         self
     }
 
-    pub fn folder(&self) -> &Path {
-        &self.folder
+    pub fn directory(&self) -> &Path {
+        &self.directory
     }
 
     pub fn rootfs(&self) -> PathBuf {
-        self.folder.join("rootfs")
+        self.directory.join("rootfs")
     }
 
     pub fn config_path(&self) -> PathBuf {
-        self.folder.join("config.json")
+        self.directory.join("config.json")
     }
 
     /// `config.json` as it is now, with the runtime's edits.
@@ -225,14 +225,14 @@ impl Bundle {
 
     /// The id of this bundle's container.
     pub fn id(&self) -> &OsStr {
-        self.folder.file_name().unwrap_or_default()
+        self.directory.file_name().unwrap_or_default()
     }
 
     fn launch(&self, verb: &str) -> Outcome {
         Outcome::of(
             self.command()
                 .args([verb, "--bundle"])
-                .arg(&self.folder)
+                .arg(&self.directory)
                 .arg(self.id()),
         )
     }

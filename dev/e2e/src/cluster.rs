@@ -26,16 +26,16 @@ pub struct Cluster {
     workload_image: String,
 }
 
-pub fn chart_folder() -> PathBuf {
+pub fn chart_directory() -> PathBuf {
     repository().join("packaging/helm/gpukit")
 }
 
 /// Runs helm with these values. Only some of its commands need a cluster.
 pub fn helm(arguments: &[&str], values: &Value) -> Outcome {
-    let mut command = Command::new(Part::Kubernetes.folder().join("bin/helm"));
+    let mut command = Command::new(Part::Kubernetes.directory().join("bin/helm"));
     command
         .args(arguments)
-        .arg(chart_folder())
+        .arg(chart_directory())
         .args(["--values", "-"]);
     Outcome::with_input(command.env("KUBECONFIG", KUBECONFIG), &values.to_string())
 }
@@ -45,7 +45,7 @@ impl Cluster {
     /// The product's image is loaded, and the node is labelled as one with GPUs.
     #[track_caller]
     pub fn start(setup: &str) -> Self {
-        Part::Kubernetes.folder();
+        Part::Kubernetes.directory();
         let archive = scratch("product").join("image.tar");
         thread::scope(|scope| {
             scope.spawn(|| {

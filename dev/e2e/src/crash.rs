@@ -19,7 +19,7 @@ use crate::Outcome;
 #[derive(Clone, Copy)]
 enum When {
     Always,
-    /// The argument of this index is a descriptor of a file or folder, other than an output.
+    /// The argument of this index is a descriptor of a file or directory, other than an output.
     File(usize),
     /// The argument of this index has flags that create or truncate.
     Creates(usize),

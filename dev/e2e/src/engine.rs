@@ -26,7 +26,7 @@ impl Engine {
     #[track_caller]
     pub fn start_after(self, setup: &str) -> Self {
         if self == Self::Podman {
-            Part::Conda.folder();
+            Part::Conda.directory();
         }
         let script = script(&format!("with-{self:?}").to_lowercase());
         Outcome::of(Command::new(script).arg("true").env("TESTBED_SETUP", setup)).ok();
@@ -49,12 +49,12 @@ impl Engine {
     /// Loads an image with these `NAME=VALUE` variables baked in, and returns its name.
     #[track_caller]
     pub fn load(self, image: &Image, env: &[&str]) -> String {
-        let folder = scratch("archive");
+        let directory = scratch("archive");
         let name = format!(
             "localhost/{}:test",
-            folder.file_name().unwrap_or_default().display()
+            directory.file_name().unwrap_or_default().display()
         );
-        let archive = format!("{}/image.tar", folder.display());
+        let archive = format!("{}/image.tar", directory.display());
         let env =
             serde_json::json!([&["PATH=/usr/sbin:/usr/bin:/sbin:/bin"], env].concat()).to_string();
         let (make, root) = (script("make-image"), image.root().to_string_lossy());

@@ -1,4 +1,4 @@
-//! File operations that make missing folders, and name the file when they fail.
+//! File operations that make missing directories, and name the file when they fail.
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
@@ -48,7 +48,7 @@ pub fn symlink(target: impl AsRef<Path>, link: impl AsRef<Path>) {
     must(&link, std::os::unix::fs::symlink(target, &link));
 }
 
-/// A new folder that any user can read, and that ends with the sandbox.
+/// A new directory that any user can read, and that ends with the sandbox.
 pub fn scratch(label: &str) -> PathBuf {
     static NEXT: AtomicU32 = AtomicU32::new(0);
     let name = format!(
@@ -56,8 +56,8 @@ pub fn scratch(label: &str) -> PathBuf {
         std::process::id(),
         NEXT.fetch_add(1, Ordering::Relaxed)
     );
-    let folder = Path::new("/srv/e2e").join(name);
-    make_room(&folder);
-    must(&folder, fs::create_dir(&folder));
-    folder
+    let directory = Path::new("/srv/e2e").join(name);
+    make_room(&directory);
+    must(&directory, fs::create_dir(&directory));
+    directory
 }

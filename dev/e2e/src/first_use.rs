@@ -4,14 +4,17 @@ use crate::{Engine, Image, Node, read, sh};
 
 const DAEMON_JSON: &str = "/etc/docker/daemon.json";
 
-/// Installs from `folder/bin`, deletes that, runs GPU containers, and goes back. It needs a sandbox
+/// Installs from `directory/bin`, deletes that, runs GPU containers, and goes back. It needs a sandbox
 /// with Docker and systemd, and without the product.
-pub fn install_from(folder: &str) {
+pub fn install_from(directory: &str) {
     let node = Node::default().with(|node| node.modify_device_files = false);
     let node = node.install();
     let docker = Engine::Docker.start();
     let (site, image) = (read(DAEMON_JSON), docker.load(&Image::debian(), &[]));
-    sh(&format!("{folder}/bin/gpukit install; rm -r {folder}")).ok();
+    sh(&format!(
+        "{directory}/bin/gpukit install; rm -r {directory}"
+    ))
+    .ok();
     for flags in [
         ["--gpus", "device=2"],
         ["--runtime=nvidia", "-eNVIDIA_VISIBLE_DEVICES=2"],

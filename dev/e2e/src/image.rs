@@ -12,7 +12,7 @@ use crate::{PROBE, Part, read, run, scratch, symlink, write, write_program};
 
 const GLIBC_LOADER: &str = Arch::HOST.loader();
 
-/// A folder from which bundles and engine images are copied. Each has the probe.
+/// A directory from which bundles and engine images are copied. Each has the probe.
 ///
 /// Paths are those inside the image, but a link on the way is followed as on the host.
 pub struct Image {
@@ -41,10 +41,10 @@ impl Image {
             "/usr/sbin",
         ]
         .into_iter()
-        .fold(image, Self::folder)
+        .fold(image, Self::directory)
     }
 
-    /// Merged `/usr`, glibc in the multiarch folder, `ld.so.conf.d`, a linker cache and a shell.
+    /// Merged `/usr`, glibc in the multiarch directory, `ld.so.conf.d`, a linker cache and a shell.
     pub fn debian() -> Self {
         Self::empty()
             .with_glibc(&format!("/usr/lib/{TRIPLET}"))
@@ -72,7 +72,7 @@ impl Image {
             "Red Hat Enterprise Linux release 9.4 (Plow)\n",
         )
         .file("/etc/ld.so.conf", "include ld.so.conf.d/*.conf\n")
-        .folder("/etc/ld.so.conf.d")
+        .directory("/etc/ld.so.conf.d")
         .run_ldconfig()
     }
 
@@ -85,7 +85,7 @@ impl Image {
     pub fn musl() -> Self {
         let loader = format!("/lib/ld-musl-{ARCH}.so.1");
         Self::empty()
-            .program(&loader, bytes_of(Part::Musl.folder().join("loader")))
+            .program(&loader, bytes_of(Part::Musl.directory().join("loader")))
             .link(
                 &format!("/lib/libc.musl-{ARCH}.so.1"),
                 &loader["/lib/".len()..],
@@ -100,26 +100,28 @@ impl Image {
         if !self.rhel {
             return bytes_of(path);
         }
-        // The lengths of the folders are built in too, so the new names are padded with slashes.
+        // The lengths of the directories are built in too, so the new names are padded with slashes.
         let debian = [format!("/lib/{TRIPLET}/"), format!("/usr/lib/{TRIPLET}/")];
-        let rhel = debian.clone().map(|folder| {
+        let rhel = debian.clone().map(|directory| {
             format!(
                 "{:/<1$}",
-                folder.replace(&format!("/{TRIPLET}"), "64"),
-                folder.len()
+                directory.replace(&format!("/{TRIPLET}"), "64"),
+                directory.len()
             )
         });
         patched(&bytes_of(path), &debian.join("\0"), &rhel.join("\0"))
     }
 
-    fn with_glibc(self, folder: &str) -> Self {
-        let mut image = self.folder("/usr/lib64").program(PROBE, gpukit_sim::PROBE);
+    fn with_glibc(self, directory: &str) -> Self {
+        let mut image = self
+            .directory("/usr/lib64")
+            .program(PROBE, gpukit_sim::PROBE);
         for name in ["bin", "lib", "lib64", "sbin"] {
             image = image.link(name, &format!("usr/{name}"));
         }
         for name in GLIBC_LIBRARIES {
             image = image.program(
-                &format!("{folder}/{name}"),
+                &format!("{directory}/{name}"),
                 bytes_of(format!("/lib/{TRIPLET}/{name}")),
             );
         }
@@ -128,7 +130,7 @@ impl Image {
     }
 
     fn with_shell(self) -> Self {
-        let base = Part::Base.folder();
+        let base = Part::Base.directory();
         let image = self.program("/bin/busybox", bytes_of(base.join("busybox")));
         for applet in read(base.join("applets")).lines() {
             must(
@@ -148,7 +150,7 @@ impl Image {
         self.root.join(path.trim_start_matches('/'))
     }
 
-    pub fn folder(self, path: &str) -> Self {
+    pub fn directory(self, path: &str) -> Self {
         must(path, fs::create_dir_all(self.path(path)));
         self
     }
@@ -168,7 +170,7 @@ impl Image {
         self
     }
 
-    /// Removes a file, a link or a whole folder.
+    /// Removes a file, a link or a whole directory.
     pub fn without(self, path: &str) -> Self {
         must(
             path,
@@ -178,10 +180,10 @@ impl Image {
     }
 
     /// Adds a library and its SONAME link, and leaves the cache as it is.
-    pub fn library(self, folder: &str, library: Library) -> Self {
-        library.write_into(self.path(folder));
+    pub fn library(self, directory: &str, library: Library) -> Self {
+        library.write_into(self.path(directory));
         match library.soname_link() {
-            Some(link) => self.link(&format!("{folder}/{link}"), library.file_name()),
+            Some(link) => self.link(&format!("{directory}/{link}"), library.file_name()),
             None => self,
         }
     }

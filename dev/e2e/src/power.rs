@@ -1,8 +1,8 @@
-//! What a power cut may leave of a folder, worked out from the syncs that a program makes.
+//! What a power cut may leave of a directory, worked out from the syncs that a program makes.
 //!
 //! The model is what POSIX promises and no more. A file's content and mode are on disk once that
-//! file is synced. A folder's names are on disk once that folder is synced, and until then it may
-//! have either its old names or its new ones, whatever other folders have.
+//! file is synced. A directory's names are on disk once that directory is synced, and until then it may
+//! have either its old names or its new ones, whatever other directories have.
 
 use std::collections::{BTreeMap, HashMap};
 use std::ffi::OsString;
@@ -18,7 +18,7 @@ use rustix::fs::{Mode, OFlags};
 
 use crate::crash::{Context, traced};
 
-/// All that is in a folder: names, links, contents and modes.
+/// All that is in a directory: names, links, contents and modes.
 #[derive(Clone, PartialEq, Eq)]
 pub struct Snapshot {
     root: PathBuf,
@@ -29,7 +29,7 @@ pub struct Snapshot {
 enum Item {
     File(Rc<Vec<u8>>, u32),
     Link(PathBuf),
-    Folder,
+    Directory,
 }
 
 type Names = BTreeMap<OsString, u64>;
@@ -48,15 +48,15 @@ struct Disk {
 }
 
 /// Runs `command` once. Then puts each distinct state that a power cut during the run could leave
-/// in `folder`, calls `check` on it, and returns how many there were.
+/// in `directory`, calls `check` on it, and returns how many there were.
 ///
 /// `check` is told whether the command had already succeeded when the power went.
 pub fn after_each_power_cut(
-    folder: impl AsRef<Path>,
+    directory: impl AsRef<Path>,
     command: &mut Command,
     mut check: impl FnMut(bool),
 ) -> usize {
-    let root = folder.as_ref();
+    let root = directory.as_ref();
     let mut disk = Disk::default();
     disk.look(root, true);
     let mut states: Vec<(Snapshot, Option<usize>)> = Vec::new();
@@ -92,13 +92,13 @@ pub fn after_each_power_cut(
 }
 
 impl Snapshot {
-    pub fn of(folder: impl AsRef<Path>) -> Self {
+    pub fn of(directory: impl AsRef<Path>) -> Self {
         let mut disk = Disk::default();
-        disk.look(folder.as_ref(), true);
-        disk.snapshot(folder.as_ref(), &[])
+        disk.look(directory.as_ref(), true);
+        disk.snapshot(directory.as_ref(), &[])
     }
 
-    /// Makes the folder hold this again, and nothing else.
+    /// Makes the directory hold this again, and nothing else.
     pub fn restore(&self) {
         assert!(in_sandbox(), "a snapshot is restored only in a sandbox");
         for path in list(&self.root) {
@@ -109,7 +109,7 @@ impl Snapshot {
         }
         for (path, item) in &self.items {
             let made = match item {
-                Item::Folder => fs::create_dir(path),
+                Item::Directory => fs::create_dir(path),
                 Item::Link(target) => symlink(target, path),
                 Item::File(bytes, mode) => fs::write(path, &**bytes)
                     .and_then(|()| fs::set_permissions(path, Permissions::from_mode(*mode))),
@@ -126,7 +126,7 @@ impl std::fmt::Debug for Snapshot {
                 format!("{} {mode:o}, {} bytes", path.display(), bytes.len())
             }
             Item::Link(target) => format!("{} -> {}", path.display(), target.display()),
-            Item::Folder => format!("{}/", path.display()),
+            Item::Directory => format!("{}/", path.display()),
         };
         f.debug_list().entries(self.items.iter().map(line)).finish()
     }
@@ -144,7 +144,7 @@ impl Disk {
                 .push(must(path, handle.map_err(std::io::Error::from)));
             let item = match path.read_link() {
                 Ok(target) => Item::Link(target),
-                Err(_) if found.is_dir() => Item::Folder,
+                Err(_) if found.is_dir() => Item::Directory,
                 Err(_) => (self.unnamed.remove(&(found.dev(), inode)))
                     .unwrap_or_else(|| Item::File(Rc::default(), found.mode())),
             };
@@ -178,7 +178,7 @@ impl Disk {
         }
     }
 
-    /// A state for each choice of the folders whose new names reached the disk unasked.
+    /// A state for each choice of the directories whose new names reached the disk unasked.
     fn survivals(&self, root: &Path) -> Vec<Snapshot> {
         let none = Names::new();
         let is_dirty =
@@ -189,7 +189,10 @@ impl Disk {
             .filter(is_dirty)
             .map(|(inode, _)| *inode)
             .collect();
-        assert!(dirty.len() <= 10, "too many folders are unsynced at once");
+        assert!(
+            dirty.len() <= 10,
+            "too many directories are unsynced at once"
+        );
         let chosen = |bits: usize| -> Vec<u64> {
             let picked = (0..dirty.len()).filter(|index| bits >> index & 1 == 1);
             picked.map(|index| dirty[index]).collect()
@@ -201,16 +204,16 @@ impl Disk {
 
     fn snapshot(&self, root: &Path, written_early: &[u64]) -> Snapshot {
         let mut items = BTreeMap::new();
-        let mut folders = vec![(root.to_owned(), must(root, root.metadata()).ino())];
-        while let Some((folder, inode)) = folders.pop() {
+        let mut directories = vec![(root.to_owned(), must(root, root.metadata()).ino())];
+        while let Some((directory, inode)) = directories.pop() {
             let names = if written_early.contains(&inode) {
                 &self.latest
             } else {
                 &self.synced
             };
             for (name, inode) in names.get(&inode).into_iter().flatten() {
-                items.insert(folder.join(name), self.items[inode].clone());
-                folders.push((folder.join(name), *inode));
+                items.insert(directory.join(name), self.items[inode].clone());
+                directories.push((directory.join(name), *inode));
             }
         }
         let root = root.to_owned();
@@ -218,7 +221,7 @@ impl Disk {
     }
 }
 
-fn list(folder: &Path) -> Vec<PathBuf> {
-    let entries = must(folder, folder.read_dir());
-    entries.map(|entry| must(folder, entry).path()).collect()
+fn list(directory: &Path) -> Vec<PathBuf> {
+    let entries = must(directory, directory.read_dir());
+    entries.map(|entry| must(directory, entry).path()).collect()
 }

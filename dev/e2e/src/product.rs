@@ -11,7 +11,7 @@ use serde_json::Value;
 
 use crate::{Outcome, Part, cache, repository, symlink, write_program};
 
-/// Names a folder that holds both executables. If it is set, nothing is built.
+/// Names a directory that holds both executables. If it is set, nothing is built.
 pub const PROGRAMS_VARIABLE: &str = "GPUKIT_E2E_PROGRAMS";
 
 fn build() -> PathBuf {
@@ -30,7 +30,7 @@ fn build() -> PathBuf {
         "the product does not build:\n{}",
         outcome.stderr
     );
-    let folder = outcome.stdout.lines().find_map(|line| {
+    let directory = outcome.stdout.lines().find_map(|line| {
         let message: Value = serde_json::from_str(line).ok()?;
         Some(
             Path::new(message["executable"].as_str()?)
@@ -38,22 +38,25 @@ fn build() -> PathBuf {
                 .to_owned(),
         )
     });
-    folder.unwrap_or_else(|| panic!("cargo named no executable"))
+    directory.unwrap_or_else(|| panic!("cargo named no executable"))
 }
 
-/// Builds the executables if they are stale, and returns their folder.
+/// Builds the executables if they are stale, and returns their directory.
 pub fn build_product() -> &'static Path {
-    static FOLDER: OnceLock<PathBuf> = OnceLock::new();
-    FOLDER.get_or_init(|| env::var_os(PROGRAMS_VARIABLE).map_or_else(build, PathBuf::from))
+    static DIRECTORY: OnceLock<PathBuf> = OnceLock::new();
+    DIRECTORY.get_or_init(|| env::var_os(PROGRAMS_VARIABLE).map_or_else(build, PathBuf::from))
 }
 
-/// Copies the executables into `folder`, with their other names as links.
-pub fn install_product(folder: impl AsRef<Path>) {
+/// Copies the executables into `directory`, with their other names as links.
+pub fn install_product(directory: impl AsRef<Path>) {
     for (name, aliases) in PROGRAMS {
         let source = build_product().join(name);
-        write_program(folder.as_ref().join(name), must(&source, fs::read(&source)));
+        write_program(
+            directory.as_ref().join(name),
+            must(&source, fs::read(&source)),
+        );
         for alias in aliases {
-            symlink(name, folder.as_ref().join(alias));
+            symlink(name, directory.as_ref().join(alias));
         }
     }
 }

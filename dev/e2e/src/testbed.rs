@@ -18,7 +18,7 @@ pub enum Part {
     /// The newest containerd and Docker.
     Forky,
     Crun,
-    /// The crun of Debian forky, at `usr/bin/crun` in its folder.
+    /// The crun of Debian forky, at `usr/bin/crun` in its directory.
     NewCrun,
     /// podman and runc 1.4.
     Conda,
@@ -50,7 +50,7 @@ pub(crate) fn script(name: &str) -> PathBuf {
     repository().join("testbed").join(name)
 }
 
-/// The folder that `testbed/get` fills.
+/// The directory that `testbed/get` fills.
 pub fn cache() -> PathBuf {
     let default = || {
         env::home_dir()
@@ -98,10 +98,10 @@ impl Part {
         }
     }
 
-    /// The part's folder. The sandbox must have asked for it, or the test would pass only where
+    /// The part's directory. The sandbox must have asked for it, or the test would pass only where
     /// the cache happens to hold it.
     #[track_caller]
-    pub fn folder(self) -> PathBuf {
+    pub fn directory(self) -> PathBuf {
         let asked = env::var(PARTS_VARIABLE).unwrap_or_default();
         assert!(
             asked.split(' ').any(|name| name == self.name()),

@@ -77,13 +77,13 @@ fn accepted<T>(result: Result<T, Problem>) -> Option<T> {
         .ok()
 }
 
-/// A folder for one input's files, in memory where that can be had.
+/// A directory for one input's files, in memory where that can be had.
 struct Scratch(TempDir);
 
 impl Scratch {
     fn new() -> Self {
-        let folder = tempfile::tempdir_in("/dev/shm").or_else(|_| tempfile::tempdir());
-        Self(folder.unwrap())
+        let directory = tempfile::tempdir_in("/dev/shm").or_else(|_| tempfile::tempdir());
+        Self(directory.unwrap())
     }
 
     fn path(&self) -> &Path {

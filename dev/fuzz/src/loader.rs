@@ -51,13 +51,14 @@ const NOTE: &str = ".note.cuda.fwd_compatibility";
 const OWNER: &str = "NVIDIA Corporation";
 
 fn cache_seeds() -> Vec<Vec<u8>> {
-    let entry = |name: &'static str, path: &'static str, subfolder: Option<&'static str>| Entry {
-        name: name.as_bytes(),
-        path: path.as_bytes(),
-        flags: NATIVE_FLAGS,
-        subfolder: subfolder.map(str::as_bytes),
-        ..Entry::default()
-    };
+    let entry =
+        |name: &'static str, path: &'static str, subdirectory: Option<&'static str>| Entry {
+            name: name.as_bytes(),
+            path: path.as_bytes(),
+            flags: NATIVE_FLAGS,
+            subdirectory: subdirectory.map(str::as_bytes),
+            ..Entry::default()
+        };
     let new = ldcache::encode(&[
         entry("libz.so.10", "/lib/glibc-hwcaps/v3/libz.so.10", Some("v3")),
         entry("libz.so.10", "/lib/libz.so.10", None),
@@ -90,33 +91,33 @@ fn cache(input: &[u8]) -> bool {
     true
 }
 
-fn folders_of(files: &[String; 3]) -> Vec<PathBuf> {
+fn directories_of(files: &[String; 3]) -> Vec<PathBuf> {
     let scratch = Scratch::new();
     let names = ["ld.so.conf", "ld.so.conf.d/a.conf", "ld.so.conf.d/b.conf"];
     for (name, text) in names.iter().zip(files) {
         scratch.write(&format!("etc/{name}"), text);
     }
-    ldconf::folders(&Root::open(scratch.path()).unwrap())
+    ldconf::directories(&Root::open(scratch.path()).unwrap())
 }
 
-/// Each folder is absolute, comes once and is from the files, whatever their line ends.
+/// Each directory is absolute, comes once and is from the files, whatever their line ends.
 fn conf(input: &[u8]) -> bool {
     let files = parts(input);
-    let folders = folders_of(&files);
+    let directories = directories_of(&files);
     assert_eq!(
-        HashSet::<&PathBuf>::from_iter(&folders).len(),
-        folders.len()
+        HashSet::<&PathBuf>::from_iter(&directories).len(),
+        directories.len()
     );
-    for folder in &folders {
-        assert!(folder.is_absolute());
-        let bytes = folder.as_os_str().as_bytes();
+    for directory in &directories {
+        assert!(directory.is_absolute());
+        let bytes = directory.as_os_str().as_bytes();
         assert!(!bytes.iter().any(|byte| b"\0\n#=".contains(byte)));
-        let name = folder.file_name().unwrap_or_default().to_string_lossy();
+        let name = directory.file_name().unwrap_or_default().to_string_lossy();
         assert!(files.iter().any(|text| text.contains(&*name)));
     }
     let saved = files.map(|text| with_bom_and_crlf(&text).unwrap_or(text));
-    assert_eq!(folders_of(&saved), folders);
-    !folders.is_empty()
+    assert_eq!(directories_of(&saved), directories);
+    !directories.is_empty()
 }
 
 #[allow(unsafe_code, reason = "the C library is the reference")]
@@ -150,7 +151,7 @@ fn include_pattern(input: &[u8]) -> bool {
     let matching = NAMES.iter().filter(|name| glibc_matches(&pattern, name));
     let expected: Vec<_> = matching.map(|name| PathBuf::from("/").join(name)).collect();
     let root = Root::open(scratch.path()).unwrap();
-    assert_eq!(ldconf::folders(&root), expected, "{pattern}");
+    assert_eq!(ldconf::directories(&root), expected, "{pattern}");
     !expected.is_empty()
 }
 

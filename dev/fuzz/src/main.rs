@@ -1,6 +1,6 @@
 //! libFuzzer's side of `cargo xtask fuzz`.
 //!
-//! `FUZZ_TARGET` names the target, whose seeds are first written to the folder `FUZZ_CORPUS`.
+//! `FUZZ_TARGET` names the target, whose seeds are first written to the directory `FUZZ_CORPUS`.
 //! Without it, the program lists the targets.
 #![no_main]
 
@@ -22,12 +22,12 @@ static TARGET: LazyLock<&Target> = LazyLock::new(|| {
 
 fn write_seeds() {
     let seeds = (TARGET.seeds)();
-    let Some(folder) = env::var_os("FUZZ_CORPUS").map(PathBuf::from) else {
+    let Some(directory) = env::var_os("FUZZ_CORPUS").map(PathBuf::from) else {
         return;
     };
     for (number, seed) in seeds.iter().enumerate() {
-        if let Err(error) = fs::write(folder.join(format!("seed-{number}")), seed) {
-            eprintln!("cannot write to {}: {error}", folder.display());
+        if let Err(error) = fs::write(directory.join(format!("seed-{number}")), seed) {
+            eprintln!("cannot write to {}: {error}", directory.display());
             process::exit(1);
         }
     }

@@ -6,7 +6,7 @@ use std::sync::LazyLock;
 use gpukit_config::Config;
 use gpukit_model::capability::Capabilities;
 use gpukit_model::inventory::{Inventory, normal_bus_id};
-use gpukit_model::request::{Asked, Container, MOUNT_REQUEST_FOLDER, VISIBLE_DEVICES};
+use gpukit_model::request::{Asked, Container, MOUNT_REQUEST_DIRECTORY, VISIBLE_DEVICES};
 use gpukit_model::request::{RequestRules, UnprivilegedEnv};
 use gpukit_model::select::Device;
 use gpukit_model::{Version, requirement};
@@ -71,7 +71,7 @@ fn is_named(device: &Device<'_>, name: &str) -> bool {
 fn device_list(input: &[u8]) -> bool {
     static DEFAULTS: LazyLock<RequestRules> = LazyLock::new(|| Config::default().requests);
     let [env, mounts, annotation] = parts(input);
-    let mount = |name| format!("{MOUNT_REQUEST_FOLDER}/{name}").into();
+    let mount = |name| format!("{MOUNT_REQUEST_DIRECTORY}/{name}").into();
     let container = Container {
         env: env.lines().map(String::from).collect(),
         annotations: [("cdi.k8s.io/a".into(), annotation)].into(),

@@ -15,9 +15,9 @@ pub(crate) const POLL: Duration = Duration::from_millis(20);
 
 /// One of the simulator's files. A program in a container may see the node under `/host`.
 pub(crate) fn path(name: &str) -> PathBuf {
-    let folder = Path::new("/.testbed/sim");
-    if folder.exists() {
-        folder
+    let directory = Path::new("/.testbed/sim");
+    if directory.exists() {
+        directory
     } else {
         Path::new("/host/.testbed/sim")
     }

@@ -11,9 +11,9 @@ use crate::{Layout, Library, TRIPLET, must, nvml, packaged};
 pub enum Files {
     /// Tiny libraries, each of which has its file name as its identity.
     Generated,
-    /// NVIDIA's own but for NVML, from Debian's packages as unpacked in this folder.
+    /// NVIDIA's own but for NVML, from Debian's packages as unpacked in this directory.
     Real(PathBuf),
-    /// None: the root is an empty folder.
+    /// None: the root is an empty directory.
     Absent,
 }
 
@@ -23,7 +23,7 @@ pub struct Driver {
     pub root: PathBuf,
     pub layout: Layout,
     pub files: Files,
-    /// Adds generated 32-bit libraries, where the layout has a folder for them.
+    /// Adds generated 32-bit libraries, where the layout has a directory for them.
     pub compat32: bool,
 }
 
@@ -42,7 +42,7 @@ impl Default for Driver {
 /// A driver's files, before a layout gives them their places.
 #[derive(Default)]
 pub(crate) struct Contents {
-    /// By path below the library folder.
+    /// By path below the library directory.
     pub(crate) libraries: Vec<(String, Entry)>,
     pub(crate) programs: Vec<(String, Entry)>,
     pub(crate) firmware: Vec<(String, Entry)>,
@@ -125,14 +125,17 @@ fn libraries(version: &str) -> impl Iterator<Item = Library> {
     )
 }
 
-/// The library and its SONAME link, in a folder that is empty or ends in a slash.
-fn with_link(folder: &str, library: &Library) -> Vec<(String, Entry)> {
+/// The library and its SONAME link, in a directory that is empty or ends in a slash.
+fn with_link(directory: &str, library: &Library) -> Vec<(String, Entry)> {
     let name = library.file_name();
-    let mut entries = vec![(format!("{folder}{name}"), Entry::program(library.bytes()))];
+    let mut entries = vec![(
+        format!("{directory}{name}"),
+        Entry::program(library.bytes()),
+    )];
     entries.extend(
         library
             .soname_link()
-            .map(|link| (format!("{folder}{link}"), Entry::Link(name.into()))),
+            .map(|link| (format!("{directory}{link}"), Entry::Link(name.into()))),
     );
     entries
 }
@@ -194,10 +197,10 @@ impl Driver {
         self.update_linker_cache();
     }
 
-    /// Where a file of the library folder is on the node: `library("libcuda.so.1")`.
+    /// Where a file of the library directory is on the node: `library("libcuda.so.1")`.
     pub fn library(&self, name: &str) -> PathBuf {
         self.root
-            .join(&self.layout.library_folder(&self.version)[1..])
+            .join(&self.layout.library_directory(&self.version)[1..])
             .join(name)
     }
 
@@ -226,7 +229,8 @@ impl Driver {
 
     /// Running ldconfig is slow, so it is done only where tools find the driver by the cache.
     pub(crate) fn update_linker_cache(&self) {
-        let by_cache = self.layout == Layout::UsrLib || self.layout.configured_folder().is_some();
+        let by_cache =
+            self.layout == Layout::UsrLib || self.layout.configured_directory().is_some();
         if by_cache && self.root == Path::new("/") {
             let status = must("ldconfig", Command::new("ldconfig").arg("-X").status());
             assert!(status.success(), "ldconfig failed");
@@ -235,7 +239,7 @@ impl Driver {
 
     pub(crate) fn tree(&self) -> Tree {
         let mut tree = Tree::default();
-        tree.add(&self.root, Entry::Folder);
+        tree.add(&self.root, Entry::Directory);
         match &self.files {
             Files::Generated => tree.graft(&self.root, self.laid_out(generated(&self.version))),
             Files::Real(unpacked) => {
@@ -256,11 +260,11 @@ impl Driver {
             firmware,
             others: mut tree,
         } = contents;
-        let folder = layout.library_folder(version);
+        let directory = layout.library_directory(version);
 
         let mut switched = Vec::new();
         for (name, entry) in &libraries {
-            // Debian keeps a library in the common folder if its SONAME holds the driver's version,
+            // Debian keeps a library in the common directory if its SONAME holds the driver's version,
             // or if it is released apart from the driver.
             let linked = libraries
                 .iter()
@@ -270,34 +274,40 @@ impl Driver {
             if *layout == Layout::Debian && common {
                 tree.add(format!("/usr/lib/{TRIPLET}/{name}"), entry.clone());
             } else {
-                tree.add(format!("{folder}/{name}"), entry.clone());
+                tree.add(format!("{directory}/{name}"), entry.clone());
                 switched.push(name.clone());
             }
         }
         tree.add(
-            format!("{folder}/libnvidia-ml.so.{version}"),
+            format!("{directory}/libnvidia-ml.so.{version}"),
             Entry::program(nvml::library(version)),
         );
-        if let (true, Some(folder)) = (self.compat32, layout.compat32_folder()) {
+        if let (true, Some(directory)) = (self.compat32, layout.compat32_directory()) {
             for (name, entry) in
                 self::libraries(version).flat_map(|library| with_link("", &library.i386()))
             {
-                tree.add(format!("{folder}/{name}"), entry);
+                tree.add(format!("{directory}/{name}"), entry);
             }
         }
 
         let names: Vec<String> = programs.iter().map(|(name, _)| name.clone()).collect();
         layout.add_links(&mut tree, version, &switched, &names);
         for (name, entry) in programs {
-            tree.add(format!("{}/{name}", layout.program_folder(version)), entry);
+            tree.add(
+                format!("{}/{name}", layout.program_directory(version)),
+                entry,
+            );
         }
-        let firmware_folder = if *layout == Layout::Gke {
+        let firmware_directory = if *layout == Layout::Gke {
             GKE_FIRMWARE
         } else {
             "/lib/firmware"
         };
         for (name, entry) in firmware {
-            tree.add(format!("{firmware_folder}/nvidia/{version}/{name}"), entry);
+            tree.add(
+                format!("{firmware_directory}/nvidia/{version}/{name}"),
+                entry,
+            );
         }
         tree
     }

@@ -135,8 +135,8 @@ pub(crate) fn hardware(node: &Node) -> Tree {
             );
         }
     }
-    tree.add("/sys/bus/pci/devices", Entry::Folder);
-    tree.add("/sys/bus/pci/drivers", Entry::Folder);
+    tree.add("/sys/bus/pci/devices", Entry::Directory);
+    tree.add("/sys/bus/pci/drivers", Entry::Directory);
     let firmware = if node.driver.layout == Layout::Gke {
         GKE_FIRMWARE
     } else {
@@ -173,7 +173,7 @@ pub(crate) fn module_files(node: &Node, module: Module, version: &str) -> Tree {
             format!("DeviceFileMinor: {minor}\nDeviceFileMode: {mode}\nDeviceFileModify: 1\n");
         tree.file(format!("/proc/driver/nvidia/capabilities/{path}"), text);
     }
-    tree.add("/sys/bus/pci/drivers/nvidia", Entry::Folder);
+    tree.add("/sys/bus/pci/drivers/nvidia", Entry::Directory);
     for gpu in &node.gpus {
         let bus_id = &gpu.bus_id;
         tree.file(
@@ -182,7 +182,7 @@ pub(crate) fn module_files(node: &Node, module: Module, version: &str) -> Tree {
         );
         tree.add(
             format!("/proc/driver/nvidia/capabilities/gpu{}/mig", gpu.minor),
-            Entry::Folder,
+            Entry::Directory,
         );
         tree.link(
             format!("/sys/bus/pci/drivers/nvidia/{bus_id}"),
@@ -205,7 +205,7 @@ pub(crate) fn module_files(node: &Node, module: Module, version: &str) -> Tree {
                 "/proc/driver/nvidia-nvswitch/devices/{}",
                 nvswitch_bus_id(number)
             ),
-            Entry::Folder,
+            Entry::Directory,
         );
     }
     tree
@@ -239,7 +239,7 @@ pub(crate) fn proc_devices(node: &Node) -> String {
 pub(crate) fn device_nodes(node: &Node) -> Tree {
     let mut tree = Tree::default();
     let device = |major, minor, mode| Entry::Device { major, minor, mode };
-    tree.add("/dev", Entry::Folder);
+    tree.add("/dev", Entry::Directory);
     for gpu in &node.gpus {
         for (name, kind, minor) in drm_nodes(gpu) {
             tree.add(format!("/dev/dri/{name}"), device(DRM_MAJOR, minor, 0o666));

@@ -10,7 +10,7 @@ use crate::tree::Tree;
 pub enum Layout {
     /// Ubuntu.
     Multiarch,
-    /// RHEL. A Debian image's loader does not search this folder, so it tests the linker cache.
+    /// RHEL. A Debian image's loader does not search this directory, so it tests the linker cache.
     Lib64,
     /// Arch.
     UsrLib,
@@ -51,8 +51,8 @@ impl Layout {
         format!("{self:?}").to_lowercase()
     }
 
-    /// The folder that holds the libraries themselves, with no link in its path.
-    pub fn library_folder(self, version: &str) -> String {
+    /// The directory that holds the libraries themselves, with no link in its path.
+    pub fn library_directory(self, version: &str) -> String {
         match self {
             Self::Multiarch => format!("/usr/lib/{TRIPLET}"),
             Self::Lib64 => "/usr/lib64".into(),
@@ -66,8 +66,8 @@ impl Layout {
         }
     }
 
-    /// The folder of the 32-bit libraries, on systems that have them.
-    pub(crate) fn compat32_folder(self) -> Option<&'static str> {
+    /// The directory of the 32-bit libraries, on systems that have them.
+    pub(crate) fn compat32_directory(self) -> Option<&'static str> {
         match self {
             Self::Multiarch => Some("/usr/lib/i386-linux-gnu"),
             Self::Lib64 => Some("/usr/lib"),
@@ -77,8 +77,8 @@ impl Layout {
         }
     }
 
-    /// The folder that holds the programs themselves.
-    pub(crate) fn program_folder(self, version: &str) -> String {
+    /// The directory that holds the programs themselves.
+    pub(crate) fn program_directory(self, version: &str) -> String {
         match self {
             Self::Multiarch | Self::Lib64 | Self::UsrLib => "/usr/bin".into(),
             Self::Debian => "/usr/lib/nvidia/current".into(),
@@ -90,8 +90,8 @@ impl Layout {
         }
     }
 
-    /// The folder that the system names in `ld.so.conf`.
-    pub(crate) fn configured_folder(self) -> Option<&'static str> {
+    /// The directory that the system names in `ld.so.conf`.
+    pub(crate) fn configured_directory(self) -> Option<&'static str> {
         match self {
             Self::Bottlerocket => Some("/usr/lib/nvidia/tesla"),
             Self::Flatcar => Some("/opt/nvidia/current/usr/lib64"),
@@ -99,7 +99,7 @@ impl Layout {
         }
     }
 
-    /// Adds the links by which the system reaches the named entries of its two folders.
+    /// Adds the links by which the system reaches the named entries of its two directories.
     pub(crate) fn add_links(
         self,
         tree: &mut Tree,
@@ -107,8 +107,10 @@ impl Layout {
         libraries: &[String],
         programs: &[String],
     ) {
-        let (library_folder, program_folder) =
-            (self.library_folder(version), self.program_folder(version));
+        let (library_directory, program_directory) = (
+            self.library_directory(version),
+            self.program_directory(version),
+        );
         let mut link_through = |public: String, middle: String, real: String| {
             tree.link(public, &middle);
             tree.link(middle, real);
@@ -128,7 +130,7 @@ impl Layout {
                     link_through(
                         format!("/usr/lib/{TRIPLET}/{plugins}{name}"),
                         alternative,
-                        format!("{library_folder}/{name}"),
+                        format!("{library_directory}/{name}"),
                     );
                 }
                 for name in programs {
@@ -136,13 +138,13 @@ impl Layout {
                     link_through(
                         format!("/usr/bin/{name}"),
                         alternative,
-                        format!("{program_folder}/{name}"),
+                        format!("{program_directory}/{name}"),
                     );
                 }
             }
             Self::Bottlerocket => {
-                for folder in ["/usr/lib/nvidia", "/usr/libexec/nvidia"] {
-                    tree.link(folder, bottlerocket_root() + folder);
+                for directory in ["/usr/lib/nvidia", "/usr/libexec/nvidia"] {
+                    tree.link(directory, bottlerocket_root() + directory);
                 }
             }
             Self::Flatcar => {
@@ -155,20 +157,20 @@ impl Layout {
                 for name in libraries {
                     tree.link(
                         format!("{graphics}/lib/{name}"),
-                        format!("{library_folder}/{name}"),
+                        format!("{library_directory}/{name}"),
                     );
                 }
                 for name in programs {
                     tree.link(
                         format!("{system}/sw/bin/{name}"),
-                        format!("{program_folder}/{name}"),
+                        format!("{program_directory}/{name}"),
                     );
                 }
             }
             _ => {}
         }
-        if let Some(folder) = self.configured_folder() {
-            tree.file("/etc/ld.so.conf.d/nvidia.conf", format!("{folder}\n"));
+        if let Some(directory) = self.configured_directory() {
+            tree.file("/etc/ld.so.conf.d/nvidia.conf", format!("{directory}\n"));
         }
     }
 }

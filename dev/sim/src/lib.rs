@@ -23,7 +23,7 @@ pub use node::{Module, Node, Nvml};
 pub use sensors::{Fabric, Sensors};
 pub use simulation::Simulation;
 
-/// The multiarch folder name, such as `x86_64-linux-gnu`.
+/// The multiarch directory name, such as `x86_64-linux-gnu`.
 pub const TRIPLET: &str = if cfg!(target_arch = "aarch64") {
     "aarch64-linux-gnu"
 } else {
@@ -36,7 +36,7 @@ pub const PROBE: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/probe"));
 /// Where the simulator keeps its own files. The stand-in NVML and `modprobe` know this path too.
 const STATE: &str = "/.testbed/sim";
 
-/// Whether this process runs inside `testbed/sandbox`, where the system's folders may be changed.
+/// Whether this process runs inside `testbed/sandbox`, where the system's directories may be changed.
 pub fn in_sandbox() -> bool {
     std::path::Path::new("/.testbed/proc/self").exists()
 }

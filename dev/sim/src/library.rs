@@ -99,12 +99,12 @@ impl Library {
             .filter(|&soname| soname != self.file_name)
     }
 
-    /// Writes the library, and no link to it, into `folder`, which is made if need be.
-    pub fn write_into(&self, folder: impl AsRef<Path>) -> PathBuf {
-        let path = folder.as_ref().join(&self.file_name);
+    /// Writes the library, and no link to it, into `directory`, which is made if need be.
+    pub fn write_into(&self, directory: impl AsRef<Path>) -> PathBuf {
+        let path = directory.as_ref().join(&self.file_name);
         must(
             &path,
-            fs::create_dir_all(folder).and_then(|()| fs::write(&path, self.bytes())),
+            fs::create_dir_all(directory).and_then(|()| fs::write(&path, self.bytes())),
         );
         path
     }

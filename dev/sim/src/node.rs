@@ -44,7 +44,7 @@ pub struct Node {
     pub modules: Vec<Module>,
     /// The version of the loaded modules.
     pub module_version: String,
-    /// The folder whose `dev/` holds the device nodes.
+    /// The directory whose `dev/` holds the device nodes.
     pub dev_root: PathBuf,
     /// Whether `/dev/nvidia*` exist. DRM nodes always do, as the kernel makes them.
     pub device_nodes: bool,
@@ -105,7 +105,7 @@ impl Node {
         self.with(|node| node.upgrade(version))
     }
 
-    /// Uses NVIDIA's own files, from the folder that `testbed/get driver` made.
+    /// Uses NVIDIA's own files, from the directory that `testbed/get driver` made.
     pub fn with_real_driver(mut self, unpacked: impl AsRef<Path>) -> Self {
         self.driver.files = crate::Files::Real(unpacked.as_ref().into());
         self.with_version(&crate::packaged::version(unpacked.as_ref()))

@@ -7,11 +7,11 @@ use crate::driver::Contents;
 use crate::tree::Entry;
 use crate::{TRIPLET, must};
 
-/// The files and links directly in a folder.
-fn entries(folder: &Path) -> Vec<(String, Entry)> {
+/// The files and links directly in a directory.
+fn entries(directory: &Path) -> Vec<(String, Entry)> {
     let mut entries = Vec::new();
-    for found in must(folder, fs::read_dir(folder)) {
-        let found = must(folder, found);
+    for found in must(directory, fs::read_dir(directory)) {
+        let found = must(directory, found);
         let entry = match fs::read_link(found.path()) {
             Ok(target) => Entry::Link(target),
             Err(_) if found.path().is_file() => Entry::Bound(found.path()),
@@ -32,14 +32,14 @@ pub(crate) fn version(unpacked: &Path) -> String {
 }
 
 pub(crate) fn contents(unpacked: &Path) -> Contents {
-    let entries = |folder: &str| entries(&unpacked.join(folder));
+    let entries = |directory: &str| entries(&unpacked.join(directory));
     let mut contents = Contents {
         libraries: [
             format!("usr/lib/{TRIPLET}"),
             format!("usr/lib/{TRIPLET}/nvidia/current"),
         ]
         .iter()
-        .flat_map(|folder| entries(folder))
+        .flat_map(|directory| entries(directory))
         .collect(),
         programs: entries("usr/lib/nvidia/current"),
         firmware: entries(&format!("lib/firmware/nvidia/{}", version(unpacked))),
@@ -48,15 +48,15 @@ pub(crate) fn contents(unpacked: &Path) -> Contents {
     contents
         .programs
         .retain(|(name, _)| name.starts_with("nvidia-") && !name.contains('.'));
-    for folder in [
+    for directory in [
         "etc/OpenCL/vendors",
         "usr/share/egl/egl_external_platform.d",
         "usr/share/glvnd/egl_vendor.d",
         "usr/share/vulkan/icd.d",
         "usr/share/vulkan/implicit_layer.d",
     ] {
-        for (name, entry) in entries(folder) {
-            contents.others.add(format!("/{folder}/{name}"), entry);
+        for (name, entry) in entries(directory) {
+            contents.others.add(format!("/{directory}/{name}"), entry);
         }
     }
     contents

@@ -74,12 +74,15 @@ fn staged_modules(node: &Node) -> Tree {
         return tree;
     }
     for module in Module::ALL {
-        let folder = state("staged").join(module.name());
-        tree.file(folder.join("version"), node.driver.version.as_str());
-        tree.file(folder.join("majors"), kernel::module_majors(node, module));
+        let directory = state("staged").join(module.name());
+        tree.file(directory.join("version"), node.driver.version.as_str());
+        tree.file(
+            directory.join("majors"),
+            kernel::module_majors(node, module),
+        );
         if !node.modules.contains(&module) {
             tree.graft(
-                folder.join("files"),
+                directory.join("files"),
                 kernel::module_files(node, module, &node.driver.version),
             );
         }
@@ -97,10 +100,16 @@ impl Simulation {
             fs::create_dir(STATE).is_ok(),
             "this sandbox has a node already; change that one"
         );
-        for folder in ["/proc/driver", "/sys/module", "/sys/bus/pci"] {
+        for directory in ["/proc/driver", "/sys/module", "/sys/bus/pci"] {
             must(
-                folder,
-                mount("tmpfs", folder, "tmpfs", MountFlags::empty(), c"mode=755"),
+                directory,
+                mount(
+                    "tmpfs",
+                    directory,
+                    "tmpfs",
+                    MountFlags::empty(),
+                    c"mode=755",
+                ),
             );
         }
         let mut fixed = Tree::default();
@@ -144,7 +153,7 @@ impl Simulation {
         tree.graft("/", loaded_modules(node));
         tree.graft("/", staged_modules(node));
         tree.graft(&node.dev_root, kernel::device_nodes(node));
-        tree.add(state("loaded"), Entry::Folder);
+        tree.add(state("loaded"), Entry::Directory);
         tree.file(state("nvml"), nvml::state(node));
         tree.replace(&self.on_disk);
         overwrite("devices", &kernel::proc_devices(node));
@@ -185,7 +194,7 @@ impl Simulation {
     }
 
     /// Gives a new boot id, an empty `/run` and kernel log, fresh device nodes, and modules of the installed
-    /// version. No process is stopped, so systemd and D-Bus keep their folders.
+    /// version. No process is stopped, so systemd and D-Bus keep their directories.
     pub fn reboot(&mut self) {
         let node = self.node.clone();
         self.change(|node| {
@@ -194,8 +203,10 @@ impl Simulation {
             }
             node.modules.clear();
         });
-        for (folder, prefixes) in [("/run", &[""][..]), ("/dev", &["nvidia", "char"])] {
-            for path in must(folder, fs::read_dir(folder)).map(|entry| must(folder, entry).path()) {
+        for (directory, prefixes) in [("/run", &[""][..]), ("/dev", &["nvidia", "char"])] {
+            for path in
+                must(directory, fs::read_dir(directory)).map(|entry| must(directory, entry).path())
+            {
                 let name = path.file_name().unwrap_or_default().to_string_lossy();
                 if prefixes.iter().any(|prefix| name.starts_with(prefix))
                     && name != "systemd"

@@ -13,7 +13,7 @@ use crate::{in_sandbox, must};
 
 #[derive(Clone, PartialEq)]
 pub(crate) enum Entry {
-    Folder,
+    Directory,
     File {
         bytes: Vec<u8>,
         mode: u32,
@@ -49,7 +49,7 @@ impl Entry {
         let aside = path.with_file_name(".simulated");
         let set_mode = |mode| fs::set_permissions(&aside, fs::Permissions::from_mode(mode));
         match self {
-            Self::Folder => return fs::create_dir_all(path),
+            Self::Directory => return fs::create_dir_all(path),
             Self::File { bytes, mode } => {
                 fs::write(&aside, bytes).and_then(|()| set_mode(*mode))?
             }
@@ -117,8 +117,8 @@ impl Tree {
             }
             if !self.0.contains_key(path) {
                 let _ = fs::remove_file(path).or_else(|_| fs::remove_dir(path));
-                for folder in path.ancestors().skip(1) {
-                    if self.0.contains_key(folder) || fs::remove_dir(folder).is_err() {
+                for directory in path.ancestors().skip(1) {
+                    if self.0.contains_key(directory) || fs::remove_dir(directory).is_err() {
                         break;
                     }
                 }

@@ -10,7 +10,7 @@ use crate::Result;
 use crate::steps::{built, cargo, cargo_home, step};
 
 /// Tells the copy of this task in the sandbox where cargo has installed.
-const FOLDER_VARIABLE: &str = "GPUKIT_CARGO_INSTALLED";
+const DIRECTORY_VARIABLE: &str = "GPUKIT_CARGO_INSTALLED";
 
 #[derive(clap::Args)]
 pub(crate) struct Options {
@@ -20,8 +20,8 @@ pub(crate) struct Options {
 }
 
 pub(crate) fn run(options: &Options) -> Result<ExitCode> {
-    if let Some(folder) = env::var(FOLDER_VARIABLE).ok().filter(|_| in_sandbox()) {
-        install_from(&folder);
+    if let Some(directory) = env::var(DIRECTORY_VARIABLE).ok().filter(|_| in_sandbox()) {
+        install_from(&directory);
         println!("GPU containers ran on the simulated node, with the checkout gone.");
         return Ok(ExitCode::SUCCESS);
     }
@@ -61,9 +61,9 @@ pub(crate) fn run(options: &Options) -> Result<ExitCode> {
     }
     let installed = step("cargo install", install.arg("--root").arg(root.path()));
     checkout.close()?;
-    for folder in ["git/db", "git/checkouts"] {
+    for directory in ["git/db", "git/checkouts"] {
         for clone in cargo_home()
-            .join(folder)
+            .join(directory)
             .read_dir()
             .into_iter()
             .flatten()
@@ -78,7 +78,7 @@ pub(crate) fn run(options: &Options) -> Result<ExitCode> {
 
     let sandbox = Sandbox::plain().suite(Part::Forky).systemd();
     let mut inside = sandbox.without_product().command()?;
-    inside.arg(format!("{FOLDER_VARIABLE}={}", root.path().display()));
+    inside.arg(format!("{DIRECTORY_VARIABLE}={}", root.path().display()));
     step(
         "gpukit install",
         inside.arg(env::current_exe()?).arg("cargo-install"),

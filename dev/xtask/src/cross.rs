@@ -76,7 +76,7 @@ fn build_runtime(arch: Arch) -> Result {
     step(&format!("gpukit-runtime for {}", arch.name()), &mut runtime)
 }
 
-/// Builds both executables as they are released, and returns their folder for each architecture.
+/// Builds both executables as they are released, and returns their directory for each architecture.
 pub(crate) fn release(arches: &[Arch]) -> Result<Vec<PathBuf>> {
     Part::Shipped.get()?;
     let (first, others) = arches.split_first().ok_or("no architecture is named")?;
@@ -95,12 +95,12 @@ pub(crate) fn release(arches: &[Arch]) -> Result<Vec<PathBuf>> {
             .map_err(|_| "the build of gpukit broke off")??)
     })?;
     let gather = |arch: &Arch| {
-        let folder = built("cross").join(arch.name());
-        fs::create_dir_all(&folder)?;
+        let directory = built("cross").join(arch.name());
+        fs::create_dir_all(&directory)?;
         for (profile, name) in [("release", "gpukit"), ("static", "gpukit-runtime")] {
-            fs::copy(results(*arch, profile).join(name), folder.join(name))?;
+            fs::copy(results(*arch, profile).join(name), directory.join(name))?;
         }
-        Ok(folder)
+        Ok(directory)
     };
     arches.iter().map(gather).collect()
 }

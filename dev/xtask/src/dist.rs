@@ -15,8 +15,8 @@ pub(crate) struct Options {
     /// Only for amd64 or for arm64 [default: both, or with --programs this machine's]
     #[arg(long)]
     arch: Option<Arch>,
-    /// Take gpukit and gpukit-runtime from this folder [default: make release builds]
-    #[arg(long, value_name = "FOLDER")]
+    /// Take gpukit and gpukit-runtime from this directory [default: make release builds]
+    #[arg(long, value_name = "DIR")]
     programs: Option<PathBuf>,
     /// Accept programs that are unfit for a release, and fill target/dist-trial instead
     #[arg(long)]
@@ -29,11 +29,11 @@ pub(crate) fn run(options: &Options) -> Result {
     Part::Rpm.get()?;
     Part::Shipped.get()?;
     let arches = only.map_or(Arch::ALL.to_vec(), |arch| vec![arch]);
-    let folders = match ready_made {
-        Some(folder) => vec![folder.clone()],
+    let directories = match ready_made {
+        Some(directory) => vec![directory.clone()],
         None => cross::release(&arches)?,
     };
-    let builds: Vec<_> = arches.into_iter().zip(folders).collect();
+    let builds: Vec<_> = arches.into_iter().zip(directories).collect();
     for (arch, programs) in &builds {
         check(*arch, programs, options.trial)?;
     }
@@ -44,8 +44,8 @@ pub(crate) fn run(options: &Options) -> Result {
     };
 
     // A run that fails leaves the last one's files as they were.
-    let folder = built(if options.trial { "dist-trial" } else { "dist" });
-    let staged = folder.with_extension("partial");
+    let directory = built(if options.trial { "dist-trial" } else { "dist" });
+    let staged = directory.with_extension("partial");
     remove(&staged)?;
     fs::create_dir_all(&staged)?;
     let shipped = cache().join(Part::Shipped.name());
@@ -66,26 +66,26 @@ pub(crate) fn run(options: &Options) -> Result {
     archives::sources(&shipped.join("sources"), &staged)?;
     fs::write(staged.join(licences::FILE), licences)?;
     archives::checksums(&staged)?;
-    remove(&folder)?;
-    fs::rename(&staged, &folder)?;
+    remove(&directory)?;
+    fs::rename(&staged, &directory)?;
 
-    println!("== {}", folder.display());
-    for line in fs::read_to_string(folder.join(archives::CHECKSUMS))?.lines() {
+    println!("== {}", directory.display());
+    for line in fs::read_to_string(directory.join(archives::CHECKSUMS))?.lines() {
         let name = line.rsplit(' ').next().unwrap_or_default();
-        println!("{:>10}  {name}", folder.join(name).metadata()?.len());
+        println!("{:>10}  {name}", directory.join(name).metadata()?.len());
     }
     Ok(())
 }
 
-fn remove(folder: &Path) -> Result {
-    if folder.exists() {
-        fs::remove_dir_all(folder)?;
+fn remove(directory: &Path) -> Result {
+    if directory.exists() {
+        fs::remove_dir_all(directory)?;
     }
     Ok(())
 }
 
-fn check(arch: Arch, folder: &Path, is_trial: bool) -> Result {
-    let programs = limits::read_both(folder, arch)?;
+fn check(arch: Arch, directory: &Path, is_trial: bool) -> Result {
+    let programs = limits::read_both(directory, arch)?;
     for ((name, _), program) in PROGRAMS.iter().zip(&programs) {
         let needs = (program.glibc.as_ref()).map_or("no".to_owned(), ToString::to_string);
         println!(
@@ -100,7 +100,7 @@ fn check(arch: Arch, folder: &Path, is_trial: bool) -> Result {
     }
     // A static program can link and yet crash before its first line.
     for ((name, _), alias) in PROGRAMS.iter().zip(["gpukit", "nvidia-cdi-hook"]) {
-        let mut command = Command::new(folder.join(name));
+        let mut command = Command::new(directory.join(name));
         if arch == Arch::HOST {
             std::os::unix::process::CommandExt::arg0(&mut command, alias);
         } else {
@@ -109,7 +109,7 @@ fn check(arch: Arch, folder: &Path, is_trial: bool) -> Result {
             command
                 .args(words)
                 .args(["-0", alias])
-                .arg(folder.join(name));
+                .arg(directory.join(name));
         }
         let outcome = Outcome::of(command.arg("--version"));
         if !outcome.stdout.contains(VERSION) {
@@ -119,10 +119,10 @@ fn check(arch: Arch, folder: &Path, is_trial: bool) -> Result {
     Ok(())
 }
 
-fn pack(package: &Package<'_>, folder: &Path) -> Result {
-    package.deb(folder)?;
-    package.rpm(folder)?;
-    package.archive(folder)?;
+fn pack(package: &Package<'_>, directory: &Path) -> Result {
+    package.deb(directory)?;
+    package.rpm(directory)?;
+    package.archive(directory)?;
     let root = &cross::debian_root(package.arch);
     let sources = image::Sources {
         arch: package.arch,
@@ -133,7 +133,7 @@ fn pack(package: &Package<'_>, folder: &Path) -> Result {
     };
     let name = format!("gpukit-{VERSION}-image-{}.tar", package.arch.name());
     Ok(fs::write(
-        folder.join(name),
+        directory.join(name),
         image::build(&sources, image::NAME)?,
     )?)
 }

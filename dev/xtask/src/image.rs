@@ -10,8 +10,8 @@ use crate::steps::{build_release, built};
 
 #[derive(clap::Args)]
 pub(crate) struct Options {
-    /// Take gpukit and gpukit-runtime from this folder [default: make a release build]
-    #[arg(long, value_name = "FOLDER")]
+    /// Take gpukit and gpukit-runtime from this directory [default: make a release build]
+    #[arg(long, value_name = "DIR")]
     programs: Option<PathBuf>,
     /// The image's full name
     #[arg(long, value_name = "REPOSITORY:TAG", default_value = PRODUCT_IMAGE, value_parser = tagged)]
@@ -38,12 +38,12 @@ fn tagged(name: &str) -> std::result::Result<String, &'static str> {
 /// The runtime is the static one: it is copied to hosts, whose C library may be any.
 fn release_programs() -> Result<PathBuf> {
     build_release()?;
-    let folder = built("image");
-    fs::create_dir_all(&folder)?;
+    let directory = built("image");
+    fs::create_dir_all(&directory)?;
     for (profile, name) in [("release", "gpukit"), ("static", "gpukit-runtime")] {
-        fs::copy(built(profile).join(name), folder.join(name))?;
+        fs::copy(built(profile).join(name), directory.join(name))?;
     }
-    Ok(folder)
+    Ok(directory)
 }
 
 pub(crate) fn run(options: Options) -> Result {

@@ -50,7 +50,7 @@ enum Task {
 fn enter(sandbox: &Sandbox) -> Result<ExitCode> {
     let status = sandbox
         .command()?
-        // Cargo's would send the loader of every program there through its folders first.
+        // Cargo's would send the loader of every program there through its directories first.
         .env_remove("LD_LIBRARY_PATH")
         .arg(std::env::current_exe()?)
         .args(std::env::args_os().skip(1))

@@ -72,7 +72,7 @@ impl Options {
             .with_gpus(self.gpus)
             .with_layout(self.layout);
         let node = when(self.real_driver, node, |node| {
-            node.with_real_driver(Part::Driver.folder())
+            node.with_real_driver(Part::Driver.directory())
         });
         let node = when(self.driver_container, node, Node::with_driver_container);
         let node = when(self.mig, node, |node| node.with_mig(0, &[3, 2, 1]));

@@ -17,7 +17,7 @@ use gpukit_node::kernel;
 #[derive(Debug)]
 pub struct SpecFile {
     pub path: PathBuf,
-    /// The position of its folder. The later folder wins.
+    /// The position of its directory. The later directory wins.
     priority: usize,
     pub spec: Spec,
 }
@@ -26,14 +26,14 @@ pub struct SpecFile {
 pub struct BrokenFile {
     /// Names the file.
     pub problem: Problem,
-    /// The position of its folder.
+    /// The position of its directory.
     priority: usize,
     text: String,
 }
 
 #[derive(Debug, Default)]
 pub struct Specs {
-    folders: Vec<PathBuf>,
+    directories: Vec<PathBuf>,
     pub files: Vec<SpecFile>,
     pub broken: Vec<BrokenFile>,
 }
@@ -46,24 +46,24 @@ impl BrokenFile {
 }
 
 impl Specs {
-    pub fn load_all(folders: &[PathBuf]) -> Self {
-        Self::load_if(folders, |_| true)
+    pub fn load_all(directories: &[PathBuf]) -> Self {
+        Self::load_if(directories, |_| true)
     }
 
     /// Parses only files that may be of one of `kinds`, so that other vendors' specs cost little.
-    pub fn load(folders: &[PathBuf], kinds: &[&str]) -> Self {
-        Self::load_if(folders, |text| {
+    pub fn load(directories: &[PathBuf], kinds: &[&str]) -> Self {
+        Self::load_if(directories, |text| {
             kinds.iter().any(|kind| may_be_of(text, kind))
         })
     }
 
-    fn load_if(folders: &[PathBuf], wanted: impl Fn(&str) -> bool) -> Self {
+    fn load_if(directories: &[PathBuf], wanted: impl Fn(&str) -> bool) -> Self {
         let mut specs = Self {
-            folders: folders.to_vec(),
+            directories: directories.to_vec(),
             ..Self::default()
         };
-        for (priority, folder) in folders.iter().enumerate() {
-            match kernel::list(folder) {
+        for (priority, directory) in directories.iter().enumerate() {
+            match kernel::list(directory) {
                 Ok(paths) => (paths.into_iter().filter(|path| Format::of(path).is_some()))
                     .for_each(|path| specs.add(path, priority, &wanted)),
                 Err(error) => specs.broken.push(BrokenFile {
@@ -181,14 +181,14 @@ impl Specs {
         let devices = self.of_kind(kind).flat_map(|file| &file.spec.devices);
         let names: Vec<_> = devices.map(|device| device.name.as_str()).collect();
         if names.is_empty() {
-            let folders: Vec<_> = self
-                .folders
+            let directories: Vec<_> = self
+                .directories
                 .iter()
                 .map(|path| path.to_string_lossy())
                 .collect();
             let cause = format!(
                 "{unresolvable}: no spec in {} has that kind",
-                folders.join(" or ")
+                directories.join(" or ")
             );
             return Problem::new(
                 cause,

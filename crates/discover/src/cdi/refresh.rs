@@ -41,7 +41,7 @@ pub enum Outcome {
 /// Keeps a refresh from replacing a spec that a command writes after the refresh has judged the
 /// old one. A user who may not take the lock may not write the node's specs either.
 pub fn lock() -> Result<Option<Lock>> {
-    let made = atomic::create_folders(Path::new(LOCK).with_file_name(""));
+    let made = atomic::create_directories(Path::new(LOCK).with_file_name(""));
     match made.and_then(|()| Lock::acquire(LOCK, Instant::now() + LOCK_WAIT)) {
         Err(error) if error.kind() == ErrorKind::TimedOut => Err(Problem::new(
             error,

@@ -11,7 +11,7 @@ use gpukit_model::{Problem, Version, beneath};
 use gpukit_node::fingerprint::{Fingerprint, Look};
 use gpukit_node::{kernel, lookup};
 
-use crate::tree::{Folder, Tree};
+use crate::tree::{Directory, Tree};
 use crate::{Search, files, layout, modules};
 use gpukit_linux::host::Host;
 
@@ -37,7 +37,7 @@ pub struct Located {
     pub has_cuda: bool,
     pub(crate) root: Root,
     /// Those that hold libraries of this version.
-    pub(crate) folders: Vec<Folder>,
+    pub(crate) directories: Vec<Directory>,
     /// Beneath the root.
     nvml: PathBuf,
 }
@@ -172,18 +172,18 @@ fn examine(
         root: &root,
         fingerprint,
     };
-    let paths = match &search.library_folders[..] {
-        [] => layout::library_folders(&root, module)?,
+    let paths = match &search.library_directories[..] {
+        [] => layout::library_directories(&root, module)?,
         given => given.to_vec(),
     };
-    let (mut folders, mut seen) = (Vec::new(), HashSet::new());
+    let (mut directories, mut seen) = (Vec::new(), HashSet::new());
     for path in &paths {
-        let folder = tree.folder(path)?;
-        folders.extend(folder.filter(|folder| seen.insert(folder.path.clone())));
+        let directory = tree.directory(path)?;
+        directories.extend(directory.filter(|directory| seen.insert(directory.path.clone())));
     }
 
-    let nvml_files = native_versions(&mut tree, &folders, NVML)?;
-    let cuda_files = native_versions(&mut tree, &folders, CUDA)?;
+    let nvml_files = native_versions(&mut tree, &directories, NVML)?;
+    let cuda_files = native_versions(&mut tree, &directories, CUDA)?;
     let of_module = |files: &[(Version, PathBuf)]| {
         files
             .iter()
@@ -216,7 +216,7 @@ fn examine(
         (Some(nvml), _) => nvml,
     };
     let suffix = format!(".so.{version}");
-    folders.retain(|folder| folder.names.iter().any(|name| name.ends_with(&suffix)));
+    directories.retain(|directory| directory.names.iter().any(|name| name.ends_with(&suffix)));
     let (roots, host) = (candidate.roots()?, candidate.host.clone());
     Ok(Ok(Located {
         version,
@@ -225,7 +225,7 @@ fn examine(
         may_load_modules: false,
         has_cuda,
         root,
-        folders,
+        directories,
         nvml,
     }))
 }
@@ -233,17 +233,17 @@ fn examine(
 /// The copies of `library` that this architecture can load. A dangling link is none.
 fn native_versions(
     tree: &mut Tree<'_>,
-    folders: &[Folder],
+    directories: &[Directory],
     library: &str,
 ) -> io::Result<Vec<(Version, PathBuf)>> {
     let mut found = Vec::new();
-    for folder in folders {
-        for name in &folder.names {
+    for directory in directories {
+        for name in &directory.names {
             let suffix = name
                 .strip_prefix(library)
                 .and_then(|rest| rest.strip_prefix('.'));
             if let Some(Ok(version)) = suffix.filter(|suffix| suffix.contains('.')).map(str::parse)
-                && let Some(entry) = tree.file(&folder.path.join(name))?
+                && let Some(entry) = tree.file(&directory.path.join(name))?
                 && files::library_kind(&entry)?.is_some_and(|(kind, _)| kind == FileKind::Library)
             {
                 found.push((version, entry.path));

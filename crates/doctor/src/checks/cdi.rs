@@ -18,10 +18,12 @@ use crate::report::{Finding, listed};
 use crate::setup::{Setup, host_program};
 
 pub(crate) fn load(setup: &Setup) -> Specs {
-    let folders = setup.config.config.spec_dirs.iter();
-    let mut folders: Vec<_> = folders.map(|folder| setup.host.reach(folder)).collect();
-    folders.dedup();
-    Specs::load_all(&folders)
+    let directories = setup.config.config.spec_dirs.iter();
+    let mut directories: Vec<_> = directories
+        .map(|directory| setup.host.reach(directory))
+        .collect();
+    directories.dedup();
+    Specs::load_all(&directories)
 }
 
 pub(super) fn specs(facts: &Facts) -> Findings {

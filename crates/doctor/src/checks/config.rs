@@ -81,10 +81,12 @@ pub(super) fn low_level_runtime(facts: &Facts) -> Findings {
     if let Some(path) = found.filter(|path| !is_gpu_runtime(&path.to_string_lossy())) {
         return Ok(vec![Finding::ok(path.display())]);
     }
-    let folders = program::SYSTEM_FOLDERS.map(|folder| setup.host.seen(folder));
-    let mut paths = runtimes
-        .iter()
-        .flat_map(|name| folders.iter().map(move |folder| folder.join(name)));
+    let directories = program::SYSTEM_DIRECTORIES.map(|directory| setup.host.seen(directory));
+    let mut paths = runtimes.iter().flat_map(|name| {
+        directories
+            .iter()
+            .map(move |directory| directory.join(name))
+    });
     if let Some(hidden) = paths.find(|path| {
         path.try_exists()
             .is_err_and(|error| is_denial(&error.to_string()))
@@ -94,7 +96,7 @@ pub(super) fn low_level_runtime(facts: &Facts) -> Findings {
         );
     }
     let detail = format!("none of {} is installed", runtimes.join(", "));
-    // k3s and its like bring a runc of their own, in a folder that only their `PATH` has.
+    // k3s and its like bring a runc of their own, in a directory that only their `PATH` has.
     let mut targets = setup.engines.iter().map(|(target, _)| target);
     if let Some(bundled) = targets.find(|target| target.name != target.engine.kind.to_string())
         && runtimes.iter().any(|name| !name.contains('/'))

@@ -53,10 +53,14 @@ pub(super) fn nodes(facts: &Facts) -> Findings {
         );
         faults.push(Finding::warn(detail, REFRESH));
     }
-    let folder = roots.node_on_host(Path::new("/dev"));
+    let directory = roots.node_on_host(Path::new("/dev"));
     or_ok(
         faults,
-        format!("{} in {}", counted(wanted.len(), "node"), folder.display()),
+        format!(
+            "{} in {}",
+            counted(wanted.len(), "node"),
+            directory.display()
+        ),
     )
 }
 

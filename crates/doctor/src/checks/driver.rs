@@ -186,10 +186,10 @@ pub(super) fn libraries(facts: &Facts) -> Findings {
         _ => facts.located()?,
     };
     let nvml = located.nvml_path();
-    let folder = nvml.parent().unwrap_or(&nvml).display();
+    let directory = nvml.parent().unwrap_or(&nvml).display();
     if !located.has_cuda {
         let detail = format!(
-            "{folder} has NVML, but there is no libcuda.so.{}",
+            "{directory} has NVML, but there is no libcuda.so.{}",
             located.version
         );
         return Err(Finding::fail(
@@ -198,6 +198,6 @@ pub(super) fn libraries(facts: &Facts) -> Findings {
         ));
     }
     Ok(vec![Finding::ok(format!(
-        "libcuda and NVML are there ({folder})"
+        "libcuda and NVML are there ({directory})"
     ))])
 }

@@ -123,7 +123,7 @@ fn of_engine(setup: &Setup, target: &Target, state: &State) -> Vec<Finding> {
         if host_program(&setup.host, program).is_some() {
             let mark = if is_default { " (the default)" } else { "" };
             sound.extend(for_gpus.then(|| format!("{name}{mark}")));
-        // A bare name may be in a folder that only the engine's `PATH` has.
+        // A bare name may be in a directory that only the engine's `PATH` has.
         } else if for_gpus || program.contains('/') {
             let detail = format!(
                 "{engine}'s runtime {name} is {program}, which is missing or not executable"

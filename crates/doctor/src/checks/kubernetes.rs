@@ -13,7 +13,7 @@ use crate::facts::Facts;
 use crate::report::Finding;
 
 /// Device plugins' sockets are beneath it, even where the kubelet's own root is elsewhere.
-const KUBELET_FOLDER: &str = "/var/lib/kubelet";
+const KUBELET_DIRECTORY: &str = "/var/lib/kubelet";
 const USE_CDI: &str = "give the device plugin the list strategy cdi-cri";
 
 pub(super) fn device_plugin(facts: &Facts) -> Findings {
@@ -54,7 +54,7 @@ pub(super) fn device_plugin(facts: &Facts) -> Findings {
 
 pub(super) fn isolation(facts: &Facts) -> Findings {
     let setup = facts.setup();
-    if !setup.host.reach(KUBELET_FOLDER).is_dir() {
+    if !setup.host.reach(KUBELET_DIRECTORY).is_dir() {
         return Err(Finding::skip("there is no kubelet"));
     }
     let config = setup

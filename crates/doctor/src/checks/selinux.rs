@@ -13,10 +13,10 @@ use crate::report::Finding;
 const BOOLEANS: [&str; 2] = ["container_use_xserver_devices", "container_use_devices"];
 
 pub(super) fn devices(facts: &Facts) -> Findings {
-    let folder = facts.setup().host.reach("/sys/fs/selinux");
+    let directory = facts.setup().host.reach("/sys/fs/selinux");
     let read =
         |path| lookup::text(path).map_err(|error| Finding::of(false, &lookup::problem(error)));
-    match read(folder.join("enforce"))?.trim() {
+    match read(directory.join("enforce"))?.trim() {
         "1" => {}
         "0" => return Ok(vec![Finding::ok("it is permissive")]),
         _ => return Err(Finding::skip("it is not enabled")),
@@ -24,7 +24,7 @@ pub(super) fn devices(facts: &Facts) -> Findings {
     // Each file has the value in force, then the pending one.
     let mut values = Vec::new();
     for name in BOOLEANS {
-        values.push((name, read(folder.join("booleans").join(name))?));
+        values.push((name, read(directory.join("booleans").join(name))?));
     }
     if let Some((name, _)) = values.iter().find(|(_, value)| value.starts_with('1')) {
         return Ok(vec![Finding::ok(format!(

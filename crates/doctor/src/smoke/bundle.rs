@@ -10,11 +10,11 @@ use std::time::Duration;
 
 use gpukit_linux::{Context, elf, program};
 use gpukit_model::request::RequestRules;
-use gpukit_model::request::{MOUNT_REQUEST_FOLDER, VISIBLE_DEVICES};
+use gpukit_model::request::{MOUNT_REQUEST_DIRECTORY, VISIBLE_DEVICES};
 use gpukit_node::kernel;
 use serde_json::{Value, json};
 
-/// Followed by the id of the process, this names both the folder and the container.
+/// Followed by the id of the process, this names both the directory and the container.
 const PREFIX: &str = "gpukit-smoke-";
 const PARENT: &str = "/run";
 const PROGRAM: &str = "/smoke/gpukit";
@@ -24,7 +24,7 @@ const LIBRARIES: &str = "/smoke/lib";
 const BESIDE_LIBC: [&str; 4] = ["libdl.so.2", "libm.so.6", "libpthread.so.0", "librt.so.1"];
 const DELETE_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// The container and its folder are removed when this is dropped.
+/// The container and its directory are removed when this is dropped.
 pub(super) struct Bundle<'a> {
     runtime: &'a Path,
     id: String,
@@ -48,22 +48,22 @@ impl<'a> Bundle<'a> {
             }
         }
         let id = format!("{PREFIX}{own}");
-        let folder = Path::new(PARENT).join(&id);
+        let directory = Path::new(PARENT).join(&id);
         DirBuilder::new()
             .mode(0o700)
-            .create(&folder)
-            .cannot("make", &folder)?;
+            .create(&directory)
+            .cannot("make", &directory)?;
         Ok(Self { runtime, id })
     }
 
-    fn folder(&self) -> PathBuf {
+    fn directory(&self) -> PathBuf {
         Path::new(PARENT).join(&self.id)
     }
 
-    /// The runtime keeps its state in the folder too, so that nothing is left elsewhere.
+    /// The runtime keeps its state in the directory too, so that nothing is left elsewhere.
     fn command(&self) -> Command {
         let mut command = Command::new(self.runtime);
-        command.arg("--root").arg(self.folder().join("state"));
+        command.arg("--root").arg(self.directory().join("state"));
         command
     }
 
@@ -75,15 +75,15 @@ impl<'a> Bundle<'a> {
         arguments: &[&str],
         timeout: Duration,
     ) -> io::Result<Output> {
-        let folder = self.folder();
-        let (etc, file) = (folder.join("rootfs/etc"), folder.join("config.json"));
+        let directory = self.directory();
+        let (etc, file) = (directory.join("rootfs/etc"), directory.join("config.json"));
         fs::create_dir_all(&etc).cannot("make", &etc)?;
         let config = config(device, rules, arguments, &own_files()?);
         fs::write(&file, config.to_string()).cannot("write", &file)?;
         program::output(
             self.command()
                 .args(["run", "--bundle"])
-                .arg(folder)
+                .arg(directory)
                 .arg(&self.id),
             timeout,
         )
@@ -97,7 +97,7 @@ impl Drop for Bundle<'_> {
             self.command().args(["delete", "--force", &self.id]),
             DELETE_TIMEOUT,
         );
-        let _ = fs::remove_dir_all(self.folder());
+        let _ = fs::remove_dir_all(self.directory());
     }
 }
 
@@ -159,7 +159,7 @@ fn config(
     ];
     if rules.unprivileged_env.is_ignored() && rules.accept_volume_mounts && !device.contains('/') {
         mounts.push(bind(
-            &Path::new(MOUNT_REQUEST_FOLDER).join(device),
+            &Path::new(MOUNT_REQUEST_DIRECTORY).join(device),
             Path::new("/dev/null"),
         ));
     } else {

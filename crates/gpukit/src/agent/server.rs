@@ -30,7 +30,7 @@ impl Socket {
     /// Changes the umask for a moment, so call it before any thread starts.
     pub(super) fn claim(path: &Path, group: Option<u32>) -> Result<Self> {
         let path = std::path::absolute(path).remedy(ELSEWHERE)?;
-        atomic::create_folders(path.parent().unwrap_or(&path)).remedy(ELSEWHERE)?;
+        atomic::create_directories(path.parent().unwrap_or(&path)).remedy(ELSEWHERE)?;
         let lock = match Lock::acquire(path.with_added_extension("lock"), Instant::now()) {
             Err(error) if error.kind() == ErrorKind::TimedOut => Err(taken(&path, "agent")),
             lock => lock.remedy(ELSEWHERE),

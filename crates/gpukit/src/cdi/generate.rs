@@ -234,10 +234,10 @@ impl Flags {
 
     fn search(&self, config: &Config) -> Search {
         Search {
-            library_folders: items(&self.library_search_path)
+            library_directories: items(&self.library_search_path)
                 .map(PathBuf::from)
                 .collect(),
-            config_folders: self.config_folders(),
+            config_directories: self.config_directories(),
             ..Search::new(self.roots.over(config))
         }
     }
@@ -311,15 +311,15 @@ impl Flags {
     }
 
     /// Empty for the usual ones.
-    fn config_folders(&self) -> Vec<PathBuf> {
-        let mut folders: Vec<_> = items(&self.config_search_path).map(PathBuf::from).collect();
-        if let Some(shared) =
-            std::env::var_os("XDG_DATA_DIRS").filter(|dirs| !dirs.is_empty() && folders.is_empty())
+    fn config_directories(&self) -> Vec<PathBuf> {
+        let mut directories: Vec<_> = items(&self.config_search_path).map(PathBuf::from).collect();
+        if let Some(shared) = std::env::var_os("XDG_DATA_DIRS")
+            .filter(|dirs| !dirs.is_empty() && directories.is_empty())
         {
-            folders.push("/etc".into());
-            folders.extend(std::env::split_paths(&shared));
+            directories.push("/etc".into());
+            directories.extend(std::env::split_paths(&shared));
         }
-        folders
+        directories
     }
 }
 

@@ -30,7 +30,7 @@ pub(crate) enum Command {
 
 #[derive(Args)]
 pub(crate) struct List {
-    /// Look here instead of in the spec-dirs of config.toml; a later folder wins
+    /// Look here instead of in the spec-dirs of config.toml; a later directory wins
     #[arg(long, value_name = "DIR", env = "NVIDIA_CTK_CDI_SPEC_DIRS", value_delimiter = ',', value_parser = any_path)]
     spec_dir: Vec<PathBuf>,
 }
@@ -79,13 +79,13 @@ impl Command {
 
 impl List {
     fn run(mut self, config: Location) -> Result<()> {
-        self.spec_dir.retain(|folder| folder != Path::new(""));
-        let folders = if self.spec_dir.is_empty() {
+        self.spec_dir.retain(|directory| directory != Path::new(""));
+        let directories = if self.spec_dir.is_empty() {
             config.load().intact()?.spec_dirs.clone()
         } else {
             self.spec_dir
         };
-        let specs = Specs::load_all(&folders);
+        let specs = Specs::load_all(&directories);
         specs
             .broken
             .iter()

@@ -7,7 +7,7 @@ use gpukit_cdi::specs::{Format, Specs};
 use gpukit_config::Config;
 use gpukit_discover::cdi::{self, Origin, Recipe, refresh};
 use gpukit_linux::program;
-use gpukit_model::cdi::{DYNAMIC_FOLDER, Spec};
+use gpukit_model::cdi::{DYNAMIC_DIRECTORY, Spec};
 use gpukit_model::{Problem, Result};
 use gpukit_node::devices::is_gpu_node;
 
@@ -109,9 +109,9 @@ fn warn_if_not_in_force(path: &Path, spec: &Spec, recipe: Option<&Recipe>) {
     });
     overridden.iter().for_each(output::warn);
     let is_narrow = recipe.is_some_and(|recipe| recipe.mode.is_none() && !recipe.has_every_gpu());
-    if is_narrow && program::is_same(&path.with_file_name(""), Path::new(DYNAMIC_FOLDER)) {
+    if is_narrow && program::is_same(&path.with_file_name(""), Path::new(DYNAMIC_DIRECTORY)) {
         output::warn(format_args!(
-            "a reboot empties {DYNAMIC_FOLDER}; to keep this choice of devices, write the spec to /etc/cdi"
+            "a reboot empties {DYNAMIC_DIRECTORY}; to keep this choice of devices, write the spec to /etc/cdi"
         ));
     }
 }

@@ -13,7 +13,7 @@ use gpukit_install::journal::Journal;
 use gpukit_install::lock::Lock;
 use gpukit_install::service::Restart;
 use gpukit_install::target::Target;
-use gpukit_install::toolkit::{DEFAULT_FOLDER, Toolkit};
+use gpukit_install::toolkit::{DEFAULT_DIRECTORY, Toolkit};
 use gpukit_install::{Run, links, package, register};
 use gpukit_linux::program;
 use gpukit_model::cdi::GPU_KIND;
@@ -59,7 +59,7 @@ pub(super) struct Args {
 
 #[derive(clap::Args)]
 pub(super) struct Place {
-    /// The folder that holds `toolkit` [default: that of the last install; else none with the package, or /usr/local/nvidia]
+    /// The directory that holds `toolkit` [default: that of the last install; else none with the package, or /usr/local/nvidia]
     #[arg(long, visible_alias = "root", value_name = "DIR")]
     toolkit_install_dir: Option<PathBuf>,
 }
@@ -68,8 +68,8 @@ impl Place {
     /// The one that was named, or else those that are installed, or else the package.
     pub(super) fn toolkits(&self) -> Vec<Toolkit> {
         let named = self.toolkit_install_dir.as_ref();
-        match named.and_then(|folder| std::path::absolute(folder).ok()) {
-            Some(folder) => vec![Toolkit::at(PathBuf::from_iter(folder.components()))],
+        match named.and_then(|directory| std::path::absolute(directory).ok()) {
+            Some(directory) => vec![Toolkit::at(PathBuf::from_iter(directory.components()))],
             None => match Toolkit::all(Path::new("/")) {
                 none if none.is_empty() => Vec::from_iter(package::running()),
                 installed => installed,
@@ -79,14 +79,14 @@ impl Place {
 
     pub(super) fn toolkit(&self) -> Result<Toolkit> {
         match &self.toolkits()[..] {
-            [] => Ok(Toolkit::at(DEFAULT_FOLDER)),
+            [] => Ok(Toolkit::at(DEFAULT_DIRECTORY)),
             [one] => Ok(one.clone()),
             several => {
-                let folders: Vec<_> = several
+                let directories: Vec<_> = several
                     .iter()
-                    .map(|one| one.folder.to_string_lossy())
+                    .map(|one| one.directory.to_string_lossy())
                     .collect();
-                let cause = format!("toolkits are installed in {}", folders.join(" and "));
+                let cause = format!("toolkits are installed in {}", directories.join(" and "));
                 Err(Problem::new(cause, "choose one with --toolkit-install-dir"))
             }
         }

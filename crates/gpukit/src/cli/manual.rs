@@ -9,7 +9,7 @@ use gpukit_model::{Remedy, Result};
 
 use crate::{nvidia, output};
 
-const NOT_WRITABLE: &str = "name a folder that is writable";
+const NOT_WRITABLE: &str = "name a directory that is writable";
 
 pub(super) fn print_completions(shell: Shell) -> Result<()> {
     output::print(String::from_utf8_lossy(&completions(
@@ -21,7 +21,7 @@ pub(super) fn print_completions(shell: Shell) -> Result<()> {
 /// Writes every program's pages and completions, laid out as they are beneath `/usr/share`.
 pub(super) fn write_all(share: &Path) -> Result<()> {
     let pages = share.join("man/man1");
-    atomic::create_folders(&pages).remedy(NOT_WRITABLE)?;
+    atomic::create_directories(&pages).remedy(NOT_WRITABLE)?;
     for command in [
         super::Cli::command(),
         nvidia::ctk::command(),

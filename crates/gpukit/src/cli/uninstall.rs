@@ -34,7 +34,7 @@ pub(super) fn run(args: &Args) -> Result<()> {
     if !toolkit.has_traces() {
         run.say(format_args!(
             "gpukit has installed nothing in {}.",
-            toolkit.folder.display()
+            toolkit.directory.display()
         ));
         return Ok(());
     }

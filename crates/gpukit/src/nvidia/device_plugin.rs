@@ -45,7 +45,7 @@ struct Flags {
         env = "NVIDIA_DRIVER_ROOT"
     )]
     driver_root: Option<Given<Absolute>>,
-    /// The folder on the host that holds the driver's `dev`
+    /// The directory on the host that holds the driver's `dev`
     #[arg(
         long,
         visible_alias = "nvidia-dev-root",

@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
 use gpukit_model::rootfs::{
-    CUDA_COMPAT_FOLDER, CudaCompat, FaultyGpus, HOOK_COMMAND, Link, RootfsEdits,
+    CUDA_COMPAT_DIRECTORY, CudaCompat, FaultyGpus, HOOK_COMMAND, Link, RootfsEdits,
 };
 use gpukit_model::{Problem, Result, Version, parse_bool};
 use lexopt::{Arg, Parser, ValueExt};
@@ -62,7 +62,7 @@ pub(super) fn parse(args: Vec<OsString>, log: &mut Log) -> Result<Request> {
         quiet: variable_is_true(["NVIDIA_CTK_QUIET", "NVIDIA_CDI_QUIET"]),
         hook: None,
         options: Options::default(),
-        compat_folder: None,
+        compat_directory: None,
         cuda_version: None,
     };
     reader.set_level();
@@ -94,7 +94,7 @@ struct Reader<'a> {
     quiet: bool,
     hook: Option<Hook>,
     options: Options,
-    compat_folder: Option<PathBuf>,
+    compat_directory: Option<PathBuf>,
     cuda_version: Option<Version>,
 }
 
@@ -136,11 +136,14 @@ impl Reader<'_> {
         if hook == Hook::Chmod && self.options.mode.is_none() {
             return Err("chmod needs --mode".into());
         }
-        let default = (hook == Hook::CudaCompat).then(|| CUDA_COMPAT_FOLDER.into());
-        self.options.edits.cuda_compat = self.compat_folder.or(default).map(|folder| CudaCompat {
-            folder,
-            host_cuda_version: self.cuda_version,
-        });
+        let default = (hook == Hook::CudaCompat).then(|| CUDA_COMPAT_DIRECTORY.into());
+        self.options.edits.cuda_compat =
+            self.compat_directory
+                .or(default)
+                .map(|directory| CudaCompat {
+                    directory,
+                    host_cuda_version: self.cuda_version,
+                });
         Ok(Request::Run(hook, Box::new(self.options)))
     }
 
@@ -178,8 +181,12 @@ impl Reader<'_> {
                 }
             }
             ("folder", PrepareRootfs | Ldcache) => {
-                for folder in self.list()?.iter().filter(|folder| !folder.is_empty()) {
-                    (self.options.edits.library_folders).push(parse_folder(folder)?);
+                for directory in self
+                    .list()?
+                    .iter()
+                    .filter(|directory| !directory.is_empty())
+                {
+                    (self.options.edits.library_directories).push(parse_directory(directory)?);
                 }
             }
             ("ldconfig-path", PrepareRootfs | Ldcache) => drop(self.parser.value()?),
@@ -190,7 +197,7 @@ impl Reader<'_> {
                 self.cuda_version = self.version()?;
             }
             ("cuda-compat-container-root", PrepareRootfs | CudaCompat) => {
-                self.compat_folder = Some(parse_folder(&self.parser.value()?.string()?)?);
+                self.compat_directory = Some(parse_directory(&self.parser.value()?.string()?)?);
             }
             ("disable-device-node-modification", PrepareRootfs) => {
                 self.options.edits.freeze_device_nodes = self.switch(flag)?;
@@ -261,9 +268,9 @@ fn parse_link(text: &str) -> Parsed<Link> {
     }
 }
 
-fn parse_folder(text: &str) -> Parsed<PathBuf> {
+fn parse_directory(text: &str) -> Parsed<PathBuf> {
     if text.contains(['\n', '#', '=']) {
-        return Err(format!("ld.so.conf has no way to name the folder {text:?}").into());
+        return Err(format!("ld.so.conf has no way to name the directory {text:?}").into());
     }
     Ok(Path::new("/").join(text).components().collect())
 }
@@ -288,8 +295,8 @@ mod tests {
         let version =
             || prop::option::of("[0-9]{1,3}\\.[0-9]{1,2}".prop_map(|v| v.parse().unwrap()));
         let link = (path(), path()).prop_map(|(path, target)| Link { path, target });
-        let compat = (path(), version()).prop_map(|(folder, host_cuda_version)| CudaCompat {
-            folder,
+        let compat = (path(), version()).prop_map(|(directory, host_cuda_version)| CudaCompat {
+            directory,
             host_cuda_version,
         });
         let lists = (
@@ -303,13 +310,15 @@ mod tests {
             any::<[bool; 2]>(),
         )
             .prop_map(
-                |(driver_version, (links, library_folders), cuda_compat, switches)| RootfsEdits {
-                    driver_version,
-                    links,
-                    library_folders,
-                    cuda_compat,
-                    freeze_device_nodes: switches[0],
-                    application_profile: switches[1],
+                |(driver_version, (links, library_directories), cuda_compat, switches)| {
+                    RootfsEdits {
+                        driver_version,
+                        links,
+                        library_directories,
+                        cuda_compat,
+                        freeze_device_nodes: switches[0],
+                        application_profile: switches[1],
+                    }
                 },
             )
     }

@@ -78,17 +78,18 @@ fn run(hook: Hook, mut options: Options, log: &Log) -> Result<()> {
         Hook::Symlinks => drop(links::make(&container()?, &edits.links)),
         Hook::CudaCompat => {
             let container = container()?;
-            let folder = compat.map(|compat| compat.folder.as_path());
-            let is_better = |folder: &&Path| compat::is_better(&container, folder, version, cuda);
-            compat::record(&container, folder.filter(is_better));
+            let directory = compat.map(|compat| compat.directory.as_path());
+            let is_better =
+                |directory: &&Path| compat::is_better(&container, directory, version, cuda);
+            compat::record(&container, directory.filter(is_better));
         }
         Hook::Ldcache => {
             let container = container()?;
-            let compat_folder = compat::recorded(&container);
+            let compat_directory = compat::recorded(&container);
             let wanted = loader::Wanted {
-                folders: &edits.library_folders,
+                directories: &edits.library_directories,
                 driver_version: None,
-                compat_folder: compat_folder.as_deref(),
+                compat_directory: compat_directory.as_deref(),
                 links: &[],
             };
             loader::update(
@@ -105,7 +106,7 @@ fn run(hook: Hook, mut options: Options, log: &Log) -> Result<()> {
     rootfs::check_reads(&root)
 }
 
-/// Specs use it on folders in /dev, which may be absent, or the host's.
+/// Specs use it on directories in /dev, which may be absent, or the host's.
 fn chmod(container: &Container<'_>, options: &Options) -> Result<()> {
     let Some(mode) = options.mode else {
         return Ok(());

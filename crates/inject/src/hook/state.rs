@@ -84,13 +84,13 @@ impl<'a> Invocation<'a> {
         // Between a container's mounts and its switch of roots, /proc is still the runtime's.
         if self.state_file.is_none()
             && !is_of_our_pid_namespace(CWD, "/proc/self")
-            && let Some(root) = working_folder()
+            && let Some(root) = working_directory()
             // crun runs hooks in the bundle, which may be the root, and can die of an unread state.
             && root.find("/config.json").is_err()
         {
             return Ok(root);
         }
-        open(self.state()?).or_else(|problem| working_folder().ok_or(problem))
+        open(self.state()?).or_else(|problem| working_directory().ok_or(problem))
     }
 }
 
@@ -115,7 +115,7 @@ fn open(state: &State) -> Result<Root> {
 
 /// runc runs hooks in the container's root, which is known by having a /proc of its own, and of
 /// our PID namespace. In a user namespace the bundle may be closed to us, and this is the only way.
-fn working_folder() -> Option<Root> {
+fn working_directory() -> Option<Root> {
     // By its path if we may, as runc will: an earlier hook may have mounted something over it.
     let root = std::env::current_dir().and_then(Root::open_image);
     let root = root.or_else(|_| Root::open_image(".")).ok()?;
@@ -127,7 +127,7 @@ fn working_folder() -> Option<Root> {
 }
 
 /// `link` is the `self` of a /proc. That of an outer namespace knows us by another number.
-fn is_of_our_pid_namespace(folder: impl AsFd, link: &str) -> bool {
+fn is_of_our_pid_namespace(directory: impl AsFd, link: &str) -> bool {
     let pid = std::process::id().to_string();
-    readlinkat(folder, link, Vec::new()).is_ok_and(|target| target.as_bytes() == pid.as_bytes())
+    readlinkat(directory, link, Vec::new()).is_ok_and(|target| target.as_bytes() == pid.as_bytes())
 }

@@ -43,13 +43,13 @@ pub(super) fn mount_all(
         Place::Free
     };
     let mut warnings = Vec::new();
-    for folder in fit_by(plan, &mut place, &mut warnings) {
+    for directory in fit_by(plan, &mut place, &mut warnings) {
         warnings.push(format!(
-            "the driver's programs are in {}, since they cannot be mounted in their own folder",
-            folder.display()
+            "the driver's programs are in {}, since they cannot be mounted in their own directory",
+            directory.display()
         ));
     }
-    // The libraries of a folder move together, so some have a new place to be mounted at.
+    // The libraries of a directory move together, so some have a new place to be mounted at.
     for mount in &plan.edits.mounts {
         if place(mount) == Place::Blocked {
             warnings.push(format!("leaving out {}", mount.container_path.display()));

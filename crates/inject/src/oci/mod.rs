@@ -24,7 +24,7 @@ pub const MAX_SIZE: u64 = 64 * MIB;
 
 #[derive(Debug)]
 pub struct Bundle {
-    folder: PathBuf,
+    directory: PathBuf,
     text: String,
     spec: Spec,
 }
@@ -131,15 +131,15 @@ struct Namespace {
 }
 
 impl Bundle {
-    pub fn read(folder: &Path) -> Result<Self> {
-        let path = folder.join("config.json");
+    pub fn read(directory: &Path) -> Result<Self> {
+        let path = directory.join("config.json");
         let remedy = "check the bundle that the engine made";
         let text = file::read_utf8(&path, MAX_SIZE).remedy(remedy)?;
-        Self::parse(folder, text)
+        Self::parse(directory, text)
             .map_err(|error| Problem::new(error, remedy).within(path.display()))
     }
 
-    fn parse(folder: &Path, text: String) -> serde_json::Result<Self> {
+    fn parse(directory: &Path, text: String) -> serde_json::Result<Self> {
         let mut spec: Spec = serde_json::from_str(&text)?;
         // A destination may be relative to the container's root, and what is bound to the bundle.
         for mount in &mut spec.mounts {
@@ -147,11 +147,11 @@ impl Bundle {
                 mount.destination = Path::new("/").join(&mount.destination);
             }
             if mount.is_bind() {
-                mount.source = mount.source.take().map(|source| folder.join(source));
+                mount.source = mount.source.take().map(|source| directory.join(source));
             }
         }
         Ok(Self {
-            folder: folder.to_owned(),
+            directory: directory.to_owned(),
             spec,
             text,
         })
@@ -214,7 +214,7 @@ impl Bundle {
     }
 
     pub fn rootfs(&self) -> PathBuf {
-        self.folder.join(&self.spec.root.path)
+        self.directory.join(&self.spec.root.path)
     }
 
     /// The user and group of the container's process.
@@ -235,7 +235,7 @@ impl Bundle {
 
     /// Rewrites config.json. Applying the same edits again adds no mount, node or hook of ours.
     pub fn apply(&self, edits: &Edits) -> Result<()> {
-        let path = self.folder.join("config.json");
+        let path = self.directory.join("config.json");
         let edited = apply::edited(self, edits, self.in_user_namespace())
             .remedy("check the bundle that the engine made")
             .map_err(|problem| problem.within(path.display()))?;

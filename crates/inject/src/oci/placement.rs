@@ -9,7 +9,7 @@ use std::ffi::OsString;
 use std::fs;
 use std::path::{Component, Path, PathBuf};
 
-use gpukit_linux::cover::SCRATCH_FOLDER;
+use gpukit_linux::cover::SCRATCH_DIRECTORY;
 use gpukit_linux::program;
 use gpukit_linux::root::MAX_LINKS;
 use gpukit_model::edits::Mount;
@@ -35,19 +35,19 @@ pub(crate) enum Place {
 /// Moves libraries and programs whose place is blocked, drops other such files, and says which.
 pub fn fit(plan: &mut Plan, bundle: &Bundle, warnings: &mut Vec<String>) -> Result<()> {
     let mut survey = Survey::new(bundle);
-    let program_folders = fit_by(plan, |mount| survey.place(mount), warnings);
+    let program_directories = fit_by(plan, |mount| survey.place(mount), warnings);
     if survey.image.is_exhausted() {
         return Err(Problem::new(
             "the image's links on the way to its mounts and the driver's are too long to follow",
-            "make /usr, /etc and the folders in them plain folders in the image",
+            "make /usr, /etc and the directories in them plain directories in the image",
         ));
     }
-    if !program_folders.is_empty()
+    if !program_directories.is_empty()
         && let Some(path) = bundle.container().variable("PATH")
     {
-        let added: Vec<_> = program_folders
+        let added: Vec<_> = program_directories
             .iter()
-            .map(|folder| folder.to_string_lossy())
+            .map(|directory| directory.to_string_lossy())
             .collect();
         plan.edits
             .env
@@ -56,7 +56,7 @@ pub fn fit(plan: &mut Plan, bundle: &Bundle, warnings: &mut Vec<String>) -> Resu
     Ok(())
 }
 
-/// Returns the folders that programs were moved to.
+/// Returns the directories that programs were moved to.
 pub(crate) fn fit_by(
     plan: &mut Plan,
     mut place: impl FnMut(&Mount) -> Place,
@@ -71,20 +71,20 @@ pub(crate) fn fit_by(
             false
         }
     });
-    let mut program_folders = Vec::new();
+    let mut program_directories = Vec::new();
     for mut mount in blocked {
-        let folder = mount
+        let directory = mount
             .container_path
             .parent()
             .unwrap_or(Path::new("/"))
             .to_owned();
-        let moved = beneath(SCRATCH_FOLDER, &folder);
-        let is_program = folder.ends_with("bin") || folder.ends_with("sbin");
-        let is_library = [&folder, &moved]
+        let moved = beneath(SCRATCH_DIRECTORY, &directory);
+        let is_program = directory.ends_with("bin") || directory.ends_with("sbin");
+        let is_library = [&directory, &moved]
             .iter()
-            .any(|f| plan.rootfs.library_folders.contains(f));
+            .any(|f| plan.rootfs.library_directories.contains(f));
         let path = mount.container_path.clone();
-        mount.container_path = beneath(SCRATCH_FOLDER, &path);
+        mount.container_path = beneath(SCRATCH_DIRECTORY, &path);
         if !(is_library || is_program) || place(&mount) != Place::Free {
             warnings.push(format!(
                 "leaving out {}: its place is read-only, in a volume or taken by another kind of file",
@@ -94,50 +94,51 @@ pub(crate) fn fit_by(
         }
         plan.edits.mounts.push(mount);
         if is_library {
-            move_library_folder(plan, &folder, &moved);
-        } else if !program_folders.contains(&moved) {
-            program_folders.push(moved);
+            move_library_directory(plan, &directory, &moved);
+        } else if !program_directories.contains(&moved) {
+            program_directories.push(moved);
         }
     }
-    program_folders
+    program_directories
 }
 
-/// The libraries of a folder move together, because their links are relative.
-fn move_library_folder(plan: &mut Plan, from: &Path, to: &Path) {
-    let in_folder = |path: &Path| path.parent() == Some(from);
+/// The libraries of a directory move together, because their links are relative.
+fn move_library_directory(plan: &mut Plan, from: &Path, to: &Path) {
+    let in_directory = |path: &Path| path.parent() == Some(from);
     for mount in plan
         .edits
         .mounts
         .iter_mut()
-        .filter(|mount| in_folder(&mount.container_path))
+        .filter(|mount| in_directory(&mount.container_path))
     {
-        mount.container_path = beneath(SCRATCH_FOLDER, &mount.container_path);
+        mount.container_path = beneath(SCRATCH_DIRECTORY, &mount.container_path);
     }
-    let is_its_link = |path: &Path| in_folder(path) || path.parent() == Some(&from.join("gbm"));
+    let is_its_link = |path: &Path| in_directory(path) || path.parent() == Some(&from.join("gbm"));
     for link in plan
         .rootfs
         .links
         .iter_mut()
         .filter(|link| is_its_link(&link.path))
     {
-        link.path = beneath(SCRATCH_FOLDER, &link.path);
+        link.path = beneath(SCRATCH_DIRECTORY, &link.path);
     }
-    for folder in plan
+    for directory in plan
         .rootfs
-        .library_folders
+        .library_directories
         .iter_mut()
-        .filter(|folder| *folder == from)
+        .filter(|directory| *directory == from)
     {
-        *folder = to.to_owned();
+        *directory = to.to_owned();
     }
-    let libcuda_folder = |folder: &Path| format!("NVIDIA_CTK_LIBCUDA_DIR={}", folder.display());
+    let libcuda_directory =
+        |directory: &Path| format!("NVIDIA_CTK_LIBCUDA_DIR={}", directory.display());
     for entry in plan
         .edits
         .env
         .iter_mut()
-        .filter(|entry| **entry == libcuda_folder(from))
+        .filter(|entry| **entry == libcuda_directory(from))
     {
-        *entry = libcuda_folder(to);
+        *entry = libcuda_directory(to);
     }
 }
 
@@ -173,8 +174,9 @@ impl<'a> Survey<'a> {
         let above = path
             .ancestors()
             .skip(1)
-            .filter_map(|folder| Some((folder, self.mounts.get(folder)?)));
-        let Some((folder, (_, volume))) = above.max_by_key(|(_, (position, _))| *position) else {
+            .filter_map(|directory| Some((directory, self.mounts.get(directory)?)));
+        let Some((directory, (_, volume))) = above.max_by_key(|(_, (position, _))| *position)
+        else {
             let blocked = self.read_only && !beneath(&self.image.rootfs, &path).exists();
             return if blocked { Place::Blocked } else { Place::Free };
         };
@@ -185,7 +187,7 @@ impl<'a> Survey<'a> {
                 Place::Free
             };
         };
-        let there = source.join(path.strip_prefix(folder).unwrap_or(&path));
+        let there = source.join(path.strip_prefix(directory).unwrap_or(&path));
         // Sockets belong in /run and /tmp, which are often volumes, and /var/run is a link.
         let users_choice = mount.container_path.starts_with(&volume.destination)
             || (!mount.has_option("ro") && path == mount.container_path);
@@ -247,9 +249,9 @@ impl Image {
             return known.clone();
         }
         let place = match (fs::read_link(beneath(&self.rootfs, &path)), path.parent()) {
-            (Ok(target), Some(folder)) if *links < MAX_LINKS => {
+            (Ok(target), Some(directory)) if *links < MAX_LINKS => {
                 *links += 1;
-                self.walk(folder.to_owned(), &target, links)
+                self.walk(directory.to_owned(), &target, links)
             }
             _ => path.clone(),
         };
@@ -264,12 +266,12 @@ mod tests {
 
     #[test]
     fn a_volumes_relative_source_is_in_the_bundle() {
-        let folder = tempfile::tempdir().unwrap();
-        fs::create_dir(folder.path().join("tools")).unwrap();
-        fs::write(folder.path().join("tools/smi"), "").unwrap();
+        let directory = tempfile::tempdir().unwrap();
+        fs::create_dir(directory.path().join("tools")).unwrap();
+        fs::write(directory.path().join("tools/smi"), "").unwrap();
         let config = r#"{"root": {"path": "rootfs"},
             "mounts": [{"destination": "/usr/bin", "source": "tools", "options": ["bind", "ro"]}]}"#;
-        let bundle = Bundle::parse(folder.path(), config.into()).unwrap();
+        let bundle = Bundle::parse(directory.path(), config.into()).unwrap();
         let places = ["/usr/bin/smi", "/usr/bin/other"]
             .map(|path| Survey::new(&bundle).place(&Mount::read_only(path.into(), path.into())));
         assert_eq!(places, [Place::Free, Place::Blocked]);

@@ -3,7 +3,7 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
-use gpukit_linux::cover::SCRATCH_FOLDER;
+use gpukit_linux::cover::SCRATCH_DIRECTORY;
 use gpukit_linux::file::optional;
 use gpukit_linux::{elf, ldconf};
 use gpukit_model::Version;
@@ -11,7 +11,7 @@ use rustix::fs::FileType;
 use serde::Deserialize;
 
 use super::Container;
-use super::loader_config::{COMPAT_FILE, set_folders};
+use super::loader_config::{COMPAT_FILE, set_directories};
 
 /// What a compat `libcuda` says of itself.
 #[derive(Debug, Deserialize)]
@@ -32,15 +32,15 @@ impl Note {
 
 pub(crate) fn is_better(
     container: &Container<'_>,
-    folder: &Path,
+    directory: &Path,
     host_driver: Option<&Version>,
     host_cuda: Option<&Version>,
 ) -> bool {
-    match inspect(container, folder) {
+    match inspect(container, directory) {
         Ok(Some((version, note))) => {
             let better = decide(version.as_ref(), note.as_ref(), host_driver, host_cuda);
             let verb = if better { "uses" } else { "skips" };
-            (container.log).debug(format_args!("the container {verb} {}", folder.display()));
+            (container.log).debug(format_args!("the container {verb} {}", directory.display()));
             better
         }
         Ok(None) => false,
@@ -52,15 +52,15 @@ pub(crate) fn is_better(
     }
 }
 
-/// The version and the note of the folder's one `libcuda`.
+/// The version and the note of the directory's one `libcuda`.
 fn inspect(
     container: &Container<'_>,
-    folder: &Path,
+    directory: &Path,
 ) -> io::Result<Option<(Option<Version>, Option<Note>)>> {
-    let Some(folder) = optional(container.writer.folder(folder))? else {
+    let Some(directory) = optional(container.writer.directory(directory))? else {
         return Ok(None);
     };
-    let names = folder.list()?;
+    let names = directory.list()?;
     let mut libraries = names.iter().filter_map(|(name, kind)| {
         let version = name.to_str()?.strip_prefix("libcuda.so.")?;
         (*kind == FileType::RegularFile && version.contains('.')).then_some((name, version))
@@ -69,10 +69,10 @@ fn inspect(
         return Ok(None);
     };
     if libraries.next().is_some() {
-        let cause = format!("{} has more than one libcuda", folder.path().display());
+        let cause = format!("{} has more than one libcuda", directory.path().display());
         return Err(io::Error::other(cause));
     }
-    let (file, _) = folder.open(name)?;
+    let (file, _) = directory.open(name)?;
     let note = elf::note(&file, ".note.cuda.fwd_compatibility", "NVIDIA Corporation");
     let note = note.ok().flatten().and_then(|text| Note::parse(&text));
     Ok(Some((version.parse().ok(), note)))
@@ -98,23 +98,23 @@ fn decide(
 }
 
 /// Leaves the choice for `update-ldcache`, which NVIDIA's specs run as a later process.
-pub(crate) fn record(container: &Container<'_>, folder: Option<&Path>) {
-    let record = set_folders(container, &record_file(container), folder.as_slice());
+pub(crate) fn record(container: &Container<'_>, directory: Option<&Path>) {
+    let record = set_directories(container, &record_file(container), directory.as_slice());
     let remedy = "keep /etc writable, or give the container a /dev of its own";
     container.warn_if_failed(record, "the host's libcuda is used", remedy);
-    if let Err(error) = set_folders(container, Path::new(COMPAT_FILE), folder.as_slice()) {
+    if let Err(error) = set_directories(container, Path::new(COMPAT_FILE), directory.as_slice()) {
         container.log.debug(error);
     }
 }
 
 pub(crate) fn recorded(container: &Container<'_>) -> Option<PathBuf> {
-    ldconf::folders_in(container.root, &record_file(container)).pop()
+    ldconf::directories_in(container.root, &record_file(container)).pop()
 }
 
 /// /dev is best, since it is writable and holds nothing from the image or an earlier start.
 fn record_file(container: &Container<'_>) -> PathBuf {
     if container.writer.has_own_dev() {
-        Path::new(SCRATCH_FOLDER).join("cuda-compat.conf")
+        Path::new(SCRATCH_DIRECTORY).join("cuda-compat.conf")
     } else {
         COMPAT_FILE.into()
     }

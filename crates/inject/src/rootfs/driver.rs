@@ -1,4 +1,4 @@
-//! Tells the host driver's libraries in a folder from those that the image brought.
+//! Tells the host driver's libraries in a directory from those that the image brought.
 
 use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
@@ -11,10 +11,10 @@ use super::listing::{Facts, Knowledge, Listing, Origin, contains};
 
 /// No other version in a driver file's name has such a major number.
 const LEAST_DRIVER_MAJOR: u32 = 100;
-/// In one folder. A driver has some fifty, and each costs more than another library.
+/// In one directory. A driver has some fifty, and each costs more than another library.
 const MAX_LIBRARIES: usize = 1024;
 
-/// What a folder is to this start.
+/// What a directory is to this start.
 #[derive(Debug, Clone, Copy)]
 pub(super) enum Role<'a> {
     Image,
@@ -26,7 +26,7 @@ pub(super) enum Role<'a> {
 /// Reads the files that may be the driver's, since what a cache says of them is from another
 /// start or another driver, and gives those that are their SONAME links.
 pub(super) fn claim(listing: &mut Listing<'_>, role: Role<'_>) {
-    let (root, folder) = (listing.root, listing.folder);
+    let (root, directory) = (listing.root, listing.directory);
     let suffix = match role {
         Role::Driver(Some(version)) => Some(format!(".so.{version}")),
         _ => None,
@@ -39,13 +39,13 @@ pub(super) fn claim(listing: &mut Listing<'_>, role: Role<'_>) {
         if (!has_version && !is_driver_name(name)) || best.len() == MAX_LIBRARIES {
             continue;
         }
-        let Ok((file, size)) = folder.open(&item.name) else {
+        let Ok((file, size)) = directory.open(&item.name) else {
             continue;
         };
         let origin = match role {
             Role::Compat => Origin::Compat,
             _ if has_version => Origin::Driver,
-            _ if folder.is_mounted_here(&file) => Origin::Mounted,
+            _ if directory.is_mounted_here(&file) => Origin::Mounted,
             _ => Origin::Image,
         };
         let facts = Facts::read(root, &file).map(|facts| Facts { origin, ..facts });
@@ -67,7 +67,7 @@ pub(super) fn claim(listing: &mut Listing<'_>, role: Role<'_>) {
     for (soname, (_, name)) in best.iter().filter(|(soname, (_, name))| *soname != name) {
         let old = listing.position(soname).map(|at| &listing.items[at]);
         if old.is_none_or(|old| old.target.as_deref() != Some(name)) {
-            let is_unwritten = !listing.change(|folder| folder.link(soname, name));
+            let is_unwritten = !listing.change(|directory| directory.link(soname, name));
             listing.set_link(soname, name, is_unwritten);
         }
     }
@@ -88,7 +88,7 @@ fn remove_leftovers(listing: &mut Listing<'_>, files: &[OsString]) {
     let is_removed = |at: usize| {
         let file = &listing.items[listing.follow(at)].name;
         files.binary_search_by(|other| (**other).cmp(file)).is_ok()
-            && listing.change(|folder| folder.remove(&listing.items[at].name))
+            && listing.change(|directory| directory.remove(&listing.items[at].name))
     };
     let removed: Vec<bool> = (0..listing.items.len()).map(is_removed).collect();
     let mut removed = removed.into_iter();

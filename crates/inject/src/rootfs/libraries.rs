@@ -1,4 +1,4 @@
-//! All libraries of a container: those in the folders that ldconfig would search, and those that
+//! All libraries of a container: those in the directories that ldconfig would search, and those that
 //! only the image's cache knows.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
@@ -7,9 +7,9 @@ use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use gpukit_linux::confined::Folder;
+use gpukit_linux::confined::Directory;
 use gpukit_linux::ldcache::Entry;
-use gpukit_linux::ldconf::MAX_FOLDERS;
+use gpukit_linux::ldconf::MAX_DIRECTORIES;
 
 use super::Container;
 use super::driver::{self, Role};
@@ -19,17 +19,17 @@ use super::loader::Wanted;
 use super::read_ahead::ReadAhead;
 use super::scan::{Found, scan};
 
-/// No further folder is searched once this many libraries are found.
+/// No further directory is searched once this many libraries are found.
 const MAX_LIBRARIES: usize = 200_000;
 /// Of one `glibc-hwcaps`. No loader knows more than a few.
-const MAX_SUBFOLDERS: usize = 32;
+const MAX_SUBDIRECTORIES: usize = 32;
 
-/// A folder that was searched.
+/// A directory that was searched.
 pub(super) struct Searched {
     /// As the configuration spells it.
     pub path: PathBuf,
     /// Its name, if it lies beneath another's `glibc-hwcaps`.
-    pub subfolder: Option<OsString>,
+    pub subdirectory: Option<OsString>,
     /// Sorted by the bytes of their names.
     pub libraries: Vec<Found>,
 }
@@ -45,17 +45,17 @@ impl Searched {
 pub(super) struct Search<'a> {
     container: &'a Container<'a>,
     wanted: &'a Wanted<'a>,
-    pub folders: Vec<Searched>,
-    /// The position in `folders`, by path without links.
+    pub directories: Vec<Searched>,
+    /// The position in `directories`, by path without links.
     positions: HashMap<PathBuf, usize>,
     /// Paths as spelled, and where they lead.
     resolved: HashMap<PathBuf, Option<PathBuf>>,
     old: &'a [Entry<'a>],
     ahead: &'a ReadAhead,
-    /// Positions in `old`, by folder without links. Searching a folder takes its own out.
+    /// Positions in `old`, by directory without links. Searching a directory takes its own out.
     unclaimed: BTreeMap<PathBuf, Vec<usize>>,
     seen_hwcaps: HashSet<PathBuf>,
-    /// Folders that could not be listed, by path without links.
+    /// Directories that could not be listed, by path without links.
     skipped: HashSet<PathBuf>,
     library_count: usize,
 }
@@ -70,7 +70,7 @@ impl<'a> Search<'a> {
         let mut search = Self {
             container,
             wanted,
-            folders: Vec::new(),
+            directories: Vec::new(),
             positions: HashMap::new(),
             resolved: HashMap::new(),
             old,
@@ -80,13 +80,20 @@ impl<'a> Search<'a> {
             skipped: HashSet::new(),
             library_count: 0,
         };
-        let mut by_folder: BTreeMap<&[u8], Vec<usize>> = BTreeMap::new();
+        let mut by_directory: BTreeMap<&[u8], Vec<usize>> = BTreeMap::new();
         for (at, entry) in old.iter().enumerate() {
-            by_folder.entry(entry.split_path().0).or_default().push(at);
+            by_directory
+                .entry(entry.split_path().0)
+                .or_default()
+                .push(at);
         }
-        for (folder, entries) in by_folder.into_iter().take(MAX_FOLDERS) {
-            if let Some(folder) = search.resolve(Path::new(OsStr::from_bytes(folder))) {
-                search.unclaimed.entry(folder).or_default().extend(entries);
+        for (directory, entries) in by_directory.into_iter().take(MAX_DIRECTORIES) {
+            if let Some(directory) = search.resolve(Path::new(OsStr::from_bytes(directory))) {
+                search
+                    .unclaimed
+                    .entry(directory)
+                    .or_default()
+                    .extend(entries);
             }
         }
         search
@@ -99,91 +106,93 @@ impl<'a> Search<'a> {
         resolved.or_insert_with(find).clone()
     }
 
-    /// The position in `folders` of the one that `path` leads to.
+    /// The position in `directories` of the one that `path` leads to.
     pub(super) fn position(&mut self, path: &Path) -> Option<usize> {
         let resolved = self.resolve(path)?;
         self.positions.get(&resolved).copied()
     }
 
-    /// Searches a folder and its `glibc-hwcaps`, unless it was searched under any name.
+    /// Searches a directory and its `glibc-hwcaps`, unless it was searched under any name.
     pub(super) fn add(&mut self, path: &Path) {
         if !self.add_one(path, None) {
             return;
         }
         let hwcaps = path.join("glibc-hwcaps");
-        // Thousands of folders could link to one huge one.
+        // Thousands of directories could link to one huge one.
         let names = (self.container.root.find(&hwcaps).ok())
-            .filter(|folder| self.seen_hwcaps.insert(folder.path.clone()))
-            .and_then(|folder| folder.list().ok());
-        for (name, _) in names.into_iter().flatten().take(MAX_SUBFOLDERS) {
+            .filter(|directory| self.seen_hwcaps.insert(directory.path.clone()))
+            .and_then(|directory| directory.list().ok());
+        for (name, _) in names.into_iter().flatten().take(MAX_SUBDIRECTORIES) {
             if !name.as_bytes().starts_with(b".") && !name.as_bytes().contains(&b':') {
                 self.add_one(&hwcaps.join(&name), Some(name));
             }
         }
     }
 
-    /// Tells whether the folder is new and has a `glibc-hwcaps`.
-    fn add_one(&mut self, path: &Path, subfolder: Option<OsString>) -> bool {
-        let Some(folder) = self.open_new(path) else {
+    /// Tells whether the directory is new and has a `glibc-hwcaps`.
+    fn add_one(&mut self, path: &Path, subdirectory: Option<OsString>) -> bool {
+        let Some(directory) = self.open_new(path) else {
             return false;
         };
         let root = self.container.root;
-        let links = self.links_in(&folder);
-        let names = self.ahead.list(root, &folder);
-        let Ok(names) = names.map_err(|error| self.skip(&folder, error)) else {
+        let links = self.links_in(&directory);
+        let names = self.ahead.list(root, &directory);
+        let Ok(names) = names.map_err(|error| self.skip(&directory, error)) else {
             return false;
         };
         for (name, made) in &links {
             names.set_target(name, made.link.target.as_os_str());
         }
-        let mut listing = Listing::read(root, self.ahead, &folder, &names);
-        // Each entry of the cache repeats the folder's path.
+        let mut listing = Listing::read(root, self.ahead, &directory, &names);
+        // Each entry of the cache repeats the directory's path.
         if let Err(error) = root.reserve(listing.items.len() * path.as_os_str().len()) {
-            self.skip(&folder, error);
+            self.skip(&directory, error);
             return false;
         }
         for (name, made) in links {
-            listing.set_link(name, made.link.target.as_os_str(), made.folder.is_none());
+            listing.set_link(name, made.link.target.as_os_str(), made.directory.is_none());
         }
-        driver::claim(&mut listing, self.role(folder.path()));
-        for at in self.unclaimed.remove(folder.path()).unwrap_or_default() {
+        driver::claim(&mut listing, self.role(directory.path()));
+        for at in self.unclaimed.remove(directory.path()).unwrap_or_default() {
             listing.learn(&self.old[at]);
         }
         listing.complete();
-        let libraries = scan(&listing, path, subfolder.is_some());
+        let libraries = scan(&listing, path, subdirectory.is_some());
         self.library_count += libraries.len();
-        (self.positions).insert(folder.path().to_owned(), self.folders.len());
-        self.folders.push(Searched {
+        (self.positions).insert(directory.path().to_owned(), self.directories.len());
+        self.directories.push(Searched {
             path: path.to_owned(),
-            subfolder,
+            subdirectory,
             libraries,
         });
         listing.has_hwcaps
     }
 
-    /// The links that we made or tried to make in `folder`, with their names.
-    fn links_in(&mut self, folder: &Folder) -> Vec<(&'a OsStr, &'a Made<'a>)> {
+    /// The links that we made or tried to make in `directory`, with their names.
+    fn links_in(&mut self, directory: &Directory) -> Vec<(&'a OsStr, &'a Made<'a>)> {
         let links = self.wanted.links;
         let if_here = |made: &'a Made<'a>| {
             let name = made.link.path.file_name()?;
-            let is_here = match &made.folder {
-                Some(path) => path.as_os_str() == folder.path() && is_library_name(name.as_bytes()),
-                None => self.resolve(made.link.path.parent()?)? == folder.path(),
+            let is_here = match &made.directory {
+                Some(path) => {
+                    path.as_os_str() == directory.path() && is_library_name(name.as_bytes())
+                }
+                None => self.resolve(made.link.path.parent()?)? == directory.path(),
             };
             is_here.then_some((name, made))
         };
         links.iter().filter_map(if_here).collect()
     }
 
-    fn skip(&mut self, folder: &Folder, error: io::Error) {
-        self.skipped.insert(folder.path().to_owned());
+    fn skip(&mut self, directory: &Directory, error: io::Error) {
+        self.skipped.insert(directory.path().to_owned());
         // Or else the second search says it.
         if self.ahead.settle(self.container.root).is_err() {
             return;
         }
         if error.kind() == io::ErrorKind::FileTooLarge {
             let (effect, remedy) = (
-                "a library folder is not searched",
+                "a library directory is not searched",
                 "move other files out of it",
             );
             self.container.warn_if_failed(Err(error), effect, remedy);
@@ -192,32 +201,33 @@ impl<'a> Search<'a> {
         }
     }
 
-    fn open_new(&mut self, path: &Path) -> Option<Folder> {
+    fn open_new(&mut self, path: &Path) -> Option<Directory> {
         let resolved = self.resolve(path)?;
-        let has_room = self.library_count < MAX_LIBRARIES && self.folders.len() < 2 * MAX_FOLDERS;
+        let has_room =
+            self.library_count < MAX_LIBRARIES && self.directories.len() < 2 * MAX_DIRECTORIES;
         let is_known = self.positions.contains_key(&resolved) || self.skipped.contains(&resolved);
-        (has_room && !is_known).then(|| self.container.writer.folder(resolved).ok())?
+        (has_room && !is_known).then(|| self.container.writer.directory(resolved).ok())?
     }
 
-    fn role(&mut self, folder: &Path) -> Role<'a> {
+    fn role(&mut self, directory: &Path) -> Role<'a> {
         let wanted = self.wanted;
-        let mut leads_here = |path: &Path| self.resolve(path).as_deref() == Some(folder);
-        if wanted.compat_folder.is_some_and(&mut leads_here) {
+        let mut leads_here = |path: &Path| self.resolve(path).as_deref() == Some(directory);
+        if wanted.compat_directory.is_some_and(&mut leads_here) {
             Role::Compat
-        } else if wanted.folders.iter().any(|path| leads_here(path)) {
+        } else if wanted.directories.iter().any(|path| leads_here(path)) {
             Role::Driver(wanted.driver_version)
         } else {
             Role::Image
         }
     }
 
-    /// The old entries in folders that were not searched, whose files still exist, in their old
-    /// order. An image gets them from `ldconfig FOLDER`, or from a glibc with other defaults.
+    /// The old entries in directories that were not searched, whose files still exist, in their old
+    /// order. An image gets them from `ldconfig DIRECTORY`, or from a glibc with other defaults.
     /// Each comes with whether the loader preferred it to all other copies.
     pub(super) fn unsearched_entries(&self) -> Vec<(Entry<'a>, bool)> {
         let mut kept = Vec::new();
-        for (folder, entries) in &self.unclaimed {
-            let names = self.container.root.find(folder).and_then(|f| f.list());
+        for (directory, entries) in &self.unclaimed {
+            let names = self.container.root.find(directory).and_then(|f| f.list());
             let exists = |at: &&usize| {
                 let name = OsStr::from_bytes(self.old[**at].split_path().1);
                 let has_name = |names: &Vec<(OsString, _)>| {
@@ -232,7 +242,7 @@ impl<'a> Search<'a> {
         }
         kept.sort_unstable();
         let mut seen = HashSet::new();
-        let is_first = |e: &Entry<'a>| seen.insert((e.name, e.flags, e.hwcap, e.subfolder));
+        let is_first = |e: &Entry<'a>| seen.insert((e.name, e.flags, e.hwcap, e.subdirectory));
         let is_first: Vec<bool> = self.old.iter().map(is_first).collect();
         let entry = |at: usize| (self.old[at], is_first[at]);
         kept.into_iter().map(entry).collect()

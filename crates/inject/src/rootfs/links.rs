@@ -3,7 +3,7 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
-use gpukit_linux::confined::{Folder, split};
+use gpukit_linux::confined::{Directory, split};
 use gpukit_model::rootfs::Link;
 
 use super::Container;
@@ -11,8 +11,8 @@ use super::Container;
 /// A link that we made, or tried to.
 pub(crate) struct Made<'a> {
     pub link: &'a Link,
-    /// Its folder, by a path without links. Absent if it could not be made.
-    pub folder: Option<PathBuf>,
+    /// Its directory, by a path without links. Absent if it could not be made.
+    pub directory: Option<PathBuf>,
 }
 
 /// Makes each link, in place of whatever the image has there.
@@ -20,23 +20,23 @@ pub(crate) fn make<'a>(
     container: &Container<'_>,
     links: impl IntoIterator<Item = &'a Link>,
 ) -> Vec<Made<'a>> {
-    let mut open: Option<(&Path, Folder)> = None;
+    let mut open: Option<(&Path, Directory)> = None;
     let mut make = |link: &'a Link| -> io::Result<PathBuf> {
         let (parent, name) = split(&link.path)?;
-        let folder = match &mut open {
-            Some((path, folder)) if *path == parent => folder,
+        let directory = match &mut open {
+            Some((path, directory)) if *path == parent => directory,
             other => {
-                let folder = container.writer.make_folder(parent)?;
-                &mut other.insert((parent, folder)).1
+                let directory = container.writer.make_directory(parent)?;
+                &mut other.insert((parent, directory)).1
             }
         };
-        folder.link(name, link.target.as_os_str())?;
-        Ok(folder.path().to_owned())
+        directory.link(name, link.target.as_os_str())?;
+        Ok(directory.path().to_owned())
     };
     let mut errors = Vec::new();
     let attempt = |link| Made {
         link,
-        folder: make(link).map_err(|error| errors.push(error)).ok(),
+        directory: make(link).map_err(|error| errors.push(error)).ok(),
     };
     let made: Vec<_> = links.into_iter().map(attempt).collect();
     let missing = errors.len();
@@ -44,7 +44,7 @@ pub(crate) fn make<'a>(
         container.warn_if_failed(
             Err(first),
             &format!("{missing} of {} links are missing", made.len()),
-            "if a program opens them by path, keep that folder writable and mount nothing over it",
+            "if a program opens them by path, keep that directory writable and mount nothing over it",
         );
     }
     made

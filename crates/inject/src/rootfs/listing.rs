@@ -1,4 +1,4 @@
-//! One library folder, and what is known of each file in it. A search opens a file at most once,
+//! One library directory, and what is known of each file in it. A search opens a file at most once,
 //! and only if the image's cache does not tell what it is.
 
 use std::borrow::Cow;
@@ -8,7 +8,7 @@ use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
-use gpukit_linux::confined::Folder;
+use gpukit_linux::confined::Directory;
 use gpukit_linux::elf::Library;
 use gpukit_linux::{Root, ldcache};
 use rustix::fs::FileType;
@@ -26,7 +26,7 @@ pub(super) enum Origin {
     Image,
     /// A driver library that was mounted into the container.
     Mounted,
-    /// A library of the host driver's version, in one of the driver's folders.
+    /// A library of the host driver's version, in one of the driver's directories.
     Driver,
     /// A library of the cuda-compat package that was chosen.
     Compat,
@@ -89,7 +89,7 @@ pub(super) struct Listing<'a> {
     pub root: &'a Root,
     ahead: &'a ReadAhead,
     /// To change it, use [`Self::change`].
-    pub folder: &'a Folder,
+    pub directory: &'a Directory,
     /// The files and links that are named like libraries, sorted by name.
     pub items: Vec<Item<'a>>,
     pub has_hwcaps: bool,
@@ -99,7 +99,7 @@ impl<'a> Listing<'a> {
     pub(super) fn read(
         root: &'a Root,
         ahead: &'a ReadAhead,
-        folder: &'a Folder,
+        directory: &'a Directory,
         names: &'a Names,
     ) -> Self {
         let has_hwcaps = names
@@ -110,7 +110,7 @@ impl<'a> Listing<'a> {
             let target = match kind {
                 _ if !is_library_name(name.as_bytes()) => return None,
                 FileType::RegularFile => None,
-                FileType::Symlink => Some(names.target(at, folder)?.into()),
+                FileType::Symlink => Some(names.target(at, directory)?.into()),
                 _ => return None,
             };
             Some(Item {
@@ -125,15 +125,15 @@ impl<'a> Listing<'a> {
         Self {
             root,
             ahead,
-            folder,
+            directory,
             items,
             has_hwcaps,
         }
     }
 
-    /// Changes the folder, unless the search is to be made again. Tells whether it did.
-    pub(super) fn change(&self, change: impl FnOnce(&Folder) -> io::Result<()>) -> bool {
-        self.ahead.settle(self.root).is_ok() && change(self.folder).is_ok()
+    /// Changes the directory, unless the search is to be made again. Tells whether it did.
+    pub(super) fn change(&self, change: impl FnOnce(&Directory) -> io::Result<()>) -> bool {
+        self.ahead.settle(self.root).is_ok() && change(self.directory).is_ok()
     }
 
     fn search(&self, name: &OsStr) -> Result<usize, usize> {
@@ -151,7 +151,7 @@ impl<'a> Listing<'a> {
         (neighbours.into_iter().find(is_named)).or_else(|| self.position(name))
     }
 
-    /// The item that a link names, if that is in this folder.
+    /// The item that a link names, if that is in this directory.
     fn target_of(&self, at: usize) -> Option<usize> {
         self.position_near(self.items[at].target.as_deref()?, at)
     }
@@ -170,7 +170,7 @@ impl<'a> Listing<'a> {
         }
     }
 
-    /// Follows links within the folder, up to a file or to a link that leads elsewhere.
+    /// Follows links within the directory, up to a file or to a link that leads elsewhere.
     pub(super) fn follow(&self, mut at: usize) -> usize {
         for _ in 0..MAX_HOPS {
             match self.target_of(at) {
@@ -196,7 +196,7 @@ impl<'a> Listing<'a> {
     /// A path to the item's file that depends on no link which we meant to make or change.
     pub(super) fn real_path(&self, at: usize) -> PathBuf {
         let item = &self.items[self.follow(at)];
-        (self.folder.path()).join(item.target.as_ref().unwrap_or(&item.name))
+        (self.directory.path()).join(item.target.as_ref().unwrap_or(&item.name))
     }
 
     pub(super) fn is_same_file(&self, a: usize, b: usize) -> bool {
@@ -233,7 +233,7 @@ impl<'a> Listing<'a> {
             let facts = match (&item.target, &item.knowledge) {
                 (_, Knowledge::Read(_)) | (None, Knowledge::Cached(_)) => continue,
                 (None, _) => {
-                    let file = self.folder.open(&item.name).ok();
+                    let file = self.directory.open(&item.name).ok();
                     file.and_then(|(file, _)| Facts::read(self.root, &file))
                 }
                 (Some(_), _) if self.follow(at) != at => continue,

@@ -16,25 +16,25 @@ use super::{Container, FILE_MODE};
 
 /// These two sort where those of NVIDIA's hooks do, which images rely on.
 pub(super) const COMPAT_FILE: &str = "/etc/ld.so.conf.d/00-compat-gpukit.conf";
-pub(super) const FOLDERS_FILE: &str = "/etc/ld.so.conf.d/00-nvcr-gpukit.conf";
+pub(super) const DIRECTORIES_FILE: &str = "/etc/ld.so.conf.d/00-nvcr-gpukit.conf";
 const PINS_FILE: &str = "/etc/ld.so.conf.d/00-0-gpukit.conf";
-/// The first that can be written holds a folder of links for each ABI.
+/// The first that can be written holds a directory of links for each ABI.
 const PIN_PLACES: [&str; 2] = ["/usr/lib/gpukit-driver", "/dev/.gpukit/driver-links"];
-const ABI_FOLDERS: [&str; 2] = ["lib", "lib32"];
+const ABI_DIRECTORIES: [&str; 2] = ["lib", "lib32"];
 /// What musl searches only while it has no path file.
 const MUSL_DEFAULT_PATH: &[u8] = b"/lib:/usr/local/lib:/usr/lib";
 
-/// The folders that the image's own ldconfig searches after the configured ones.
-pub(super) fn system_folders(root: &Root) -> Vec<PathBuf> {
+/// The directories that the image's own ldconfig searches after the configured ones.
+pub(super) fn system_directories(root: &Root) -> Vec<PathBuf> {
     let multiarch = ["/lib", "/usr/lib"].map(|lib| format!("{lib}/{ARCH}-linux-gnu"));
     let is_debian = root.find("/etc/debian_version").is_ok()
         || (multiarch.iter()).any(|lib| root.find(format!("{lib}/libc.so.6")).is_ok());
-    let folders: &[&str] = if is_debian {
+    let directories: &[&str] = if is_debian {
         &[&multiarch[0], &multiarch[1], "/lib", "/usr/lib"]
     } else {
         &["/lib", "/lib64", "/usr/lib", "/usr/lib64"]
     };
-    folders.iter().map(PathBuf::from).collect()
+    directories.iter().map(PathBuf::from).collect()
 }
 
 /// Distroless images have files in ld.so.conf.d, but nothing that includes them.
@@ -46,16 +46,20 @@ pub(super) fn create_main_file(container: &Container<'_>) -> io::Result<()> {
     container.writer.write(ldconf::PATH, text, FILE_MODE)
 }
 
-/// Makes `file` name these folders. With none, there is no file.
-pub(super) fn set_folders(
+/// Makes `file` name these directories. With none, there is no file.
+pub(super) fn set_directories(
     container: &Container<'_>,
     file: &Path,
-    folders: &[impl AsRef<Path>],
+    directories: &[impl AsRef<Path>],
 ) -> io::Result<()> {
-    if folders.is_empty() {
+    if directories.is_empty() {
         return container.writer.remove(file);
     }
-    let text = lines(folders.iter().map(|f| f.as_ref().as_os_str().as_bytes()));
+    let text = lines(
+        directories
+            .iter()
+            .map(|f| f.as_ref().as_os_str().as_bytes()),
+    );
     container.writer.write(file, &text, FILE_MODE)
 }
 
@@ -67,7 +71,7 @@ pub(super) fn is_pinned(path: &[u8]) -> bool {
     (PIN_PLACES.iter()).any(|place| path.starts_with(place.as_bytes()))
 }
 
-/// Links the driver's libraries into folders that hold nothing else, and returns those. Putting
+/// Links the driver's libraries into directories that hold nothing else, and returns those. Putting
 /// them first makes the driver win without reordering anything else.
 pub(super) fn pin(container: &Container<'_>, pins: &[&Found]) -> io::Result<Vec<PathBuf>> {
     let [in_image, on_dev] = PIN_PLACES.map(Path::new);
@@ -79,14 +83,14 @@ pub(super) fn pin(container: &Container<'_>, pins: &[&Found]) -> io::Result<Vec<
 
 fn pin_in(container: &Container<'_>, place: &Path, pins: &[&Found]) -> io::Result<Vec<PathBuf>> {
     let writer = &container.writer;
-    let mut folders = Vec::new();
-    for (abi_folder, is_native) in ABI_FOLDERS.into_iter().zip([true, false]) {
-        let path = place.join(abi_folder);
+    let mut directories = Vec::new();
+    for (abi_directory, is_native) in ABI_DIRECTORIES.into_iter().zip([true, false]) {
+        let path = place.join(abi_directory);
         let links: HashMap<&OsStr, &Path> = (pins.iter())
             .filter(|pin| (pin.flags == ldcache::NATIVE_FLAGS) == is_native)
             .filter_map(|pin| Some((OsStr::from_bytes(&pin.name), pin.file.as_deref()?)))
             .collect();
-        if let Some(old) = optional(writer.folder(&path))? {
+        if let Some(old) = optional(writer.directory(&path))? {
             for (name, kind) in old.list()? {
                 if kind.is_symlink() && !links.contains_key(&*name) {
                     old.remove(&name)?;
@@ -97,22 +101,22 @@ fn pin_in(container: &Container<'_>, place: &Path, pins: &[&Found]) -> io::Resul
             writer.remove(&path)?;
             continue;
         }
-        let folder = writer.make_folder(&path)?;
+        let directory = writer.make_directory(&path)?;
         for (name, file) in links {
-            folder.link(name, file.as_os_str())?;
+            directory.link(name, file.as_os_str())?;
         }
-        folders.push(path);
+        directories.push(path);
     }
-    if folders.is_empty() {
+    if directories.is_empty() {
         writer.remove(place)?;
     }
-    Ok(folders)
+    Ok(directories)
 }
 
-/// Makes ldconfig search `folders` before all others.
-pub(super) fn put_first(container: &Container<'_>, folders: &[PathBuf]) -> io::Result<()> {
-    set_folders(container, Path::new(PINS_FILE), folders)?;
-    if folders.is_empty() || ldconf::folders(container.root).starts_with(folders) {
+/// Makes ldconfig search `directories` before all others.
+pub(super) fn put_first(container: &Container<'_>, directories: &[PathBuf]) -> io::Result<()> {
+    set_directories(container, Path::new(PINS_FILE), directories)?;
+    if directories.is_empty() || ldconf::directories(container.root).starts_with(directories) {
         return Ok(());
     }
     let mut text = format!("include {PINS_FILE}\n").into_bytes();
@@ -140,24 +144,26 @@ pub(super) fn has_musl(root: &Root) -> bool {
         || root.find("/etc/alpine-release").is_ok()
 }
 
-/// musl has no cache, and takes the first folder of its path that has the name.
+/// musl has no cache, and takes the first directory of its path that has the name.
 pub(super) fn extend_musl_path(
     container: &Container<'_>,
     first: &[PathBuf],
     last: &[PathBuf],
 ) -> io::Result<()> {
-    fn bytes(folders: &[PathBuf]) -> impl Iterator<Item = &[u8]> {
-        folders.iter().map(|folder| folder.as_os_str().as_bytes())
+    fn bytes(directories: &[PathBuf]) -> impl Iterator<Item = &[u8]> {
+        directories
+            .iter()
+            .map(|directory| directory.as_os_str().as_bytes())
     }
     let file = format!("/etc/ld-musl-{ARCH}.path");
     let old = read_config(container.root, &file)?;
     let old = (old.as_deref().unwrap_or(MUSL_DEFAULT_PATH))
         .split(|byte| b":\n".contains(byte))
-        .filter(|folder| !folder.is_empty() && !is_pinned(folder));
+        .filter(|directory| !directory.is_empty() && !is_pinned(directory));
     let mut seen = HashSet::new();
     // It would stop at a library of another ABI, too.
-    let first = bytes(first).filter(|folder| folder.ends_with(ABI_FOLDERS[0].as_bytes()));
-    let folders = first.chain(old).chain(bytes(last));
-    let text = lines(folders.filter(|folder| seen.insert(*folder)));
+    let first = bytes(first).filter(|directory| directory.ends_with(ABI_DIRECTORIES[0].as_bytes()));
+    let directories = first.chain(old).chain(bytes(last));
+    let text = lines(directories.filter(|directory| seen.insert(*directory)));
     container.write_or_cover(Path::new(&file), &text)
 }

@@ -35,7 +35,7 @@ pub fn apply(root: &Root, edits: &RootfsEdits, log: &Log) -> Result<()> {
     let container = Container::new(root, log)?;
     let version = edits.driver_version.as_ref();
     let mut buffer = None;
-    let old_cache = (!edits.library_folders.is_empty())
+    let old_cache = (!edits.library_directories.is_empty())
         .then(|| loader::OldCache::read(&container, &mut buffer));
     let wanted = |link: &&Link| !links::is_for_another_gpu(&container, link);
     let links = links::make(&container, edits.links.iter().filter(wanted));
@@ -53,12 +53,12 @@ pub fn apply(root: &Root, edits: &RootfsEdits, log: &Log) -> Result<()> {
                 .host_cuda_version
                 .as_ref()
                 .filter(|_| version.is_none());
-            compat::is_better(&container, &compat.folder, version, cuda)
+            compat::is_better(&container, &compat.directory, version, cuda)
         });
         let wanted = loader::Wanted {
-            folders: &edits.library_folders,
+            directories: &edits.library_directories,
             driver_version: version,
-            compat_folder: compat.map(|compat| compat.folder.as_path()),
+            compat_directory: compat.map(|compat| compat.directory.as_path()),
             links: &links,
         };
         loader::update(&container, &wanted, old_cache);

@@ -1,4 +1,4 @@
-//! The names in a library folder and what its links say, shared between threads.
+//! The names in a library directory and what its links say, shared between threads.
 
 use std::ffi::{OsStr, OsString};
 use std::io;
@@ -6,7 +6,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use gpukit_linux::confined::Folder;
+use gpukit_linux::confined::Directory;
 use rustix::fs::FileType;
 
 pub(super) struct Name {
@@ -19,8 +19,8 @@ pub(super) struct Name {
 
 impl Name {
     /// Reads the link, unless some thread has.
-    pub(super) fn read_link(&self, folder: &Folder) -> Option<&OsStr> {
-        let read = || folder.read_link(&self.name);
+    pub(super) fn read_link(&self, directory: &Directory) -> Option<&OsStr> {
+        let read = || directory.read_link(&self.name);
         self.target.get_or_init(read).as_deref()
     }
 }
@@ -31,14 +31,14 @@ pub(super) struct Names {
 }
 
 impl Names {
-    pub(super) fn list(folder: &Folder) -> io::Result<Self> {
+    pub(super) fn list(directory: &Directory) -> io::Result<Self> {
         let unread = |(name, kind)| Name {
             name,
             kind,
             target: OnceLock::new(),
             is_guessed: AtomicBool::new(false),
         };
-        let sorted = folder.list()?.into_iter().map(unread).collect();
+        let sorted = directory.list()?.into_iter().map(unread).collect();
         Ok(Self {
             sorted,
             may_guess: AtomicBool::new(false),
@@ -58,7 +58,7 @@ impl Names {
     }
 
     /// What the link at a position says, or a guess at it.
-    pub(super) fn target(&self, at: usize, folder: &Folder) -> Option<&OsStr> {
+    pub(super) fn target(&self, at: usize, directory: &Directory) -> Option<&OsStr> {
         let link = &self.sorted[at];
         if self.may_guess.load(Ordering::Relaxed)
             && link.target.get().is_none()
@@ -67,12 +67,12 @@ impl Names {
             link.is_guessed.store(true, Ordering::Relaxed);
             return Some(file);
         }
-        link.read_link(folder)
+        link.read_link(directory)
     }
 
-    pub(super) fn were_guesses_right(&self, folder: &Folder) -> bool {
+    pub(super) fn were_guesses_right(&self, directory: &Directory) -> bool {
         self.sorted.iter().enumerate().all(|(at, link)| {
-            !link.is_guessed.load(Ordering::Relaxed) || link.read_link(folder) == self.guess(at)
+            !link.is_guessed.load(Ordering::Relaxed) || link.read_link(directory) == self.guess(at)
         })
     }
 

@@ -1,4 +1,4 @@
-//! Reads the image's largest library folder on other cores, while this one does other work. On a
+//! Reads the image's largest library directory on other cores, while this one does other work. On a
 //! fresh overlay each link costs a lookup in every layer, and together they are a third of the
 //! hook's work. The search goes on with guesses for the links that no thread has reached.
 
@@ -9,7 +9,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
 
-use gpukit_linux::confined::{Folder, Writer};
+use gpukit_linux::confined::{Directory, Writer};
 use gpukit_linux::ldcache::Entry;
 use gpukit_linux::{Root, cores};
 
@@ -44,25 +44,25 @@ enum Guesses {
 pub(super) struct WrongGuess;
 
 struct Job {
-    folder: Folder,
+    directory: Directory,
     names: OnceLock<Option<Arc<Names>>>,
     /// The first batch of `names` that no thread has taken.
     next: AtomicUsize,
 }
 
 impl ReadAhead {
-    /// `cached` tells which folder is the largest.
+    /// `cached` tells which directory is the largest.
     pub(super) fn start(writer: &Writer<'_>, cached: &[Entry<'_>]) -> Self {
         let count = (cached.len() / LINKS_PER_THREAD)
             .min(MAX_THREADS)
             .min(cores::count_others());
-        let folder = largest_folder(cached).filter(|_| count > 0);
-        let Some(folder) = folder.and_then(|path| writer.folder(path).ok()) else {
+        let directory = largest_directory(cached).filter(|_| count > 0);
+        let Some(directory) = directory.and_then(|path| writer.directory(path).ok()) else {
             return Self::default();
         };
         let job = Arc::new(Job {
-            // The folder may turn out not to be searched.
-            folder: folder.on_credit(),
+            // The directory may turn out not to be searched.
+            directory: directory.on_credit(),
             names: OnceLock::new(),
             next: AtomicUsize::new(0),
         });
@@ -74,24 +74,24 @@ impl ReadAhead {
         }
     }
 
-    /// The names of any folder. They may not show the links that were made since the start.
-    pub(super) fn list(&self, root: &Root, folder: &Folder) -> io::Result<Arc<Names>> {
-        let job = (self.job.as_ref()).filter(|job| job.folder.path() == folder.path());
+    /// The names of any directory. They may not show the links that were made since the start.
+    pub(super) fn list(&self, root: &Root, directory: &Directory) -> io::Result<Arc<Names>> {
+        let job = (self.job.as_ref()).filter(|job| job.directory.path() == directory.path());
         let Some((job, names)) = job.and_then(|job| Some((job, job.names()?))) else {
-            return Names::list(folder).map(Arc::new);
+            return Names::list(directory).map(Arc::new);
         };
         if let Guesses::Allowed = self.guesses.get() {
             names.allow_guesses();
             self.guesses.set(Guesses::Unchecked);
         } else {
             job.work();
-            job.folder.pay(root)?;
+            job.directory.pay(root)?;
         }
         Ok(names.clone())
     }
 
     /// Checks the guesses, and ends guessing. The search must call it before it changes a library
-    /// folder, because a second search would apply the image's cache to the changed links.
+    /// directory, because a second search would apply the image's cache to the changed links.
     pub(super) fn settle(&self, root: &Root) -> Result<(), WrongGuess> {
         let are_right = match (self.guesses.get(), &self.job) {
             (Guesses::Unchecked, Some(job)) => job.check(root),
@@ -108,15 +108,15 @@ impl ReadAhead {
 
 impl Job {
     fn names(&self) -> Option<&Arc<Names>> {
-        let list = || Names::list(&self.folder).ok().map(Arc::new);
+        let list = || Names::list(&self.directory).ok().map(Arc::new);
         self.names.get_or_init(list).as_ref()
     }
 
     /// Over the limit on work, the second search is the one that tells so.
     fn check(&self, root: &Root) -> bool {
         self.work();
-        let are_right = |names: &Arc<Names>| names.were_guesses_right(&self.folder);
-        self.names().is_some_and(are_right) && self.folder.pay(root).is_ok()
+        let are_right = |names: &Arc<Names>| names.were_guesses_right(&self.directory);
+        self.names().is_some_and(are_right) && self.directory.pay(root).is_ok()
     }
 
     fn work(&self) {
@@ -126,20 +126,20 @@ impl Job {
         let take = || self.next.fetch_add(1, Ordering::Relaxed);
         for link in std::iter::from_fn(|| names.sorted.chunks(BATCH).nth(take())).flatten() {
             if link.kind.is_symlink() && is_library_name(link.name.as_bytes()) {
-                link.read_link(&self.folder);
+                link.read_link(&self.directory);
             }
         }
     }
 }
 
 /// By a majority vote, so with no majority it gives just any.
-fn largest_folder<'a>(cached: &[Entry<'a>]) -> Option<&'a OsStr> {
+fn largest_directory<'a>(cached: &[Entry<'a>]) -> Option<&'a OsStr> {
     let (mut leader, mut lead) = (None, 0);
-    for (folder, _) in cached.iter().map(Entry::split_path) {
+    for (directory, _) in cached.iter().map(Entry::split_path) {
         if lead == 0 {
-            leader = Some(folder);
+            leader = Some(directory);
         }
-        lead += if leader == Some(folder) { 1 } else { -1 };
+        lead += if leader == Some(directory) { 1 } else { -1 };
     }
     leader.map(OsStr::from_bytes)
 }

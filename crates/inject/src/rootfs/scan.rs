@@ -1,4 +1,4 @@
-//! Turns one folder into cache entries and SONAME links, by ldconfig's rules, except that a
+//! Turns one directory into cache entries and SONAME links, by ldconfig's rules, except that a
 //! driver's library beats any other.
 
 use std::cmp::Ordering;
@@ -21,7 +21,7 @@ pub(super) struct Found {
     pub origin: Origin,
     /// For a driver's library, its file.
     pub file: Option<Box<Path>>,
-    /// ldconfig, run over this folder, would give the name to another file, or to none.
+    /// ldconfig, run over this directory, would give the name to another file, or to none.
     pub is_contested: bool,
 }
 
@@ -30,14 +30,14 @@ impl Found {
         (&self.name, self.flags)
     }
 
-    pub(super) fn entry<'a>(&'a self, subfolder: Option<&'a [u8]>) -> ldcache::Entry<'a> {
+    pub(super) fn entry<'a>(&'a self, subdirectory: Option<&'a [u8]>) -> ldcache::Entry<'a> {
         ldcache::Entry {
             name: &self.name,
             path: &self.path,
             flags: self.flags,
             os_version: self.os_version,
             hwcap: self.hwcap,
-            subfolder,
+            subdirectory,
         }
     }
 }
@@ -61,23 +61,23 @@ impl Candidate<'_> {
     }
 }
 
-/// `path` is the folder as the configuration spells it. In a `glibc-hwcaps` folder, entries name
+/// `path` is the directory as the configuration spells it. In a `glibc-hwcaps` directory, entries name
 /// the files themselves and no link is made.
 pub(super) fn scan(listing: &Listing<'_>, path: &Path, is_hwcaps: bool) -> Vec<Found> {
     let mut candidates = Vec::with_capacity(listing.items.len());
     candidates.extend((0..listing.items.len()).filter_map(|at| candidate(listing, at)));
     // Nearly sorted already, which the stable sort is quick at.
     candidates.sort_by_key(|candidate| candidate.key);
-    let folder = path.join("");
-    let in_folder = |name: &OsStr| [folder.as_os_str().as_bytes(), name.as_bytes()].concat();
+    let directory = path.join("");
+    let in_directory = |name: &OsStr| [directory.as_os_str().as_bytes(), name.as_bytes()].concat();
     let choose = |rivals: &[Candidate<'_>]| {
         let by_origin = |a: &Candidate<'_>, b: &Candidate<'_>| a.facts.origin.cmp(&b.facts.origin);
         let best = (rivals.iter()).max_by(|a, b| by_origin(a, b).then(a.cmp_as_ldconfig(b)))?;
         let ldconfigs = rivals.iter().max_by(|a, b| a.cmp_as_ldconfig(b))?;
         let is_linked = !is_hwcaps && link_soname(listing, best);
         let entry_path = match (is_linked, listing.is_written(best.at)) {
-            (true, _) => in_folder(best.key),
-            (false, true) => in_folder(best.name),
+            (true, _) => in_directory(best.key),
+            (false, true) => in_directory(best.name),
             (false, false) => listing.real_path(best.at).into_os_string().into_vec(),
         };
         let is_driver = best.facts.origin > Origin::Image;
@@ -120,10 +120,10 @@ fn candidate<'a>(listing: &'a Listing<'_>, at: usize) -> Option<Candidate<'a>> {
     })
 }
 
-/// Makes the link that ldconfig would, and tells whether the folder has the key as a name.
+/// Makes the link that ldconfig would, and tells whether the directory has the key as a name.
 fn link_soname(listing: &Listing<'_>, best: &Candidate<'_>) -> bool {
     let Some(at) = listing.position_near(best.key, best.at) else {
-        return listing.change(|folder| folder.add_link(best.key, best.name));
+        return listing.change(|directory| directory.add_link(best.key, best.name));
     };
     let is_file = listing.items[at].target.is_none();
     // A wrong link to the loader itself would stop every program.
@@ -131,6 +131,7 @@ fn link_soname(listing: &Listing<'_>, best: &Candidate<'_>) -> bool {
     if is_file || is_loader || listing.follow(at) == listing.follow(best.at) {
         return listing.is_written(at);
     }
-    // Both may lead out of the folder to one file, and even through each other.
-    listing.is_same_file(at, best.at) || listing.change(|folder| folder.link(best.key, best.name))
+    // Both may lead out of the directory to one file, and even through each other.
+    listing.is_same_file(at, best.at)
+        || listing.change(|directory| directory.link(best.key, best.name))
 }

@@ -109,13 +109,13 @@ fn handlers<'a>(files: impl IntoIterator<Item = &'a Draft>) -> Handlers {
 
 /// The main file, then the drop-ins, ours among them, in CRI-O's order.
 fn load(engine: &Engine, undo: &Undo) -> Result<Vec<Draft>> {
-    let folder = engine.drop_in.as_deref().and_then(Path::parent);
-    let folder = folder.map_or_else(
+    let directory = engine.drop_in.as_deref().and_then(Path::parent);
+    let directory = directory.map_or_else(
         || engine.config.with_file_name("crio.conf.d"),
         Path::to_owned,
     );
     let mut paths = Vec::from_iter(engine.drop_in.clone());
-    walk(&folder, &mut paths).remedy("check that CRI-O's drop-in folder can be read")?;
+    walk(&directory, &mut paths).remedy("check that CRI-O's drop-in directory can be read")?;
     paths.sort();
     paths.dedup();
     paths.retain(|path| *path != engine.config);
@@ -130,14 +130,14 @@ fn load(engine: &Engine, undo: &Undo) -> Result<Vec<Draft>> {
         .collect()
 }
 
-/// CRI-O reads every file under the folder, whatever its name.
-fn walk(folder: &Path, paths: &mut Vec<PathBuf>) -> std::io::Result<()> {
-    for entry in file::optional(folder.read_dir().cannot("list", folder))?
+/// CRI-O reads every file under the directory, whatever its name.
+fn walk(directory: &Path, paths: &mut Vec<PathBuf>) -> std::io::Result<()> {
+    for entry in file::optional(directory.read_dir().cannot("list", directory))?
         .into_iter()
         .flatten()
     {
-        let entry = entry.cannot("list", folder)?;
-        if entry.file_type().cannot("list", folder)?.is_dir() {
+        let entry = entry.cannot("list", directory)?;
+        if entry.file_type().cannot("list", directory)?.is_dir() {
             walk(&entry.path(), paths)?;
         } else {
             paths.push(entry.path());

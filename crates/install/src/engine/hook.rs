@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use gpukit_linux::program::SYSTEM_FOLDERS;
+use gpukit_linux::program::SYSTEM_DIRECTORIES;
 use gpukit_model::{Problem, Result};
 use serde_json::json;
 
@@ -11,7 +11,7 @@ use crate::change::FileChange;
 
 /// The text of a hook file that runs `program`, which is a path as the engine sees it.
 pub fn text(program: &str) -> Result<String> {
-    let Some((folder, name)) = program
+    let Some((directory, name)) = program
         .rsplit_once('/')
         .filter(|_| program.starts_with('/'))
     else {
@@ -20,20 +20,21 @@ pub fn text(program: &str) -> Result<String> {
             "give the full path, such as /usr/bin/nvidia-container-runtime-hook",
         ));
     };
-    let mut folders = SYSTEM_FOLDERS.to_vec();
-    folders.extend(
-        Some(folder).filter(|folder| !folder.is_empty() && !SYSTEM_FOLDERS.contains(folder)),
+    let mut directories = SYSTEM_DIRECTORIES.to_vec();
+    directories.extend(
+        Some(directory)
+            .filter(|directory| !directory.is_empty() && !SYSTEM_DIRECTORIES.contains(directory)),
     );
     let hook = json!({
         "version": "1.0.0",
-        "hook": { "path": program, "args": [name, "prestart"], "env": [format!("PATH={}", folders.join(":"))] },
+        "hook": { "path": program, "args": [name, "prestart"], "env": [format!("PATH={}", directories.join(":"))] },
         "when": { "always": true, "commands": [".*"] },
         "stages": ["prestart"],
     });
     Ok(format!("{hook:#}\n"))
 }
 
-/// Engines watch their hook folders, so this needs no restart.
+/// Engines watch their hook directories, so this needs no restart.
 pub fn configure(file: &Path, program: &str) -> Result<Plan> {
     plan(file, Some(text(program)?))
 }

@@ -55,7 +55,7 @@ impl Target {
         let mut entries = environment.split(|byte| *byte == 0);
         let path = entries.find_map(|entry| entry.strip_prefix(b"PATH="));
         let has_hook = |directory: PathBuf| {
-            (run.dry && directory == Path::new(links::FOLDER))
+            (run.dry && directory == Path::new(links::DIRECTORY))
                 || program::is_executable(&beneath(&self.engine.host_root, directory.join(HOOK)))
         };
         Ok(std::env::split_paths(OsStr::from_bytes(path.unwrap_or_default())).any(has_hook))

@@ -1,4 +1,4 @@
-//! One numbered folder with both executables, their other names and their config.
+//! One numbered directory with both executables, their other names and their config.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File, OpenOptions, Permissions};
@@ -61,7 +61,7 @@ pub(super) struct Checksum {
 #[derive(Debug, Clone)]
 pub(super) struct Generation {
     pub number: u64,
-    pub folder: PathBuf,
+    pub directory: PathBuf,
     pub manifest: Manifest,
 }
 
@@ -133,19 +133,22 @@ impl Checksum {
 
 impl Generation {
     /// `None` if its manifest cannot be read, as that of an unfinished one cannot.
-    pub(super) fn open(number: u64, folder: PathBuf) -> Option<Self> {
-        let manifest = file::read(folder.join(MANIFEST), MANIFEST_LIMIT).ok()?;
+    pub(super) fn open(number: u64, directory: PathBuf) -> Option<Self> {
+        let manifest = file::read(directory.join(MANIFEST), MANIFEST_LIMIT).ok()?;
         Some(Self {
             number,
             manifest: serde_json::from_slice(&manifest).ok()?,
-            folder,
+            directory,
         })
     }
 
     /// Each name that is not as it should be, and how.
     pub(super) fn faults(&self, overrides: &Overrides) -> Result<Vec<String>> {
         let fault = |(name, part): (&str, Part<'_>)| {
-            Some(format!("{name} {}", part.fault(&self.folder.join(name))?))
+            Some(format!(
+                "{name} {}",
+                part.fault(&self.directory.join(name))?
+            ))
         };
         Ok(self
             .parts(overrides)?
@@ -157,32 +160,36 @@ impl Generation {
     /// Whether [`Self::mend`] needs no source.
     pub(super) fn has_its_programs(&self) -> bool {
         let mut programs = self.manifest.programs.iter();
-        programs.all(|(name, sum)| Part::Program(*sum).fault(&self.folder.join(name)).is_none())
+        programs.all(|(name, sum)| {
+            Part::Program(*sum)
+                .fault(&self.directory.join(name))
+                .is_none()
+        })
     }
 
     /// Makes each name what it should be, durably and one whole file at a time.
     pub(super) fn mend(&self, source: &Path, overrides: &Overrides) -> Result<()> {
         for (name, part) in self.parts(overrides)? {
-            let path = self.folder.join(name);
+            let path = self.directory.join(name);
             if part.fault(&path).is_some() {
                 self.make_room(&path)
                     .and_then(|()| part.put(&path, &source.join(name)))
                     .remedy(NOT_WRITABLE)?;
             }
         }
-        atomic::sync_folder(&self.folder).remedy(NOT_WRITABLE)
+        atomic::sync_directory(&self.directory).remedy(NOT_WRITABLE)
     }
 
     /// Marks a staged generation as finished.
     pub(super) fn seal(&self) -> Result<()> {
-        crate::journal::store(&self.folder.join(MANIFEST), &self.manifest, 0o644)
+        crate::journal::store(&self.directory.join(MANIFEST), &self.manifest, 0o644)
     }
 
     /// Every path whose change may mean damage.
     pub(super) fn paths(&self) -> Vec<PathBuf> {
         let names = self.manifest.programs.keys().map(String::as_str);
         let names = names.chain(["", MANIFEST, INSTALLED_PATH, record::INSTALLED_NAME]);
-        names.map(|name| self.folder.join(name)).collect()
+        names.map(|name| self.directory.join(name)).collect()
     }
 
     fn parts(&self, overrides: &Overrides) -> Result<Vec<(&str, Part<'_>)>> {
@@ -201,10 +208,10 @@ impl Generation {
 
     /// Removes what a rename to `path` would trip over.
     fn make_room(&self, path: &Path) -> io::Result<()> {
-        let folders = path.ancestors().skip(1);
-        for folder in folders.take_while(|folder| *folder != self.folder) {
-            if !folder.is_dir() && folder.symlink_metadata().is_ok() {
-                remove_tree(folder)?;
+        let directories = path.ancestors().skip(1);
+        for directory in directories.take_while(|directory| *directory != self.directory) {
+            if !directory.is_dir() && directory.symlink_metadata().is_ok() {
+                remove_tree(directory)?;
             }
         }
         match path.symlink_metadata() {
@@ -249,7 +256,7 @@ impl Part<'_> {
             Self::Link(to) if !path.exists() && !path.is_symlink() => symlink(to, path),
             Self::Link(to) => atomic::place(path, |temporary| symlink(to, temporary)),
             Self::Text(text) => fill(&mut |file| io::copy(&mut text.as_bytes(), file), 0o644)
-                .and_then(|()| atomic::sync_folder(path.parent().unwrap_or(path))),
+                .and_then(|()| atomic::sync_directory(path.parent().unwrap_or(path))),
             Self::Program(sum) if Checksum::of(source)? != *sum => Err(io::Error::other(format!(
                 "{} has changed meanwhile",
                 source.display()

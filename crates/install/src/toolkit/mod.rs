@@ -1,4 +1,4 @@
-//! An install folder: its generations, and the link `toolkit` that names the one in use.
+//! An install directory: its generations, and the link `toolkit` that names the one in use.
 //!
 //! ```text
 //! toolkit -> .gpukit/generations/7    relative, so that a pod and its host read it alike
@@ -28,7 +28,7 @@ use crate::lock::{self, Lock};
 use crate::package;
 use crate::target::Target;
 
-pub const DEFAULT_FOLDER: &str = gpukit_config::location::DEFAULT_INSTALL_FOLDER;
+pub const DEFAULT_DIRECTORY: &str = gpukit_config::location::DEFAULT_INSTALL_DIRECTORY;
 pub const RUNTIME: &str = gpukit_model::programs::RUNTIME;
 pub const HOOK: &str = gpukit_model::programs::PRESTART_HOOKS[0];
 
@@ -37,8 +37,8 @@ const CHANGE_WAIT: Duration = Duration::from_secs(600);
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Toolkit {
-    /// The install folder, as this process sees it.
-    pub folder: PathBuf,
+    /// The install directory, as this process sees it.
+    pub directory: PathBuf,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]
@@ -62,41 +62,39 @@ pub struct Release {
 }
 
 impl Toolkit {
-    pub fn at(folder: impl Into<PathBuf>) -> Self {
+    pub fn at(directory: impl Into<PathBuf>) -> Self {
         Self {
-            folder: folder.into(),
+            directory: directory.into(),
         }
     }
 
-    /// The package's programs. The folder then holds only the journal and the locks.
+    /// The package's programs. The directory then holds only the journal and the locks.
     pub(crate) fn of_package() -> Self {
         Self::at(package::STATE)
     }
 
     pub fn is_packaged(&self) -> bool {
-        self.folder == Path::new(package::STATE)
+        self.directory == Path::new(package::STATE)
     }
 
-    /// gpukit's toolkits on the host whose `/` is seen at `host_root`: in the usual folder, behind
+    /// gpukit's toolkits on the host whose `/` is seen at `host_root`: in the usual directory, behind
     /// an engine's handlers or the hook in `PATH`, and around the running program.
     pub fn all(host_root: &Path) -> Vec<Self> {
         let states = Target::detect(host_root).into_iter();
         let states = states.filter_map(|target| target.state().ok());
         let programs = states.flat_map(|state| state.handlers.into_values().flatten());
-        let mut toolkits = vec![Path::new(DEFAULT_FOLDER).join(LINK)];
+        let mut toolkits = vec![Path::new(DEFAULT_DIRECTORY).join(LINK)];
         toolkits.extend(programs.filter_map(|path| Some(Path::new(&path).parent()?.to_owned())));
         let root = Root::open(host_root).ok();
         let resolve = |path: &Path| Some(root.as_ref()?.find(path).ok()?.path);
-        toolkits.extend(
-            program::SYSTEM_FOLDERS.iter().filter_map(|folder| {
-                installed::toolkit_of(&resolve(&Path::new(folder).join(HOOK))?)
-            }),
-        );
+        toolkits.extend(program::SYSTEM_DIRECTORIES.iter().filter_map(|directory| {
+            installed::toolkit_of(&resolve(&Path::new(directory).join(HOOK))?)
+        }));
         toolkits.extend(installed::toolkit());
 
         let mut found = Vec::new();
-        for folder in toolkits.iter().filter_map(|path| resolve(path.parent()?)) {
-            let toolkit = Self::at(beneath(host_root, folder));
+        for directory in toolkits.iter().filter_map(|path| resolve(path.parent()?)) {
+            let toolkit = Self::at(beneath(host_root, directory));
             if toolkit.is_installed() && !found.contains(&toolkit) {
                 found.push(toolkit);
             }
@@ -104,11 +102,11 @@ impl Toolkit {
         found
     }
 
-    /// The folder that engines name.
+    /// The directory that engines name.
     pub fn path(&self) -> PathBuf {
         match self.is_packaged() {
             true => package::PROGRAMS.into(),
-            false => self.folder.join(LINK),
+            false => self.directory.join(LINK),
         }
     }
 
@@ -196,32 +194,32 @@ impl Toolkit {
         if self.is_packaged() {
             return package::holds(program);
         }
-        let folder = Path::new(program)
+        let directory = Path::new(program)
             .parent()
             .filter(|path| path.ends_with(LINK));
-        folder
-            .and_then(Path::parent)
-            .is_some_and(|folder| folder == self.folder || program::is_same(folder, &self.folder))
+        directory.and_then(Path::parent).is_some_and(|directory| {
+            directory == self.directory || program::is_same(directory, &self.directory)
+        })
     }
 
     pub(crate) fn state(&self) -> PathBuf {
         match self.is_packaged() {
-            true => self.folder.clone(),
-            false => self.folder.join(".gpukit"),
+            true => self.directory.clone(),
+            false => self.directory.join(".gpukit"),
         }
     }
 
-    fn generation_folder(&self, number: u64) -> PathBuf {
-        self.folder.join(link_target(number))
+    fn generation_directory(&self, number: u64) -> PathBuf {
+        self.directory.join(link_target(number))
     }
 
     fn generation(&self, number: u64) -> Option<Generation> {
-        Generation::open(number, self.generation_folder(number))
+        Generation::open(number, self.generation_directory(number))
     }
 
     /// Those of all generations, finished or not, newest first.
     fn numbers(&self) -> Vec<u64> {
-        let entries = self.folder.join(GENERATIONS).read_dir().into_iter();
+        let entries = self.directory.join(GENERATIONS).read_dir().into_iter();
         let names = entries.flatten().flatten().map(|entry| entry.file_name());
         let mut numbers: Vec<u64> = names
             .filter_map(|name| name.to_str()?.parse().ok())

@@ -24,7 +24,7 @@ const START_TIMEOUT: Duration = Duration::from_secs(60);
 /// What to install.
 #[derive(Debug, Clone)]
 pub struct Wanted {
-    /// The folder that holds both executables.
+    /// The directory that holds both executables.
     pub source: PathBuf,
     /// The text of config.toml.
     pub config: String,
@@ -84,7 +84,7 @@ impl Toolkit {
             Some(current) => {
                 let (overrides, adoption) = self.adopt_overrides(&wanted.host_root)?;
                 adoption.map_or(Ok(()), |change| change.apply())?;
-                self.restore(&current, &current.folder, &overrides, run)
+                self.restore(&current, &current.directory, &overrides, run)
             }
             None if self.is_rolled_back_to_foreign() => Ok(false),
             None => self.install(wanted, run),
@@ -105,7 +105,7 @@ impl Toolkit {
             if run.step(format_args!(
                 "switch {path} back to generation {number} (gpukit {version})"
             )) {
-                previous.mend(&previous.folder, &self.overrides()?)?;
+                previous.mend(&previous.directory, &self.overrides()?)?;
                 self.switch_to(number)?;
             }
             return Ok(());
@@ -124,7 +124,7 @@ impl Toolkit {
         )) {
             // Its own installer synced nothing.
             File::open(&replaced)
-                .and_then(|folder| Ok(rustix::fs::syncfs(folder)?))
+                .and_then(|directory| Ok(rustix::fs::syncfs(directory)?))
                 .cannot("sync", &replaced)
                 .remedy(NOT_WRITABLE)?;
             self.exchange()?;
@@ -134,10 +134,10 @@ impl Toolkit {
 
     /// Makes the last switch durable, in case its maker was killed before it could.
     pub(crate) fn sync(&self) -> Result<()> {
-        atomic::sync_folder(&self.folder).remedy(NOT_WRITABLE)
+        atomic::sync_directory(&self.directory).remedy(NOT_WRITABLE)
     }
 
-    /// A folder that is taken over is removed in the end, so it must not be just any folder of
+    /// A directory that is taken over is removed in the end, so it must not be just any directory of
     /// that name. NVIDIA's installer, when it is cut short, may leave any part of its own.
     fn check_that_it_is_a_toolkit(&self) -> Result<()> {
         let path = self.path();
@@ -162,7 +162,7 @@ impl Toolkit {
         }
         Err(Problem::new(
             format!("{} holds files, but no container toolkit", path.display()),
-            "move it away, or name another folder with --toolkit-install-dir",
+            "move it away, or name another directory with --toolkit-install-dir",
         ))
     }
 
@@ -225,25 +225,25 @@ impl Toolkit {
         let newest = self.linked().or(self.numbers().first().copied());
         let unused = |number: &u64| Some(*number) > newest || self.is_foreign();
         for number in self.numbers().into_iter().filter(unused) {
-            remove_tree(&self.generation_folder(number)).remedy(NOT_WRITABLE)?;
+            remove_tree(&self.generation_directory(number)).remedy(NOT_WRITABLE)?;
         }
         let number = newest.unwrap_or(0).saturating_add(1);
         let staged = Generation {
             number,
-            folder: self.generation_folder(number),
+            directory: self.generation_directory(number),
             manifest,
         };
         let stage = || {
-            atomic::sync_folder(self.state()).remedy(NOT_WRITABLE)?;
+            atomic::sync_directory(self.state()).remedy(NOT_WRITABLE)?;
             staged.mend(&wanted.source, overrides)?;
-            check_that_it_runs(&staged.folder, &wanted.host_root)?;
+            check_that_it_runs(&staged.directory, &wanted.host_root)?;
             staged.seal()?;
             self.switch_to(number)
         };
         stage().inspect_err(|_| {
             // On a full disk, the space is needed. What stays is removed by the next install.
             if self.linked() != Some(number) {
-                let _ = remove_tree(&staged.folder);
+                let _ = remove_tree(&staged.directory);
             }
         })
     }
@@ -253,7 +253,7 @@ impl Toolkit {
         if path.is_symlink() || !path.is_dir() {
             return atomic::symlink(target, path).map(drop).remedy(NOT_WRITABLE);
         }
-        // A rename cannot replace a folder, so the link is made where the folder is to go.
+        // A rename cannot replace a directory, so the link is made where the directory is to go.
         remove_tree(&self.replaced())
             .and_then(|()| atomic::symlink(target, self.replaced()))
             .remedy(NOT_WRITABLE)?;
@@ -263,13 +263,13 @@ impl Toolkit {
     fn exchange(&self) -> Result<()> {
         let path = self.path();
         renameat_with(CWD, self.replaced(), CWD, &path, RenameFlags::EXCHANGE)
-            .cannot("replace the folder", &path)
+            .cannot("replace the directory", &path)
             .remedy(
-                "install into another folder; this one is a mount point, or its file system \
+                "install into another directory; this one is a mount point, or its file system \
                  cannot exchange two names in one step",
             )?;
         self.sync()?;
-        atomic::sync_folder(self.state()).remedy(NOT_WRITABLE)
+        atomic::sync_directory(self.state()).remedy(NOT_WRITABLE)
     }
 
     fn replaced(&self) -> PathBuf {
@@ -284,7 +284,7 @@ impl Toolkit {
         let previous = self.previous().map(|generation| generation.number);
         // A read that fails just now must not cost the generation that a rollback needs.
         let is_sealed = |number: &u64| {
-            let manifest = self.generation_folder(*number).join(MANIFEST);
+            let manifest = self.generation_directory(*number).join(MANIFEST);
             !matches!(manifest.try_exists(), Ok(false))
         };
         let mut older = self
@@ -298,15 +298,15 @@ impl Toolkit {
         };
         let numbers = self.numbers().into_iter().filter(spent);
         let mut trees: Vec<_> = numbers
-            .map(|number| self.generation_folder(number))
+            .map(|number| self.generation_directory(number))
             .collect();
         trees.extend(previous.map(|_| self.replaced()));
         // The link on disk must not be one that leads into what goes.
-        atomic::sync_folder(&self.folder)?;
+        atomic::sync_directory(&self.directory)?;
         trees.iter().try_for_each(|tree| remove_tree(tree))?;
         let config = self.path().join(INSTALLED_PATH).with_file_name("");
-        for folder in [self.folder.clone(), self.state(), self.path(), config] {
-            atomic::remove_leftovers(folder);
+        for directory in [self.directory.clone(), self.state(), self.path(), config] {
+            atomic::remove_leftovers(directory);
         }
         Ok(())
     }
@@ -321,14 +321,14 @@ impl Toolkit {
 
     pub(crate) fn remove(&self) -> Result<()> {
         self.unlink()?;
-        atomic::remove_leftovers(&self.folder);
-        [self.folder.join(GENERATIONS), self.state()]
+        atomic::remove_leftovers(&self.directory);
+        [self.directory.join(GENERATIONS), self.state()]
             .iter()
             .try_for_each(|tree| remove_tree(tree))
-            .and_then(|()| atomic::sync_folder(&self.folder))
+            .and_then(|()| atomic::sync_directory(&self.directory))
             .remedy(NOT_WRITABLE)?;
         // It stays if the site has files there, or has mounted it.
-        let _ = std::fs::remove_dir(&self.folder);
+        let _ = std::fs::remove_dir(&self.directory);
         Ok(())
     }
 }
@@ -345,13 +345,13 @@ fn looks_whole(toolkit: &Path) -> bool {
 }
 
 /// They will run on the host, whose C library may be older than that of the installer's image.
-fn check_that_it_runs(folder: &Path, host_root: &Path) -> Result<()> {
+fn check_that_it_runs(directory: &Path, host_root: &Path) -> Result<()> {
     let runs = |command: &mut Command| program::run(command, START_TIMEOUT).map(drop);
     let on_host =
-        host_root != Path::new("/") && program::is_same(folder, &beneath(host_root, folder));
+        host_root != Path::new("/") && program::is_same(directory, &beneath(host_root, directory));
     let can_enter = || runs(&mut program::command_in(host_root, "true")).is_ok();
     for name in [generation::GPUKIT, HOOK_NAME] {
-        let path = folder.join(name);
+        let path = directory.join(name);
         let check = || {
             runs(Command::new(&path).arg("--version"))?;
             match on_host.then(|| runs(program::command_in(host_root, &path).arg("--version"))) {
@@ -362,7 +362,7 @@ fn check_that_it_runs(folder: &Path, host_root: &Path) -> Result<()> {
         check().map_err(|error: io::Error| {
             Problem::new(
                 format!("the new programs do not run, so nothing was switched: {error}"),
-                "use a build for this machine, and a folder that is not mounted noexec",
+                "use a build for this machine, and a directory that is not mounted noexec",
             )
         })?;
     }

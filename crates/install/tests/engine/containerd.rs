@@ -127,7 +127,7 @@ fn in_a_pod_imports_are_host_paths() {
     let mut site = site(&[(MAIN, main), ("site.toml", &import)]);
     let host = tempfile::tempdir().unwrap();
     fs::create_dir(host.path().join("etc")).unwrap();
-    symlink(&site.folder, host.path().join("etc/containerd")).unwrap();
+    symlink(&site.directory, host.path().join("etc/containerd")).unwrap();
     site.engine.host_root = host.path().into();
     site.engine.drop_in_host_path = Some("/etc/elsewhere/99-nvidia.toml".into());
     let after = main.replace("']", "', \"/etc/elsewhere/*.toml\"]");
@@ -140,7 +140,7 @@ fn in_a_pod_imports_are_host_paths() {
     site.write("site.toml", RUNC);
     assert_eq!(
         site.configure(&request(false)).changes[0].path,
-        site.folder.path().join("site.toml")
+        site.directory.path().join("site.toml")
     );
 }
 
@@ -260,12 +260,12 @@ fn a_template_is_refused_and_its_rendering_is_read() {
 fn the_first_source_that_works_fills_in_for_the_config() {
     let rendered = version_3(&format!("version = 3\n{RUNC}runtime_path = ''\n{SYSTEMD}"));
     let mut site = site(&[("rendered.toml", &rendered)]);
-    site.engine.executable = Some(site.folder.path().join("absent"));
+    site.engine.executable = Some(site.directory.path().join("absent"));
     site.engine.sources = vec![Source::Command];
     assert!(site.refusal().starts_with("cannot run DIR/absent"));
     site.engine
         .sources
-        .push(Source::FileAt(site.folder.path().join("rendered.toml")));
+        .push(Source::FileAt(site.directory.path().join("rendered.toml")));
     site.round_trip(
         &request(false),
         &[(

@@ -56,7 +56,7 @@ fn a_drop_in_of_nvidias_is_removed_without_a_record() {
 #[test]
 fn the_hook_file_runs_the_hook_for_every_container() {
     let site = Site::new(Kind::Crio, &[]);
-    let path = site.folder.path().join("hooks.d/gpu.json");
+    let path = site.directory.path().join("hooks.d/gpu.json");
     hook::configure(&path, "/opt/t/hook")
         .unwrap()
         .apply()

@@ -137,7 +137,7 @@ fn a_bad_file_is_named_with_its_line() {
 #[test]
 fn a_link_and_a_mode_stay() {
     let mut site = Site::new(Kind::Docker, &[("real.json", "{}")]);
-    let real = site.folder.path().join("real.json");
+    let real = site.directory.path().join("real.json");
     fs::set_permissions(&real, fs::Permissions::from_mode(0o600)).unwrap();
     symlink("real.json", &site.engine.config).unwrap();
     site.configure(&request(false));

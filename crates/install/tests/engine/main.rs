@@ -1,4 +1,4 @@
-//! The engine editors, on scratch folders.
+//! The engine editors, on scratch directories.
 #![allow(clippy::unwrap_used)]
 
 mod containerd;
@@ -13,10 +13,10 @@ use std::path::Path;
 use gpukit_install::engine::{Engine, Handler, Kind, Plan, Request, Undo};
 use tempfile::TempDir;
 
-/// An engine whose files are in a scratch folder. In file texts `CRI2` and `CRI3` stand for the
-/// CRI section of that version, and `DIR` for the folder.
+/// An engine whose files are in a scratch directory. In file texts `CRI2` and `CRI3` stand for the
+/// CRI section of that version, and `DIR` for the directory.
 struct Site {
-    folder: TempDir,
+    directory: TempDir,
     engine: Engine,
     undo: Undo,
 }
@@ -36,15 +36,15 @@ fn request(default: bool) -> Request {
 
 impl Site {
     fn new(kind: Kind, files: &[(&str, &str)]) -> Self {
-        let folder = tempfile::tempdir().unwrap();
+        let directory = tempfile::tempdir().unwrap();
         let mut engine = Engine::new(kind);
         let usual = engine.config.parent().unwrap().to_owned();
-        let moved = |path: &Path| folder.path().join(path.strip_prefix(&usual).unwrap());
+        let moved = |path: &Path| directory.path().join(path.strip_prefix(&usual).unwrap());
         engine.drop_in = engine.drop_in.as_deref().map(moved);
         engine.config = moved(&engine.config);
 
         let site = Self {
-            folder,
+            directory,
             engine,
             undo: Undo::default(),
         };
@@ -58,7 +58,7 @@ impl Site {
         [
             ("CRI2", r#"plugins."io.containerd.grpc.v1.cri""#),
             ("CRI3", r#"plugins."io.containerd.cri.v1.runtime""#),
-            ("DIR", self.folder.path().to_str().unwrap()),
+            ("DIR", self.directory.path().to_str().unwrap()),
         ]
     }
 
@@ -71,7 +71,7 @@ impl Site {
     }
 
     fn write(&self, name: &str, text: &str) {
-        let path = self.folder.path().join(name);
+        let path = self.directory.path().join(name);
         fs::create_dir_all(path.parent().unwrap()).unwrap();
         let text = self
             .abbreviations()
@@ -87,10 +87,10 @@ impl Site {
     }
 
     fn files(&self) -> Files {
-        let paths = glob::glob(&format!("{}/**/*", self.folder.path().display())).unwrap();
+        let paths = glob::glob(&format!("{}/**/*", self.directory.path().display())).unwrap();
         let file = |path: &Path| {
             let name = path
-                .strip_prefix(&self.folder)
+                .strip_prefix(&self.directory)
                 .unwrap()
                 .display()
                 .to_string();

@@ -133,7 +133,7 @@ async fn list(host: Option<&Host>) -> Option<(Option<Stamp>, Vec<Allocation>)> {
 }
 
 fn read_checkpoint() -> Result<Option<Vec<Allocation>>> {
-    let Some(checkpoint) = Checkpoint::read(Path::new(api::FOLDER))? else {
+    let Some(checkpoint) = Checkpoint::read(Path::new(api::DIRECTORY))? else {
         return Ok(None);
     };
     let allocations = checkpoint.entries.iter().flat_map(|entry| {

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use gpukit_cdi::specs::Format;
 use gpukit_discover::cdi::{self, Generator};
-use gpukit_model::cdi::{DYNAMIC_FOLDER, Spec};
+use gpukit_model::cdi::{DYNAMIC_DIRECTORY, Spec};
 use gpukit_model::edits;
 use gpukit_model::rootfs::HOOK_COMMAND;
 use gpukit_model::{Problem, Result, plan};
@@ -121,13 +121,15 @@ fn as_nvidias_hooks(hook: &edits::Hook) -> Vec<edits::Hook> {
 }
 
 fn write(spec: &Spec) -> Result<()> {
-    let path = Path::new(DYNAMIC_FOLDER).join(format!("{}.json", spec.kind.replace('/', "-")));
+    let path = Path::new(DYNAMIC_DIRECTORY).join(format!("{}.json", spec.kind.replace('/', "-")));
     cdi::write(&path, spec, Format::Json)
         .map(drop)
         .map_err(|problem| {
             Problem::new(
                 problem.cause,
-                format!("run as root; in a pod, mount the host's {DYNAMIC_FOLDER} there, writable"),
+                format!(
+                    "run as root; in a pod, mount the host's {DYNAMIC_DIRECTORY} there, writable"
+                ),
             )
         })
 }

@@ -140,7 +140,7 @@ impl Server {
         offer: watch::Receiver<Arc<Offer>>,
         log: Log,
     ) -> Result<Self> {
-        let path = Path::new(api::FOLDER).join(socket_name(name));
+        let path = Path::new(api::DIRECTORY).join(socket_name(name));
         // NVIDIA's plugin has the same socket. Two plugins would take the resource from each other.
         let served_by_another = match UnixStream::connect(&path)
             .await

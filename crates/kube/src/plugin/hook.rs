@@ -123,13 +123,13 @@ impl Hooks {
         let source = program::beside_this_one(OUR_RUNTIME).ok_or_else(|| {
             Problem::new(
                 "there is no gpukit-runtime to install as the hook",
-                "put it in the same folder as gpukit",
+                "put it in the same directory as gpukit",
             )
         })?;
-        // A pod often has the host read-only, and this one folder writable at its own path.
-        let folder = path.parent().unwrap_or(path);
-        let on_host = host.find(folder).unwrap_or_else(|| host.seen(folder));
-        let is_mounted_here = program::is_same(folder, &on_host);
+        // A pod often has the host read-only, and this one directory writable at its own path.
+        let directory = path.parent().unwrap_or(path);
+        let on_host = host.find(directory).unwrap_or_else(|| host.seen(directory));
+        let is_mounted_here = program::is_same(directory, &on_host);
         let target = if is_mounted_here {
             path.to_owned()
         } else {
@@ -140,7 +140,7 @@ impl Hooks {
         };
         atomic::place(&target, copy)
             .cannot("install the hook as", &target)
-            .remedy("mount that folder from the host, writable")?;
+            .remedy("mount that directory from the host, writable")?;
         self.placed = stamp();
         Ok(())
     }

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use gpukit_model::inventory::{Inventory, Node};
-use gpukit_model::request::{IMEX_CHANNELS, MOUNT_REQUEST_FOLDER, VISIBLE_DEVICES};
+use gpukit_model::request::{IMEX_CHANNELS, MOUNT_REQUEST_DIRECTORY, VISIBLE_DEVICES};
 use gpukit_model::{Problem, Result};
 
 use super::cdi::VENDOR;
@@ -186,16 +186,17 @@ impl Terms {
             }
         }
         if self.config.lists_by(ListStrategy::VolumeMounts) {
-            grant
-                .envs
-                .insert(VISIBLE_DEVICES.to_owned(), MOUNT_REQUEST_FOLDER.to_owned());
+            grant.envs.insert(
+                VISIBLE_DEVICES.to_owned(),
+                MOUNT_REQUEST_DIRECTORY.to_owned(),
+            );
             let channels = channels.iter().map(|channel| format!("imex/{channel}"));
             let mounts = names
                 .iter()
                 .map(ToString::to_string)
                 .chain(channels)
                 .map(|name| Mount {
-                    container_path: format!("{MOUNT_REQUEST_FOLDER}/{name}"),
+                    container_path: format!("{MOUNT_REQUEST_DIRECTORY}/{name}"),
                     host_path: "/dev/null".to_owned(),
                     read_only: false,
                 });

@@ -34,7 +34,7 @@ pub(super) struct Stored(pub(super) &'static str);
 
 impl Stored {
     fn path(self) -> PathBuf {
-        Path::new(api::FOLDER).join("gpukit").join(self.0)
+        Path::new(api::DIRECTORY).join("gpukit").join(self.0)
     }
 
     /// Fails for a file that must not be replaced: one that cannot be read, or a newer release's.

@@ -12,7 +12,7 @@ use std::path::{Path, PathBuf};
 
 use self::systemd::Scope;
 use crate::file::{self, MIB};
-use crate::namespace::proc_folder;
+use crate::namespace::proc_directory;
 use crate::{Context, mount_table};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -33,7 +33,7 @@ impl CharDevice {
 pub struct DeviceCgroup {
     is_v1: bool,
     /// Outermost first. crun puts a container one level below its systemd scope.
-    folders: Vec<PathBuf>,
+    directories: Vec<PathBuf>,
     /// The systemd scope that was made for this container, if there is one.
     scope: Option<String>,
     /// The process has no cgroup of its own.
@@ -43,31 +43,31 @@ pub struct DeviceCgroup {
 impl DeviceCgroup {
     /// Of `pid`, or else of this process. `None` where no cgroup governs devices.
     pub fn of(pid: Option<u32>) -> io::Result<Option<Self>> {
-        let read = |pid| file::read_utf8(proc_folder(pid).join("cgroup"), MIB);
+        let read = |pid| file::read_utf8(proc_directory(pid).join("cgroup"), MIB);
         let (theirs, ours) = (read(pid)?, read(None)?);
         for is_v1 in [true, false] {
             if let (Some(path), Some(ours)) = (membership(&theirs, is_v1), membership(&ours, is_v1))
-                && let Some(folder) = locate(is_v1, path, pid.unwrap_or_else(std::process::id))?
+                && let Some(directory) = locate(is_v1, path, pid.unwrap_or_else(std::process::id))?
             {
-                return Ok(Some(Self::new(is_v1, &folder, path, ours)));
+                return Ok(Some(Self::new(is_v1, &directory, path, ours)));
             }
         }
         Ok(None)
     }
 
-    fn new(is_v1: bool, folder: &Path, path: &Path, ours: &Path) -> Self {
+    fn new(is_v1: bool, directory: &Path, path: &Path, ours: &Path) -> Self {
         // A scope that we are in as well is the engine's or a login's, and not ours to widen.
         let is_its_scope = |cgroup: &Path| {
             cgroup.extension().is_some_and(|end| end == "scope") && !ours.starts_with(cgroup)
         };
         let depth = path.ancestors().take(2).position(is_its_scope);
         let scope = depth.and_then(|depth| path.ancestors().nth(depth)?.file_name()?.to_str());
-        let folders = folder.ancestors().take(depth.unwrap_or(0) + 1);
-        let mut folders: Vec<_> = folders.map(Path::to_owned).collect();
-        folders.reverse();
+        let directories = directory.ancestors().take(depth.unwrap_or(0) + 1);
+        let mut directories: Vec<_> = directories.map(Path::to_owned).collect();
+        directories.reverse();
         Self {
             is_v1,
-            folders,
+            directories,
             scope: scope.map(str::to_owned),
             is_ours_too: path == ours,
         }
@@ -75,20 +75,20 @@ impl DeviceCgroup {
 
     /// A device must pass every level, so the innermost cgroup is enough.
     pub fn deny(&self, devices: &[CharDevice]) -> io::Result<()> {
-        let Some(folder) = self.folders.last() else {
+        let Some(directory) = self.directories.last() else {
             return Ok(());
         };
         let deny = || {
             if self.is_v1 {
                 write_rules(
-                    &folder.join("devices.deny"),
+                    &directory.join("devices.deny"),
                     devices.iter().map(CharDevice::rule),
                 )
             } else {
-                bpf::Program::load(&filter::deny(devices)?)?.attach(&File::open(folder)?)
+                bpf::Program::load(&filter::deny(devices)?)?.attach(&File::open(directory)?)
             }
         };
-        deny().cannot("take devices from", folder)
+        deny().cannot("take devices from", directory)
     }
 
     /// The inner error says that systemd was not told, and so may take the devices away again.
@@ -100,27 +100,29 @@ impl DeviceCgroup {
             None => Ok(Vec::new()),
         };
         if self.is_v1 {
-            let lists = self.folders.iter().map(|folder| {
-                let list = file::read_utf8(folder.join("devices.list"), MIB)?;
-                Ok((folder, list))
+            let lists = self.directories.iter().map(|directory| {
+                let list = file::read_utf8(directory.join("devices.list"), MIB)?;
+                Ok((directory, list))
             });
             let lists = lists.collect::<io::Result<Vec<_>>>()?;
             let told = tell_systemd();
-            for (folder, list) in lists {
-                allow_v1(folder, &list, devices)?;
+            for (directory, list) in lists {
+                allow_v1(directory, &list, devices)?;
             }
             Ok(told.map(drop))
         } else {
-            let cgroups = self.folders.iter().map(|folder| {
-                let cgroup = File::open(folder).cannot("open", folder)?;
-                let before = bpf::attached(&cgroup).cannot("read the device rules of", folder)?;
-                Ok((folder, cgroup, before))
+            let cgroups = self.directories.iter().map(|directory| {
+                let cgroup = File::open(directory).cannot("open", directory)?;
+                let before =
+                    bpf::attached(&cgroup).cannot("read the device rules of", directory)?;
+                Ok((directory, cgroup, before))
             });
             let cgroups = cgroups.collect::<io::Result<Vec<_>>>()?;
             let told = tell_systemd();
-            for (folder, cgroup, before) in cgroups {
+            for (directory, cgroup, before) in cgroups {
                 let pins = told.as_deref().unwrap_or_default();
-                allow_v2(&cgroup, &before, pins, devices).cannot("add device rules to", folder)?;
+                allow_v2(&cgroup, &before, pins, devices)
+                    .cannot("add device rules to", directory)?;
             }
             Ok(told.map(drop))
         }
@@ -144,21 +146,21 @@ fn has_devices(options: &str) -> bool {
     options.split(',').any(|option| option == "devices")
 }
 
-/// The folder of the cgroup `path`, which holds `pid`. `None` if its hierarchy is not mounted.
+/// The directory of the cgroup `path`, which holds `pid`. `None` if its hierarchy is not mounted.
 fn locate(is_v1: bool, path: &Path, pid: u32) -> io::Result<Option<PathBuf>> {
     let holding = |point: &str, root: &str| {
-        let folder = Path::new(point).join(path.strip_prefix(root).ok()?);
-        let members = file::read_utf8(folder.join("cgroup.procs"), 16 * MIB).ok()?;
+        let directory = Path::new(point).join(path.strip_prefix(root).ok()?);
+        let members = file::read_utf8(directory.join("cgroup.procs"), 16 * MIB).ok()?;
         let is_member = members.lines().any(|line| line.parse() == Ok(pid));
-        is_member.then_some(folder)
+        is_member.then_some(directory)
     };
     let (usual, kind) = if is_v1 {
         ("/sys/fs/cgroup/devices", "cgroup")
     } else {
         ("/sys/fs/cgroup", "cgroup2")
     };
-    if let Some(folder) = holding(usual, "/") {
-        return Ok(Some(folder));
+    if let Some(directory) = holding(usual, "/") {
+        return Ok(Some(directory));
     }
     let mut mounts = mount_table::read()?;
     mounts.retain(|mount| mount.kind == kind && (!is_v1 || has_devices(&mount.options)));
@@ -169,9 +171,9 @@ fn locate(is_v1: bool, path: &Path, pid: u32) -> io::Result<Option<PathBuf>> {
     Ok(found)
 }
 
-fn allow_v1(folder: &Path, list: &str, devices: &[CharDevice]) -> io::Result<()> {
-    let path = folder.join("devices.allow");
-    let now = file::read_utf8(folder.join("devices.list"), MIB)?;
+fn allow_v1(directory: &Path, list: &str, devices: &[CharDevice]) -> io::Result<()> {
+    let path = directory.join("devices.allow");
+    let now = file::read_utf8(directory.join("devices.list"), MIB)?;
     // "Allow all" is also what a cgroup with some denials shows, and writing it would lift them.
     let lost = (list.lines())
         .filter(|rule| !rule.starts_with('a') && !now.lines().any(|kept| kept == *rule));
@@ -219,7 +221,7 @@ mod tests {
 
     #[test]
     fn only_a_scope_that_is_the_containers_alone_is_widened() {
-        for (path, ours, scope, folders) in [
+        for (path, ours, scope, directories) in [
             ("/s.slice/a.scope", "/s.slice/d.service", Some("a.scope"), 1),
             ("/a.scope/container", "/b.scope", Some("a.scope"), 2),
             ("/login.scope/a", "/login.scope", None, 1),
@@ -231,8 +233,8 @@ mod tests {
             let path = membership(&text, true).unwrap();
             let cgroup = DeviceCgroup::new(true, path, path, Path::new(ours));
             assert_eq!(
-                (cgroup.scope.as_deref(), cgroup.folders.len()),
-                (scope, folders)
+                (cgroup.scope.as_deref(), cgroup.directories.len()),
+                (scope, directories)
             );
         }
     }

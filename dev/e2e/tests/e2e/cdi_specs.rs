@@ -67,7 +67,7 @@ devices:
 }
 
 #[test]
-fn the_later_folder_wins_a_conflict_names_both_files_and_a_broken_spec_harms_only_itself() {
+fn the_later_directory_wins_a_conflict_names_both_files_and_a_broken_spec_harms_only_itself() {
     sandboxed(Sandbox::plain(), || {
         let node = Node::default().install();
         write("/etc/cdi/a.json", nic_spec("a", &["one", "two", "three"]));

@@ -22,7 +22,7 @@ pub(crate) fn fake_runtimes() {
 pub(crate) fn create(shim: &str, devices: &str) -> Option<(String, bool)> {
     let bundle = Bundle::new(&Image::distroless()).gpus(devices);
     bundle.save(&[PROBE]);
-    let outcome = create_from(shim, bundle.folder());
+    let outcome = create_from(shim, bundle.directory());
     let has_gpu = read(bundle.config_path()).contains("/dev/nvidiactl");
     outcome.succeeded().then(|| (outcome.ok(), has_gpu))
 }
@@ -155,8 +155,8 @@ fn an_unreadable_record_is_not_overwritten_and_gives_no_other_runtime() {
         fake_runtimes();
         let bundle = Bundle::new(&Image::distroless());
         bundle.save(&[PROBE]);
-        let folder = bundle.folder().to_owned();
-        let start = || create_from("/usr/bin/nvidia-container-runtime", &folder);
+        let directory = bundle.directory().to_owned();
+        let start = || create_from("/usr/bin/nvidia-container-runtime", &directory);
         let is_record = |read: &FileRead| read.path.starts_with(RECORDS);
         let failing = |read: &FileRead| is_record(read).then_some(Errno::EIO);
         write(CONFIG, SANDBOXED);

@@ -291,10 +291,10 @@ fn an_edit_keeps_the_owner_and_a_user_can_configure_a_rootless_docker() {
 #[test]
 fn no_kill_or_power_cut_leaves_crio_a_part_of_a_file() {
     sandboxed(Sandbox::plain(), || {
-        let (folder, drop_in) = ("/run/crio.conf.d", "/run/crio.conf.d/99-nvidia.toml");
+        let (directory, drop_in) = ("/run/crio.conf.d", "/run/crio.conf.d/99-nvidia.toml");
         let flags = format!("--runtime=crio --drop-in-config={drop_in}");
         configure(&flags).ok();
-        let (before, old) = (Snapshot::of(folder), read(drop_in));
+        let (before, old) = (Snapshot::of(directory), read(drop_in));
         let start = || {
             before.restore();
             let mut command = Command::new("nvidia-ctk");
@@ -306,12 +306,12 @@ fn no_kill_or_power_cut_leaves_crio_a_part_of_a_file() {
         let new = read(drop_in);
         let check = || {
             assert!(Path::new(drop_in).exists());
-            for entry in std::fs::read_dir(folder).unwrap() {
+            for entry in std::fs::read_dir(directory).unwrap() {
                 let text = read(entry.unwrap().path());
                 assert!(text == old || text == new, "{text:?}");
             }
         };
         assert!(at_each_call(Signal::SIGKILL, start, |_, _| check()) > 3);
-        assert!(after_each_power_cut(folder, &mut start(), |_| check()) > 1);
+        assert!(after_each_power_cut(directory, &mut start(), |_| check()) > 1);
     });
 }

@@ -12,7 +12,7 @@ fn cli(arguments: &str) -> Outcome {
 /// Makes a container by hand as an unprivileged user, with the CLI run before the root is switched.
 pub(crate) fn unprivileged(arguments: &str, command: &str) -> Outcome {
     let bundle = Bundle::new(&Image::debian());
-    let (root, script) = (bundle.rootfs(), bundle.folder().join("start"));
+    let (root, script) = (bundle.rootfs(), bundle.directory().join("start"));
     let root = root.display();
     write(
         &script,

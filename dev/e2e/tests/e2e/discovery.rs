@@ -58,7 +58,7 @@ fn the_loader_finds_nvidias_real_libraries() {
         sandboxed(Sandbox::plain().needs(Part::Driver), || {
             let node = Node::default()
                 .with_layout(layout)
-                .with_real_driver(Part::Driver.folder())
+                .with_real_driver(Part::Driver.directory())
                 .install();
             let names = [
                 "libcuda.so.1",

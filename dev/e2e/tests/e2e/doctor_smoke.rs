@@ -75,7 +75,7 @@ fn the_smoke_test_finds_what_no_other_check_can() {
             CONFIG,
             "[nvidia-container-runtime]\nruntimes = ['/opt/runtime']\n",
         );
-        // It is called with `--root STATE run --bundle FOLDER ID`.
+        // It is called with `--root STATE run --bundle DIRECTORY ID`.
         let runtime_that = |step: &str| {
             let script = format!("#!/bin/sh\n[ \"$3\" != run ] || {step}\nexec runc \"$@\"\n");
             write_program("/opt/runtime", script);

@@ -166,10 +166,10 @@ fn podman_serves_cdi_devices_with_runc_and_crun_also_rootless() {
                 "useradd -u 4321 -m -d {home} rootless; chmod 755 /var/lib/containers
              echo rootless:200000:65536 | tee /etc/subuid >/etc/subgid
              install -d -o rootless -m 700 /run/user/4321; podman save -q -o /srv/image.tar {image}
-             folder=$TESTBED_CACHE
-             while [ $folder != / ]; do
-                 [ $(stat -f -c %T $folder) != overlayfs ] || chmod o+x $folder
-                 folder=$(dirname $folder)
+             directory=$TESTBED_CACHE
+             while [ $directory != / ]; do
+                 [ $(stat -f -c %T $directory) != overlayfs ] || chmod o+x $directory
+                 directory=$(dirname $directory)
              done"
             ))
             .ok();
@@ -181,7 +181,7 @@ fn podman_serves_cdi_devices_with_runc_and_crun_also_rootless() {
             };
             as_user("load -i /srv/image.tar").ok();
             // With nomap, crun 1.21 gives up before it runs a createContainer hook.
-            let new_crun = Part::NewCrun.folder().join("usr/bin/crun");
+            let new_crun = Part::NewCrun.directory().join("usr/bin/crun");
             for flags in [
                 format!("--runtime crun {CDI}"),
                 format!("--runtime runc {CDI}"),

@@ -105,8 +105,8 @@ fn each_image_searches_for_libraries_as_its_system_does() {
             (Image::musl(), "/usr/local/lib"),
         ];
         for (mut image, searched) in images {
-            for folder in [&multiarch, "/usr/lib64", "/usr/local/lib"] {
-                image = image.library(folder, Library::new("libone.so.1.2").identity(folder));
+            for directory in [&multiarch, "/usr/lib64", "/usr/local/lib"] {
+                image = image.library(directory, Library::new("libone.so.1.2").identity(directory));
             }
             image = image.library("/opt", Library::new("libtwo.so.2"));
             image = image.library(searched, Library::new("libthree.so.3").needs("libtwo.so.2"));

@@ -42,9 +42,9 @@ fn clients_that_never_leave_do_not_use_up_the_agents_descriptors() {
         let agent = Agent::start(&format!("--metrics-address {AGENT}"));
         let _idle = [(); 300].map(|()| TcpStream::connect(AGENT).unwrap());
         assert_eq!(http(AGENT, "GET /healthz"), Some((200, "ok\n".into())));
-        let folder = format!("/proc/{}/fd", agent.process.0.id());
+        let directory = format!("/proc/{}/fd", agent.process.0.id());
         eventually("most are closed", || {
-            std::fs::read_dir(&folder).unwrap().count() < 200
+            std::fs::read_dir(&directory).unwrap().count() < 200
         });
     });
 }
@@ -52,15 +52,15 @@ fn clients_that_never_leave_do_not_use_up_the_agents_descriptors() {
 #[test]
 fn prometheus_scrapes_the_agent_and_the_alerts_fire() {
     sandboxed(Sandbox::plain().needs(Part::Prometheus), || {
-        let program = |name| Part::Prometheus.folder().join("usr/bin").join(name);
+        let program = |name| Part::Prometheus.directory().join("usr/bin").join(name);
         let promtool = || Command::new(program("promtool"));
-        let folder = repository().join("packaging/prometheus");
-        let rules = folder.join("gpukit.rules.yaml");
+        let directory = repository().join("packaging/prometheus");
+        let rules = directory.join("gpukit.rules.yaml");
         Outcome::of(promtool().args(["check", "rules"]).arg(&rules)).ok();
         Outcome::of(
             promtool()
                 .args(["test", "rules"])
-                .arg(folder.join("gpukit.rules.test.yaml")),
+                .arg(directory.join("gpukit.rules.test.yaml")),
         )
         .ok();
 

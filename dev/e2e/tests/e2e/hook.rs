@@ -58,10 +58,10 @@ pub(crate) fn assert_loads_driver(bundle: &Bundle) -> Report {
     assert_loads(bundle, false, &DRIVER_NAMES)
 }
 
-/// Everything beneath a folder: mode, and content or link target.
-pub(crate) fn snapshot(folder: &Path) -> BTreeMap<PathBuf, (u32, Vec<u8>)> {
+/// Everything beneath a directory: mode, and content or link target.
+pub(crate) fn snapshot(directory: &Path) -> BTreeMap<PathBuf, (u32, Vec<u8>)> {
     let mut all = BTreeMap::new();
-    for entry in fs::read_dir(folder).unwrap() {
+    for entry in fs::read_dir(directory).unwrap() {
         let path = entry.unwrap().path();
         let metadata = path.symlink_metadata().unwrap();
         let content = match fs::read_link(&path) {
@@ -78,8 +78,8 @@ pub(crate) fn snapshot(folder: &Path) -> BTreeMap<PathBuf, (u32, Vec<u8>)> {
 }
 
 #[track_caller]
-pub(crate) fn assert_unchanged(folder: &Path, before: &BTreeMap<PathBuf, (u32, Vec<u8>)>) {
-    let after = snapshot(folder);
+pub(crate) fn assert_unchanged(directory: &Path, before: &BTreeMap<PathBuf, (u32, Vec<u8>)>) {
+    let after = snapshot(directory);
     let mut changed: Vec<_> = before.keys().chain(after.keys()).collect();
     changed.retain(|path| before.get(*path) != after.get(*path));
     assert!(changed.is_empty(), "changed: {changed:?}");
@@ -200,7 +200,7 @@ fn read_only_roots(runtime: &str) {
 
     let empty = scratch("empty");
     let bundle = through(&image).bind(&empty, "/etc/nvidia", &["ro"]);
-    let log = bundle.folder().join("log.json");
+    let log = bundle.directory().join("log.json");
     let bundle = bundle.runtime_flags(&["--log", log.to_str().unwrap(), "--log-format", "json"]);
     assert_eq!(assert_loads_driver(&bundle).stderr, "");
     let log = read(log);
@@ -232,7 +232,7 @@ fn read_only_roots(runtime: &str) {
 }
 
 #[test]
-fn read_only_roots_and_folders_still_find_the_driver() {
+fn read_only_roots_and_directories_still_find_the_driver() {
     let sandbox = Sandbox::plain().needs(Part::Musl);
     sandboxed(sandbox.clone(), || read_only_roots("runc"));
     sandboxed(sandbox.clone().runc(Part::Conda), || {
@@ -242,7 +242,7 @@ fn read_only_roots_and_folders_still_find_the_driver() {
 }
 
 #[test]
-fn the_cache_stands_in_for_links_in_a_read_only_library_folder() {
+fn the_cache_stands_in_for_links_in_a_read_only_library_directory() {
     sandboxed(Sandbox::plain().needs(Part::Musl), || {
         let node = two_gpus().install();
         let volume = scratch("libraries");

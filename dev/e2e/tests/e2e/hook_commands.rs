@@ -97,8 +97,8 @@ fn the_command_line_answers_as_nvidias_does() {
         run_hook(&[], "/".as_ref(), &["update-ldcache"]).fails(&["is the host's"]);
 
         let bundle = Bundle::new(&Image::distroless());
-        let state = bundle.folder().join("state.json");
-        write(&state, json!({"bundle": bundle.folder()}).to_string());
+        let state = bundle.directory().join("state.json");
+        write(&state, json!({"bundle": bundle.directory()}).to_string());
         let state = state.to_str().unwrap();
         let args = [
             "create-symlinks",

@@ -50,10 +50,10 @@ fn the_host_driver_beats_files_baked_into_the_image() {
     for layout in [Layout::Lib64, Layout::Multiarch] {
         sandboxed(Sandbox::plain().needs(Part::Musl), || {
             let _node = two_gpus().with_layout(layout).install();
-            let same = &layout.library_folder(VERSION);
+            let same = &layout.library_directory(VERSION);
             let plain_file = || Library::new("libcuda.so.1");
             let hwcaps = "/usr/local/lib/glibc-hwcaps/x86-64-v2";
-            for (folder, baked) in [
+            for (directory, baked) in [
                 (&same[..], plain_file()),
                 (same, cuda("470.1.2")),
                 (same, cuda("999.1.2")),
@@ -62,8 +62,8 @@ fn the_host_driver_beats_files_baked_into_the_image() {
                 ("/usr/local/lib", cuda("999.1.2")),
                 ("/usr/local/lib", cuda(VERSION).identity("baked")),
             ] {
-                println!("{folder}/{}", baked.file_name());
-                let image = Image::debian().library(folder, baked).with_ldconfig();
+                println!("{directory}/{}", baked.file_name());
+                let image = Image::debian().library(directory, baked).with_ldconfig();
                 assert_cuda_is(&with_gpu(&image.run_ldconfig()), HOST_CUDA);
             }
 
@@ -83,11 +83,11 @@ fn the_host_driver_beats_files_baked_into_the_image() {
 }
 
 #[test]
-fn the_drivers_folder_changes_no_other_winner() {
+fn the_drivers_directory_changes_no_other_winner() {
     sandboxed(Sandbox::plain(), || {
         let _node = two_gpus().install();
         let copy = |identity| Library::new("libown.so.3.1").identity(identity);
-        // Searched before the driver's folder, and in a folder that was not searched at all.
+        // Searched before the driver's directory, and in a directory that was not searched at all.
         for (image, first) in [(Image::rhel(), "/opt/lib"), (Image::debian(), "/usr/lib")] {
             let image = image
                 .library(first, copy("first"))

@@ -37,20 +37,20 @@ fn busy_image() -> Image {
     image
 }
 
-/// A folder of the host's, with things that the hook would change if it were led there.
+/// A directory of the host's, with things that the hook would change if it were led there.
 fn bait() -> PathBuf {
-    let folder = scratch("bait");
+    let directory = scratch("bait");
     for name in ["file", "ld.so.cache", "ld.so.conf", "00-compat-gpukit.conf"] {
-        write(folder.join(name), "the host's\n");
+        write(directory.join(name), "the host's\n");
     }
-    write(folder.join("libcuda.so.550.1"), "");
-    Library::new("libbait.so.1.0").write_into(&folder);
-    folder
+    write(directory.join("libcuda.so.550.1"), "");
+    Library::new("libbait.so.1.0").write_into(&directory);
+    directory
 }
 
 /// Each place that the hook writes to, and where in the bait an image could point it.
 fn traps() -> Vec<(String, &'static str)> {
-    let folders = [
+    let directories = [
         "/etc",
         "/etc/ld.so.conf.d",
         "/etc/nvidia",
@@ -67,7 +67,11 @@ fn traps() -> Vec<(String, &'static str)> {
         PROFILE,
     ];
     let trap = |target| move |path: &str| (path.to_owned(), target);
-    let traps = [folders.map(trap("")), folders.map(trap("absent/folder"))].concat();
+    let traps = [
+        directories.map(trap("")),
+        directories.map(trap("absent/directory")),
+    ]
+    .concat();
     [
         traps,
         [files.map(trap("file")), files.map(trap("absent"))].concat(),
@@ -192,7 +196,7 @@ fn no_mount_reaches_the_host_through_a_shared_volume() {
 }
 
 #[test]
-fn swapping_a_folder_for_a_link_meanwhile_leads_nothing_out() {
+fn swapping_a_directory_for_a_link_meanwhile_leads_nothing_out() {
     sandboxed(Sandbox::plain(), || {
         let (image, bait) = (busy_image(), bait());
         let before = snapshot(&bait);

@@ -27,7 +27,7 @@ impl Random {
 /// Adds and removes libraries as a Dockerfile might, and notes the names that could now load.
 fn stir(image: Image, random: &mut Random, steps: usize, names: &mut Vec<String>) -> Image {
     let multiarch = format!("/usr/lib/{TRIPLET}");
-    let mut folders = vec![
+    let mut directories = vec![
         "/opt/a",
         "/opt/b",
         "/usr/local/lib",
@@ -36,56 +36,56 @@ fn stir(image: Image, random: &mut Random, steps: usize, names: &mut Vec<String>
         &multiarch,
     ];
     if cfg!(target_arch = "x86_64") {
-        folders.extend([
+        directories.extend([
             "/opt/32",
             "/opt/a/glibc-hwcaps/x86-64-v2",
             "/usr/lib/glibc-hwcaps/x86-64-v3",
         ]);
     }
-    stir_in(&folders, image, random, steps, names)
+    stir_in(&directories, image, random, steps, names)
 }
 
 fn stir_in(
-    folders: &[&str],
+    directories: &[&str],
     mut image: Image,
     random: &mut Random,
     steps: usize,
     names: &mut Vec<String>,
 ) -> Image {
     for _ in 0..steps {
-        let folder = random.pick(folders);
+        let directory = random.pick(directories);
         let stem = format!("lib{}.so", random.pick(&STEMS));
         let soname = format!("{stem}.{}", random.pick(&[1, 2, 10]));
         let file = format!("{soname}.{}", random.pick(&[0, 9, 10]));
-        let at = |name: &str| format!("{folder}/{name}");
+        let at = |name: &str| format!("{directory}/{name}");
         let library = |name: &str| {
             let library = Library::new(name).identity(at(name)).needs("libc.so.6");
-            if folder == "/opt/32" {
+            if directory == "/opt/32" {
                 library.i386()
             } else {
                 library
             }
         };
         let is_free = |name: &str| image.path(&at(name)).symlink_metadata().is_err();
-        let write = |library: Library| drop(library.write_into(image.path(folder)));
+        let write = |library: Library| drop(library.write_into(image.path(directory)));
         match random.below(12) {
             0..=2 if is_free(&file) => write(library(&file)),
-            3..=5 if is_free(&file) => image = image.library(folder, library(&file)),
+            3..=5 if is_free(&file) => image = image.library(directory, library(&file)),
             6 if is_free(&file) && is_free(&stem) && is_free(&soname) => {
                 image = image
-                    .library(folder, library(&file))
+                    .library(directory, library(&file))
                     .link(&at(&stem), &soname);
             }
             7 if is_free(&soname) => write(library(&soname)),
             8 if is_free(&stem) => write(library(&stem).without_soname()),
             9 if is_free(&stem) => image = image.file(&at(&stem), "INPUT(-lc)\n"),
             10 if is_free(&soname) => {
-                let elsewhere = format!("/elsewhere{folder}");
+                let elsewhere = format!("/elsewhere{directory}");
                 library(&file).write_into(image.path(&elsewhere));
                 image = image.link(&at(&soname), &format!("{elsewhere}/{file}"));
             }
             11 => {
-                let files = fs::read_dir(image.path(folder))
+                let files = fs::read_dir(image.path(directory))
                     .into_iter()
                     .flatten()
                     .flatten();
@@ -177,10 +177,10 @@ fn run_guessing(root: &Path, args: &[&str]) -> bool {
 }
 
 fn links(root: &Path) -> String {
-    let folder = root.join("usr/lib");
+    let directory = root.join("usr/lib");
     let line = format!(
         "cd {}; find . -type l -xtype f -printf '%p %l\\n' | sort",
-        folder.display()
+        directory.display()
     );
     sh(&line).ok()
 }
@@ -206,11 +206,11 @@ fn guessing_at_links_changes_no_result() {
 }
 
 #[test]
-fn a_wrong_guess_puts_no_folder_before_the_images_own() {
+fn a_wrong_guess_puts_no_directory_before_the_images_own() {
     sandboxed(Sandbox::plain().needs(Part::Tools).two_cores(), || {
         let image = crowded().library("/usr/lib", Library::new("libx.so.1.0"));
         let image = image.run_ldconfig().without("/usr/lib/libx.so.1.0");
-        // Where libx.so.1 seems to lead, there is another library, which the driver's folder has too.
+        // Where libx.so.1 seems to lead, there is another library, which the driver's directory has too.
         let other = |identity: &str| Library::new("libother.so.2").identity(identity);
         other("the image's").write_into(image.path("/usr/lib"));
         other("the rival").write_into(image.path("/opt/driver"));

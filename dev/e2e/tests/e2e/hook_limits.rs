@@ -65,8 +65,8 @@ fn start(what: &str, root: &Path, route: Route) -> Answer {
         }
         Route::Shim => {
             bundle.save(&[PROBE, CUDA]);
-            let folder = bundle.folder().to_str().unwrap();
-            let shim = ["nvidia-container-runtime", "create", "-b", folder, "id"];
+            let directory = bundle.directory().to_str().unwrap();
+            let shim = ["nvidia-container-runtime", "create", "-b", directory, "id"];
             let edited = run(LIMITED, &shim);
             if edited.succeeded() {
                 bundle.config = bundle.saved_config();
@@ -123,7 +123,7 @@ fn a_special_file_anywhere_gets_an_answer_within_the_limits() {
              /etc/debian_version /usr/lib/libodd.so.1 /usr/lib/libnvidia-odd.so.1 \
              /usr/lib/glibc-hwcaps/x86-64-v2/libodd.so.1 {COMPAT}/libcuda.so.999.1 {PROFILE}"
         );
-        let folders = format!(
+        let directories = format!(
             "/etc/ld.so.conf.d /etc/nvidia /usr/local/lib /usr/lib/glibc-hwcaps \
              /usr/lib/gpukit-driver {COMPAT}"
         );
@@ -133,7 +133,7 @@ fn a_special_file_anywhere_gets_an_answer_within_the_limits() {
         let any = &[Answer::Served, Answer::Told, Answer::LeftToOthers];
         for (places, expected) in [
             (&*files, &[Answer::Served][..]),
-            (&folders, &[Answer::Served]),
+            (&directories, &[Answer::Served]),
             ("/etc/ld.so.conf", &[Answer::Served]),
             ("/etc/ld.so.cache", &[Answer::Served, Answer::Told]),
             (&musl, &[Answer::Served]),
@@ -159,10 +159,10 @@ fn a_special_file_anywhere_gets_an_answer_within_the_limits() {
 }
 
 /// Many names for one file, which cost an image next to nothing.
-fn multiply(folder: &Path, count: usize, content: &[u8], name: impl Fn(usize) -> String) {
-    let first = folder.join(name(0));
+fn multiply(directory: &Path, count: usize, content: &[u8], name: impl Fn(usize) -> String) {
+    let first = directory.join(name(0));
     write(&first, content);
-    (1..count).for_each(|number| fs::hard_link(&first, folder.join(name(number))).unwrap());
+    (1..count).for_each(|number| fs::hard_link(&first, directory.join(name(number))).unwrap());
 }
 
 fn configure(root: &Path, text: &str) {
@@ -170,12 +170,12 @@ fn configure(root: &Path, text: &str) {
 }
 
 fn many_configs(root: &Path, text: &str) {
-    let folder = root.join("etc/ld.so.conf.d");
-    multiply(&folder, 2000, text.as_bytes(), |n| format!("z{n}.conf"));
+    let directory = root.join("etc/ld.so.conf.d");
+    multiply(&directory, 2000, text.as_bytes(), |n| format!("z{n}.conf"));
 }
 
-fn libraries(folder: &Path, count: usize, bytes: &[u8]) {
-    multiply(folder, count, bytes, |n| format!("lib{n}.so.1"));
+fn libraries(directory: &Path, count: usize, bytes: &[u8]) {
+    multiply(directory, count, bytes, |n| format!("lib{n}.so.1"));
 }
 
 fn nameless_library() -> Vec<u8> {
@@ -205,8 +205,8 @@ fn old_cache(root: &Path, rows: u32, strings: &[u8]) {
     cache(root, &header, rows, |_| vec![0x303, 0, 0], strings);
 }
 
-/// Each row has a `glibc-hwcaps` folder of its own, with a long name.
-fn cache_of_subfolders(root: &Path) {
+/// Each row has a `glibc-hwcaps` directory of its own, with a long name.
+fn cache_of_subdirectories(root: &Path) {
     const ROWS: u32 = 150_000;
     let words = |words: &[u32]| Vec::from_iter(words.iter().flat_map(|word| word.to_ne_bytes()));
     let (extension, path) = (48 + 24 * ROWS, b"/bin/sh\0");
@@ -251,7 +251,7 @@ const CONFIGURATIONS: &[Giant] = &[
         Answer::Served,
     ),
     (
-        "a long pattern that matches many folders",
+        "a long pattern that matches many directories",
         |root| {
             multiply(&root.join("many"), 2000, b"", |n| n.to_string());
             configure(root, &format!("include /many/*{}", "/a".repeat(130_000)));
@@ -277,17 +277,21 @@ const CONFIGURATIONS: &[Giant] = &[
         |root| old_cache(root, 190_000, format!("/bin{:/>80}\0", "sh").as_bytes()),
         Answer::Served,
     ),
-    ("a cache of subfolders", cache_of_subfolders, Answer::Served),
+    (
+        "a cache of subdirectories",
+        cache_of_subdirectories,
+        Answer::Served,
+    ),
 ];
 
-const FOLDERS: &[Giant] = &[
+const DIRECTORIES: &[Giant] = &[
     (
-        "a huge folder",
+        "a huge directory",
         |root| multiply(&root.join("usr/local/lib"), 200_001, b"", |n| n.to_string()),
         Answer::Served,
     ),
     (
-        "a huge folder under many names",
+        "a huge directory under many names",
         |root| {
             multiply(&root.join("huge"), 200_001, b"", |n| n.to_string());
             let names = Vec::from_iter((0..1000).map(|number| format!("link{number}")));
@@ -312,15 +316,20 @@ const FOLDERS: &[Giant] = &[
     (
         "many links with long targets",
         |root| {
-            let folder = root.join("usr/local/lib");
-            symlink("x".repeat(4000), folder.join("first"));
-            let link = |n| fs::hard_link(folder.join("first"), folder.join(format!("lib{n}.so")));
+            let directory = root.join("usr/local/lib");
+            symlink("x".repeat(4000), directory.join("first"));
+            let link = |n| {
+                fs::hard_link(
+                    directory.join("first"),
+                    directory.join(format!("lib{n}.so")),
+                )
+            };
             (0..80_000).try_for_each(link).unwrap();
         },
         Answer::Told,
     ),
     (
-        "many libraries in a folder with a long name",
+        "many libraries in a directory with a long name",
         |root| {
             libraries(&root.join("many"), 40_000, &nameless_library());
             configure(root, &format!("{}/many", "/tmp/..".repeat(570)));
@@ -333,16 +342,16 @@ const FOLDERS: &[Giant] = &[
         Answer::Served,
     ),
     (
-        "a compat folder of many libraries",
+        "a compat directory of many libraries",
         |root| {
-            let folder = root.join(&COMPAT[1..]);
-            write(folder.join("libcuda.so.999.1"), "");
+            let directory = root.join(&COMPAT[1..]);
+            write(directory.join("libcuda.so.999.1"), "");
             let bytes = Library::new("libnvidia-00000.so.1").bytes();
             let name = bytes.windows(5).position(|name| name == b"00000").unwrap();
             for number in 0..3000 {
                 let (mut bytes, number) = (bytes.clone(), format!("{number:05}"));
                 bytes[name..][..5].copy_from_slice(number.as_bytes());
-                write(folder.join(format!("libnvidia-{number}.so.1.0")), bytes);
+                write(directory.join(format!("libnvidia-{number}.so.1.0")), bytes);
             }
         },
         Answer::Served,
@@ -383,6 +392,6 @@ fn a_huge_or_looping_configuration_or_cache_gets_an_answer_within_the_limits() {
 }
 
 #[test]
-fn huge_folders_and_mazes_of_links_get_an_answer_within_the_limits() {
-    meet(FOLDERS);
+fn huge_directories_and_mazes_of_links_get_an_answer_within_the_limits() {
+    meet(DIRECTORIES);
 }

@@ -45,11 +45,14 @@ fn under_runc_the_state_is_needed_only_without_a_pid_namespace() {
 }
 
 #[test]
-fn a_working_folder_that_only_looks_like_a_containers_root_is_left_alone() {
+fn a_working_directory_that_only_looks_like_a_containers_root_is_left_alone() {
     sandboxed(Sandbox::plain(), || {
         let other = scratch("other");
-        let folder = other.display();
-        sh(&format!("cd {folder}; mkdir proc; mount -t proc proc proc")).ok();
+        let directory = other.display();
+        sh(&format!(
+            "cd {directory}; mkdir proc; mount -t proc proc proc"
+        ))
+        .ok();
         let there = ["env", "-C", other.to_str().unwrap()];
         let own_pids = ["unshare", "--pid", "--fork"];
         // The last is a privileged container with the host's root as a volume.
@@ -101,7 +104,11 @@ fn a_state_that_fills_the_pipe_does_no_harm_in_a_shared_pid_namespace() {
             let pids = namespaces.iter_mut().find(|one| one["type"] == "pid");
             pids.unwrap()["path"] = json!(format!("/proc/{}/ns/pid", pod.state()["pid"]));
             if root == "." {
-                sh(&format!("cd {}; mv rootfs/* .", bundle.folder().display())).ok();
+                sh(&format!(
+                    "cd {}; mv rootfs/* .",
+                    bundle.directory().display()
+                ))
+                .ok();
             }
             bundle.config["root"]["path"] = json!(root);
             let bundle = bundle.hook("createContainer", &MAKE_LINK);
@@ -115,7 +122,7 @@ fn gvisors_state_without_a_real_pid_is_read() {
     sandboxed(Sandbox::plain(), || {
         let bundle = Bundle::new(&Image::distroless());
         bundle.save(&[]);
-        let state = json!({"pid": -1, "bundle": bundle.folder()}).to_string();
+        let state = json!({"pid": -1, "bundle": bundle.directory()}).to_string();
         Outcome::with_input(Command::new(MAKE_LINK[0]).args(&MAKE_LINK[1..]), &state).ok();
         assert!(bundle.rootfs().join("link").is_symlink());
     });

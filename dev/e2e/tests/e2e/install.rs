@@ -159,7 +159,7 @@ fn the_installer_takes_the_other_names_of_its_flags_and_variables() {
 }
 
 #[test]
-fn a_folder_that_is_only_named_toolkit_is_neither_taken_over_nor_removed() {
+fn a_directory_that_is_only_named_toolkit_is_neither_taken_over_nor_removed() {
     sandboxed(Sandbox::plain(), || {
         unpack_releases();
         write("/opt/toolkit/bin/compiler", "the site's");

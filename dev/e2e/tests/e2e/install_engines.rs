@@ -302,9 +302,9 @@ fn k3s_is_left_to_find_the_runtime_itself_and_its_template_is_never_edited() {
     sandboxed(Sandbox::plain().suite(Part::Trixie).systemd(), || {
         unpack_releases();
         // A stand-in that, like k3s, writes containerd's config at each start.
-        let folder = "/var/lib/rancher/k3s/agent/etc/containerd";
+        let directory = "/var/lib/rancher/k3s/agent/etc/containerd";
         let (template, text) = (
-            format!("{folder}/config.toml.tmpl"),
+            format!("{directory}/config.toml.tmpl"),
             "{{ template \"base\" . }}\n# the site's\n",
         );
         write(&template, text);
@@ -319,8 +319,8 @@ fn k3s_is_left_to_find_the_runtime_itself_and_its_template_is_never_edited() {
                 echo "[plugins.'io.containerd.grpc.v1.cri'.containerd.runtimes.$name]"
                 echo "runtime_type = 'io.containerd.runc.v2'"
                 [ $name = runc ] || echo "options.BinaryName = '$runtime'"
-              done; }} >{folder}/config.toml
-            exec containerd -c {folder}/config.toml -a /run/k3s/containerd/containerd.sock"#
+              done; }} >{directory}/config.toml
+            exec containerd -c {directory}/config.toml -a /run/k3s/containerd/containerd.sock"#
             ),
         );
         write(
@@ -331,7 +331,7 @@ fn k3s_is_left_to_find_the_runtime_itself_and_its_template_is_never_edited() {
         let state = || {
             (
                 read("/run/k3s-starts").len(),
-                read(format!("{folder}/config.toml")).contains(TOOLKIT),
+                read(format!("{directory}/config.toml")).contains(TOOLKIT),
             )
         };
 
@@ -344,7 +344,7 @@ fn k3s_is_left_to_find_the_runtime_itself_and_its_template_is_never_edited() {
         // As users of the GPU Operator set it up.
         for config in ["config.toml", "config.toml.tmpl"] {
             let variables = format!(
-                "CONTAINERD_CONFIG={folder}/{config} CONTAINERD_SOCKET=/run/k3s/containerd/containerd.sock"
+                "CONTAINERD_CONFIG={directory}/{config} CONTAINERD_SOCKET=/run/k3s/containerd/containerd.sock"
             );
             let line = format!("{variables} {INSTALLER} -n");
             // A run that may not restart it does not use up the one restart.

@@ -10,7 +10,7 @@ use crate::install_fixture::*;
 
 /// A file system of its own, with all that a job changes.
 const DISK: &str = "/srv/disk";
-const FOLDER: &str = "/srv/disk/nvidia";
+const DIRECTORY: &str = "/srv/disk/nvidia";
 const INSTALLED: &str = "/srv/disk/nvidia/toolkit";
 const MAIN: &str = "/srv/disk/containerd/config.toml";
 const DROP_IN: &str = "/srv/disk/containerd/conf.d/99-nvidia.toml";
@@ -36,7 +36,7 @@ enum Job {
 
 fn install(release: &str) -> Command {
     let line = format!(
-        "RUNTIME=containerd ROOT={FOLDER} nvidia-ctk-installer -n --restart-mode=none \
+        "RUNTIME=containerd ROOT={DIRECTORY} nvidia-ctk-installer -n --restart-mode=none \
          --config={MAIN} --drop-in-config={DROP_IN}"
     );
     command(release, &line)
@@ -60,8 +60,8 @@ impl Job {
                 command.arg("--enable-cdi-in-runtime");
                 command
             }
-            Self::Rollback => command("new", &format!("gpukit rollback --root={FOLDER}")),
-            Self::Uninstall => command("new", &format!("gpukit uninstall --root={FOLDER}")),
+            Self::Rollback => command("new", &format!("gpukit rollback --root={DIRECTORY}")),
+            Self::Uninstall => command("new", &format!("gpukit uninstall --root={DIRECTORY}")),
         }
     }
 
@@ -100,7 +100,7 @@ impl Job {
             assert_eq!(read(MAIN), SITE);
             assert!(
                 !Path::new(DROP_IN).exists()
-                    && std::fs::read_dir(FOLDER).into_iter().flatten().count() == 0
+                    && std::fs::read_dir(DIRECTORY).into_iter().flatten().count() == 0
             );
             return;
         }
@@ -113,7 +113,7 @@ impl Job {
         let runtimes =
             &toml(format!("{INSTALLED}/{CONFIG}"))["nvidia-container-runtime"]["runtimes"];
         assert_eq!(runtimes[0], "/usr/local/bin/runc");
-        let status = call("new", &format!("gpukit status --json --root={FOLDER}")).json();
+        let status = call("new", &format!("gpukit status --json --root={DIRECTORY}")).json();
         let has_previous = status["toolkits"][0]["previous"].is_object();
         assert_eq!(has_previous, self == Self::Upgrade, "{status:#}");
     }

@@ -50,9 +50,9 @@ pub(crate) fn pid_of(unit: &str) -> String {
 
 /// The release whose runtime is in the toolkit.
 pub(crate) fn release_in(toolkit: &str) -> Option<&'static str> {
-    let size = |folder: &str| {
+    let size = |directory: &str| {
         Some(
-            Path::new(folder)
+            Path::new(directory)
                 .join("gpukit-runtime")
                 .metadata()
                 .ok()?
@@ -65,8 +65,8 @@ pub(crate) fn release_in(toolkit: &str) -> Option<&'static str> {
 }
 
 /// Names, inodes and times: equal only if nothing was written.
-pub(crate) fn stamps(folders: &str) -> String {
-    sh(&format!("find {folders} -printf '%p %i %C@\\n'")).ok()
+pub(crate) fn stamps(directories: &str) -> String {
+    sh(&format!("find {directories} -printf '%p %i %C@\\n'")).ok()
 }
 
 pub(crate) fn toml(path: impl AsRef<Path>) -> Value {
@@ -80,7 +80,7 @@ pub(crate) fn run_through(bundle: Bundle, runtime: &str) -> Bundle {
     bundle
 }
 
-/// A stand-in for what NVIDIA's installer leaves: a folder of shell wrappers, each of which runs its
+/// A stand-in for what NVIDIA's installer leaves: a directory of shell wrappers, each of which runs its
 /// `.real` program, and those fail without their config.
 pub(crate) fn lay_out_nvidias_toolkit(toolkit: &str) {
     let config = format!("{toolkit}/{CONFIG}");

@@ -80,7 +80,7 @@ fn serves_the_operator(suite: Part, node: Node, driver_ready: &str) {
             let mut command = pod.command();
             command
                 .args(["run", "--bundle"])
-                .arg(pod.folder())
+                .arg(pod.directory())
                 .arg(pod.id());
             Daemon::start(command)
         };

@@ -71,7 +71,7 @@ fn each_trace_of_a_change_is_enough_by_itself() {
             "cd /sys/module; cp -a nvidia reloaded; rm -r nvidia; mv reloaded nvidia",
             "touch /proc/driver/nvidia/capabilities/gpu*/mig/gi*/ci0",
             "rm /usr/lib64/libnvidia-encode.so*",
-            // The outermost absent folder is watched for all that might come beneath it.
+            // The outermost absent directory is watched for all that might come beneath it.
             "mkdir -p /opt/nvidia/current/usr",
             "mkdir /opt/nvidia/current/usr/lib64",
         ];

@@ -27,7 +27,7 @@ fn every_engine_loads_the_image_and_it_can_load_nvidias_nvml() {
             assert!(version.starts_with("gpukit "), "{engine:?}: {version}");
         }
 
-        let driver = Part::Driver.folder();
+        let driver = Part::Driver.directory();
         let nvml = sh(&format!(
             "find {} -type f -name 'libnvidia-ml.so.*'",
             driver.display()

@@ -27,7 +27,7 @@ fn operand(program: &str, env: &[(&str, &str)], mounts: &[&str]) -> Value {
     let (mut volumes, mut volume_mounts) = (Vec::new(), Vec::new());
     for (number, mount) in common.iter().chain(mounts).enumerate() {
         let (host, container) = mount.split_once(':').unwrap_or((mount, mount));
-        let name = format!("folder-{number}");
+        let name = format!("directory-{number}");
         volumes
             .push(json!({"name": name, "hostPath": {"path": host, "type": "DirectoryOrCreate"}}));
         volume_mounts.push(json!({"name": name, "mountPath": container, "readOnly": host == "/"}));

@@ -341,7 +341,7 @@ fn gpukit_install_beside_nvidias_packages_is_undone_whole() {
 }
 
 #[test]
-fn the_package_and_an_install_folder_can_go_one_after_the_other() {
+fn the_package_and_an_install_directory_can_go_one_after_the_other() {
     on_a_clean_node(Manager::Apt, |node| {
         let docker = Engine::Docker.start();
         Engine::Containerd.start();

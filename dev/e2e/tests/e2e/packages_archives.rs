@@ -35,11 +35,11 @@ fn helm_takes_the_packed_chart_for_the_one_in_the_tree() {
         || {
             let packed = archives::chart(&scratch("chart")).unwrap();
             let render = |chart: &Path| {
-                let mut helm = Command::new(Part::Kubernetes.folder().join("bin/helm"));
+                let mut helm = Command::new(Part::Kubernetes.directory().join("bin/helm"));
                 Outcome::of(helm.args(["template", "site"]).arg(chart)).ok()
             };
             assert_has(&render(&packed), &[PRODUCT_IMAGE]);
-            assert_eq!(render(&packed), render(&chart_folder()));
+            assert_eq!(render(&packed), render(&chart_directory()));
         },
     );
 }

@@ -190,13 +190,13 @@ impl StandIn {
                 .map(|(path, _)| format!("%config {path}\n")),
         );
         write("/srv/stand-in.spec", spec);
-        let folder = format!("_rpmdir {REPOSITORY}");
+        let directory = format!("_rpmdir {REPOSITORY}");
         run(
             "rpmbuild",
             &[
                 "-bb",
                 "--define",
-                &folder,
+                &directory,
                 "--buildroot",
                 &root,
                 "/srv/stand-in.spec",

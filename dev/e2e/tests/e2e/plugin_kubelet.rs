@@ -130,9 +130,9 @@ impl Kubelet {
         let runtime = runtime();
         let known = Arc::<Mutex<Known>>::default();
         for socket in sockets {
-            let folder = socket.parent().unwrap();
-            fs::create_dir_all(folder).unwrap();
-            fs::read_dir(folder)
+            let directory = socket.parent().unwrap();
+            fs::create_dir_all(directory).unwrap();
+            fs::read_dir(directory)
                 .unwrap()
                 .map(|entry| entry.unwrap().path())
                 .filter(|path| path != Path::new(CHECKPOINT))
@@ -277,7 +277,7 @@ async fn serve(mut call: Call, known: Arc<Mutex<Known>>) {
         resource_name: name,
         options,
     } = call.request.next().await.unwrap();
-    let socket = Path::new(api::FOLDER).join(endpoint);
+    let socket = Path::new(api::DIRECTORY).join(endpoint);
     let asked = grpc::call(&socket, api::GET_OPTIONS, &()).await.ok();
     assert_eq!((&*version, asked), ("v1beta1", options));
     known.lock().unwrap().registrations += 1;
@@ -296,9 +296,9 @@ async fn serve(mut call: Call, known: Arc<Mutex<Known>>) {
 
 /// Swaps the config in as the kubelet does with a ConfigMap.
 pub(crate) fn configure(text: &str) {
-    let folder = scratch("config");
-    write(folder.join("config.yaml"), text);
-    symlink(folder, "/etc/plugin/..new");
+    let directory = scratch("config");
+    write(directory.join("config.yaml"), text);
+    symlink(directory, "/etc/plugin/..new");
     fs::rename("/etc/plugin/..new", "/etc/plugin/..data").unwrap();
     if !Path::new(PLUGIN_CONFIG).exists() {
         symlink("..data/config.yaml", PLUGIN_CONFIG);

@@ -78,7 +78,7 @@ fn the_hooks_gpus_outlive_a_reload_of_systemd_under_crun() {
         sandboxed(Sandbox::plain().cgroup_v2().systemd().needs(crun), || {
             let _node = Node::default().install();
             sh("mountpoint -q /sys/fs/bpf || mount -t bpf bpf /sys/fs/bpf").ok();
-            let program = crun.folder().join("usr/bin/crun");
+            let program = crun.directory().join("usr/bin/crun");
             let bundle = hooked(&Image::debian(), program.to_str().unwrap());
             let mut bundle = bundle.runtime_flags(&["--systemd-cgroup"]).gpus("0");
             bundle.config["linux"]["cgroupsPath"] = json!("system.slice:crun:test");
@@ -202,7 +202,7 @@ fn the_hook_takes_the_command_line_of_nvidias() {
 
         let bundle = with_runc();
         bundle.save(&["true"]);
-        let state = json!({"pid": 1, "bundlePath": bundle.folder()}).to_string();
+        let state = json!({"pid": 1, "bundlePath": bundle.directory()}).to_string();
         Outcome::with_input(Command::new(HOOK).arg("prestart"), &state).ok();
     });
 }
@@ -278,9 +278,9 @@ fn the_hook_serves_a_runtime_that_an_unprivileged_user_runs() {
             linux[key] = json!([{"containerID": 0, "hostID": 1000, "size": 1}]);
         }
         bundle.save(&[PROBE, CUDA]);
-        let folder = bundle.folder().display();
+        let directory = bundle.directory().display();
         let report = sh(&format!(
-            "cp /usr/local/bin/runc {folder}; chown -Rh 1000:1000 {folder}; cd {folder}
+            "cp /usr/local/bin/runc {directory}; chown -Rh 1000:1000 {directory}; cd {directory}
              setpriv --reuid 1000 --regid 1000 --clear-groups ./runc --root state run rootless"
         ))
         .report();

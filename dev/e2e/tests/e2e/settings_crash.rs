@@ -33,14 +33,14 @@ fn mended() -> (String, Vec<Option<String>>) {
 }
 
 fn prepare() {
-    for folder in [
+    for directory in [
         "/etc/nvidia-container-runtime",
         "/etc/nvidia-k8s-device-plugin",
         "/etc/systemd/system",
         "/var/lib/gpukit",
     ] {
-        sh(&format!("rm -rf {folder}; mkdir -p {DISK}{folder}")).ok();
-        symlink(format!("{DISK}{folder}"), folder);
+        sh(&format!("rm -rf {directory}; mkdir -p {DISK}{directory}")).ok();
+        symlink(format!("{DISK}{directory}"), directory);
     }
     write(CONFIG, SITE_CONFIG);
     write(YAML, "version: v1 # the site's\n");

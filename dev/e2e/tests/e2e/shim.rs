@@ -354,7 +354,7 @@ fn arguments_environment_output_and_exit_code_are_the_low_level_runtimes() {
                     .args(args)
                     .env("XDG_CONFIG_HOME", "/opt/xdg")
                     .env("MARK", "m")
-                    .current_dir(bundle.folder()),
+                    .current_dir(bundle.directory()),
             )
         };
         for args in [
@@ -397,13 +397,13 @@ fn arguments_environment_output_and_exit_code_are_the_low_level_runtimes() {
 }
 
 #[test]
-fn the_two_executables_work_from_any_folder() {
+fn the_two_executables_work_from_any_directory() {
     sandboxed(Sandbox::plain(), || {
         let node = Node::default().install();
-        sh("mkdir '/opt/any folder'; mv /usr/bin/gpukit /usr/bin/gpukit-runtime '/opt/any folder'")
+        sh("mkdir '/opt/any directory'; mv /usr/bin/gpukit /usr/bin/gpukit-runtime '/opt/any directory'")
             .ok();
         let report = asking("2")
-            .runtime("/opt/any folder/gpukit-runtime")
+            .runtime("/opt/any directory/gpukit-runtime")
             .probe(&["libcuda.so.1"]);
         assert_eq!(report.gpu_minors(), minors(&node, [2]));
         assert!(report.loads("libcuda.so.1"));

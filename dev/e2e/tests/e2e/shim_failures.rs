@@ -186,7 +186,7 @@ fn a_config_cut_at_any_length_is_either_valid_or_falls_back_on_the_record() {
                 bundle
                     .command()
                     .args(["create", "id"])
-                    .current_dir(bundle.folder())
+                    .current_dir(bundle.directory())
                     .env("PATH", ""),
             )
         };
@@ -289,13 +289,13 @@ fn nothing_of_ours_has_to_be_sound_or_writable() {
         let node = Node::default().install();
         write(
             CONFIG,
-            "nvidia-container-runtime.debug = '/no/such/folder/log'",
+            "nvidia-container-runtime.debug = '/no/such/directory/log'",
         );
         let assert_served = || assert_eq!(asking("1").probe(&[]).gpu_minors(), minors(&node, [1]));
         assert_served();
         sh("for file in /run/gpukit/* /var/lib/gpukit/records/*; do echo '{\"format\"' >$file; done").ok();
         assert_served();
-        sh("for folder in /run/gpukit /var/lib/gpukit; do mount -t tmpfs -o ro none $folder; done")
+        sh("for directory in /run/gpukit /var/lib/gpukit; do mount -t tmpfs -o ro none $directory; done")
             .ok();
         assert_ordinary_containers_work();
         assert_served();
@@ -304,7 +304,7 @@ fn nothing_of_ours_has_to_be_sound_or_writable() {
         assert_ordinary_containers_work();
         asking("1")
             .run(&[PROBE])
-            .fails(&["cannot find the program gpukit", "same folder"]);
+            .fails(&["cannot find the program gpukit", "same directory"]);
     });
 }
 

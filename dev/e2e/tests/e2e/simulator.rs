@@ -418,7 +418,7 @@ fn nvidias_own_libraries_load_through_debians_alternatives() {
     sandboxed(bare().needs(Part::Driver), || {
         let node = Node::default()
             .with_layout(Layout::Debian)
-            .with_real_driver(Part::Driver.folder())
+            .with_real_driver(Part::Driver.directory())
             .install();
         assert!(
             start_nvml(&node)

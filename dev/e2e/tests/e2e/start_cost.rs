@@ -8,9 +8,9 @@ use crate::hook::run_hook;
 /// The system calls of the shim and its children, up to the hand-over.
 fn calls(bundle: &Bundle) -> Vec<String> {
     bundle.save(&[PROBE]);
-    let folder = bundle.folder().display();
+    let directory = bundle.directory().display();
     sh(&format!(
-        "env -i /usr/bin/strace -fqq -o /run/trace /usr/bin/nvidia-container-runtime create -b {folder} id"
+        "env -i /usr/bin/strace -fqq -o /run/trace /usr/bin/nvidia-container-runtime create -b {directory} id"
     ))
     .ok();
     let trace = read("/run/trace");
@@ -135,7 +135,7 @@ fn the_hook_reads_one_link_for_a_known_library_with_or_without_threads() {
 }
 
 #[test]
-fn reading_ahead_in_a_folder_that_is_not_searched_uses_up_no_limit() {
+fn reading_ahead_in_a_directory_that_is_not_searched_uses_up_no_limit() {
     sandboxed(Sandbox::plain().needs(Part::Tools).two_cores(), || {
         let add = |image: Image, number| {
             image.library("/opt/big", Library::new(format!("libfill{number}.so.1.0")))

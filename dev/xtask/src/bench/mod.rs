@@ -23,7 +23,7 @@ use stage::{Stage, Toolkit};
 
 #[derive(Args)]
 pub(crate) struct Options {
-    /// Also measure the NVIDIA toolkit whose programs are in this folder
+    /// Also measure the NVIDIA toolkit whose programs are in this directory
     #[arg(long, value_name = "DIR")]
     peer: Option<PathBuf>,
     /// Measure this static runtime, such as the one that `dist` built [default: build one]
@@ -84,7 +84,7 @@ fn measure(options: &Options) {
     let rounds = options.rounds.into();
     // With it on, NVIDIA's hook fails on the container's /proc, which lacks the simulated files.
     let node = Node::default().with(|node| node.modify_device_files = false);
-    let mut node = node.with_real_driver(Part::Driver.folder()).install();
+    let mut node = node.with_real_driver(Part::Driver.directory()).install();
     install_product("/usr/bin");
     let mut toolkits = vec![Toolkit::new("gpukit", "/usr/bin")];
     let named = options.static_runtime.as_ref();
@@ -104,7 +104,7 @@ fn measure(options: &Options) {
         options
             .peer
             .iter()
-            .map(|folder| Toolkit::new("peer", folder)),
+            .map(|directory| Toolkit::new("peer", directory)),
     );
     let (ours, peer) = (&toolkits[0], options.peer.as_ref().and(toolkits.last()));
     let one_of_each: Vec<_> = [ours].into_iter().chain(peer).collect();

@@ -97,7 +97,11 @@ fn hook_memory(stage: &Stage, toolkit: &Toolkit, mut config: Value) -> f64 {
         .flatten()
     {
         let mut args: Vec<String> = serde_json::from_value(hook["args"].take()).unwrap_or_default();
-        args[0] = toolkit.folder.join(&args[0]).to_string_lossy().into_owned();
+        args[0] = toolkit
+            .directory
+            .join(&args[0])
+            .to_string_lossy()
+            .into_owned();
         let line = [measured(&file), args].concat();
         (hook["path"], hook["args"]) = (json!(line[0]), json!(line));
     }
@@ -120,7 +124,7 @@ fn crowd(node: &mut Simulation, toolkit: &Toolkit) -> String {
         let mut shim = toolkit.shim();
         // NVIDIA's shim gives no GPU to `run`.
         shim.args(["create", "--bundle"])
-            .arg(bundle.folder())
+            .arg(bundle.directory())
             .arg(bundle.id())
             .stdin(Stdio::null())
             .stdout(Stdio::null())
@@ -158,10 +162,10 @@ pub(super) fn idle_plugins(peer: Option<&Toolkit>) {
         "/var/lib/kubelet/device-plugins/plugin.yaml",
     ]);
     let mut commands = vec![("gpukit agent", agent)];
-    if let Some(peer) = peer.filter(|peer| peer.folder.join("nvidia-device-plugin").exists()) {
+    if let Some(peer) = peer.filter(|peer| peer.directory.join("nvidia-device-plugin").exists()) {
         let mut plugin = peer.command("nvidia-device-plugin");
         plugin.args(["--kubelet-socket=", "--container-driver-root=/"]);
-        // It loads NVML by name, and the node's loader does not search this folder.
+        // It loads NVML by name, and the node's loader does not search this directory.
         plugin.env("LD_LIBRARY_PATH", "/usr/lib64");
         commands.push(("the peer's plugin", plugin));
     }

@@ -17,16 +17,16 @@ pub(super) const MANY_LIBRARIES: usize = 5000;
 /// gpukit, or the toolkit that it is compared with.
 pub(super) struct Toolkit {
     pub(super) name: &'static str,
-    pub(super) folder: PathBuf,
+    pub(super) directory: PathBuf,
     /// Holds its CDI spec of the node.
     pub(super) specs: PathBuf,
 }
 
 impl Toolkit {
-    pub(super) fn new(name: &'static str, folder: impl Into<PathBuf>) -> Self {
+    pub(super) fn new(name: &'static str, directory: impl Into<PathBuf>) -> Self {
         let toolkit = Self {
             name,
-            folder: folder.into(),
+            directory: directory.into(),
             specs: scratch("cdi"),
         };
         Outcome::of(
@@ -40,13 +40,13 @@ impl Toolkit {
     }
 
     pub(super) fn command(&self, program: &str) -> Command {
-        let mut command = Command::new(self.folder.join(program));
+        let mut command = Command::new(self.directory.join(program));
         // The test bed's runc comes first, so that every contender has the same.
         command.env(
             "PATH",
             format!(
                 "/usr/local/bin:{}:/usr/sbin:/usr/bin",
-                self.folder.display()
+                self.directory.display()
             ),
         );
         command
@@ -123,7 +123,7 @@ impl Gets {
 /// An image, from which each start gets a fresh overlay on a real disk, as from an engine.
 pub(super) struct Stage {
     pub(super) image: Image,
-    pub(super) folder: PathBuf,
+    pub(super) directory: PathBuf,
     config: Value,
 }
 
@@ -137,17 +137,17 @@ impl Stage {
         };
         let image = (0..libraries).fold(Image::debian(), add).run_ldconfig();
         // The sandbox's own root is an overlay in memory; /tmp is the machine's.
-        let folder = PathBuf::from(sh("mktemp -d /tmp/gpukit-bench.XXXXXX").ok());
+        let directory = PathBuf::from(sh("mktemp -d /tmp/gpukit-bench.XXXXXX").ok());
         sh(&format!(
             "chmod 755 {0}; cp -a {1} {0}/lower; sync",
-            folder.display(),
+            directory.display(),
             image.root().display()
         ))
         .ok();
         let config = Bundle::new(&Image::distroless()).config;
         Self {
             image,
-            folder,
+            directory,
             config,
         }
     }
@@ -186,12 +186,12 @@ impl Stage {
             .unwrap_or_default()
             .to_string_lossy()
             .into_owned();
-        let bundle = self.folder.join(&id);
-        let (folder, lower) = (bundle.display(), self.folder.join("lower"));
+        let bundle = self.directory.join(&id);
+        let (directory, lower) = (bundle.display(), self.directory.join("lower"));
         write(bundle.join("config.json"), config.to_string());
         sh(&format!(
-            "cd {folder}; mkdir upper work rootfs
-            mount -t overlay -o volatile,lowerdir={},upperdir={folder}/upper,workdir={folder}/work overlay rootfs",
+            "cd {directory}; mkdir upper work rootfs
+            mount -t overlay -o volatile,lowerdir={},upperdir={directory}/upper,workdir={directory}/work overlay rootfs",
             lower.display()
         ))
         .ok();
@@ -202,7 +202,7 @@ impl Stage {
         // `delete --force` would sleep for a tenth of a second.
         sh(&format!(
             "runc start {id}; until runc delete {id} 2>/dev/null; do :; done
-            umount -R {folder}/rootfs; rm -rf {folder}"
+            umount -R {directory}/rootfs; rm -rf {directory}"
         ))
         .ok();
         elapsed
@@ -211,7 +211,7 @@ impl Stage {
 
 impl Drop for Stage {
     fn drop(&mut self) {
-        let _ = fs::remove_dir_all(&self.folder);
+        let _ = fs::remove_dir_all(&self.directory);
     }
 }
 

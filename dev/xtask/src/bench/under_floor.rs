@@ -39,9 +39,9 @@ pub(super) fn report_tricks(rounds: usize, stage: &Stage, toolkit: &Toolkit) {
     report("Under the floor", &race(rounds, &contenders), &[0, 1]);
 }
 
-/// Mounts a folder with a copy of the libraries, and has the hook link each expected path to it.
+/// Mounts a directory with a copy of the libraries, and has the hook link each expected path to it.
 fn libraries_in_one_mount(stage: &Stage, edited: &Value) -> Value {
-    let copies = stage.folder.join("libraries");
+    let copies = stage.directory.join("libraries");
     let mut config = edited.clone();
     let mut args = vec![json!(format!("--folder={LIBRARIES}"))];
     let mut mounts = vec![];

@@ -13,7 +13,7 @@ use super::changes::SOCKET;
 use crate::Result;
 
 /// Where gpukit and runc keep anything.
-const FOLDERS: &str = "/run /var/lib/gpukit /var/lib/kubelet /usr/local/nvidia /etc/nvidia*";
+const DIRECTORIES: &str = "/run /var/lib/gpukit /var/lib/kubelet /usr/local/nvidia /etc/nvidia*";
 /// What the allocator may keep of the busiest moment.
 const MEMORY_SLACK_KB: usize = 1024;
 /// Longer than the agent takes to follow the settings.
@@ -39,8 +39,8 @@ fn ask(route: &str) -> Option<String> {
     outcome.succeeded().then_some(outcome.stdout)
 }
 
-fn count(folder: String) -> usize {
-    fs::read_dir(folder).into_iter().flatten().count()
+fn count(directory: String) -> usize {
+    fs::read_dir(directory).into_iter().flatten().count()
 }
 
 pub(super) struct Usage {
@@ -95,7 +95,7 @@ impl Usage {
             pids.iter().filter(is_agents).map(|pid| amount(*pid)).sum()
         };
         // Generations have ever higher numbers, so only how many there are is compared.
-        let files = sh(&format!("find {FOLDERS} 2>/dev/null || true")).ok();
+        let files = sh(&format!("find {DIRECTORIES} 2>/dev/null || true")).ok();
         let mut names = BTreeSet::new();
         for file in files.lines() {
             let mut name = file.replace(|c: char| c.is_ascii_digit(), "");

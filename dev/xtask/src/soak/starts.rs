@@ -100,7 +100,7 @@ impl Start {
         } else {
             bundle.run(&[PROBE, CUDA])
         };
-        let _ = fs::remove_dir_all(bundle.folder());
+        let _ = fs::remove_dir_all(bundle.directory());
         if !outcome.succeeded() {
             return Seen::Refused(outcome.fails(&[]));
         }
@@ -202,7 +202,7 @@ impl Start {
 fn in_steps(bundle: &Bundle) -> Outcome {
     let call = |before: &[&str], after: &[&str]| {
         let mut command = bundle.command();
-        command.current_dir(bundle.folder());
+        command.current_dir(bundle.directory());
         Outcome::of(command.args(before).arg(bundle.id()).args(after))
     };
     bundle.save(&["/bin/sleep", "3600"]);

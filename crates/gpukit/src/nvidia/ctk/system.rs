@@ -10,7 +10,7 @@ use gpukit_linux::host::Host;
 use gpukit_model::inventory::{Node, Roots};
 use gpukit_model::{Problem, Remedy, Result, beneath};
 use gpukit_node::devices::{self, CHAR_LINKS};
-use gpukit_node::extras::CAPS_FOLDER;
+use gpukit_node::extras::CAPS_DIRECTORY;
 use gpukit_node::kernel::Majors;
 use gpukit_node::lookup;
 
@@ -32,7 +32,7 @@ pub(super) struct Links {
     /// Where to make the links
     #[arg(long, default_value = CHAR_LINKS, value_name = "DIR", env = "DEV_CHAR_PATH")]
     dev_char_path: PathBuf,
-    /// The folder that holds the driver's `dev` [env: NVIDIA_DRIVER_ROOT, DRIVER_ROOT]
+    /// The directory that holds the driver's `dev` [env: NVIDIA_DRIVER_ROOT, DRIVER_ROOT]
     #[arg(long, value_name = "DIR", value_parser = any_path)]
     driver_root: Option<PathBuf>,
     /// Also link the nodes that do not exist yet
@@ -61,7 +61,7 @@ pub(super) struct ControlNodes {
     /// Load them from this root [env: ROOT, NVIDIA_DRIVER_ROOT, DRIVER_ROOT]
     #[arg(long, visible_alias = "driver-root", value_name = "DIR", value_parser = any_path)]
     root: Option<PathBuf>,
-    /// The folder that holds `dev` [default: the root] [env: NVIDIA_DEV_ROOT, DEV_ROOT]
+    /// The directory that holds `dev` [default: the root] [env: NVIDIA_DEV_ROOT, DEV_ROOT]
     #[arg(long, value_name = "DIR", value_parser = any_path)]
     dev_root: Option<PathBuf>,
     /// Say what would be done, and do nothing
@@ -79,7 +79,7 @@ impl Command {
 }
 
 /// The flag, else the first of `variables` that is set.
-fn folder(flag: Option<PathBuf>, variables: &[&str]) -> Option<PathBuf> {
+fn directory(flag: Option<PathBuf>, variables: &[&str]) -> Option<PathBuf> {
     let from_env = variables
         .iter()
         .filter_map(std::env::var_os)
@@ -91,10 +91,10 @@ fn folder(flag: Option<PathBuf>, variables: &[&str]) -> Option<PathBuf> {
 
 impl ControlNodes {
     fn run(self) -> Result<()> {
-        let root =
-            folder(self.root, &["ROOT", "NVIDIA_DRIVER_ROOT", "DRIVER_ROOT"]).unwrap_or("/".into());
+        let root = directory(self.root, &["ROOT", "NVIDIA_DRIVER_ROOT", "DRIVER_ROOT"])
+            .unwrap_or("/".into());
         let dev_root =
-            folder(self.dev_root, &["NVIDIA_DEV_ROOT", "DEV_ROOT"]).unwrap_or(root.clone());
+            directory(self.dev_root, &["NVIDIA_DEV_ROOT", "DEV_ROOT"]).unwrap_or(root.clone());
         if self.load_kernel_modules {
             load_modules(&root, self.dry_run)?;
         }
@@ -109,8 +109,8 @@ impl ControlNodes {
 
 impl Links {
     fn run(self) -> Result<()> {
-        let root =
-            folder(self.driver_root, &["NVIDIA_DRIVER_ROOT", "DRIVER_ROOT"]).unwrap_or("/".into());
+        let root = directory(self.driver_root, &["NVIDIA_DRIVER_ROOT", "DRIVER_ROOT"])
+            .unwrap_or("/".into());
         if self.load_kernel_modules {
             load_modules(&root, self.dry_run)?;
         }
@@ -118,7 +118,7 @@ impl Links {
             make_control_nodes(&root, self.dry_run)?;
         }
         let mut nodes = Vec::new();
-        for (directory, prefix) in [("/dev", "nvidia"), (CAPS_FOLDER, "nvidia-cap")] {
+        for (directory, prefix) in [("/dev", "nvidia"), (CAPS_DIRECTORY, "nvidia-cap")] {
             nodes.extend(devices::matching(&root, directory, prefix).map_err(lookup::problem)?);
         }
         if self.create_all {
@@ -136,9 +136,9 @@ impl Links {
         {
             let node = beneath(&root, path);
             if self.dry_run {
-                let folder = self.dev_char_path.display();
+                let directory = self.dev_char_path.display();
                 output::note(format_args!(
-                    "Would link {folder}/{major}:{minor} to {}",
+                    "Would link {directory}/{major}:{minor} to {}",
                     node.display()
                 ));
             } else {

@@ -7,9 +7,9 @@ use std::path::PathBuf;
 use clap::{Arg, ArgAction, ArgMatches, Command};
 use gpukit_config::{Key, keys};
 use gpukit_discover::roots::OPERATOR_ROOT;
-use gpukit_install::toolkit::DEFAULT_FOLDER;
+use gpukit_install::toolkit::DEFAULT_DIRECTORY;
 use gpukit_kube::nri;
-use gpukit_model::cdi::{DYNAMIC_FOLDER, MANAGEMENT_KIND};
+use gpukit_model::cdi::{DYNAMIC_DIRECTORY, MANAGEMENT_KIND};
 use gpukit_model::version::TOOLKIT_VERSION;
 use gpukit_model::{Problem, Result, comma_list};
 
@@ -37,8 +37,8 @@ macro_rules! flags {
 
 flags! {
     RUNTIME = ["runtime", "r"], "RUNTIME", "docker", "The engine: containerd, crio or docker";
-    INSTALL_DIR = ["toolkit-install-dir", "root"], "TOOLKIT_INSTALL_DIR ROOT", DEFAULT_FOLDER,
-        "The folder that gets `toolkit`; it must have the same path on the host";
+    INSTALL_DIR = ["toolkit-install-dir", "root"], "TOOLKIT_INSTALL_DIR ROOT", DEFAULT_DIRECTORY,
+        "The directory that gets `toolkit`; it must have the same path on the host";
     PID_FILE = ["pid-file"], "TOOLKIT_PID_FILE PID_FILE", "/run/nvidia/toolkit/toolkit.pid",
         "Locked while the installer runs";
     NO_DAEMON = ["no-daemon", "n"], "NO_DAEMON", "false", "Exit after the install";
@@ -53,12 +53,12 @@ flags! {
         OPERATOR_ROOT, "The driver root, on the host";
     DRIVER_ROOT_HERE = ["driver-root-ctr-path"], "DRIVER_ROOT_CTR_PATH", "",
         "The driver root, as the installer sees it";
-    DEV_ROOT = ["dev-root"], "NVIDIA_DEV_ROOT DEV_ROOT", "", "The folder that holds the driver's `dev`, on the host";
-    DEV_ROOT_HERE = ["dev-root-ctr-path"], "DEV_ROOT_CTR_PATH", "", "That folder, as the installer sees it";
+    DEV_ROOT = ["dev-root"], "NVIDIA_DEV_ROOT DEV_ROOT", "", "The directory that holds the driver's `dev`, on the host";
+    DEV_ROOT_HERE = ["dev-root-ctr-path"], "DEV_ROOT_CTR_PATH", "", "That directory, as the installer sees it";
 
     CDI_ENABLED = ["cdi-enabled", "enable-cdi"], "CDI_ENABLED ENABLE_CDI", "false",
         "Write the CDI spec for management containers";
-    CDI_OUTPUT_DIR = ["cdi-output-dir"], "CDI_OUTPUT_DIR", DYNAMIC_FOLDER, "Where; empty turns CDI off";
+    CDI_OUTPUT_DIR = ["cdi-output-dir"], "CDI_OUTPUT_DIR", DYNAMIC_DIRECTORY, "Where; empty turns CDI off";
     CDI_KIND = ["cdi-kind"], "CDI_KIND", MANAGEMENT_KIND, "The spec's kind";
     CREATE_DEVICE_NODES = ["create-device-nodes"], "CREATE_DEVICE_NODES", "control",
         "With CDI: control makes the missing device nodes, and none does not";
@@ -74,7 +74,7 @@ flags! {
         "command,file", "Where to learn the default handler's options: command, file or file=PATH";
     EXECUTABLE_PATH = ["executable-path"], "RUNTIME_EXECUTABLE_PATH", "", "The engine's program, on the host";
     HOST_ROOT = ["host-root"], "HOST_ROOT_MOUNT", "",
-        "Where the host's / is mounted; by default /host, or / if there is no such folder";
+        "Where the host's / is mounted; by default /host, or / if there is no such directory";
     RESTART_MODE = ["restart-mode"], "RUNTIME_RESTART_MODE", "",
         "signal, systemd or none; by default systemd for CRI-O and otherwise signal, unless that would stop containers";
     RESTART = ["restart"], "", "false", "Restart the engine even if that stops containers, as an explicit --restart-mode does";
@@ -95,7 +95,7 @@ flags! {
         "NVIDIA_CONTAINER_RUNTIME_MODES_CDI_ANNOTATION_PREFIXES", "",
         "containerd: the annotations to pass to the runtime";
     CRIO_MODE = ["config-mode"], "CRIO_CONFIG_MODE", "config", "CRI-O: config, or hook to write a hook file instead";
-    HOOKS_DIR = ["hooks-dir"], "CRIO_HOOKS_DIR", "/usr/share/containers/oci/hooks.d", "The hook file's folder";
+    HOOKS_DIR = ["hooks-dir"], "CRIO_HOOKS_DIR", "/usr/share/containers/oci/hooks.d", "The hook file's directory";
     HOOK_FILENAME = ["hook-filename"], "CRIO_HOOK_FILENAME", "oci-nvidia-hook.json", "The hook file's name";
 
     ON_GPU_FAILURE = ["on-gpu-failure"], "ON_GPU_FAILURE", "",

@@ -168,7 +168,7 @@ fn route(flags: &Flags, toolkit: &Toolkit, host_root: &Path, cdi: bool) -> Resul
         flags::RUNTIME.refuse(&name, remedy)
     })?;
     let hook = flags.path(flags::HOOKS_DIR).filter(|_| kind == Kind::Crio);
-    let hook = hook.map(|folder| folder.join(flags.text(flags::HOOK_FILENAME)));
+    let hook = hook.map(|directory| directory.join(flags.text(flags::HOOK_FILENAME)));
     match (&hook, &*flags.text(flags::CRIO_MODE)) {
         (Some(file), "hook") => return Ok(Route::Hook(file.clone())),
         (None, _) | (_, "config") => {}

@@ -25,7 +25,7 @@ impl PidFile {
             .and_then(|_| file.set_len(0))
             .and_then(|()| file.write_all(format!("{}\n", std::process::id()).as_bytes()))
             .cannot("write", &path)
-            .remedy("check that its folder has space")?;
+            .remedy("check that its directory has space")?;
         Ok(Self { path, _lock: lock })
     }
 

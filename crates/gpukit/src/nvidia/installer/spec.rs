@@ -36,8 +36,8 @@ impl ManagementSpec {
         {
             return Err(flags::CREATE_DEVICE_NODES.refuse(other, "use control or none"));
         }
-        let folder = flags.exact(flags::CDI_OUTPUT_DIR);
-        if !flags.switch(flags::CDI_ENABLED)? || folder.is_empty() {
+        let directory = flags.exact(flags::CDI_OUTPUT_DIR);
+        if !flags.switch(flags::CDI_ENABLED)? || directory.is_empty() {
             return Ok(None);
         }
         let kind = flags.text(flags::CDI_KIND);

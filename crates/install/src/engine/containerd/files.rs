@@ -94,14 +94,14 @@ impl Files {
 /// It is always a pattern: containerd does not start if a file imported by name is missing.
 pub(super) fn import_of(engine: &Engine, drop_in: &Path) -> Result<String> {
     let on_host = engine.drop_in_host_path.as_deref().unwrap_or(drop_in);
-    let folder = on_host.parent().unwrap_or(on_host);
-    let usual = folder.join("*.toml").to_string_lossy().into_owned();
+    let directory = on_host.parent().unwrap_or(on_host);
+    let usual = directory.join("*.toml").to_string_lossy().into_owned();
     if resolve(engine, &engine.config, &usual)? == [drop_in] {
         return Ok(usual);
     }
     Ok(format!(
         "{}/*{}",
-        folder.display(),
+        directory.display(),
         on_host.file_name().unwrap_or_default().display()
     ))
 }
@@ -113,7 +113,9 @@ pub(super) fn resolve(engine: &Engine, parent: &Path, import: &str) -> Result<Ve
         path if path.is_absolute() => from_host(engine, path),
         path => parent.with_file_name(path),
     };
-    let path: PathBuf = through_own_folders(engine, &path).components().collect();
+    let path: PathBuf = through_own_directories(engine, &path)
+        .components()
+        .collect();
     if !import.contains('*') {
         return Ok(vec![path]);
     }
@@ -160,7 +162,7 @@ fn from_host(engine: &Engine, path: &Path) -> PathBuf {
         let on_host = engine.drop_in_host_path.as_deref().unwrap_or(seen);
         if let Some(rest) = on_host
             .parent()
-            .and_then(|folder| path.strip_prefix(folder).ok())
+            .and_then(|directory| path.strip_prefix(directory).ok())
         {
             return seen.with_file_name(rest);
         }
@@ -174,16 +176,16 @@ pub(super) fn under_host_root(engine: &Engine, path: &Path) -> PathBuf {
         .join(path.strip_prefix("/").unwrap_or(path))
 }
 
-/// A pod sees the host's root read-only, and the config folders a second time, writable.
-fn through_own_folders(engine: &Engine, path: &Path) -> PathBuf {
+/// A pod sees the host's root read-only, and the config directories a second time, writable.
+fn through_own_directories(engine: &Engine, path: &Path) -> PathBuf {
     let own: Vec<_> = drop_in(engine)
         .into_iter()
         .chain([&*engine.config])
         .filter_map(Path::parent)
         .collect();
-    let rebased = path.ancestors().skip(1).find_map(|folder| {
-        let own = own.iter().find(|own| same_file(own, folder))?;
-        Some(own.join(path.strip_prefix(folder).ok()?))
+    let rebased = path.ancestors().skip(1).find_map(|directory| {
+        let own = own.iter().find(|own| same_file(own, directory))?;
+        Some(own.join(path.strip_prefix(directory).ok()?))
     });
     rebased.unwrap_or_else(|| path.to_owned())
 }
