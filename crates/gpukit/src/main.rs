@@ -4,6 +4,7 @@ mod agent;
 mod cdi;
 mod cli;
 mod driver;
+mod log;
 mod nvidia;
 mod output;
 
@@ -11,6 +12,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 fn main() -> ExitCode {
+    log::init();
     let called_as = PathBuf::from(std::env::args_os().next().unwrap_or_default());
     let name = called_as
         .file_name()

@@ -2,11 +2,8 @@
 
 use std::fmt::Display;
 use std::io::{ErrorKind, Write};
-use std::sync::atomic::{AtomicBool, Ordering};
 
 use gpukit_model::{Problem, Result};
-
-static QUIET: AtomicBool = AtomicBool::new(false);
 
 /// Writes a command's result to standard output, as it is.
 pub(crate) fn print(text: impl Display) -> Result<()> {
@@ -20,20 +17,19 @@ pub(crate) fn print(text: impl Display) -> Result<()> {
     }
 }
 
-/// Tells the user, on standard error, what is being done.
+// FORWARDER
 pub(crate) fn note(message: impl Display) {
-    if !QUIET.load(Ordering::Relaxed) {
-        let _ = writeln!(std::io::stderr(), "{message}");
-    }
+    tracing::info!("{message}");
 }
 
-/// From now on, only errors go to standard error.
+// FORWARDER
 pub(crate) fn silence_notes() {
-    QUIET.store(true, Ordering::Relaxed);
+    crate::log::set_level(tracing::Level::ERROR);
 }
 
+// FORWARDER
 pub(crate) fn warn(message: impl Display) {
-    note(format_args!("warning: {message}"));
+    tracing::warn!("{message}");
 }
 
 pub(crate) fn error(problem: &Problem) {

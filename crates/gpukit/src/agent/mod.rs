@@ -57,6 +57,7 @@ fn start_duties(args: &Args, duties: &mut Duties) -> Result<Router> {
 }
 
 pub(crate) fn run(args: &Args) -> Result<()> {
+    crate::log::become_daemon()?;
     let socket = server::Socket::claim(&args.socket_path, args.socket_gid)?;
     supervise(|duties| {
         let routes = start_duties(args, duties)?;

@@ -125,6 +125,7 @@ pub(crate) fn command() -> clap::Command {
 
 pub(crate) fn main() -> Result<ExitCode> {
     let flags = Flags::parse_from(switch::go_arguments());
+    crate::log::become_daemon()?;
     let named = |path: &PathBuf| !path.as_os_str().is_empty();
     let overriding = flags.clone();
     let source = Source {

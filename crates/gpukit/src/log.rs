@@ -1,0 +1,98 @@
+//! Writes `tracing` events to standard error.
+//!
+//! A command prints `message` or `warning: message`. A daemon starts each line with time and level.
+
+use std::fmt::{Debug, Write as _};
+use std::io::Write as _;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::SystemTime;
+
+use gpukit_model::{Problem, Result};
+use tracing::field::Field;
+use tracing::subscriber::Interest;
+use tracing::{Event, Level, Metadata, Subscriber};
+use tracing_subscriber::layer::{Context, Layer, SubscriberExt};
+
+const LEVEL_VARIABLE: &str = "GPUKIT_LOG";
+
+#[derive(Clone, Copy)]
+struct Style {
+    level: Level,
+    is_daemon: bool,
+}
+
+/// It changes after the start, since the arguments decide it and parsing them may already warn.
+static STYLE: Mutex<Style> = Mutex::new(Style {
+    level: Level::INFO,
+    is_daemon: false,
+});
+
+fn style() -> MutexGuard<'static, Style> {
+    STYLE.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+pub(crate) fn init() {
+    // This fails only when it is called twice.
+    let _ = tracing::subscriber::set_global_default(tracing_subscriber::registry().with(Stderr));
+}
+
+pub(crate) fn set_level(level: Level) {
+    style().level = level;
+}
+
+/// From now on lines carry time and level, and `GPUKIT_LOG` chooses the level if it is set.
+pub(crate) fn become_daemon() -> Result<()> {
+    let name = std::env::var_os(LEVEL_VARIABLE).filter(|name| !name.is_empty());
+    if let Some(name) = name {
+        let level = name.to_str().and_then(|name| name.parse().ok());
+        set_level(level.ok_or_else(|| {
+            Problem::new(
+                format!("{LEVEL_VARIABLE} is {name:?}, which is not a log level"),
+                "set it to error, warn, info, debug or trace",
+            )
+        })?);
+    }
+    style().is_daemon = true;
+    Ok(())
+}
+
+struct Stderr;
+
+impl<S: Subscriber> Layer<S> for Stderr {
+    /// Keeps `tracing` from caching what `enabled` says, since the level can change.
+    fn register_callsite(&self, _: &Metadata) -> Interest {
+        Interest::sometimes()
+    }
+
+    fn enabled(&self, metadata: &Metadata, _: Context<S>) -> bool {
+        let level = style().level;
+        // Only `trace` shows the events of libraries such as h2 and tonic.
+        let is_shown = metadata.target().starts_with("gpukit") || level == Level::TRACE;
+        metadata.is_event() && is_shown && *metadata.level() <= level
+    }
+
+    fn on_event(&self, event: &Event, _: Context<S>) {
+        let is_daemon = style().is_daemon;
+        let mut line = String::new();
+        if is_daemon {
+            line = format!("{} ", humantime::format_rfc3339_millis(SystemTime::now()));
+        }
+        line += match *event.metadata().level() {
+            Level::ERROR => "error: ",
+            Level::WARN => "warning: ",
+            _ if !is_daemon => "",
+            Level::INFO => "info: ",
+            Level::DEBUG => "debug: ",
+            Level::TRACE => "trace: ",
+        };
+        event.record(&mut |field: &Field, value: &dyn Debug| {
+            let _ = match field.name() {
+                "message" => write!(line, "{value:?}"),
+                name => write!(line, " {name}={value:?}"),
+            };
+        });
+        line.push('\n');
+        // A closed pipe must not stop the work.
+        let _ = std::io::stderr().write_all(line.as_bytes());
+    }
+}
