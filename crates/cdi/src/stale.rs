@@ -5,7 +5,6 @@ use std::path::Path;
 
 use gpukit_model::edits::{DeviceNode, Edits};
 use gpukit_model::{Result, Version};
-
 use gpukit_node::kernel::{self, Majors, MigMinors};
 use gpukit_node::{devices, extras, lookup};
 
@@ -72,7 +71,7 @@ fn changed_node(
     if numbered.is_some_and(|old| (old, listed.minor.unwrap_or(0)) != (major, minor)) {
         return Ok(Some(format!("{path} is now device {major}:{minor}")));
     }
-    // The node outlives a reload of its module, which may then have another major.
+    // The device node survives a reload of its module, which may then have another major.
     if listed.path.ends_with("nvidia-uvm")
         && let Some(now) = Majors::read()?.get("nvidia-uvm")
         && now != major

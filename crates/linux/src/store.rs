@@ -23,6 +23,7 @@ pub struct Format {
     mode: u32,
     migrations: &'static [Migration],
     is_version_quoted: bool,
+    is_compact: bool,
 }
 
 #[derive(Debug)]
@@ -61,6 +62,7 @@ impl Format {
             mode,
             migrations: &[],
             is_version_quoted: false,
+            is_compact: false,
         }
     }
 
@@ -77,6 +79,12 @@ impl Format {
             is_version_quoted: true,
             ..self
         }
+    }
+
+    /// Writes one line, for a file that is large or read often.
+    #[must_use]
+    pub const fn compact(self) -> Self {
+        Self { is_compact: true, ..self }
     }
 
     pub const fn version(&self) -> u64 {
@@ -129,7 +137,10 @@ impl Format {
             true => self.version().to_string().into(),
             false => self.version().into(),
         };
-        let json = serde_json::to_string_pretty(&Versioned { format, fields });
+        let json = match self.is_compact {
+            true => serde_json::to_string(&Versioned { format, fields }),
+            false => serde_json::to_string_pretty(&Versioned { format, fields }),
+        };
         Ok(json.map_err(io::Error::from)? + "\n")
     }
 

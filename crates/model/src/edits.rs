@@ -125,6 +125,11 @@ pub fn or_empty<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(
 }
 
 impl Edits {
+    /// The paths of the device nodes in the container.
+    pub fn node_paths(&self) -> impl Iterator<Item = &Path> {
+        self.device_nodes.iter().map(|node| &*node.path)
+    }
+
     pub fn append(&mut self, other: Self) {
         self.env.extend(other.env);
         self.device_nodes.extend(other.device_nodes);

@@ -72,6 +72,11 @@ impl Problem {
         }
     }
 
+    /// For a flag, a request or a file that a user got wrong.
+    pub fn invalid(cause: impl Display, remedy: impl Display) -> Self {
+        Self::new(cause, remedy).with_kind(ErrorKind::InvalidInput)
+    }
+
     /// For an I/O error that already names its subject. The kind follows the error's.
     pub fn io(error: &io::Error, remedy: impl Display) -> Self {
         Self::new(error, remedy).with_kind(error.kind().into())

@@ -9,6 +9,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use gpukit_linux::Context;
+use gpukit_linux::file::optional;
 use gpukit_model::Problem;
 use rustix::io::Errno;
 use rustix::thread::{CapabilitySet, capabilities};
@@ -33,6 +34,12 @@ pub fn metadata(path: impl AsRef<Path>) -> io::Result<Option<Metadata>> {
 
 pub fn exists(path: impl AsRef<Path>) -> io::Result<bool> {
     Ok(metadata(path)?.is_some())
+}
+
+/// Whether its directory has that name. Unlike [`exists`], it counts a dangling link, and fails if
+/// the directory cannot be searched.
+pub fn has_name(path: impl AsRef<Path>) -> io::Result<bool> {
+    Ok(optional(fs::symlink_metadata(&path).cannot("look at", &path))?.is_some())
 }
 
 /// A file of /proc or /sys. It is empty if it is absent.

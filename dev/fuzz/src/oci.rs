@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::Path;
 
-use gpukit_cdi::specs::{self, Format};
+use gpukit_cdi::Format;
 use gpukit_inject::oci::Bundle;
 use gpukit_model::edits::Edits;
 use serde_json::{Value, json};
@@ -146,15 +146,15 @@ fn edit(input: &[u8]) -> bool {
 /// A spec reads the same from Windows, and after it has been written in either format.
 fn spec(input: &[u8]) -> bool {
     let [text] = parts(input);
-    let Some(spec) = accepted(specs::parse(&text)) else {
+    let Some(spec) = accepted(gpukit_cdi::parse(&text)) else {
         return false;
     };
     if let Some(saved) = with_bom_and_crlf(&text) {
-        assert_eq!(specs::parse(&saved).unwrap(), spec);
+        assert_eq!(gpukit_cdi::parse(&saved).unwrap(), spec);
     }
     for format in [Format::Json, Format::Yaml] {
         if let Some(written) = accepted(format.render(&spec)) {
-            assert_eq!(specs::parse(&written).as_ref(), Ok(&spec), "{written}");
+            assert_eq!(gpukit_cdi::parse(&written).as_ref(), Ok(&spec), "{written}");
         }
     }
     true

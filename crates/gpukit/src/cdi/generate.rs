@@ -3,24 +3,24 @@
 use std::path::PathBuf;
 
 use clap::{Args, ValueEnum};
-use gpukit_cdi::specs::Format;
+use gpukit_cdi::refresh::Refresh;
+use gpukit_cdi::{Format, Generator, Naming, Origin, Owner, Recipe};
+use gpukit_cdi::{is_in_spec_directory, service_settings};
 use gpukit_config::Config;
 use gpukit_config::location::Location;
-use gpukit_discover::cdi::refresh::{self, Refresh};
-use gpukit_discover::cdi::{Generator, Naming, Origin, Owner, Recipe, service_settings};
 use gpukit_discover::{Search, discover, roots};
 use gpukit_model::cdi::Spec;
 use gpukit_model::inventory::Inventory;
 use gpukit_model::request::{Extra, simplify};
-use gpukit_model::{Problem, Result, comma_list};
+use gpukit_model::{ErrorKind, Problem, Result, comma_list};
+use tracing::{info, warn};
 
 use super::output_file::OutputFile;
 use crate::driver::{self, RootArgs, any_path};
 use crate::nvidia::switch;
-use crate::output;
 
 /// The refresh service names its spec by this variable, in NVIDIA's unit as in ours. A command that
-/// does so is taken for it, and replaces no spec that gives less.
+/// names its output this way counts as that service, and so never replaces a narrower spec.
 const OUTPUT_VARIABLE: &str = "NVIDIA_CTK_CDI_OUTPUT_FILE_PATH";
 
 #[derive(Args)]
@@ -202,7 +202,7 @@ impl Flags {
             (self.output.clone()).or_else(|| Some(std::env::var_os(OUTPUT_VARIABLE)?.into()));
         let file = OutputFile::new(path.as_deref(), format)?;
         let refreshed = (file.path.as_deref())
-            .filter(|path| self.output.is_none() && refresh::is_in_spec_directory(path, config));
+            .filter(|path| self.output.is_none() && is_in_spec_directory(path, config));
         if refreshed.is_some() {
             service_settings::check_applied()?;
         }
@@ -228,7 +228,9 @@ impl Flags {
             inventory: &inventory,
             config,
         };
-        refresh.run()?.iter().for_each(super::report);
+        for outcome in refresh.run()? {
+ info!("{outcome}");
+}
         Ok(())
     }
 
@@ -250,7 +252,7 @@ impl Flags {
                     "cannot make a CDI spec: this node has no {} device",
                     extra.class()
                 );
-                Problem::new(cause, "load its kernel module first")
+                Problem::new(cause, "load its kernel module first").with_kind(ErrorKind::NotFound)
             })
         };
         match self.mode {
@@ -326,12 +328,12 @@ impl Flags {
 fn inventory(search: &Search) -> Result<Inventory> {
     let inventory = driver::inventory_of(discover(search).reply)?;
     for lost in &inventory.lost_gpus {
-        output::warn(lost.warning());
+        warn!("{}", lost.warning());
     }
     Ok(inventory)
 }
 
 fn unsupported(what: &str, platform: &str) -> Problem {
     let cause = format!("{what} for {platform}, which gpukit does not support yet");
-    Problem::new(cause, "use NVIDIA's Container Toolkit there")
+    Problem::new(cause, "use NVIDIA's Container Toolkit there").with_kind(ErrorKind::Unsupported)
 }

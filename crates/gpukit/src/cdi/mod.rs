@@ -6,12 +6,13 @@ mod output_file;
 use std::path::{Path, PathBuf};
 
 use clap::{Args, Subcommand, ValueEnum};
-use gpukit_cdi::specs::{self, Specs};
+use gpukit_cdi::MAX_SIZE;
+use gpukit_cdi::specs::Specs;
 use gpukit_config::location::Location;
-use gpukit_discover::cdi::refresh::Outcome;
 use gpukit_linux::{Context, file};
 use gpukit_model::reroot::{Reroot, Side};
 use gpukit_model::{Remedy, Result};
+use tracing::{info, warn};
 
 use self::output_file::OutputFile;
 use crate::driver::any_path;
@@ -86,35 +87,29 @@ impl List {
             self.spec_dir
         };
         let specs = Specs::load_all(&directories);
-        specs
-            .broken
-            .iter()
-            .for_each(|file| output::warn(&file.problem));
+        for file in &specs.broken {
+            warn!("{}", file.problem);
+        }
         let mut names = specs.names();
-        names.retain(|name| specs.find(name).map_err(output::warn).is_ok());
-        output::note(format_args!("Found {} CDI devices", names.len()));
-        output::print(
-            names
-                .into_iter()
-                .map(|name| name + "\n")
-                .collect::<String>(),
-        )
+        names.retain(|name| specs.find(name).map_err(|problem| warn!("{problem}")).is_ok());
+        info!("Found {} CDI devices", names.len());
+        let lines: String = names.into_iter().map(|name| name + "\n").collect();
+        output::print(lines)
     }
 }
 
 impl TransformRoot {
     fn run(self) -> Result<()> {
-        let (name, text) = if self.input == Path::new("-") {
-            let bytes = file::read_stream(std::io::stdin(), specs::MAX_SIZE);
-            (
-                Path::new("standard input"),
-                bytes.and_then(file::utf8).cannot("read", "standard input"),
-            )
+        let (name, bytes) = if self.input == Path::new("-") {
+            let name = Path::new("standard input");
+            let bytes = file::read_stream(std::io::stdin(), MAX_SIZE);
+            (name, bytes.cannot("read", name))
         } else {
-            (&*self.input, file::read_utf8(&self.input, specs::MAX_SIZE))
+            (&*self.input, file::read(&self.input, MAX_SIZE))
         };
-        let text = text.remedy("give a CDI spec in JSON or YAML")?;
-        let mut spec = specs::parse(&text).map_err(|problem| problem.within(name.display()))?;
+        let bytes = bytes.remedy("give a CDI spec in JSON or YAML")?;
+        let spec = gpukit_cdi::parse(&file::decode(&bytes));
+        let mut spec = spec.map_err(|problem| problem.within(name.display()))?;
         let side = match self.relative_to {
             RelativeTo::Host => Side::Host,
             RelativeTo::Container => Side::Container,
@@ -130,18 +125,7 @@ impl TransformRoot {
     }
 }
 
-/// Tells what a refresh has done.
-pub(crate) fn report(outcome: &Outcome) {
-    output::note(match outcome {
-        Outcome::Wrote(path) => format!("wrote {}", path.display()),
-        Outcome::Unchanged(path) => format!("{} is unchanged", path.display()),
-        Outcome::LeftAlone(path) => format!(
-            "{} was narrowed or edited, so it is not renewed; `gpukit doctor` tells when it is stale",
-            path.display()
-        ),
-        Outcome::YieldedTo(path) => format!(
-            "there is no spec of every GPU, since it would override {}",
-            path.display()
-        ),
-    });
+// FORWARDER
+pub(crate) fn report(outcome: &gpukit_cdi::refresh::Outcome) {
+    info!("{outcome}");
 }

@@ -1,9 +1,8 @@
-//! Judges a spec that is on disk: who wrote it, and whether it leaves GPUs out.
+//! A spec that is already on disk: who wrote it, and whether it leaves GPUs out.
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
-use gpukit_cdi::specs;
 use gpukit_linux::file;
 use gpukit_model::cdi::{Spec, SpecDevice};
 use gpukit_model::edits::Edits;
@@ -16,22 +15,24 @@ use gpukit_model::{Remedy, Result};
 use gpukit_node::devices::is_gpu_node;
 use gpukit_node::{kernel, lookup};
 
-use super::{Header, Recipe};
+use crate::format;
+use crate::header::Header;
+use crate::recipe::Recipe;
 
 #[derive(Debug)]
 pub struct Existing {
     pub path: PathBuf,
     pub spec: Spec,
-    /// Also `Foreign` for a spec without a header that no generator would have written.
+    /// A spec without a header counts as `Foreign` if it has edits that no generator writes.
     pub header: Header,
 }
 
 impl Existing {
     pub fn read(path: &Path) -> Result<Self> {
-        let text = file::read_utf8(path, specs::MAX_SIZE).remedy("repair or remove it")?;
-        let spec = specs::parse(&text).map_err(|problem| problem.within(path.display()))?;
+        let text = file::read_text(path, format::MAX_SIZE).remedy("repair or remove it")?;
+        let spec = format::parse(&text).map_err(|problem| problem.within(path.display()))?;
         let header = match Header::parse(&text) {
-            Header::Absent if !spec.all_edits().all(look_generated) => Header::Foreign,
+            Header::Absent if !spec.all_edits().all(could_be_generated) => Header::Foreign,
             header => header,
         };
         Ok(Self {
@@ -41,7 +42,7 @@ impl Existing {
         })
     }
 
-    /// Whether a spec made by `wanted` gives nothing that this one was meant to withhold.
+    /// Whether it gives every device that `wanted` would, so that replacing it widens no access.
     pub fn covers(&self, wanted: &Recipe, inventory: &Inventory) -> bool {
         match &self.header {
             Header::Intact(origin) => origin.recipe.covers(wanted),
@@ -58,8 +59,8 @@ impl Existing {
         }
     }
 
-    /// How to generate it again without adding a device. `None` if its devices are gone, or its
-    /// names do not tell them.
+    /// How to generate it again without adding a device. `None` if its devices are gone, or
+    /// cannot be identified from their names.
     pub fn recipe(&self, inventory: Option<&Inventory>) -> Option<Recipe> {
         let mut recipe = match &self.header {
             Header::Intact(origin) => origin.recipe.clone(),
@@ -104,7 +105,8 @@ impl Existing {
         let Ok(devices) = inventory.select(&wanted.device_ids) else {
             return false;
         };
-        // A GPU that runs nothing now may be the one that was left out on purpose.
+        // `devices` lacks the GPUs that are unusable now, and one of those may have been left out on
+        // purpose. So the GPUs are counted too.
         let listed: BTreeSet<_> = self.named_devices().flat_map(nodes).collect();
         // NVML may have stopped counting a GPU, which the kernel then still lists.
         let Ok(in_kernel) = lookup::list(kernel::PROC_GPUS) else {
@@ -113,13 +115,9 @@ impl Existing {
         let on_node = in_kernel
             .len()
             .max(inventory.gpus.len() + inventory.lost_gpus.len());
-        let displays = inventory
-            .gpus
-            .iter()
-            .filter(|gpu| gpu.is_dgx_display())
-            .count();
+        let displays = (inventory.gpus.iter()).filter(|gpu| gpu.is_dgx_display());
         let has_every_gpu =
-            listed.into_iter().filter(|path| is_gpu_node(path)).count() + displays >= on_node;
+            listed.into_iter().filter(|path| is_gpu_node(path)).count() + displays.count() >= on_node;
         (has_every_gpu || !wanted.has_every_gpu())
             && (self.all_device().is_some() || !wanted.all_device)
             && devices.iter().all(|device| self.lists_device(device))
@@ -138,7 +136,7 @@ impl Existing {
 }
 
 /// Whether `listed` is the whole of `gpu` or a MIG device that it no longer has. The spec is then
-/// older than the GPU's MIG devices, so their absence from it is no choice.
+/// older than the GPU's MIG devices, and did not leave them out on purpose.
 fn predates_layout(listed: &SpecDevice, gpu: &Gpu) -> bool {
     let own = nodes(listed);
     !gpu.mig_devices.iter().any(|mig| {
@@ -148,12 +146,11 @@ fn predates_layout(listed: &SpecDevice, gpu: &Gpu) -> bool {
 }
 
 fn nodes(device: &SpecDevice) -> BTreeSet<&Path> {
-    let nodes = device.container_edits.device_nodes.iter();
-    nodes.map(|node| &*node.path).collect()
+    device.container_edits.node_paths().collect()
 }
 
 /// Whether NVIDIA's generator or ours could have written them.
-fn look_generated(edits: &Edits) -> bool {
+fn could_be_generated(edits: &Edits) -> bool {
     let is_usual_variable = |entry: &String| {
         entry.starts_with("NVIDIA_CTK_") || *entry == format!("{VISIBLE_DEVICES}=void")
     };

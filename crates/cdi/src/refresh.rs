@@ -1,21 +1,22 @@
 //! Keeps the node's spec current for the agent and the refresh service, and never widens access.
 
-use std::io::ErrorKind;
+use std::fmt;
 use std::path::{Path, PathBuf};
-use std::time::{Duration, Instant};
 
-use gpukit_cdi::specs::{Format, Specs};
 use gpukit_config::Config;
-use gpukit_linux::lock::Lock;
-use gpukit_linux::{Context, atomic, file, program};
+use gpukit_linux::{atomic, program};
+use gpukit_model::cdi::NODE_SPEC;
 use gpukit_model::inventory::Inventory;
 use gpukit_model::{Problem, Remedy, Result};
 use gpukit_node::lookup;
 
-use super::{Existing, Header, Origin, Owner, write_text};
-
-const LOCK: &str = "/run/gpukit/cdi-specs.lock";
-const LOCK_WAIT: Duration = Duration::from_secs(20);
+use crate::existing::Existing;
+use crate::format::Format;
+use crate::header::{Header, Origin, Owner};
+use crate::recipe::Recipe;
+use crate::service_settings;
+use crate::specs::Specs;
+use crate::store::{is_in, lock, spec_directories, write_text};
 
 pub struct Refresh<'a> {
     pub path: &'a Path,
@@ -38,34 +39,41 @@ pub enum Outcome {
     YieldedTo(PathBuf),
 }
 
-/// Keeps a refresh from replacing a spec that a command writes after the refresh has judged the
-/// old one. A user who may not take the lock may not write the node's specs either.
-pub fn lock() -> Result<Option<Lock>> {
-    let made = atomic::create_directories(Path::new(LOCK).with_file_name(""));
-    match made.and_then(|()| Lock::acquire(LOCK, Instant::now() + LOCK_WAIT)) {
-        Err(error) if error.kind() == ErrorKind::TimedOut => Err(Problem::new(
-            error,
-            "wait for the other `cdi generate` or the agent, or stop it",
-        )),
-        lock => Ok(lock.ok()),
+impl fmt::Display for Outcome {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Wrote(path) => write!(f, "wrote {}", path.display()),
+            Self::Unchanged(path) => write!(f, "{} is unchanged", path.display()),
+            Self::LeftAlone(path) => write!(
+                f,
+                "{} was narrowed or edited, so it is not renewed; `gpukit doctor` tells when it is stale",
+                path.display()
+            ),
+            Self::YieldedTo(path) => write!(
+                f,
+                "there is no spec of every GPU, since it would override {}",
+                path.display()
+            ),
+        }
     }
 }
 
-/// Those that the engines read by default, and those that the runtime reads.
-fn spec_directories(config: &Config) -> Vec<PathBuf> {
-    let mut directories = Config::default().spec_dirs;
-    directories.retain(|usual| !config.spec_dirs.contains(usual));
-    [directories, config.spec_dirs.clone()].concat()
-}
-
-pub fn is_in_spec_directory(path: &Path, config: &Config) -> bool {
-    spec_directories(config)
-        .iter()
-        .any(|directory| is_in(path, directory))
-}
-
-fn is_in(path: &Path, directory: &Path) -> bool {
-    (path.parent()).is_some_and(|parent| parent == directory || program::is_same(parent, directory))
+/// Keeps the default spec of every GPU current, for the agent. It does nothing in a container,
+/// where the hook's path on the host is unknown, or if the refresh service has settings of its own.
+pub fn node_spec(inventory: &Inventory, config: &Config) -> Result<Vec<Outcome>> {
+    let roots = &inventory.driver.roots;
+    if *roots != roots.clone().as_seen_here() || service_settings::exist()? {
+        return Ok(Vec::new());
+    }
+    let refresh = Refresh {
+        path: Path::new(NODE_SPEC),
+        format: Format::Yaml,
+        wanted: Origin::new(Recipe::default(), Owner::Gpukit),
+        is_service: false,
+        inventory,
+        config,
+    };
+    refresh.run()
 }
 
 impl Refresh<'_> {
@@ -81,26 +89,21 @@ impl Refresh<'_> {
             let other = Existing::read(&file.path)?;
             // Engines refuse a name that is in two files of one directory.
             let conflicts = (self.path.parent()).is_some_and(|ours| is_in(&other.path, ours));
-            // Devices that the service's settings name are the administrator's choice too.
+            // If the service's settings name devices, the administrator wants that spec in any case.
             if recipe.has_every_gpu() && (conflicts || !other.covers(recipe, self.inventory)) {
                 outcomes.push(self.renew(&other)?);
                 narrower = Some(other.path);
             }
         }
 
-        let exists = file::optional(self.path.symlink_metadata().cannot("look at", self.path));
-        if exists.map_err(lookup::problem)?.is_some() {
+        if lookup::has_name(self.path).map_err(lookup::problem)? {
             let current =
                 Existing::read(self.path).map_err(|problem| self.held_back_by(problem))?;
             if !self.owns(&current) {
                 outcomes.push(self.renew(&current)?);
                 return Ok(outcomes);
             }
-        } else if let Some(broken) = specs
-            .broken
-            .iter()
-            .find(|file| file.may_be_of(&recipe.kind))
-        {
+        } else if let Some(broken) = specs.broken_of_kind(&recipe.kind) {
             return Err(self.held_back_by(broken.problem.clone()));
         }
         outcomes.push(match narrower {
@@ -137,8 +140,8 @@ impl Refresh<'_> {
         }
     }
 
-    /// Generates a spec again as its header says. The header keeps naming a GPU that is away, so
-    /// that it returns to the spec.
+    /// Generates a spec again as its header says. A missing GPU stays in the header, so that it is
+    /// listed again when it returns.
     fn renew(&self, old: &Existing) -> Result<Outcome> {
         let (Header::Intact(origin), Some(recipe)) =
             (&old.header, old.recipe(Some(self.inventory)))
@@ -149,7 +152,8 @@ impl Refresh<'_> {
             return Ok(Outcome::LeftAlone(old.path.clone()));
         }
         let mut generator = recipe.generator(self.config)?;
-        // The agent and the service may each have a hook of their own, and must not take turns.
+        // The agent and the service may default to different hooks. Keeping the spec's hook stops
+        // them from overwriting each other's spec for ever.
         let mut hooks = old.spec.container_edits.hooks.iter();
         if let Some(hook) = hooks.find(|hook| program::is_executable(&hook.path)) {
             generator.hook.clone_from(&hook.path);

@@ -1,14 +1,14 @@
-//! The comments by which a generated YAML spec tells its owner, and whether it was edited since.
+//! The comments at the top of a generated YAML spec: its owner, its recipe and a checksum.
 //!
-//! They are no annotations, because those need CDI 0.6, which some engines do not read.
+//! Annotations would need CDI 0.6, which some engines do not read.
 
-use gpukit_cdi::specs::{END_MARK, Format, ORIGIN_MARK};
 use gpukit_model::cdi::Spec;
 use gpukit_model::{Remedy, Result};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use super::Recipe;
+use crate::format::{END_MARK, Format, ORIGIN_MARK};
+use crate::recipe::Recipe;
 
 const FORMAT: u32 = 1;
 const NOTICE: &str =
@@ -28,7 +28,7 @@ pub struct Origin {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Owner {
-    /// Nobody: it is the default one.
+    /// Nobody chose it: it is the default recipe.
     Gpukit,
     /// The settings of nvidia-cdi-refresh.service.
     Service,
@@ -86,13 +86,8 @@ impl Header {
 }
 
 fn checksum(head: &str, body: &str) -> String {
-    format!(
-        "{:x}",
-        Sha256::new()
-            .chain_update(head)
-            .chain_update(body)
-            .finalize()
-    )
+    let hash = Sha256::new().chain_update(head).chain_update(body);
+    format!("{:x}", hash.finalize())
 }
 
 #[cfg(test)]

@@ -9,7 +9,7 @@ use gpukit_model::cdi::GPU_KIND;
 use gpukit_model::inventory::{Inventory, Roots};
 use serde::{Deserialize, Serialize};
 
-use super::{Generator, Naming, default_hook};
+use crate::generate::{Generator, Naming, default_hook};
 
 /// The default is `cdi generate` without flags.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -92,14 +92,14 @@ impl Recipe {
     }
 
     /// Whether its spec gives all that the spec of `other` would.
-    pub(super) fn covers(&self, other: &Self) -> bool {
+    pub(crate) fn covers(&self, other: &Self) -> bool {
         let has = |id| self.device_ids.contains(id);
         (self.all_device || !other.all_device)
             && (self.has_every_gpu() || other.device_ids.iter().all(has))
     }
 
-    /// Whether a usual search that ended at `roots` has found what this recipe's would.
-    pub(super) fn is_served_by(&self, roots: &Roots) -> bool {
+    /// Whether the inventory of a default search, which found `roots`, suits this recipe too.
+    pub(crate) fn is_served_by(&self, roots: &Roots) -> bool {
         let agrees =
             |named: &Option<PathBuf>, found| named.as_ref().is_none_or(|path| path == found);
         self.mode.is_none()

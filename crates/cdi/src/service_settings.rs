@@ -1,13 +1,12 @@
 //! What the administrator has told nvidia-cdi-refresh.service.
 //!
-//! systemd passes over a settings file that it cannot read or parse, and the service would then
+//! systemd silently skips a settings file that it cannot read or parse, and the service would then
 //! describe every GPU. So the file is checked here too.
 
 use std::path::Path;
 
-use gpukit_linux::Context;
 use gpukit_linux::file::{self, MIB};
-use gpukit_model::{Problem, Remedy, Result};
+use gpukit_model::{ErrorKind, Problem, Remedy, Result};
 use gpukit_node::{kernel, lookup};
 
 const PATH: &str = "/etc/nvidia-container-toolkit/nvidia-cdi-refresh.env";
@@ -33,7 +32,7 @@ pub fn exist() -> Result<bool> {
 /// Fails unless this process has each variable that the file sets.
 pub fn check_applied() -> Result<()> {
     match read()?.iter().find(|name| std::env::var_os(name).is_none()) {
-        Some(name) => Err(Problem::new(
+        Some(name) => Err(Problem::invalid(
             format!("{PATH} sets {name}, but this process did not get it"),
             "save the file as UTF-8 without a byte order mark; outside the service, give --output",
         )),
@@ -43,19 +42,17 @@ pub fn check_applied() -> Result<()> {
 
 fn read() -> Result<Vec<String>> {
     // A link that leads nowhere is damage, not absence.
-    let exists = file::optional(Path::new(PATH).symlink_metadata().cannot("look at", PATH));
-    if exists.map_err(lookup::problem)?.is_none() {
+    if !lookup::has_name(PATH).map_err(lookup::problem)? {
         return Ok(Vec::new());
     }
-    let bytes = file::read(PATH, MIB).remedy(REPAIR)?;
-    variables(&String::from_utf8_lossy(file::without_bom(&bytes)))
+    variables(&file::read_text(PATH, MIB).remedy(REPAIR)?)
         .map_err(|problem| problem.within(PATH))
 }
 
 /// The names of the `NVIDIA_CTK_*` variables that `text` sets.
 pub fn variables(text: &str) -> Result<Vec<String>> {
     if text.is_empty() || text.contains('\0') {
-        return Err(Problem::new("its content is lost", REPAIR));
+        return Err(Problem::new("its content is lost", REPAIR).with_kind(ErrorKind::Damaged));
     }
     let (mut names, mut is_continued) = (Vec::new(), false);
     for (number, line) in (1..).zip(text.lines()) {
@@ -67,8 +64,8 @@ pub fn variables(text: &str) -> Result<Vec<String>> {
         }
         let name = line.split_once('=').map_or("", |(name, _)| name.trim());
         if name.is_empty() || !name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_') {
-            let cause = format!("line {number} is no comment and no assignment");
-            return Err(Problem::new(cause, "write it as NAME=value"));
+            let cause = format!("line {number} is neither a comment nor an assignment");
+            return Err(Problem::invalid(cause, "write it as NAME=value"));
         }
         if name.starts_with(PREFIX) {
             names.push(name.to_owned());

@@ -1,18 +1,16 @@
-//! The CDI specs on disk, of any vendor, with CDI's rules on which one names a device.
-
-mod format;
-mod yaml;
+//! The CDI specs on disk, of any vendor, and CDI's rules for which one defines a device.
 
 use std::collections::BTreeSet;
-use std::io::ErrorKind;
-use std::path::{Path, PathBuf};
+use std::io;
+use std::path::PathBuf;
 
-pub use format::{END_MARK, Format, MAX_SIZE, ORIGIN_MARK, parse};
 use gpukit_linux::file;
 use gpukit_model::cdi::{Spec, SpecDevice, split_name};
-use gpukit_model::{Problem, Result};
-
+use gpukit_model::{ErrorKind, Problem, Result};
 use gpukit_node::kernel;
+
+// FORWARDER: make this private; the names are at the top of the crate.
+pub use crate::format::{Format, MAX_SIZE, parse};
 
 #[derive(Debug)]
 pub struct SpecFile {
@@ -24,7 +22,7 @@ pub struct SpecFile {
 
 #[derive(Debug)]
 pub struct BrokenFile {
-    /// Names the file.
+    /// Its cause names the file.
     pub problem: Problem,
     /// The position of its directory.
     priority: usize,
@@ -39,7 +37,7 @@ pub struct Specs {
 }
 
 impl BrokenFile {
-    /// A file that no longer tells its kind may have been of any.
+    /// A file whose `kind` cannot be made out may have been of any kind.
     pub fn may_be_of(&self, kind: &str) -> bool {
         may_be_of(&self.text, kind)
     }
@@ -66,51 +64,33 @@ impl Specs {
             match kernel::list(directory) {
                 Ok(paths) => (paths.into_iter().filter(|path| Format::of(path).is_some()))
                     .for_each(|path| specs.add(path, priority, &wanted)),
-                Err(error) => specs.broken.push(BrokenFile {
-                    problem: Problem::new(
-                        error,
-                        "make it a readable directory, or take it out of spec-dirs",
-                    ),
-                    priority,
-                    text: String::new(),
-                }),
+                Err(error) => {
+                    let remedy = "make it a readable directory, or take it out of spec-dirs";
+                    specs.add_broken(Problem::io(&error, remedy), priority, String::new());
+                }
             }
         }
         specs
     }
 
     fn add(&mut self, path: PathBuf, priority: usize, wanted: impl Fn(&str) -> bool) {
-        let (text, problem) = match file::read(&path, MAX_SIZE) {
-            Ok(bytes) => {
-                let text = String::from_utf8_lossy(&bytes).into_owned();
-                if !wanted(&text) {
-                    return;
-                }
-                let checked =
-                    file::utf8(bytes).map_err(|error| Problem::new(error, "save it as UTF-8"));
-                match checked.and_then(|text| parse(&text)) {
-                    Ok(spec) => {
-                        return self.files.push(SpecFile {
-                            path,
-                            priority,
-                            spec,
-                        });
-                    }
-                    Err(problem) => (text, problem.within(path.display())),
-                }
-            }
+        match file::read_text(&path, MAX_SIZE) {
+            Ok(text) if !wanted(&text) => {}
+            Ok(text) => match parse(&text) {
+                Ok(spec) => self.files.push(SpecFile { path, priority, spec }),
+                Err(problem) => self.add_broken(problem.within(path.display()), priority, text),
+            },
             // DRA drivers make and delete a spec for each claim.
-            Err(error) if error.kind() == ErrorKind::NotFound && !path.is_symlink() => return,
-            Err(error) => (
-                String::new(),
-                Problem::new(error, "make it a readable file, or generate it again"),
-            ),
-        };
-        self.broken.push(BrokenFile {
-            problem,
-            priority,
-            text,
-        });
+            Err(error) if error.kind() == io::ErrorKind::NotFound && !path.is_symlink() => {}
+            Err(error) => {
+                let remedy = "make it a readable file, or generate it again";
+                self.add_broken(Problem::io(&error, remedy), priority, String::new());
+            }
+        }
+    }
+
+    fn add_broken(&mut self, problem: Problem, priority: usize, text: String) {
+        self.broken.push(BrokenFile { problem, priority, text });
     }
 
     /// Every qualified name, sorted. [`Specs::find`] tells whether one is in conflict.
@@ -127,7 +107,7 @@ impl Specs {
         self.files.iter().filter(move |file| file.spec.kind == kind)
     }
 
-    /// Whether any file, sound or broken, may be about `kind`.
+    /// Whether any file, valid or broken, may be about `kind`.
     pub fn has_kind(&self, kind: &str) -> bool {
         self.of_kind(kind).next().is_some() || self.broken_of_kind(kind).is_some()
     }
@@ -135,31 +115,23 @@ impl Specs {
     pub fn find(&self, qualified: &str) -> Result<(&SpecFile, &SpecDevice)> {
         let Some((kind, name)) = split_name(qualified) else {
             let cause = format!("{qualified:?} is not the name of a CDI device");
-            return Err(Problem::new(cause, "write it as vendor.com/class=name"));
+            return Err(Problem::invalid(cause, "write it as vendor.com/class=name"));
         };
         let offers = self.of_kind(kind).filter_map(|file| {
-            Some((
-                file,
-                file.spec
-                    .devices
-                    .iter()
-                    .find(|device| device.name == name)?,
-            ))
+            let mut devices = file.spec.devices.iter();
+            Some((file, devices.find(|device| device.name == name)?))
         });
         match offers.collect::<Vec<_>>()[..] {
             [] => Err(self.unknown(qualified, kind)),
             [.., (one, _), (other, _)] if one.priority == other.priority => {
                 let (one, other) = (one.path.display(), other.path.display());
                 let cause = format!("CDI device {qualified} is in both {one} and {other}");
-                Err(Problem::new(cause, "remove one of the two files"))
+                Err(Problem::invalid(cause, "remove one of the two files"))
             }
             [.., last] => {
-                // Had it been sound it would have won, and it may have given less.
-                let mut later = self
-                    .broken
-                    .iter()
-                    .filter(|file| file.priority > last.0.priority);
-                match later.find(|file| file.may_be_of(kind)) {
+                // A broken file in a later directory would override this one, perhaps to give less.
+                let mut broken = self.broken.iter();
+                match broken.find(|file| file.priority > last.0.priority && file.may_be_of(kind)) {
                     Some(broken) => Err(broken.problem.clone().within(unresolvable(qualified))),
                     None => Ok(last),
                 }
@@ -167,7 +139,7 @@ impl Specs {
         }
     }
 
-    fn broken_of_kind(&self, kind: &str) -> Option<&BrokenFile> {
+    pub(crate) fn broken_of_kind(&self, kind: &str) -> Option<&BrokenFile> {
         let suspects = self.broken.iter().filter(|file| file.may_be_of(kind));
         // One that names the kind is the likelier cause.
         suspects.min_by_key(|file| !mentions(&file.text, kind))
@@ -180,32 +152,24 @@ impl Specs {
         }
         let devices = self.of_kind(kind).flat_map(|file| &file.spec.devices);
         let names: Vec<_> = devices.map(|device| device.name.as_str()).collect();
-        if names.is_empty() {
-            let directories: Vec<_> = self
-                .directories
-                .iter()
-                .map(|path| path.to_string_lossy())
-                .collect();
-            let cause = format!(
-                "{unresolvable}: no spec in {} has that kind",
-                directories.join(" or ")
-            );
-            return Problem::new(
-                cause,
+        let problem = if names.is_empty() {
+            let directories = join(self.directories.iter(), " or ");
+            Problem::new(
+                format!("no spec in {directories} has that kind"),
                 "generate its spec; `nvidia-ctk cdi list` shows what there is",
-            );
-        }
-        let files: Vec<_> = self
-            .of_kind(kind)
-            .map(|file| Path::to_string_lossy(&file.path))
-            .collect();
-        let cause = format!(
-            "{unresolvable}: {} has {}",
-            files.join(" with "),
-            names.join(", ")
-        );
-        Problem::new(cause, "ask for one of those, or generate the spec again")
+            )
+        } else {
+            let files = join(self.of_kind(kind).map(|file| &file.path), " with ");
+            let cause = format!("{files} has {}", names.join(", "));
+            Problem::new(cause, "ask for one of those, or generate the spec again")
+        };
+        problem.with_kind(ErrorKind::NotFound).within(unresolvable)
     }
+}
+
+fn join<'a>(paths: impl Iterator<Item = &'a PathBuf>, separator: &str) -> String {
+    let paths: Vec<_> = paths.map(|path| path.to_string_lossy()).collect();
+    paths.join(separator)
 }
 
 fn unresolvable(qualified: &str) -> String {
