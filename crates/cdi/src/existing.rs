@@ -116,8 +116,9 @@ impl Existing {
             .len()
             .max(inventory.gpus.len() + inventory.lost_gpus.len());
         let displays = (inventory.gpus.iter()).filter(|gpu| gpu.is_dgx_display());
-        let has_every_gpu =
-            listed.into_iter().filter(|path| is_gpu_node(path)).count() + displays.count() >= on_node;
+        let has_every_gpu = listed.into_iter().filter(|path| is_gpu_node(path)).count()
+            + displays.count()
+            >= on_node;
         (has_every_gpu || !wanted.has_every_gpu())
             && (self.all_device().is_some() || !wanted.all_device)
             && devices.iter().all(|device| self.lists_device(device))

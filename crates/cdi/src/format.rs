@@ -119,7 +119,11 @@ mod tests {
         ] {
             assert_eq!(parse(&text).unwrap(), spec, "{text}");
             let from_windows = format!("\u{feff}{}", text.replace('\n', "\r\n"));
-            assert_eq!(parse(&decode(from_windows.as_bytes())).unwrap(), spec, "{text}");
+            assert_eq!(
+                parse(&decode(from_windows.as_bytes())).unwrap(),
+                spec,
+                "{text}"
+            );
         }
     }
 
@@ -179,12 +183,21 @@ mod tests {
             (format!("{BY_HAND}kind: a.com/nic\n"), ["kind", "line 11"]),
             (format!("{BY_HAND}<<: 2\n"), ["merge", "line 11"]),
             (format!("{BY_HAND}'open\n"), ["quote", "line 11"]),
-            (format!("{BY_HAND}    - &n0 {{path: /a}}\n{doubling}"), ["too", "line"]),
+            (
+                format!("{BY_HAND}    - &n0 {{path: /a}}\n{doubling}"),
+                ["too", "line"],
+            ),
         ] {
             let cause = parse(&text).unwrap_err().cause;
-            assert!(words.iter().all(|word| cause.contains(word)), "{words:?}: {cause}");
+            assert!(
+                words.iter().all(|word| cause.contains(word)),
+                "{words:?}: {cause}"
+            );
         }
-        assert_eq!(parse("# Nothing\n").unwrap_err().cause, "there is no document");
+        assert_eq!(
+            parse("# Nothing\n").unwrap_err().cause,
+            "there is no document"
+        );
     }
 
     proptest! {

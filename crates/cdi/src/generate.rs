@@ -6,7 +6,7 @@ use gpukit_linux::program;
 use gpukit_model::cdi::{GPU_KIND, Spec, SpecDevice, is_for_monitoring};
 use gpukit_model::edits::Edits;
 use gpukit_model::inventory::{FileKind, Inventory, Roots};
-use gpukit_model::plan::{Options, Plan};
+use gpukit_model::plan::{Plan, PlanOptions};
 use gpukit_model::programs::OUR_RUNTIME;
 use gpukit_model::request::Extra;
 use gpukit_model::rootfs::{FaultyGpus, HOOK_NAME};
@@ -38,12 +38,12 @@ pub struct Generator {
     pub all_device: bool,
     /// `gpukit-runtime` under any name, or `nvidia-ctk`.
     pub hook: PathBuf,
-    pub options: Options,
+    pub options: PlanOptions,
 }
 
 impl Generator {
     /// What `nvidia-ctk cdi generate` does without flags.
-    pub fn new(hook: PathBuf, options: Options) -> Self {
+    pub fn new(hook: PathBuf, options: PlanOptions) -> Self {
         Self {
             kind: GPU_KIND.to_owned(),
             names: vec![Naming::Index, Naming::Uuid],

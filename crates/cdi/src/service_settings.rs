@@ -45,8 +45,7 @@ fn read() -> Result<Vec<String>> {
     if !lookup::has_name(PATH).map_err(lookup::problem)? {
         return Ok(Vec::new());
     }
-    variables(&file::read_text(PATH, MIB).remedy(REPAIR)?)
-        .map_err(|problem| problem.within(PATH))
+    variables(&file::read_text(PATH, MIB).remedy(REPAIR)?).map_err(|problem| problem.within(PATH))
 }
 
 /// The names of the `NVIDIA_CTK_*` variables that `text` sets.

@@ -77,7 +77,11 @@ impl Specs {
         match file::read_text(&path, MAX_SIZE) {
             Ok(text) if !wanted(&text) => {}
             Ok(text) => match parse(&text) {
-                Ok(spec) => self.files.push(SpecFile { path, priority, spec }),
+                Ok(spec) => self.files.push(SpecFile {
+                    path,
+                    priority,
+                    spec,
+                }),
                 Err(problem) => self.add_broken(problem.within(path.display()), priority, text),
             },
             // DRA drivers make and delete a spec for each claim.
@@ -90,7 +94,11 @@ impl Specs {
     }
 
     fn add_broken(&mut self, problem: Problem, priority: usize, text: String) {
-        self.broken.push(BrokenFile { problem, priority, text });
+        self.broken.push(BrokenFile {
+            problem,
+            priority,
+            text,
+        });
     }
 
     /// Every qualified name, sorted. [`Specs::find`] tells whether one is in conflict.

@@ -4,7 +4,7 @@ use gpukit_config::Config;
 use gpukit_model::capability::Capabilities;
 use gpukit_model::inventory::DriverSettings;
 use gpukit_model::inventory::Inventory;
-use gpukit_model::plan::{Options, Plan};
+use gpukit_model::plan::{Plan, PlanOptions};
 use gpukit_model::request::{Container, Extra, simplify};
 use gpukit_model::select::Device;
 use gpukit_model::{Problem, Result, requirement};
@@ -20,7 +20,7 @@ pub struct Wants {
     pub devices: Vec<String>,
     /// `devices` are those of a spec's `all`, and not the user's choice.
     pub stands_for_all: bool,
-    pub options: Options,
+    pub options: PlanOptions,
     pub requirements: Vec<String>,
     /// An unmet requirement refuses the container, and `all` includes GPUs that cannot run a
     /// workload, as NVIDIA's legacy tools have it.

@@ -4,4 +4,4 @@ pub mod hook;
 pub mod live;
 pub mod log;
 pub mod oci;
-pub mod rootfs;
+mod rootfs;

@@ -23,7 +23,7 @@ use rustix::fs::{
 use rustix::io::Errno;
 use rustix::mount::{UnmountFlags, unmount};
 
-use crate::allowance::OPEN_STEPS;
+use crate::budget::OPEN_STEPS;
 use crate::file::{self, KIB, READ_FLAGS, optional};
 use crate::root::Entry;
 use crate::{Context, Root};
@@ -134,7 +134,7 @@ impl<'a> Writer<'a> {
         }
     }
 
-    /// Changes the mode of something that is the container's alone.
+    /// Changes a mode, unless the file is in a volume or has other hard links.
     pub fn set_mode(&self, path: impl AsRef<Path>, mode: u32) -> io::Result<()> {
         let entry = self.root.find(&path)?;
         let change = || {
@@ -160,16 +160,6 @@ impl Directory {
         &self.entry.path
     }
 
-    /// For work that may prove needless. It counts only once [`pay`](Self::pay) is called.
-    pub fn on_credit(mut self) -> Self {
-        self.entry.allowance = self.entry.allowance.another();
-        self
-    }
-
-    pub fn pay(&self, root: &Root) -> io::Result<()> {
-        root.allowance.spend(self.entry.allowance.spent())
-    }
-
     /// The names in it, sorted.
     pub fn list(&self) -> io::Result<Vec<(OsString, FileType)>> {
         let mut names = self.entry.list()?;
@@ -186,14 +176,14 @@ impl Directory {
     pub fn read_link(&self, name: &OsStr) -> Option<OsString> {
         let mut buffer = [MaybeUninit::uninit(); libc::PATH_MAX as usize];
         let (target, _) = readlinkat_raw(self, single(name).ok()?, &mut buffer).ok()?;
-        self.entry.allowance.spend_on(target).ok()?;
+        self.entry.budget.spend_on(target).ok()?;
         Some(OsStr::from_bytes(target).to_owned())
     }
 
     /// Opens what [`list`](Self::list) called a regular file, and gives its size.
     pub fn open(&self, name: &OsStr) -> io::Result<(File, u64)> {
         let open = || {
-            self.entry.allowance.spend(OPEN_STEPS)?;
+            self.entry.budget.spend(OPEN_STEPS)?;
             let flags = READ_FLAGS | OFlags::NOFOLLOW;
             let file = File::from(openat(self, single(name)?, flags, Mode::empty())?);
             file::regular_size(&file).map(|size| (file, size))
@@ -270,7 +260,8 @@ impl Directory {
         Ok((name, file))
     }
 
-    /// The name comes from the clock: hooks in different PID namespaces share their PID.
+    /// Calls `make` with an unused temporary name. The name comes from the clock, because hooks in
+    /// different PID namespaces can have the same PID.
     pub(crate) fn under_new_name<T>(
         &self,
         make: impl Fn(&OsStr) -> rustix::io::Result<T>,
@@ -297,7 +288,7 @@ impl Directory {
         rename().inspect_err(|_: &io::Error| drop(self.remove(temporary)))
     }
 
-    /// Every change takes its name from here.
+    /// Checks that `name` may be changed. Every method that changes the directory calls this.
     fn changing<'n>(&self, name: &'n OsStr) -> io::Result<&'n OsStr> {
         if self.is_own {
             single(name)

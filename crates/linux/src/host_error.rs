@@ -1,7 +1,7 @@
-//! Remembers a read that failed for a reason of the host's.
+//! Remembers a read that failed through a fault of the host.
 //!
-//! An image is full of paths that cannot be read, and those are passed over. A failing disk or a
-//! lack of descriptors must not be, or the result would lack files without anyone being told.
+//! An image is full of paths that cannot be read, and those are skipped. A failing disk or a lack
+//! of descriptors must be reported, or the result would silently lack files.
 
 use std::io;
 use std::sync::{Arc, OnceLock};
@@ -10,7 +10,7 @@ use rustix::io::Errno;
 
 const HOST_ERRORS: [Errno; 4] = [Errno::IO, Errno::MFILE, Errno::NFILE, Errno::NOMEM];
 
-/// Its clones share it.
+/// Clones share the same error.
 #[derive(Debug, Clone, Default)]
 pub(crate) struct FirstHostError(Arc<OnceLock<Errno>>);
 

@@ -2,12 +2,11 @@
 //!
 //! Every error names the action and the path, so that callers only add a remedy.
 
-mod allowance;
 pub mod atomic;
 pub mod bind;
+mod budget;
 pub mod cgroup;
 pub mod confined;
-pub mod cores;
 pub mod cover;
 pub mod elf;
 mod error;
@@ -22,7 +21,6 @@ pub mod mount_table;
 pub mod namespace;
 pub mod program;
 pub mod root;
-pub mod startup;
 pub mod store;
 pub mod systemd;
 

@@ -4,8 +4,8 @@
 //! `/`, and goes up by returning to a descriptor that it already holds. The kernel never resolves
 //! a link or `..` for us, so nothing leads out, whatever is renamed meanwhile.
 //!
-//! We use neither `openat2` nor the `pathrs` crate: seccomp profiles and old kernels lack the
-//! former, so this walk would be needed anyway, and the latter needs /proc, does not tell the
+//! We use neither `openat2` nor the `pathrs` crate. Some seccomp profiles and old kernels lack
+//! `openat2`, so this walk would be needed anyway. `pathrs` needs /proc, does not return the
 //! resolved path and cannot make directories behind a dangling link.
 
 use std::ffi::{OsStr, OsString};
@@ -19,7 +19,7 @@ use rustix::fs::{FileType, Mode, OFlags, RawDir, Stat, fstat, openat, readlinkat
 use rustix::io::Errno;
 
 use crate::Context;
-use crate::allowance::{Allowance, BYTES_PER_STEP, IMAGE_STEPS, OPEN_STEPS};
+use crate::budget::{BYTES_PER_STEP, Budget, IMAGE_STEPS, OPEN_STEPS};
 use crate::file::{self, READ_FLAGS};
 use crate::host_error::FirstHostError;
 
@@ -36,8 +36,8 @@ const HANDLE: OFlags = OFlags::PATH.union(OFlags::CLOEXEC);
 pub struct Root {
     fd: OwnedFd,
     path: PathBuf,
-    pub(crate) allowance: Allowance,
-    pub(crate) host_error: FirstHostError,
+    budget: Budget,
+    host_error: FirstHostError,
 }
 
 /// Something found beneath a [`Root`]. It is never a link.
@@ -50,7 +50,7 @@ pub struct Entry {
     /// Absolute beneath the root, with no link in it.
     pub path: PathBuf,
     pub stat: Stat,
-    pub(crate) allowance: Allowance,
+    pub(crate) budget: Budget,
     pub(crate) host_error: FirstHostError,
 }
 
@@ -62,39 +62,30 @@ impl Root {
         Ok(Self {
             fd,
             path,
-            allowance: Allowance::new(usize::MAX),
+            budget: Budget::new(usize::MAX),
             host_error: FirstHostError::default(),
         })
     }
 
-    /// For one container's start. After too much work, every further step beneath it fails.
+    /// For one container's start. Once the budget is exhausted, every step beneath the root fails.
     pub fn open_image(path: impl AsRef<Path>) -> io::Result<Self> {
         Ok(Self {
-            allowance: Allowance::new(IMAGE_STEPS),
+            budget: Budget::new(IMAGE_STEPS),
             ..Self::open(path)?
         })
     }
 
-    /// Counts memory that the caller is about to fill because of what it found here.
+    /// Charges the budget for memory that the caller is about to fill with data from the image.
     pub fn reserve(&self, bytes: usize) -> io::Result<()> {
-        self.allowance.spend(bytes / BYTES_PER_STEP)
+        self.budget.spend(bytes / BYTES_PER_STEP)
     }
 
-    pub fn steps_spent(&self) -> usize {
-        self.allowance.spent()
-    }
-
-    /// For work that is thrown away and done once more. `steps` were spent before it.
-    pub fn refund_since(&self, steps: usize) {
-        self.allowance.refund_since(steps);
-    }
-
-    /// For the result of reading a file that was opened beneath this root.
+    /// Pass each read of a file from beneath this root through here, for [`Self::check_reads`].
     pub fn note_read<T>(&self, result: io::Result<T>) -> io::Result<T> {
         self.host_error.note(result)
     }
 
-    /// Fails if anything beneath the root could not be read for a reason of the host's.
+    /// Fails if anything beneath the root could not be read through a fault of the host.
     pub fn check_reads(&self) -> io::Result<()> {
         self.host_error.check().cannot("read all of", &self.path)
     }
@@ -133,10 +124,10 @@ impl Root {
         let mut directories: Vec<OwnedFd> = Vec::new();
         let mut resolved = PathBuf::from("/");
         let mut links = 0;
-        // Of the innermost directory, if it was taken.
+        // The `Stat` of the innermost directory, if `open_name` returned one.
         let mut directory_stat = None;
         while let Some(name) = pending.pop() {
-            self.allowance.spend_on(name.as_bytes())?;
+            self.budget.spend_on(name.as_bytes())?;
             directory_stat = None;
             if name == ".." {
                 directories.pop();
@@ -156,8 +147,9 @@ impl Root {
                 Some((FileType::Symlink, _)) => {
                     links += 1;
                     let target = readlinkat(&fd, "", Vec::new())?;
-                    // Its names are stacked even if the first is absent.
-                    self.allowance.spend(target.count_bytes() / 4)?;
+                    // Every name of the target is pushed and takes memory, even if the first is
+                    // absent.
+                    self.budget.spend(target.count_bytes() / 4)?;
                     let target = PathBuf::from(OsString::from_vec(target.into_bytes()));
                     if target.is_absolute() {
                         directories.clear();
@@ -181,7 +173,7 @@ impl Root {
                         parent,
                         path,
                         stat,
-                        allowance: self.allowance.clone(),
+                        budget: self.budget.clone(),
                         host_error: self.host_error.clone(),
                     });
                 }
@@ -195,7 +187,7 @@ impl Root {
             parent: None,
             path: resolved,
             stat,
-            allowance: self.allowance.clone(),
+            budget: self.budget.clone(),
             host_error: self.host_error.clone(),
         })
     }
@@ -244,7 +236,7 @@ impl Entry {
             else {
                 return Err(file::not_regular(self.parent.is_none()));
             };
-            self.allowance.spend(OPEN_STEPS)?;
+            self.budget.spend(OPEN_STEPS)?;
             let fd = openat(parent, name, READ_FLAGS | OFlags::NOFOLLOW, Mode::empty())?;
             let opened = fstat(&fd)?;
             if (opened.st_dev, opened.st_ino) != (self.stat.st_dev, self.stat.st_ino) {
@@ -276,7 +268,7 @@ impl Entry {
                     let cause = format!("it has more than {MAX_DIRECTORY_ENTRIES} entries");
                     return Err(io::Error::new(io::ErrorKind::FileTooLarge, cause));
                 }
-                self.allowance.spend_on(name.as_bytes())?;
+                self.budget.spend_on(name.as_bytes())?;
                 if name != "." && name != ".." {
                     names.push((name.to_owned(), entry.file_type()));
                 }

@@ -84,7 +84,10 @@ impl Format {
     /// Writes one line, for a file that is large or read often.
     #[must_use]
     pub const fn compact(self) -> Self {
-        Self { is_compact: true, ..self }
+        Self {
+            is_compact: true,
+            ..self
+        }
     }
 
     pub const fn version(&self) -> u64 {

@@ -22,7 +22,7 @@ pub struct Plan {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Options {
+pub struct PlanOptions {
     /// The legacy routes narrow this to what the container asks for.
     pub capabilities: Capabilities,
     pub steps: Steps,
@@ -42,7 +42,10 @@ pub struct Steps {
     pub application_profile: bool,
 }
 
-impl Default for Options {
+// FORWARDER
+pub type Options = PlanOptions;
+
+impl Default for PlanOptions {
     fn default() -> Self {
         Self {
             capabilities: Capabilities::WHOLE_DRIVER,
@@ -54,7 +57,7 @@ impl Default for Options {
     }
 }
 
-impl Options {
+impl PlanOptions {
     /// Applies one of `nvidia-ctk cdi generate --feature-flag`.
     pub fn set_feature(&mut self, name: &str) -> Result<()> {
         const KNOWN: [&str; 4] = [
@@ -120,7 +123,7 @@ fn unsupported(what: &str, name: &str, known: &[&str]) -> Problem {
 
 impl Plan {
     /// The driver, and `devices`.
-    pub fn new(inventory: &Inventory, devices: &[Device<'_>], options: &Options) -> Self {
+    pub fn new(inventory: &Inventory, devices: &[Device<'_>], options: &PlanOptions) -> Self {
         let mut plan = Self::for_driver(inventory, devices, options);
         for device in devices {
             plan.add_device(&inventory.driver.roots, *device, options);
@@ -129,7 +132,11 @@ impl Plan {
     }
 
     /// What `devices` share: files and control nodes, but no GPU.
-    pub fn for_driver(inventory: &Inventory, devices: &[Device<'_>], options: &Options) -> Self {
+    pub fn for_driver(
+        inventory: &Inventory,
+        devices: &[Device<'_>],
+        options: &PlanOptions,
+    ) -> Self {
         let (driver, steps) = (&inventory.driver, options.steps);
         let mut plan = Self::default();
         let mut libcuda_directories = Vec::new();
@@ -170,7 +177,7 @@ impl Plan {
         plan
     }
 
-    pub fn add_device(&mut self, roots: &Roots, device: Device<'_>, options: &Options) {
+    pub fn add_device(&mut self, roots: &Roots, device: Device<'_>, options: &PlanOptions) {
         let Device { gpu, mig } = device;
         self.bus_ids.push(gpu.pci_bus_id.clone());
         self.add_nodes(roots, [&gpu.node], options);
@@ -188,7 +195,7 @@ impl Plan {
         &mut self,
         roots: &Roots,
         nodes: impl IntoIterator<Item = &'a Node>,
-        options: &Options,
+        options: &PlanOptions,
     ) {
         for node in nodes {
             let node = DeviceNode::new(node, roots);
@@ -252,7 +259,7 @@ impl Plan {
     }
 }
 
-fn is_wanted(file: &DriverFile, options: &Options) -> bool {
+fn is_wanted(file: &DriverFile, options: &PlanOptions) -> bool {
     options.capabilities.overlaps(file.capabilities)
         && match file.kind {
             FileKind::Library32 => options.capabilities.overlaps(Capabilities::COMPAT32),
@@ -261,7 +268,7 @@ fn is_wanted(file: &DriverFile, options: &Options) -> bool {
         }
 }
 
-fn is_wanted_node(node: &Node, options: &Options) -> bool {
+fn is_wanted_node(node: &Node, options: &PlanOptions) -> bool {
     match node.path.file_name().and_then(|name| name.to_str()) {
         Some("nvidia-modeset") => options.capabilities.overlaps(Capabilities::DISPLAY),
         Some("nvidia-uvm" | "nvidia-uvm-tools") => options
@@ -282,9 +289,9 @@ mod tests {
         Plan::new(
             inventory,
             &devices,
-            &Options {
+            &PlanOptions {
                 capabilities,
-                ..Options::default()
+                ..PlanOptions::default()
             },
         )
     }

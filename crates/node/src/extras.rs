@@ -9,7 +9,7 @@ use gpukit_linux::{Context, Root};
 use gpukit_model::capability::Capabilities;
 use gpukit_model::edits::Mount;
 use gpukit_model::inventory::{Node, Roots};
-use gpukit_model::plan::{Options, Plan};
+use gpukit_model::plan::{Plan, PlanOptions};
 use gpukit_model::request::Extra;
 use gpukit_model::version::parse_number;
 use gpukit_model::{Problem, Remedy, Result, beneath};
@@ -26,7 +26,7 @@ const MPS_PIPES: &str = "/tmp/nvidia-mps";
 const IMEX_CHANNEL_LIMIT: u32 = 1 << 20;
 
 /// The sockets of the persistence daemon and the fabric manager, and the pipes of MPS.
-pub fn add_sockets(plan: &mut Plan, roots: &Roots, options: &Options) -> Result<()> {
+pub fn add_sockets(plan: &mut Plan, roots: &Roots, options: &PlanOptions) -> Result<()> {
     if options.sockets {
         for (entry, path) in sockets(roots, options.capabilities).map_err(lookup::problem)? {
             let source = roots.file_on_host(&entry.path);
@@ -69,7 +69,12 @@ fn sockets(roots: &Roots, capabilities: Capabilities) -> io::Result<Vec<(Entry, 
 }
 
 /// Adds nothing where the node has no such device.
-pub fn add_extra(plan: &mut Plan, extra: Extra, roots: &Roots, options: &Options) -> Result<()> {
+pub fn add_extra(
+    plan: &mut Plan,
+    extra: Extra,
+    roots: &Roots,
+    options: &PlanOptions,
+) -> Result<()> {
     let places: &[_] = match extra {
         Extra::Gds => &[("/dev", "nvidia-fs")],
         Extra::Mofed => &[

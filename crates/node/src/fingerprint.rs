@@ -21,7 +21,7 @@ const UNKNOWN: &str = "unknown";
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
-pub enum Look {
+pub enum Aspect {
     /// What a small file holds.
     Content,
     /// Which file or directory it is, and when it last changed.
@@ -30,26 +30,31 @@ pub enum Look {
     Tree,
 }
 
+// FORWARDER
+pub type Look = Aspect;
+
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Fingerprint(Vec<(Look, PathBuf, String)>);
+pub struct Fingerprint(Vec<(Aspect, PathBuf, String)>);
 
 impl Fingerprint {
     /// Call it before reading `path`, so that a change in between is noticed at the next start.
-    pub fn watch(&mut self, look: Look, path: impl AsRef<Path>) {
+    pub fn watch(&mut self, aspect: Aspect, path: impl AsRef<Path>) {
         let path = path.as_ref();
         // Most places are absent, and many for the same reason. None can appear before its directory.
         let is_absent = |place: &&Path| {
-            look == Look::Identity && place.has_root() && matches!(lookup::exists(place), Ok(false))
+            aspect == Aspect::Identity
+                && place.has_root()
+                && matches!(lookup::exists(place), Ok(false))
         };
         let absent = path.ancestors().take_while(is_absent).last();
         let path = absent.unwrap_or(path);
         let mut watched = self.0.iter();
-        if watched.all(|(known_look, known, _)| (*known_look, &**known) != (look, path)) {
+        if watched.all(|(known_aspect, known, _)| (*known_aspect, &**known) != (aspect, path)) {
             let stamp = match absent {
                 Some(_) => String::new(),
-                None => stamp(look, path).unwrap_or_else(|_| UNKNOWN.to_owned()),
+                None => stamp(aspect, path).unwrap_or_else(|_| UNKNOWN.to_owned()),
             };
-            self.0.push((look, path.to_owned(), stamp));
+            self.0.push((aspect, path.to_owned(), stamp));
         }
     }
 
@@ -58,7 +63,7 @@ impl Fingerprint {
         let changed = self
             .0
             .iter()
-            .find(|(look, path, old)| !stamp(*look, path).is_ok_and(|new| is_same(old, &new)));
+            .find(|(aspect, path, old)| !stamp(*aspect, path).is_ok_and(|new| is_same(old, &new)));
         changed.map(|(_, path, _)| &**path)
     }
 }
@@ -69,13 +74,13 @@ fn is_same(old: &str, new: &str) -> bool {
     old == new || without_group.is_some_and(|rest| new.strip_suffix(UNMAPPED_GROUP) == Some(rest))
 }
 
-fn stamp(look: Look, path: &Path) -> io::Result<String> {
-    Ok(match look {
-        Look::Content => hash(lookup::text(path)?.as_bytes()),
-        Look::Identity => {
+fn stamp(aspect: Aspect, path: &Path) -> io::Result<String> {
+    Ok(match aspect {
+        Aspect::Content => hash(lookup::text(path)?.as_bytes()),
+        Aspect::Identity => {
             lookup::metadata(path)?.map_or_else(String::new, |file| identity(path, &file))
         }
-        Look::Tree => {
+        Aspect::Tree => {
             let mut directories = String::new();
             describe_tree(path, TREE_DEPTH, &mut directories)?;
             hash(directories.as_bytes())

@@ -122,11 +122,7 @@ fn prestart(loaded: &Loaded, log: &Log) -> Result<()> {
     let state = (State::from_stdin().remedy(as_a_hook))
         .map_err(|problem| problem.within("cannot read the container's state"))?;
     let pid = state.pid();
-    let directory = [state.bundle, state.bundle_path];
-    let directory = directory
-        .into_iter()
-        .find(|path| !path.as_os_str().is_empty());
-    let bundle = Bundle::read(&directory.unwrap_or_default())?;
+    let bundle = Bundle::read(&state.bundle)?;
     remember(loaded, log);
 
     let mut container = bundle.container();

@@ -51,6 +51,7 @@ pub(crate) fn main(args: &[OsString], forced_mode: Option<Mode>) -> ExitCode {
             )?;
         }
         log.debug(format_args!("handing over to {}", runtime.path.display()));
+        // Rust ignores SIGPIPE in this process. `exec` restores the default for the runtime.
         let error = Command::new(&runtime.path).args(args).exec();
         Err::<(), _>(error)
             .cannot("run", &runtime.path)

@@ -25,7 +25,6 @@ pub struct Sandbox {
     settings: Vec<(&'static str, String)>,
     product: bool,
     installs_product: bool,
-    cores: u32,
 }
 
 impl Sandbox {
@@ -36,7 +35,6 @@ impl Sandbox {
             settings: Vec::new(),
             product: true,
             installs_product: true,
-            cores: 1,
         }
     }
 
@@ -94,11 +92,6 @@ impl Sandbox {
         self.needs(Part::Tools).set("TESTBED_INIT", "systemd")
     }
 
-    /// For what the product does only when it has a second core.
-    pub fn two_cores(self) -> Self {
-        Self { cores: 2, ..self }
-    }
-
     /// Neither builds the product nor installs it.
     pub fn without_product(self) -> Self {
         Self {
@@ -110,9 +103,6 @@ impl Sandbox {
     /// Fetches and builds what is needed, and returns a command that enters the sandbox as root.
     /// Add `NAME=VALUE` arguments if need be, and then the program to run there.
     pub fn command(&self) -> Result<Command, String> {
-        if rustix::thread::sched_getaffinity(None).is_ok_and(|cores| cores.count() < self.cores) {
-            return Err(format!("it needs {} cores", self.cores));
-        }
         self.parts.iter().try_for_each(|part| part.get())?;
         let assignment =
             |name: &str, value: OsString| OsString::from_iter([name.into(), "=".into(), value]);

@@ -150,6 +150,7 @@ fn spec(input: &[u8]) -> bool {
         return false;
     };
     if let Some(saved) = with_bom_and_crlf(&text) {
+        let saved = gpukit_linux::file::decode(saved.as_bytes());
         assert_eq!(gpukit_cdi::parse(&saved).unwrap(), spec);
     }
     for format in [Format::Json, Format::Yaml] {

@@ -8,7 +8,7 @@ use gpukit_dist::Arch;
 use gpukit_e2e::{Part, cache};
 
 use crate::Result;
-use crate::steps::{built, cargo_home, static_runtime_flags, step};
+use crate::steps::{STATIC_FLAG, built, cargo_home, step};
 
 /// Debian's glibc, libgcc and busybox for `arch`, unpacked.
 pub(crate) fn debian_root(arch: Arch) -> PathBuf {
@@ -64,15 +64,10 @@ fn build_runtime(arch: Arch) -> Result {
     let root = debian_root(arch);
     let libraries = root.join("usr/lib").join(arch.triplet());
     let mut runtime = cargo(arch, "rustc --profile static -p gpukit-runtime")?;
-    runtime.arg("--").args(static_runtime_flags()).args([
+    runtime.args(["--", STATIC_FLAG]).args([
         format!("-Clink-arg=--sysroot={}", root.display()),
         format!("-Clink-arg=-B{}", libraries.display()),
     ]);
-    // Saves 65 KB, and needs a glibc of 2.36 or later, as that one is. The arm64 build is not
-    // position-independent, and has nothing to pack.
-    if arch == Arch::Amd64 {
-        runtime.arg("-Clink-arg=-Wl,-z,pack-relative-relocs");
-    }
     step(&format!("gpukit-runtime for {}", arch.name()), &mut runtime)
 }
 

@@ -39,15 +39,8 @@ pub(crate) fn built(profile: &str) -> PathBuf {
     repository().join(target).join(profile)
 }
 
-/// What rustc is told for the static runtime, with any toolchain. The layout is not for a plain
-/// `cargo build`, since not every linker reads such a script.
-pub(crate) fn static_runtime_flags() -> [String; 2] {
-    let layout = repository().join("crates/runtime/layout.ld");
-    [
-        "-Ctarget-feature=+crt-static".to_owned(),
-        format!("-Clink-arg=-T{}", layout.display()),
-    ]
-}
+/// What rustc is told for the static runtime, with any toolchain.
+pub(crate) const STATIC_FLAG: &str = "-Ctarget-feature=+crt-static";
 
 /// Returns the executable.
 pub(crate) fn build_static_runtime() -> Result<PathBuf> {
@@ -58,7 +51,7 @@ pub(crate) fn build_static_runtime() -> Result<PathBuf> {
         "-pgpukit-runtime",
         "--",
     ]);
-    step("static runtime", command.args(static_runtime_flags()))?;
+    step("static runtime", command.arg(STATIC_FLAG))?;
     Ok(built("static").join("gpukit-runtime"))
 }
 

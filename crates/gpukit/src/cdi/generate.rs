@@ -229,8 +229,8 @@ impl Flags {
             config,
         };
         for outcome in refresh.run()? {
- info!("{outcome}");
-}
+            info!("{outcome}");
+        }
         Ok(())
     }
 

@@ -91,7 +91,12 @@ impl List {
             warn!("{}", file.problem);
         }
         let mut names = specs.names();
-        names.retain(|name| specs.find(name).map_err(|problem| warn!("{problem}")).is_ok());
+        names.retain(|name| {
+            specs
+                .find(name)
+                .map_err(|problem| warn!("{problem}"))
+                .is_ok()
+        });
         info!("Found {} CDI devices", names.len());
         let lines: String = names.into_iter().map(|name| name + "\n").collect();
         output::print(lines)

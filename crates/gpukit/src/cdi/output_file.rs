@@ -45,8 +45,13 @@ impl OutputFile {
         let Some(path) = &self.path else {
             return output::print(text);
         };
-        let published = gpukit_cdi::publish(path, &text, spec, origin.map(|origin| &origin.recipe))?;
-        let state = if published.changed { "Wrote" } else { "Unchanged:" };
+        let published =
+            gpukit_cdi::publish(path, &text, spec, origin.map(|origin| &origin.recipe))?;
+        let state = if published.changed {
+            "Wrote"
+        } else {
+            "Unchanged:"
+        };
         info!("{state} {} (CDI {})", path.display(), spec.cdi_version);
         for warning in published.warnings {
             warn!("{warning}");

@@ -17,7 +17,7 @@ use self::args::{Hook, Options, Request};
 use self::state::Invocation;
 pub use self::state::State;
 use crate::log::Log;
-use crate::rootfs::{self, Container, compat, devices, links, loader};
+use crate::rootfs::{self, Container, Driver, compat, devices, links, loader};
 
 /// `args` are those after the program's name.
 pub fn main(args: Vec<OsString>) -> ExitCode {
@@ -72,38 +72,31 @@ fn run(hook: Hook, mut options: Options, log: &Log) -> Result<()> {
         return Ok(());
     }
     let root = invocation.open_root()?;
-    let container = || Container::new(&root, log);
+    let container = &Container::new(&root, log)?;
     match hook {
-        Hook::PrepareRootfs => rootfs::apply(&root, edits, log)?,
-        Hook::Symlinks => drop(links::make(&container()?, &edits.links)),
+        Hook::PrepareRootfs => return rootfs::apply(container, edits),
+        Hook::Symlinks => drop(links::make(container, &edits.links)),
         Hook::CudaCompat => {
-            let container = container()?;
             let directory = compat.map(|compat| compat.directory.as_path());
-            let is_better =
-                |directory: &&Path| compat::is_better(&container, directory, version, cuda);
-            compat::record(&container, directory.filter(is_better));
+            let is_better = |path: &&Path| compat::is_better(container, path, version, cuda);
+            compat::record(container, directory.filter(is_better));
         }
         Hook::Ldcache => {
-            let container = container()?;
-            let compat_directory = compat::recorded(&container);
-            let wanted = loader::Wanted {
+            let compat_directory = compat::recorded(container);
+            let driver = Driver {
                 directories: &edits.library_directories,
-                driver_version: None,
+                version: None,
                 compat_directory: compat_directory.as_deref(),
                 links: &[],
             };
-            loader::update(
-                &container,
-                &wanted,
-                loader::OldCache::read(&container, &mut None),
-            );
+            loader::update(container, &driver);
         }
-        Hook::FreezeNodes => devices::freeze_nodes(&container()?),
-        Hook::Profile => devices::write_profile(&container()?),
-        Hook::Chmod => chmod(&container()?, &options)?,
+        Hook::FreezeNodes => devices::freeze_nodes(container),
+        Hook::Profile => devices::write_profile(container),
+        Hook::Chmod => chmod(container, &options)?,
         Hook::Noop | Hook::LeaveOutFaultyGpus => {}
     }
-    rootfs::check_reads(&root)
+    container.check_reads()
 }
 
 /// Specs use it on directories in /dev, which may be absent, or the host's.

@@ -22,9 +22,6 @@ pub struct State {
     pid: i64,
     #[serde(default)]
     pub bundle: PathBuf,
-    /// What runtimes called the bundle before OCI 1.0.
-    #[serde(default, rename = "bundlePath")]
-    pub bundle_path: PathBuf,
     /// crun's addition to the standard.
     #[serde(default)]
     root: PathBuf,

@@ -73,5 +73,5 @@ pub fn apply(mut plan: Plan, target: &Target, log: &Log) -> Result<()> {
     }
     plan.rootfs.links.sort_unstable();
     plan.rootfs.links.dedup();
-    rootfs::apply(&root, &plan.rootfs, log)
+    rootfs::apply(&container, &plan.rootfs)
 }

@@ -10,10 +10,10 @@ use gpukit_model::Version;
 use rustix::fs::FileType;
 use serde::Deserialize;
 
-use super::Container;
+use super::container::Container;
 use super::loader_config::{COMPAT_FILE, set_directories};
 
-/// What a compat `libcuda` says of itself.
+/// The ELF note in which a compat `libcuda` says what it supports.
 #[derive(Debug, Deserialize)]
 struct Note {
     #[serde(rename = "cuda version")]

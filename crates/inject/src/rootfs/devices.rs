@@ -1,4 +1,4 @@
-//! Two files that keep the driver's libraries to the devices that the container was given.
+//! Two files that limit the driver's libraries to the devices that the container was given.
 
 use std::io;
 use std::path::Path;
@@ -9,15 +9,15 @@ use gpukit_model::version::parse_number;
 use gpukit_node::kernel::PROC_PARAMS;
 use rustix::fs::FileType;
 
-use super::Container;
+use super::container::Container;
 
 const MAX_PARAMS_SIZE: u64 = 256 * KIB;
 const PROFILE: &str = "/etc/nvidia/nvidia-application-profiles-rc.d/10-container.conf";
 
-/// Left alone, the libraries make a node for each GPU of the host, which then cannot be opened.
+/// Stops the driver's libraries from making a device node for every GPU of the host.
 pub(crate) fn freeze_nodes(container: &Container<'_>) {
     let freeze = || {
-        let Some(params) = optional(file::read_utf8(PROC_PARAMS, MAX_PARAMS_SIZE))? else {
+        let Some(params) = optional(file::read_text(PROC_PARAMS, MAX_PARAMS_SIZE))? else {
             return Ok(());
         };
         match (frozen(&params), optional(container.root.find(PROC_PARAMS))?) {
@@ -73,7 +73,8 @@ fn gpu_mask(container: &Container<'_>) -> io::Result<u64> {
         if number.and_then(parse_number).is_none() {
             continue;
         }
-        // The listing's type will not do: in a user namespace a node is mounted on a plain file.
+        // In a user namespace a device node is mounted on a regular file, so the type in the
+        // listing would be wrong.
         if let Ok(node) = container.root.find(dev.path.join(name))
             && node.file_type() == FileType::CharacterDevice
         {

@@ -3,40 +3,61 @@
 use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
 
 use gpukit_linux::ldcache::compare_names;
 use gpukit_model::Version;
 
+use super::links::Attempt;
 use super::listing::{Facts, Knowledge, Listing, Origin, contains};
 
-/// No other version in a driver file's name has such a major number.
+/// A smaller major number in a file name is the library's own version, not the driver's.
 const LEAST_DRIVER_MAJOR: u32 = 100;
-/// In one directory. A driver has some fifty, and each costs more than another library.
+/// The most driver libraries in one directory. A real driver has about fifty.
 const MAX_LIBRARIES: usize = 1024;
 
-/// What a directory is to this start.
-#[derive(Debug, Clone, Copy)]
-pub(super) enum Role<'a> {
+/// The driver that the container's loader must find.
+pub(crate) struct Driver<'a> {
+    /// Where its libraries are mounted.
+    pub directories: &'a [PathBuf],
+    /// NVIDIA's `update-ldcache` hook is not given the version.
+    pub version: Option<&'a Version>,
+    /// A cuda-compat directory whose libraries beat the driver's.
+    pub compat_directory: Option<&'a Path>,
+    /// Where a link could not be made, the cache names its target instead.
+    pub links: &'a [Attempt<'a>],
+}
+
+/// Whose libraries a directory holds.
+pub(super) enum Role {
     Image,
-    /// The driver's libraries are mounted there. NVIDIA's hooks do not tell their version.
-    Driver(Option<&'a Version>),
+    /// The driver's are mounted there. Most of their names end in `suffix`, if that is known.
+    Driver {
+        suffix: Option<String>,
+    },
     Compat,
 }
 
-/// Reads the files that may be the driver's, since what a cache says of them is from another
-/// start or another driver, and gives those that are their SONAME links.
-pub(super) fn claim(listing: &mut Listing<'_>, role: Role<'_>) {
+impl Role {
+    /// Whether a file's name suggests that it is the driver's. Only opening it tells for sure.
+    pub(super) fn may_be_drivers(&self, name: &[u8]) -> bool {
+        self.has_suffix(name) || is_driver_name(name)
+    }
+
+    fn has_suffix(&self, name: &[u8]) -> bool {
+        matches!(self, Self::Driver { suffix: Some(end) } if name.ends_with(end.as_bytes()))
+    }
+}
+
+/// Reads the files that may be the driver's, and points their SONAME links at those that are. The
+/// image's cache is not believed about them, since it may describe an earlier driver.
+pub(super) fn claim(listing: &mut Listing<'_>, role: &Role) {
     let (root, directory) = (listing.root, listing.directory);
-    let suffix = match role {
-        Role::Driver(Some(version)) => Some(format!(".so.{version}")),
-        _ => None,
-    };
     let mut best: BTreeMap<OsString, (Origin, OsString)> = BTreeMap::new();
     let mut empty = Vec::new();
     for item in (listing.items.iter_mut()).filter(|item| item.target.is_none()) {
         let name = item.name.as_bytes();
-        let has_version = (suffix.as_ref()).is_some_and(|end| name.ends_with(end.as_bytes()));
-        if (!has_version && !is_driver_name(name)) || best.len() == MAX_LIBRARIES {
+        if !role.may_be_drivers(name) || best.len() == MAX_LIBRARIES {
             continue;
         }
         let Ok((file, size)) = directory.open(&item.name) else {
@@ -44,13 +65,13 @@ pub(super) fn claim(listing: &mut Listing<'_>, role: Role<'_>) {
         };
         let origin = match role {
             Role::Compat => Origin::Compat,
-            _ if has_version => Origin::Driver,
+            _ if role.has_suffix(name) => Origin::Driver,
             _ if directory.is_mounted_here(&file) => Origin::Mounted,
             _ => Origin::Image,
         };
         let facts = Facts::read(root, &file).map(|facts| Facts { origin, ..facts });
         if size == 0 && origin == Origin::Image {
-            empty.push(item.name.to_os_string());
+            empty.push(item.name.clone());
         } else if let Some(facts) = facts.as_ref().filter(|_| origin > Origin::Image) {
             let soname = facts.soname.as_deref().unwrap_or(&item.name);
             let beats = |(other, other_name): &(Origin, OsString)| {
@@ -58,7 +79,7 @@ pub(super) fn claim(listing: &mut Listing<'_>, role: Role<'_>) {
                 origin.cmp(other).then(by_name).is_gt()
             };
             if best.get(soname).is_none_or(beats) {
-                best.insert(soname.into(), (origin, item.name.to_os_string()));
+                best.insert(soname.into(), (origin, item.name.clone()));
             }
         }
         item.knowledge = Knowledge::Read(facts);
@@ -67,13 +88,14 @@ pub(super) fn claim(listing: &mut Listing<'_>, role: Role<'_>) {
     for (soname, (_, name)) in best.iter().filter(|(soname, (_, name))| *soname != name) {
         let old = listing.position(soname).map(|at| &listing.items[at]);
         if old.is_none_or(|old| old.target.as_deref() != Some(name)) {
-            let is_unwritten = !listing.change(|directory| directory.link(soname, name));
+            let is_unwritten = directory.link(soname, name).is_err();
             listing.set_link(soname, name, is_unwritten);
         }
     }
     let version = best.values().find_map(|(_, name)| driver_version(name));
-    if let (Role::Driver(_), Some(version)) = (role, version) {
-        // One of this version may be in use, by another container on the same root.
+    if let (Role::Driver { .. }, Some(version)) = (role, version) {
+        // An empty file of the current version may be a mount point of another container that
+        // shares this root.
         empty.retain(|name| driver_version(name).is_some_and(|other| other != version));
         remove_leftovers(listing, &empty);
     }
@@ -87,8 +109,8 @@ fn remove_leftovers(listing: &mut Listing<'_>, files: &[OsString]) {
     }
     let is_removed = |at: usize| {
         let file = &listing.items[listing.follow(at)].name;
-        files.binary_search_by(|other| (**other).cmp(file)).is_ok()
-            && listing.change(|directory| directory.remove(&listing.items[at].name))
+        files.binary_search(file).is_ok()
+            && listing.directory.remove(&listing.items[at].name).is_ok()
     };
     let removed: Vec<bool> = (0..listing.items.len()).map(is_removed).collect();
     let mut removed = removed.into_iter();

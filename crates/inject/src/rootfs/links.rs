@@ -1,27 +1,25 @@
 //! The links that the driver's files have on the host.
 
 use std::io;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use gpukit_linux::confined::{Directory, split};
 use gpukit_model::rootfs::Link;
 
-use super::Container;
+use super::container::Container;
 
-/// A link that we made, or tried to.
-pub(crate) struct Made<'a> {
+pub(crate) struct Attempt<'a> {
     pub link: &'a Link,
-    /// Its directory, by a path without links. Absent if it could not be made.
-    pub directory: Option<PathBuf>,
+    pub has_failed: bool,
 }
 
 /// Makes each link, in place of whatever the image has there.
 pub(crate) fn make<'a>(
     container: &Container<'_>,
     links: impl IntoIterator<Item = &'a Link>,
-) -> Vec<Made<'a>> {
+) -> Vec<Attempt<'a>> {
     let mut open: Option<(&Path, Directory)> = None;
-    let mut make = |link: &'a Link| -> io::Result<PathBuf> {
+    let mut make = |link: &'a Link| -> io::Result<()> {
         let (parent, name) = split(&link.path)?;
         let directory = match &mut open {
             Some((path, directory)) if *path == parent => directory,
@@ -30,13 +28,12 @@ pub(crate) fn make<'a>(
                 &mut other.insert((parent, directory)).1
             }
         };
-        directory.link(name, link.target.as_os_str())?;
-        Ok(directory.path().to_owned())
+        directory.link(name, link.target.as_os_str())
     };
     let mut errors = Vec::new();
-    let attempt = |link| Made {
+    let attempt = |link| Attempt {
         link,
-        directory: make(link).map_err(|error| errors.push(error)).ok(),
+        has_failed: make(link).map_err(|error| errors.push(error)).is_err(),
     };
     let made: Vec<_> = links.into_iter().map(attempt).collect();
     let missing = errors.len();

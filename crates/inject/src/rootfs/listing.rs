@@ -1,7 +1,7 @@
-//! One library directory, and what is known of each file in it. A search opens a file at most once,
-//! and only if the image's cache does not tell what it is.
+//! One library directory, and what is known of each file in it. A file is opened at most once, and
+//! only if the image's cache does not describe it.
 
-use std::borrow::Cow;
+use std::collections::HashSet;
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
 use std::io;
@@ -12,9 +12,6 @@ use gpukit_linux::confined::Directory;
 use gpukit_linux::elf::Library;
 use gpukit_linux::{Root, ldcache};
 use rustix::fs::FileType;
-
-use super::names::{Name, Names};
-use super::read_ahead::ReadAhead;
 
 /// Longer chains of links are left to [`Root`], which also detects loops.
 const MAX_HOPS: usize = 8;
@@ -69,17 +66,17 @@ pub(super) enum Knowledge {
     Unknown,
     /// Taken from the image's cache.
     Cached(Facts),
-    /// The cache gives it two names, so only the file can tell.
+    /// The cache has entries for it that disagree, so the file must be read.
     Doubtful,
-    /// `None` for what is no library.
+    /// `None` if the file is not a library.
     Read(Option<Facts>),
 }
 
 #[derive(Debug)]
-pub(super) struct Item<'a> {
-    pub name: Cow<'a, OsStr>,
+pub(super) struct Item {
+    pub name: OsString,
     /// Absent for a regular file.
-    pub target: Option<Cow<'a, OsStr>>,
+    pub target: Option<OsString>,
     /// A link that should be there, but could not be made.
     pub is_unwritten: bool,
     pub knowledge: Knowledge,
@@ -87,53 +84,59 @@ pub(super) struct Item<'a> {
 
 pub(super) struct Listing<'a> {
     pub root: &'a Root,
-    ahead: &'a ReadAhead,
-    /// To change it, use [`Self::change`].
     pub directory: &'a Directory,
     /// The files and links that are named like libraries, sorted by name.
-    pub items: Vec<Item<'a>>,
+    pub items: Vec<Item>,
     pub has_hwcaps: bool,
 }
 
 impl<'a> Listing<'a> {
+    /// Reading every link would be a third of the hook's time, because on a fresh overlay each
+    /// costs a lookup in every layer. So a link that the image's cache names is trusted, as the
+    /// loader trusts it in a container without a GPU, where its name fits only one file.
+    ///
+    /// `cached` has the cache's entries for this directory. A link is always read if that one file
+    /// `may_be_drivers`: it may have been mounted just now, and the link may be an old driver's.
     pub(super) fn read(
         root: &'a Root,
-        ahead: &'a ReadAhead,
         directory: &'a Directory,
-        names: &'a Names,
-    ) -> Self {
-        let has_hwcaps = names
-            .sorted
-            .iter()
-            .any(|entry| entry.name == "glibc-hwcaps");
-        let item = |(at, Name { name, kind, .. }): (usize, &'a Name)| {
+        cached: &[ldcache::Entry<'_>],
+        may_be_drivers: impl Fn(&[u8]) -> bool,
+    ) -> io::Result<Self> {
+        let mut names = directory.list()?;
+        let has_hwcaps = names.iter().any(|(name, _)| name == "glibc-hwcaps");
+        names.retain(|(name, _)| is_library_name(name.as_bytes()));
+        let cached: HashSet<&[u8]> = cached.iter().map(|entry| entry.split_path().1).collect();
+        let trusted_target = |link: &OsStr, later: &[(OsString, FileType)]| {
+            let file = only_file_for(link.as_bytes(), later)?;
+            // A file that the cache names is a library of its own, under that name.
+            let is_trusted = cached.contains(link.as_bytes())
+                && !cached.contains(file.as_bytes())
+                && !may_be_drivers(file.as_bytes());
+            is_trusted.then(|| file.to_owned())
+        };
+        let item = |(at, (name, kind)): (usize, &(OsString, FileType))| {
             let target = match kind {
-                _ if !is_library_name(name.as_bytes()) => return None,
                 FileType::RegularFile => None,
-                FileType::Symlink => Some(names.target(at, directory)?.into()),
+                FileType::Symlink => {
+                    let trusted = trusted_target(name, &names[at + 1..]);
+                    Some(trusted.or_else(|| directory.read_link(name))?)
+                }
                 _ => return None,
             };
             Some(Item {
-                name: name.into(),
+                name: name.clone(),
                 target,
                 is_unwritten: false,
                 knowledge: Knowledge::Unknown,
             })
         };
-        let mut items = Vec::with_capacity(names.sorted.len());
-        items.extend(names.sorted.iter().enumerate().filter_map(item));
-        Self {
+        Ok(Self {
             root,
-            ahead,
             directory,
-            items,
+            items: names.iter().enumerate().filter_map(item).collect(),
             has_hwcaps,
-        }
-    }
-
-    /// Changes the directory, unless the search is to be made again. Tells whether it did.
-    pub(super) fn change(&self, change: impl FnOnce(&Directory) -> io::Result<()>) -> bool {
-        self.ahead.settle(self.root).is_ok() && change(self.directory).is_ok()
+        })
     }
 
     fn search(&self, name: &OsStr) -> Result<usize, usize> {
@@ -144,7 +147,8 @@ impl<'a> Listing<'a> {
         self.search(name).ok()
     }
 
-    /// Spares the search for most names: a SONAME link sorts just before its file.
+    /// Like [`Self::position`], but tries the neighbours first: a SONAME link sorts just before its
+    /// file.
     pub(super) fn position_near(&self, name: &OsStr, near: usize) -> Option<usize> {
         let is_named = |at: &usize| self.items.get(*at).is_some_and(|item| item.name == name);
         let neighbours = [near + 1, near.wrapping_sub(1)];
@@ -156,11 +160,11 @@ impl<'a> Listing<'a> {
         self.position_near(self.items[at].target.as_deref()?, at)
     }
 
-    /// Records a link that was made, or should have been. It moves the positions after it.
+    /// Records a link that we made or failed to make. A new name shifts the positions after it.
     pub(super) fn set_link(&mut self, name: &OsStr, target: &OsStr, is_unwritten: bool) {
         let item = Item {
-            name: name.to_owned().into(),
-            target: Some(target.to_owned().into()),
+            name: name.to_owned(),
+            target: Some(target.to_owned()),
             is_unwritten,
             knowledge: Knowledge::Unknown,
         };
@@ -181,7 +185,7 @@ impl<'a> Listing<'a> {
         at
     }
 
-    /// Whether the item and the links it leads through are all really there.
+    /// Whether the item and every link that it leads through exist on disk.
     pub(super) fn is_written(&self, mut at: usize) -> bool {
         for _ in 0..MAX_HOPS {
             match self.target_of(at) {
@@ -193,7 +197,8 @@ impl<'a> Listing<'a> {
         true
     }
 
-    /// A path to the item's file that depends on no link which we meant to make or change.
+    /// A path to the item's file that goes through no link in this directory, since we may have
+    /// failed to write those.
     pub(super) fn real_path(&self, at: usize) -> PathBuf {
         let item = &self.items[self.follow(at)];
         (self.directory.path()).join(item.target.as_ref().unwrap_or(&item.name))
@@ -207,13 +212,13 @@ impl<'a> Listing<'a> {
         identity(a).is_some_and(|a| Some(a) == identity(b))
     }
 
-    /// Takes in what an entry of the image's cache says of a file here.
+    /// Records what an entry of the image's cache says about a file here.
     pub(super) fn learn(&mut self, entry: &ldcache::Entry<'_>) {
         let Some(at) = self.position(OsStr::from_bytes(entry.split_path().1)) else {
             return;
         };
         let end = self.follow(at);
-        // `libfoo.so` is cached beside the SONAME that it links to, and says nothing of it.
+        // The entry for the link `libfoo.so` has the name of the link, not the SONAME of the file.
         if self.items[at].target.is_some() && entry.name.ends_with(b".so") {
             return;
         }
@@ -226,7 +231,7 @@ impl<'a> Listing<'a> {
         }
     }
 
-    /// Finds out what every item is.
+    /// Reads each file that neither the cache nor an earlier read has described.
     pub(super) fn complete(&mut self) {
         for at in 0..self.items.len() {
             let item = &self.items[at];
@@ -249,13 +254,23 @@ impl<'a> Listing<'a> {
         }
     }
 
-    /// `None` for a dangling link, and for what is no library.
+    /// `None` for a dangling link, and for a file that is not a library.
     pub(super) fn facts(&self, at: usize) -> Option<&Facts> {
         match &self.items[self.follow(at)].knowledge {
             Knowledge::Cached(facts) | Knowledge::Read(Some(facts)) => Some(facts),
             _ => None,
         }
     }
+}
+
+/// The file `libfoo.so.1.*` for the link `libfoo.so.1`, if there is exactly one. With none, the
+/// link could point to any file. `later` are the sorted names that follow the link's.
+fn only_file_for<'a>(link: &[u8], later: &'a [(OsString, FileType)]) -> Option<&'a OsStr> {
+    let longer = &later[..later.partition_point(|(name, _)| name.as_bytes().starts_with(link))];
+    let mut files = (longer.iter())
+        .filter(|(name, kind)| kind.is_file() && name.as_bytes()[link.len()..].starts_with(b"."));
+    let (file, _) = files.next()?;
+    files.next().is_none().then_some(file)
 }
 
 /// The names that ldconfig looks at, without package managers' half-written files.
@@ -270,7 +285,7 @@ pub(super) fn is_library_name(name: &[u8]) -> bool {
     named && !is_temporary
 }
 
-/// With a fixed length, each comparison is an instruction or two and not a call.
+/// With a fixed length, each comparison compiles to an instruction or two instead of a call.
 pub(super) fn contains<const N: usize>(name: &[u8], part: &[u8; N]) -> bool {
     name.windows(N).any(|rest| rest.first_chunk() == Some(part))
 }

@@ -3,88 +3,38 @@
 use std::collections::BTreeMap;
 use std::io;
 use std::os::unix::ffi::OsStrExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use gpukit_linux::ldcache::{self, Entry};
 use gpukit_linux::ldconf;
-use gpukit_model::Version;
 
-use super::Container;
-use super::libraries::{Search, Searched};
-use super::links::Made;
+use super::container::Container;
+use super::driver::Driver;
 use super::listing::Origin;
 use super::loader_config as config;
-use super::read_ahead::{ReadAhead, WrongGuess};
 use super::scan::Found;
-
-pub(crate) struct Wanted<'a> {
-    /// Where the driver's libraries are mounted.
-    pub directories: &'a [PathBuf],
-    pub driver_version: Option<&'a Version>,
-    /// A cuda-compat directory whose libraries beat the driver's.
-    pub compat_directory: Option<&'a Path>,
-    /// The cache must stand in for those that could not be made.
-    pub links: &'a [Made<'a>],
-}
+use super::search::{Search, Searched};
 
 /// The copy that must win, and the position of its directory, for each of the driver's names and ABIs.
 type Winners<'a> = BTreeMap<(&'a [u8], u32), (&'a Found, usize)>;
 
-/// The cache that the image came with.
-pub(crate) struct OldCache<'a> {
-    exists: bool,
-    entries: Vec<Entry<'a>>,
-    ahead: ReadAhead,
-}
-
-impl<'a> OldCache<'a> {
-    /// Call it early, and change no library directory but for [`Wanted::links`] until [`update`].
-    pub(crate) fn read(container: &Container<'_>, buffer: &'a mut Option<Vec<u8>>) -> Self {
-        *buffer = container.root.read(ldcache::PATH, ldcache::MAX_SIZE).ok();
-        let mut entries = (buffer.as_deref().and_then(ldcache::parse)).unwrap_or_default();
-        entries.retain(|entry| !config::is_pinned(entry.path));
-        Self {
-            exists: buffer.is_some(),
-            ahead: ReadAhead::start(&container.writer, &entries),
-            entries,
-        }
-    }
-}
-
-pub(crate) fn update(container: &Container<'_>, wanted: &Wanted<'_>, mut cache: OldCache<'_>) {
-    let file = Path::new(config::DIRECTORIES_FILE);
-    let listed = ldconf::directories_in(container.root, file);
-    let steps = container.root.steps_spent();
-    if try_update(container, wanted, &cache, &listed).is_err() {
-        cache.ahead = ReadAhead::default();
-        container.root.refund_since(steps);
-        // The second try writes this file too, and reports a failure.
-        let _ = config::set_directories(container, file, &listed);
-        let _ = try_update(container, wanted, &cache, &listed);
-    }
-}
-
-/// `listed` are the directories that our file in ld.so.conf.d came with. After a wrong guess, that
-/// file is all that must be put back.
-fn try_update(
-    container: &Container<'_>,
-    wanted: &Wanted<'_>,
-    cache: &OldCache<'_>,
-    listed: &[PathBuf],
-) -> Result<(), WrongGuess> {
+pub(crate) fn update(container: &Container<'_>, driver: &Driver<'_>) {
     let root = container.root;
+    let old_cache = root.read(ldcache::PATH, ldcache::MAX_SIZE).ok();
+    let mut old_entries = (old_cache.as_deref().and_then(ldcache::parse)).unwrap_or_default();
+    old_entries.retain(|entry| !config::is_pinned(entry.path));
     let main_file = config::create_main_file(container);
-    let compat = wanted.compat_directory.as_slice();
+    let compat = driver.compat_directory.as_slice();
     let compat_file = config::set_directories(container, Path::new(config::COMPAT_FILE), compat);
 
-    let mut search = Search::new(container, wanted, &cache.entries, &cache.ahead);
-    let (order, directories_file) = search_all(container, wanted, &mut search, listed);
+    let mut search = Search::new(container, driver, &old_entries);
+    let (order, directories_file) = search_all(container, driver, &mut search);
     let winners = winners(&search.directories);
     let has_musl = config::has_musl(root);
     let is_contested = is_contested(&search.directories, &order, &winners);
     let entries = entries(&search, &winners, &order);
-    cache.ahead.settle(root)?;
 
+    // Where ldconfig or musl would choose another copy, links to the winners are put first.
     let pins = winners.values().filter(|_| is_contested || has_musl);
     let pins: Vec<&Found> = pins.map(|(found, _)| *found).collect();
     let (pin_directories, pins_file) = match config::pin(container, &pins) {
@@ -97,9 +47,9 @@ fn try_update(
 
     let mut for_loader = Ok(());
     if has_musl {
-        for_loader = config::extend_musl_path(container, &pin_directories, wanted.directories);
+        for_loader = config::extend_musl_path(container, &pin_directories, driver.directories);
     }
-    if !has_musl || cache.exists || entries.iter().any(|entry| entry.name == b"libc.so.6") {
+    if !has_musl || old_cache.is_some() || entries.iter().any(|entry| entry.name == b"libc.so.6") {
         let bytes = ldcache::encode(&entries).ok_or(io::ErrorKind::FileTooLarge.into());
         let path = Path::new(ldcache::PATH);
         for_loader = for_loader.and(bytes.and_then(|new| container.write_or_cover(path, &new)));
@@ -108,8 +58,7 @@ fn try_update(
         .and(compat_file)
         .and(directories_file)
         .and(pins_file);
-    report(container, wanted, for_loader, for_ldconfig);
-    Ok(())
+    report(container, driver, for_loader, for_ldconfig);
 }
 
 /// Where a searched directory comes in the order of precedence. Earlier wins.
@@ -127,9 +76,8 @@ enum Place {
 /// Returns the place of each, and whether the configuration could be written.
 fn search_all(
     container: &Container<'_>,
-    wanted: &Wanted<'_>,
+    driver: &Driver<'_>,
     search: &mut Search<'_>,
-    listed_before: &[PathBuf],
 ) -> (Vec<Place>, io::Result<()>) {
     let system_directories = config::system_directories(container.root);
     let read_configuration = || {
@@ -139,24 +87,23 @@ fn search_all(
         directories
     };
     let mut configured = read_configuration();
-    configured
-        .iter()
-        .for_each(|directory| search.add(directory));
+    for directory in &configured {
+        search.add(directory);
+    }
     let known = search.directories.len();
-    wanted
-        .directories
-        .iter()
-        .for_each(|directory| search.add(directory));
+    for directory in driver.directories {
+        search.add(directory);
+    }
     let added = known..search.directories.len();
-    wanted
-        .compat_directory
-        .inspect(|directory| search.add(directory));
+    if let Some(directory) = driver.compat_directory {
+        search.add(directory);
+    }
 
-    // Without a version, anything in these directories may be the host's, and is meant to win.
+    // Without the driver's version we cannot tell its files from others, and all must win.
     let listed: Vec<usize> = added
-        .filter(|at| wanted.driver_version.is_none() || is_harmless(&search.directories, *at))
+        .filter(|at| driver.version.is_none() || is_harmless(&search.directories, *at))
         .collect();
-    let written = list_directories(container, search, listed_before, &listed);
+    let written = list_directories(container, search, &listed);
     if !listed.is_empty() {
         configured = read_configuration();
     }
@@ -171,14 +118,15 @@ fn search_all(
     (order, written)
 }
 
-/// Files that serve only a later ldconfig matter only where that could write its cache.
+/// Warns of failures. The files for a later ldconfig do not matter where /etc is read-only, since
+/// ldconfig could not write its cache there.
 fn report(
     container: &Container<'_>,
-    wanted: &Wanted<'_>,
+    driver: &Driver<'_>,
     for_loader: io::Result<()>,
     for_ldconfig: io::Result<()>,
 ) {
-    let directories = std::env::join_paths(wanted.directories).unwrap_or_default();
+    let directories = std::env::join_paths(driver.directories).unwrap_or_default();
     let remedy = format!(
         "set LD_LIBRARY_PATH={} in the container",
         directories.display()
@@ -195,19 +143,15 @@ fn report(
     }
 }
 
-/// Whether searching a further directory leaves each of the image's libraries the copy it had.
+/// Whether ldconfig can search this directory too without choosing another copy of one of the
+/// image's libraries.
 fn is_harmless(directories: &[Searched], at: usize) -> bool {
     let is_elsewhere = |library: &Found| {
-        let mut others = directories
-            .iter()
-            .enumerate()
-            .filter(|(other, _)| *other != at);
-        others.any(|(_, directory)| directory.has(library))
+        let mut all = directories.iter().enumerate();
+        all.any(|(other, directory)| other != at && directory.has(library))
     };
-    let libraries = directories[at].libraries.iter();
-    !libraries
-        .filter(|l| l.origin == Origin::Image)
-        .any(is_elsewhere)
+    let mut libraries = directories[at].libraries.iter();
+    !libraries.any(|library| library.origin == Origin::Image && is_elsewhere(library))
 }
 
 /// Adds directories to our file in ld.so.conf.d. Those already there stay while they hold a library,
@@ -215,10 +159,10 @@ fn is_harmless(directories: &[Searched], at: usize) -> bool {
 fn list_directories(
     container: &Container<'_>,
     search: &mut Search<'_>,
-    old: &[PathBuf],
     new: &[usize],
 ) -> io::Result<()> {
-    let mut directories = old.to_vec();
+    let file = Path::new(config::DIRECTORIES_FILE);
+    let mut directories = ldconf::directories_in(container.root, file);
     directories.retain(|directory| {
         let at = search.position(directory);
         at.is_some_and(|at| !new.contains(&at) && !search.directories[at].libraries.is_empty())
@@ -228,17 +172,14 @@ fn list_directories(
         new.filter(|f| f.subdirectory.is_none())
             .map(|f| f.path.clone()),
     );
-    config::set_directories(container, Path::new(config::DIRECTORIES_FILE), &directories)
+    config::set_directories(container, file, &directories)
 }
 
 fn winners(directories: &[Searched]) -> Winners<'_> {
     let mut winners = Winners::new();
     for (at, directory) in directories.iter().enumerate() {
-        for found in directory
-            .libraries
-            .iter()
-            .filter(|l| l.origin > Origin::Image)
-        {
+        let libraries = directory.libraries.iter();
+        for found in libraries.filter(|found| found.origin > Origin::Image) {
             let winner = winners.entry(found.key()).or_insert((found, at));
             if found.origin > winner.0.origin {
                 *winner = (found, at);

@@ -11,17 +11,18 @@ use gpukit_linux::file::{optional, without_bom};
 use gpukit_linux::{Root, ldcache, ldconf};
 use rustix::fs::{StatVfsMountFlags, fstatvfs};
 
+use super::container::{Container, FILE_MODE};
 use super::scan::Found;
-use super::{Container, FILE_MODE};
 
-/// These two sort where those of NVIDIA's hooks do, which images rely on.
+/// These two names sort where the files of NVIDIA's hooks do, which images rely on.
 pub(super) const COMPAT_FILE: &str = "/etc/ld.so.conf.d/00-compat-gpukit.conf";
 pub(super) const DIRECTORIES_FILE: &str = "/etc/ld.so.conf.d/00-nvcr-gpukit.conf";
 const PINS_FILE: &str = "/etc/ld.so.conf.d/00-0-gpukit.conf";
-/// The first that can be written holds a directory of links for each ABI.
+/// Where [`pin`] puts its links: in the first place that can be written, one directory for each
+/// ABI.
 const PIN_PLACES: [&str; 2] = ["/usr/lib/gpukit-driver", "/dev/.gpukit/driver-links"];
 const ABI_DIRECTORIES: [&str; 2] = ["lib", "lib32"];
-/// What musl searches only while it has no path file.
+/// What musl searches if there is no path file.
 const MUSL_DEFAULT_PATH: &[u8] = b"/lib:/usr/local/lib:/usr/lib";
 
 /// The directories that the image's own ldconfig searches after the configured ones.
@@ -161,7 +162,7 @@ pub(super) fn extend_musl_path(
         .split(|byte| b":\n".contains(byte))
         .filter(|directory| !directory.is_empty() && !is_pinned(directory));
     let mut seen = HashSet::new();
-    // It would stop at a library of another ABI, too.
+    // musl gives up at a library of another ABI instead of searching on, so `lib32` is left out.
     let first = bytes(first).filter(|directory| directory.ends_with(ABI_DIRECTORIES[0].as_bytes()));
     let directories = first.chain(old).chain(bytes(last));
     let text = lines(directories.filter(|directory| seen.insert(*directory)));

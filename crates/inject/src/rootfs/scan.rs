@@ -42,7 +42,7 @@ impl Found {
     }
 }
 
-/// An item that could stand for a name in the cache.
+/// A file or link that could be the cache's entry for the name `key`.
 struct Candidate<'a> {
     key: &'a OsStr,
     name: &'a OsStr,
@@ -64,9 +64,8 @@ impl Candidate<'_> {
 /// `path` is the directory as the configuration spells it. In a `glibc-hwcaps` directory, entries name
 /// the files themselves and no link is made.
 pub(super) fn scan(listing: &Listing<'_>, path: &Path, is_hwcaps: bool) -> Vec<Found> {
-    let mut candidates = Vec::with_capacity(listing.items.len());
-    candidates.extend((0..listing.items.len()).filter_map(|at| candidate(listing, at)));
-    // Nearly sorted already, which the stable sort is quick at.
+    let candidates = (0..listing.items.len()).filter_map(|at| candidate(listing, at));
+    let mut candidates: Vec<_> = candidates.collect();
     candidates.sort_by_key(|candidate| candidate.key);
     let directory = path.join("");
     let in_directory = |name: &OsStr| [directory.as_os_str().as_bytes(), name.as_bytes()].concat();
@@ -93,16 +92,14 @@ pub(super) fn scan(listing: &Listing<'_>, path: &Path, is_hwcaps: bool) -> Vec<F
         })
     };
     let groups = candidates.chunk_by(|a, b| a.key == b.key);
-    let mut found = Vec::with_capacity(candidates.len());
-    found.extend(groups.filter_map(choose));
-    found
+    groups.filter_map(choose).collect()
 }
 
 fn candidate<'a>(listing: &'a Listing<'_>, at: usize) -> Option<Candidate<'a>> {
     let (item, facts) = (&listing.items[at], listing.facts(at)?);
     let name = &*item.name;
     let soname = facts.soname.as_deref().unwrap_or(name);
-    // The file stands for the same name, and beats its link.
+    // A SONAME link is no candidate if its file is here: the file has the same key, and wins.
     let leads_to_a_file = || listing.items[listing.follow(at)].target.is_none();
     if item.target.is_some() && facts.soname.as_deref() == Some(name) && leads_to_a_file() {
         return None;
@@ -120,10 +117,10 @@ fn candidate<'a>(listing: &'a Listing<'_>, at: usize) -> Option<Candidate<'a>> {
     })
 }
 
-/// Makes the link that ldconfig would, and tells whether the directory has the key as a name.
+/// Makes the SONAME link as ldconfig would. Tells whether the directory now has that name.
 fn link_soname(listing: &Listing<'_>, best: &Candidate<'_>) -> bool {
     let Some(at) = listing.position_near(best.key, best.at) else {
-        return listing.change(|directory| directory.add_link(best.key, best.name));
+        return listing.directory.add_link(best.key, best.name).is_ok();
     };
     let is_file = listing.items[at].target.is_none();
     // A wrong link to the loader itself would stop every program.
@@ -131,7 +128,7 @@ fn link_soname(listing: &Listing<'_>, best: &Candidate<'_>) -> bool {
     if is_file || is_loader || listing.follow(at) == listing.follow(best.at) {
         return listing.is_written(at);
     }
-    // Both may lead out of the directory to one file, and even through each other.
-    listing.is_same_file(at, best.at)
-        || listing.change(|directory| directory.link(best.key, best.name))
+    // Both may be links to one file elsewhere, and one may lead through the other, so that
+    // relinking would make a loop.
+    listing.is_same_file(at, best.at) || listing.directory.link(best.key, best.name).is_ok()
 }

@@ -25,7 +25,7 @@ impl Random {
 }
 
 /// Adds and removes libraries as a Dockerfile might, and notes the names that could now load.
-fn stir(image: Image, random: &mut Random, steps: usize, names: &mut Vec<String>) -> Image {
+fn stir(mut image: Image, random: &mut Random, steps: usize, names: &mut Vec<String>) -> Image {
     let multiarch = format!("/usr/lib/{TRIPLET}");
     let mut directories = vec![
         "/opt/a",
@@ -42,18 +42,8 @@ fn stir(image: Image, random: &mut Random, steps: usize, names: &mut Vec<String>
             "/usr/lib/glibc-hwcaps/x86-64-v3",
         ]);
     }
-    stir_in(&directories, image, random, steps, names)
-}
-
-fn stir_in(
-    directories: &[&str],
-    mut image: Image,
-    random: &mut Random,
-    steps: usize,
-    names: &mut Vec<String>,
-) -> Image {
     for _ in 0..steps {
-        let directory = random.pick(directories);
+        let directory = random.pick(&directories);
         let stem = format!("lib{}.so", random.pick(&STEMS));
         let soname = format!("{stem}.{}", random.pick(&[1, 2, 10]));
         let file = format!("{soname}.{}", random.pick(&[0, 9, 10]));
@@ -157,142 +147,98 @@ fn the_cache_and_the_links_are_those_of_ldconfig() {
     });
 }
 
-/// An image with enough libraries in /usr/lib for a thread to read ahead. They sort first.
-fn crowded() -> Image {
-    let library = |number| Library::new(format!("lib0pad{number}.so.1.0"));
-    let add = |image: Image, number| image.library("/usr/lib", library(number));
-    (0..150).fold(Image::debian().with_ldconfig(), add)
-}
-
-/// Runs the hook while links are slow to read, so that it guesses at them. Tells whether it had to
-/// search again.
-fn run_guessing(root: &Path, args: &[&str]) -> bool {
-    let slow = "strace -fqq --seccomp-bpf -o/run/trace -etrace=readlinkat \
-        -einject=readlinkat:delay_enter=2000";
-    let slow: Vec<_> = slow.split_whitespace().collect();
-    assert_eq!(run_hook(&slow, root, args).stderr, "");
-    let searches = read("/run/trace").matches("\"lib0pad0.so.1\"").count();
-    assert!((1..=2).contains(&searches), "{searches} searches");
-    searches == 2
-}
-
-fn links(root: &Path) -> String {
-    let directory = root.join("usr/lib");
-    let line = format!(
-        "cd {}; find . -type l -xtype f -printf '%p %l\\n' | sort",
-        directory.display()
-    );
-    sh(&line).ok()
-}
-
 #[test]
-fn guessing_at_links_changes_no_result() {
-    sandboxed(Sandbox::plain().needs(Part::Tools).two_cores(), || {
-        let mut searched_again = Vec::new();
-        for seed in 0..SEEDS / 2 {
-            let (random, mut names) = (&mut Random(seed), Vec::new());
-            let image = stir_in(&["/usr/lib"], crowded(), random, 20, &mut names).run_ldconfig();
-            let image = stir_in(&["/usr/lib"], image, random, 20, &mut names);
-
-            let ours = Bundle::new(&image).rootfs();
-            searched_again.push(run_guessing(&ours, &["update-ldcache"]));
-            let theirs = image.run_ldconfig();
-            assert_eq!(listed(&ours), listed(theirs.root()), "seed {seed}");
-            assert_eq!(links(&ours), links(theirs.root()), "seed {seed}");
+fn a_cached_link_is_trusted_unless_it_could_point_to_several_files() {
+    sandboxed(Sandbox::plain(), || {
+        let library = |name: &str| Library::new(name).identity(name);
+        let add = |image: Image, name| image.library("/usr/lib", library(name));
+        let cached = ["libone.so.1.0", "libtwo.so.1.0", "libgone.so.1.0"];
+        let image = cached.into_iter().fold(Image::debian(), add).run_ldconfig();
+        let image = (image.without("/usr/lib/libone.so.1.0"))
+            .without("/usr/lib/libgone.so.1.0")
+            .link("/usr/lib/libuncached.so.1", "nowhere");
+        for name in [
+            "libone.so.1.1",
+            "libtwo.so.1.1",
+            "libuncached.so.1.0",
+            "libnew.so.1.0",
+        ] {
+            library(name).write_into(image.path("/usr/lib"));
         }
-        let has_both = searched_again.contains(&true) && searched_again.contains(&false);
-        assert!(has_both, "{searched_again:?}");
+
+        assert_eq!(run_hook(&[], image.root(), &["update-ldcache"]).stderr, "");
+        for (name, expected) in [
+            // It dangles, just as it would in a container without a GPU.
+            ("libone.so.1", None),
+            ("libtwo.so.1", Some("libtwo.so.1.1")),
+            ("libuncached.so.1", Some("libuncached.so.1.0")),
+            ("libnew.so.1", Some("libnew.so.1.0")),
+        ] {
+            let (_, found) = loaded(image.root(), &[name.to_owned()]).remove(0);
+            assert_eq!(found.map(|found| found.identity).as_deref(), expected);
+        }
+        let entries = listed(image.root()).join("\n");
+        assert!(entries.contains("libone.so.1") && !entries.contains("libgone"));
     });
 }
 
 #[test]
-fn a_wrong_guess_puts_no_directory_before_the_images_own() {
-    sandboxed(Sandbox::plain().needs(Part::Tools).two_cores(), || {
-        let image = crowded().library("/usr/lib", Library::new("libx.so.1.0"));
-        let image = image.run_ldconfig().without("/usr/lib/libx.so.1.0");
-        // Where libx.so.1 seems to lead, there is another library, which the driver's directory has too.
-        let other = |identity: &str| Library::new("libother.so.2").identity(identity);
-        other("the image's").write_into(image.path("/usr/lib"));
-        other("the rival").write_into(image.path("/opt/driver"));
-        let lib = |name| image.path("/usr/lib").join(name);
-        fs::rename(lib("libother.so.2"), lib("libx.so.1.1")).unwrap();
+fn a_cached_link_is_not_trusted_against_the_drivers_library() {
+    sandboxed(Sandbox::plain(), || {
+        // One is known as the driver's by its name, and one by its version.
+        for (soname, drivers) in [
+            ("libnvidia-egl-gbm.so.1", "libnvidia-egl-gbm.so.1.1.2"),
+            ("libother.so.570", "libother.so.570.1"),
+        ] {
+            let images = Library::new(soname).identity("the image's");
+            let image = Image::debian().library("/opt/old", images);
+            let link = format!("/usr/lib/{soname}");
+            let image = image
+                .link(&link, &format!("/opt/old/{soname}"))
+                .run_ldconfig();
+            assert_has(
+                &listed(image.root()).join("\n"),
+                &[&format!("/lib/{soname}")],
+            );
+            let hosts = scratch("host");
+            Library::new(soname)
+                .identity("the host's")
+                .write_into(&hosts);
+            let point = image.path("/usr/lib").join(drivers);
+            let (source, point) = (hosts.join(soname), point.display());
+            sh(&format!(
+                "touch {point}; mount --bind {} {point}",
+                source.display()
+            ))
+            .ok();
 
-        let args = [
-            "prepare-rootfs",
-            "--folder=/opt/driver",
-            "--host-driver-version=570.1",
-        ];
-        assert!(run_guessing(image.root(), &args));
-        let found = loaded(image.root(), &["libother.so.2".to_owned()]);
-        assert_eq!(found[0].1.as_ref().unwrap().identity, "the image's");
+            let args = [
+                "prepare-rootfs",
+                "--folder=/usr/lib",
+                "--host-driver-version=570.1",
+            ];
+            assert_eq!(run_hook(&[], image.root(), &args).stderr, "");
+            let (_, found) = loaded(image.root(), &[soname.to_owned()]).remove(0);
+            assert_eq!(found.unwrap().identity, "the host's", "{soname}");
+        }
     });
-}
-
-/// Its link libx.so.1 dangles, so the guess at it is wrong.
-fn misleading(image: Image) -> Image {
-    let image = image.library("/usr/lib", Library::new("libx.so.1.0"));
-    let image = image.run_ldconfig();
-    let lib = |name| image.path("/usr/lib").join(name);
-    fs::rename(lib("libx.so.1.0"), lib("libx.so.1.1")).unwrap();
-    image
 }
 
 #[test]
 #[cfg(target_arch = "x86_64")]
-fn no_link_is_changed_by_a_search_that_is_made_again() {
-    sandboxed(Sandbox::plain().needs(Part::Tools).two_cores(), || {
-        // Searched before /usr/lib, and after it.
-        for conf in ["/opt/a\n", "/usr/lib\n/opt/a\n"] {
-            let image = (crowded().file("/etc/ld.so.conf.d/a.conf", conf))
-                .library("/opt/a", Library::new("libq.so.1.0"));
-            let image = misleading(image);
-            // The cache describes the file that libq.so.1 leads to, until that link is changed.
-            let newer = Library::new("libq.so.1.1").i386();
-            newer.write_into(image.path("/opt/a"));
-
-            run_guessing(image.root(), &["update-ldcache"]);
-            let entries = listed(image.root()).join("\n");
-            assert_has(&entries, &["libq.so.1 (libc6) => /opt/a/libq.so.1"]);
-        }
+fn a_newer_file_does_not_inherit_the_cache_entry_of_its_link() {
+    sandboxed(Sandbox::plain(), || {
+        let image = Image::debian().library("/usr/lib", Library::new("libq.so.1.0"));
+        let image = image.run_ldconfig();
+        let newer = Library::new("libq.so.1.1").i386();
+        newer.write_into(image.path("/usr/lib"));
+        run_hook(&[], image.root(), &["update-ldcache"]).ok();
+        assert_has(&listed(image.root()).join("\n"), &["libq.so.1 (libc6) => "]);
     });
 }
 
 #[test]
-fn a_search_that_is_made_again_has_the_whole_limit_on_work() {
-    sandboxed(Sandbox::plain().needs(Part::Tools).two_cores(), || {
-        let image = misleading(crowded()).file("/etc/ld.so.conf.d/a.conf", "/usr/lib\n/opt/a\n");
-        fs::create_dir_all(image.path("/opt/a")).unwrap();
-        // Each is listed and opened, which takes over half of the limit.
-        for number in 0..60_000 {
-            fs::write(image.path(&format!("/opt/a/lib{number}.so")), "").unwrap();
-        }
-        assert!(run_guessing(image.root(), &["update-ldcache"]));
-        assert_has(&links(image.root()), &["./libx.so.1 libx.so.1.1"]);
-    });
-}
-
-#[test]
-fn no_thread_is_moved_on_a_node_with_isolated_cores() {
-    sandboxed(Sandbox::plain().needs(Part::Tools).two_cores(), || {
-        let list = "/sys/devices/system/cpu/isolated";
-        sh(&format!(
-            "touch /run/isolated; mount --bind /run/isolated {list}"
-        ))
-        .ok();
-        let image = crowded().run_ldconfig();
-        for (isolated, is_moved) in [("\n", true), ("1\n", false)] {
-            write("/run/isolated", isolated);
-            let strace = ["strace", "-fqq", "-o/run/trace"];
-            run_hook(&strace, image.root(), &["update-ldcache"]).ok();
-            let trace = read("/run/trace");
-            assert_has(&trace, &["CLONE_THREAD"]);
-            assert_eq!(trace.contains("sched_setaffinity("), is_moved, "{trace}");
-        }
-    });
-}
-
-#[test]
-fn a_cached_library_costs_one_system_call_and_is_not_opened() {
+fn a_cached_library_costs_no_system_call_and_is_not_opened() {
     sandboxed(Sandbox::plain().needs(Part::Tools), || {
         let calls = |count: usize| {
             let library = |number| Library::new(format!("libmany{number}.so.1.2"));
@@ -314,7 +260,7 @@ fn a_cached_library_costs_one_system_call_and_is_not_opened() {
             trace.lines().count()
         };
         let (usual, large) = (calls(500), calls(5000));
-        assert!(usual < 500 + 600, "{usual} calls");
-        assert!(large - usual < 4500 + 100, "{usual} calls, then {large}");
+        assert!(usual < 600, "{usual} calls");
+        assert!(large - usual < 100, "{usual} calls, then {large}");
     });
 }

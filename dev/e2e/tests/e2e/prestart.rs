@@ -202,7 +202,7 @@ fn the_hook_takes_the_command_line_of_nvidias() {
 
         let bundle = with_runc();
         bundle.save(&["true"]);
-        let state = json!({"pid": 1, "bundlePath": bundle.directory()}).to_string();
+        let state = json!({"pid": 1, "bundle": bundle.directory()}).to_string();
         Outcome::with_input(Command::new(HOOK).arg("prestart"), &state).ok();
     });
 }

@@ -7,7 +7,6 @@ mod resources;
 mod scale;
 mod stage;
 mod starts;
-mod under_floor;
 
 use std::path::PathBuf;
 use std::process::{Command, ExitCode};
@@ -49,7 +48,6 @@ enum Measure {
     Idle,
     Scale,
     Engines,
-    UnderFloor,
 }
 
 pub(crate) fn run(options: &Options) -> Result<ExitCode> {
@@ -139,8 +137,5 @@ fn measure(options: &Options) {
     }
     if wanted(Measure::Engines) {
         engines::report_all(rounds, &stage, &toolkits);
-    }
-    if wanted(Measure::UnderFloor) {
-        under_floor::report_tricks(rounds, &stage, ours);
     }
 }

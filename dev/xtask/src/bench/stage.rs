@@ -169,18 +169,7 @@ impl Stage {
     }
 
     /// The milliseconds of `create`.
-    pub(super) fn create(&self, runtime: Command, config: &Value, gets: Gets) -> f64 {
-        self.create_after(|_| 0.0, runtime, config, gets)
-    }
-
-    /// Adds the milliseconds of `first`, which is given the bundle.
-    pub(super) fn create_after(
-        &self,
-        first: impl FnOnce(&Path) -> f64,
-        mut runtime: Command,
-        config: &Value,
-        gets: Gets,
-    ) -> f64 {
+    pub(super) fn create(&self, mut runtime: Command, config: &Value, gets: Gets) -> f64 {
         let id = scratch("start")
             .file_name()
             .unwrap_or_default()
@@ -195,8 +184,7 @@ impl Stage {
             lower.display()
         ))
         .ok();
-        let elapsed =
-            first(&bundle) + time(runtime.args(["create", "--bundle"]).arg(&bundle).arg(&id));
+        let elapsed = time(runtime.args(["create", "--bundle"]).arg(&bundle).arg(&id));
         let root = format!("/proc/{}/root", run("runc", &["state", &id]).json()["pid"]);
         gets.check(&run("sh", &["-c", Gets::SCRIPT, &root]));
         // `delete --force` would sleep for a tenth of a second.

@@ -11,17 +11,16 @@ use gpukit_linux::confined::Directory;
 use gpukit_linux::ldcache::Entry;
 use gpukit_linux::ldconf::MAX_DIRECTORIES;
 
-use super::Container;
-use super::driver::{self, Role};
-use super::links::Made;
+use super::container::Container;
+use super::driver::{self, Driver, Role};
+use super::links::Attempt;
 use super::listing::{Listing, is_library_name};
-use super::loader::Wanted;
-use super::read_ahead::ReadAhead;
 use super::scan::{Found, scan};
 
 /// No further directory is searched once this many libraries are found.
 const MAX_LIBRARIES: usize = 200_000;
-/// Of one `glibc-hwcaps`. No loader knows more than a few.
+/// The most subdirectories of one `glibc-hwcaps` that are searched. No loader knows more than a
+/// few.
 const MAX_SUBDIRECTORIES: usize = 32;
 
 /// A directory that was searched.
@@ -44,15 +43,16 @@ impl Searched {
 
 pub(super) struct Search<'a> {
     container: &'a Container<'a>,
-    wanted: &'a Wanted<'a>,
+    driver: &'a Driver<'a>,
     pub directories: Vec<Searched>,
     /// The position in `directories`, by path without links.
     positions: HashMap<PathBuf, usize>,
     /// Paths as spelled, and where they lead.
     resolved: HashMap<PathBuf, Option<PathBuf>>,
+    /// The image's cache.
     old: &'a [Entry<'a>],
-    ahead: &'a ReadAhead,
-    /// Positions in `old`, by directory without links. Searching a directory takes its own out.
+    /// Positions in `old` of the entries whose directory is not searched yet, by that directory's
+    /// path without links.
     unclaimed: BTreeMap<PathBuf, Vec<usize>>,
     seen_hwcaps: HashSet<PathBuf>,
     /// Directories that could not be listed, by path without links.
@@ -63,18 +63,16 @@ pub(super) struct Search<'a> {
 impl<'a> Search<'a> {
     pub(super) fn new(
         container: &'a Container<'a>,
-        wanted: &'a Wanted<'a>,
+        driver: &'a Driver<'a>,
         old: &'a [Entry<'a>],
-        ahead: &'a ReadAhead,
     ) -> Self {
         let mut search = Self {
             container,
-            wanted,
+            driver,
             directories: Vec::new(),
             positions: HashMap::new(),
             resolved: HashMap::new(),
             old,
-            ahead,
             unclaimed: BTreeMap::new(),
             seen_hwcaps: HashSet::new(),
             skipped: HashSet::new(),
@@ -89,11 +87,8 @@ impl<'a> Search<'a> {
         }
         for (directory, entries) in by_directory.into_iter().take(MAX_DIRECTORIES) {
             if let Some(directory) = search.resolve(Path::new(OsStr::from_bytes(directory))) {
-                search
-                    .unclaimed
-                    .entry(directory)
-                    .or_default()
-                    .extend(entries);
+                let unclaimed = search.unclaimed.entry(directory).or_default();
+                unclaimed.extend(entries);
             }
         }
         search
@@ -118,7 +113,8 @@ impl<'a> Search<'a> {
             return;
         }
         let hwcaps = path.join("glibc-hwcaps");
-        // Thousands of directories could link to one huge one.
+        // Each `glibc-hwcaps` is listed once, since thousands of directories could link to one huge
+        // one.
         let names = (self.container.root.find(&hwcaps).ok())
             .filter(|directory| self.seen_hwcaps.insert(directory.path.clone()))
             .and_then(|directory| directory.list().ok());
@@ -134,28 +130,24 @@ impl<'a> Search<'a> {
         let Some(directory) = self.open_new(path) else {
             return false;
         };
-        let root = self.container.root;
-        let links = self.links_in(&directory);
-        let names = self.ahead.list(root, &directory);
-        let Ok(names) = names.map_err(|error| self.skip(&directory, error)) else {
-            return false;
+        let (root, role) = (self.container.root, self.role(directory.path()));
+        let positions = self.unclaimed.get(directory.path()).into_iter().flatten();
+        let cached: Vec<_> = positions.map(|at| self.old[*at]).collect();
+        let listing = Listing::read(root, &directory, &cached, |name| role.may_be_drivers(name));
+        // Each entry of the new cache repeats the directory's path.
+        let reserve =
+            |listing: &Listing<'_>| root.reserve(listing.items.len() * path.as_os_str().len());
+        let mut listing = match listing.and_then(|listing| reserve(&listing).map(|()| listing)) {
+            Ok(listing) => listing,
+            Err(error) => {
+                self.skip(&directory, error);
+                return false;
+            }
         };
-        for (name, made) in &links {
-            names.set_target(name, made.link.target.as_os_str());
-        }
-        let mut listing = Listing::read(root, self.ahead, &directory, &names);
-        // Each entry of the cache repeats the directory's path.
-        if let Err(error) = root.reserve(listing.items.len() * path.as_os_str().len()) {
-            self.skip(&directory, error);
-            return false;
-        }
-        for (name, made) in links {
-            listing.set_link(name, made.link.target.as_os_str(), made.directory.is_none());
-        }
-        driver::claim(&mut listing, self.role(directory.path()));
-        for at in self.unclaimed.remove(directory.path()).unwrap_or_default() {
-            listing.learn(&self.old[at]);
-        }
+        self.unclaimed.remove(directory.path());
+        self.add_our_links(&mut listing);
+        driver::claim(&mut listing, &role);
+        cached.iter().for_each(|entry| listing.learn(entry));
         listing.complete();
         let libraries = scan(&listing, path, subdirectory.is_some());
         self.library_count += libraries.len();
@@ -168,34 +160,23 @@ impl<'a> Search<'a> {
         listing.has_hwcaps
     }
 
-    /// The links that we made or tried to make in `directory`, with their names.
-    fn links_in(&mut self, directory: &Directory) -> Vec<(&'a OsStr, &'a Made<'a>)> {
-        let links = self.wanted.links;
-        let if_here = |made: &'a Made<'a>| {
-            let name = made.link.path.file_name()?;
-            let is_here = match &made.directory {
-                Some(path) => {
-                    path.as_os_str() == directory.path() && is_library_name(name.as_bytes())
-                }
-                None => self.resolve(made.link.path.parent()?)? == directory.path(),
-            };
-            is_here.then_some((name, made))
-        };
-        links.iter().filter_map(if_here).collect()
+    /// The links that we made, or failed to make, take the place of what the listing assumed.
+    fn add_our_links(&mut self, listing: &mut Listing<'_>) {
+        for Attempt { link, has_failed } in self.driver.links {
+            if let Some((parent, name)) = link.path.parent().zip(link.path.file_name())
+                && (*has_failed || is_library_name(name.as_bytes()))
+                && self.resolve(parent).as_deref() == Some(listing.directory.path())
+            {
+                listing.set_link(name, link.target.as_os_str(), *has_failed);
+            }
+        }
     }
 
     fn skip(&mut self, directory: &Directory, error: io::Error) {
         self.skipped.insert(directory.path().to_owned());
-        // Or else the second search says it.
-        if self.ahead.settle(self.container.root).is_err() {
-            return;
-        }
         if error.kind() == io::ErrorKind::FileTooLarge {
-            let (effect, remedy) = (
-                "a library directory is not searched",
-                "move other files out of it",
-            );
-            self.container.warn_if_failed(Err(error), effect, remedy);
+            let effect = "a library directory is not searched";
+            (self.container).warn_if_failed(Err(error), effect, "move other files out of it");
         } else {
             self.container.log.debug(error);
         }
@@ -209,13 +190,14 @@ impl<'a> Search<'a> {
         (has_room && !is_known).then(|| self.container.writer.directory(resolved).ok())?
     }
 
-    fn role(&mut self, directory: &Path) -> Role<'a> {
-        let wanted = self.wanted;
+    fn role(&mut self, directory: &Path) -> Role {
+        let driver = self.driver;
         let mut leads_here = |path: &Path| self.resolve(path).as_deref() == Some(directory);
-        if wanted.compat_directory.is_some_and(&mut leads_here) {
+        if driver.compat_directory.is_some_and(&mut leads_here) {
             Role::Compat
-        } else if wanted.directories.iter().any(|path| leads_here(path)) {
-            Role::Driver(wanted.driver_version)
+        } else if driver.directories.iter().any(|path| leads_here(path)) {
+            let suffix = driver.version.map(|version| format!(".so.{version}"));
+            Role::Driver { suffix }
         } else {
             Role::Image
         }

@@ -1,33 +1,33 @@
 //! One limit on all the work that an image can cause.
 //!
 //! Limits on single files and directories multiply: each of many names can lead through many long
-//! links. So everything that is looked up, listed or kept also draws on one allowance.
+//! links. So everything that is looked up, listed or kept in memory also draws on one budget.
 
 use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-/// A step is about one system call, or so many bytes that are kept.
+/// A step is about one system call, or this many bytes kept in memory.
 pub(crate) const BYTES_PER_STEP: usize = 32;
-/// An image of 5,000 libraries needs about a tenth.
+/// An image of 5,000 libraries needs about a tenth of this.
 pub(crate) const IMAGE_STEPS: usize = 1_000_000;
-/// Opening a file stands for reading its headers, and keeping its SONAME.
+/// The cost of opening a file includes reading its ELF headers and keeping its SONAME.
 pub(crate) const OPEN_STEPS: usize = 8;
 
-/// Its clones share it.
+/// Clones draw on the same budget.
 #[derive(Debug, Clone)]
-pub(crate) struct Allowance {
+pub(crate) struct Budget {
     limit: usize,
     spent: Arc<AtomicUsize>,
 }
 
-impl Allowance {
+impl Budget {
     pub(crate) fn new(limit: usize) -> Self {
         let spent = Arc::default();
         Self { limit, spent }
     }
 
-    /// Once it has failed, it does until a refund.
+    /// Once the budget is exhausted, every call fails.
     pub(crate) fn spend(&self, steps: usize) -> io::Result<()> {
         let spent = self.spent.fetch_add(steps, Ordering::Relaxed);
         if spent.saturating_add(steps) <= self.limit {
@@ -37,18 +37,6 @@ impl Allowance {
             "the image's directories and links take more than {} steps to read",
             self.limit
         )))
-    }
-
-    pub(crate) fn another(&self) -> Self {
-        Self::new(self.limit)
-    }
-
-    pub(crate) fn spent(&self) -> usize {
-        self.spent.load(Ordering::Relaxed)
-    }
-
-    pub(crate) fn refund_since(&self, spent: usize) {
-        self.spent.store(spent, Ordering::Relaxed);
     }
 
     pub(crate) fn spend_on(&self, text: &[u8]) -> io::Result<()> {
