@@ -1,27 +1,22 @@
 //! The running containers, and the runtime that started each. An engine stops and deletes a
 //! container with that program, and restarts a pod's containers by the handler that the pod names.
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
+use gpukit_linux::host::Host;
 use gpukit_linux::program;
+use gpukit_model::engines::ENGINES;
 use gpukit_model::programs::OUR_RUNTIME;
 use gpukit_model::{Remedy, Result};
 use serde_json::Value;
 
+use crate::UNREADABLE;
 use crate::engine::Kind;
 use crate::processes;
 use crate::service::SHORT_ID;
 use crate::toolkit::Toolkit;
-use crate::uninstall::{UNREADABLE, files, text_of};
-
-/// Where containerd notes the runtime of each running container, in its bundle.
-const RUNTIME_FILES: [&str; 5] = [
-    "/run/k0s/containerd/io.containerd.runtime.v2.task/*/*/runtime",
-    "/run/containerd/io.containerd.runtime.v2.task/*/*/runtime",
-    "/run/docker/containerd/daemon/io.containerd.runtime.v2.task/*/*/runtime",
-    "/run/k3s/containerd/io.containerd.runtime.v2.task/*/*/runtime",
-    "/var/snap/microk8s/common/run/containerd/io.containerd.runtime.v2.task/*/*/runtime",
-];
+use crate::uninstall::{files, text_of};
 
 struct Running {
     runtime: String,
@@ -30,13 +25,16 @@ struct Running {
 
 fn running() -> Result<Vec<Running>> {
     let mut running = Vec::new();
-    for path in files(&RUNTIME_FILES)? {
+    // containerd notes the runtime of each running container in its bundle.
+    let tasks = ENGINES.iter().filter_map(|engine| engine.tasks);
+    let patterns: BTreeSet<_> = tasks.map(|tasks| format!("{tasks}/*/*/runtime")).collect();
+    for path in files(patterns)? {
         running.push(Running {
             runtime: text_of(&path)?.trim().to_owned(),
             bundle: path.parent().map(Path::to_owned),
         });
     }
-    let processes = processes::list(Path::new("/")).remedy(UNREADABLE)?;
+    let processes = processes::list(&Host::here()).remedy(UNREADABLE)?;
     let monitors = processes.iter().filter(|one| one.program() == "conmon");
     running.extend(monitors.filter_map(|conmon| {
         Some(Running {

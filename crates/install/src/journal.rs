@@ -7,19 +7,20 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use gpukit_linux::file::{self, MIB};
+use gpukit_linux::host::Host;
 use gpukit_linux::{Context, atomic};
 use gpukit_model::{Problem, Remedy, Result};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::change::FileChange;
 use crate::choices::Choices;
-use crate::engine::{Request, Undo};
+use crate::engine::{Replaced, Request};
 use crate::predecessor::Predecessor;
 use crate::service::{self, Instance};
 use crate::target::Target;
 use crate::toolkit::Toolkit;
-use crate::{NOT_WRITABLE, Run, host};
+use crate::{NO_PROC, NOT_WRITABLE, Run};
+use gpukit_edit::change::FileChange;
 
 const SIZE_LIMIT: u64 = 64 * MIB;
 
@@ -50,7 +51,7 @@ pub struct Entry {
     pub target: Target,
     /// With every handler that was ever added.
     pub request: Request,
-    pub(crate) undo: Undo,
+    pub(crate) undo: Replaced,
     pub(crate) pending: Option<Pending>,
     /// A restart did not make the engine find our programs, so another would not either.
     pub(crate) restarted_in_vain: bool,
@@ -64,7 +65,7 @@ pub(crate) struct Pending {
     /// In order. Their paths are those of the installer that saw the main config at `seen_at`.
     pub changes: Vec<FileChange>,
     pub seen_at: PathBuf,
-    pub undo_before: Undo,
+    pub undo_before: Replaced,
     pub request_before: Request,
     /// The engine's process once all edits were on disk. Any other has read them.
     pub stale: Option<Instance>,
@@ -140,17 +141,17 @@ impl Journal {
     }
 
     /// Notes a file that is about to be made, for an uninstall to remove.
-    pub fn claim(toolkit: &Toolkit, host_root: &Path, file: &Path, run: Run<'_>) -> Result<()> {
+    pub fn claim(toolkit: &Toolkit, host: &Host, file: &Path, run: Run<'_>) -> Result<()> {
         let mut journal = Self::load(toolkit)?;
-        if journal.files.insert(host::path_on_host(host_root, file)?) && !run.dry {
+        if journal.files.insert(host.source_of(file).remedy(NO_PROC)?) && !run.dry {
             journal.store(toolkit)?;
         }
         Ok(())
     }
 
-    pub(crate) fn release(toolkit: &Toolkit, host_root: &Path, file: &Path) -> Result<()> {
+    pub(crate) fn release(toolkit: &Toolkit, host: &Host, file: &Path) -> Result<()> {
         let mut journal = Self::load(toolkit)?;
-        journal.files.remove(&host::path_on_host(host_root, file)?);
+        journal.files.remove(&host.source_of(file).remedy(NO_PROC)?);
         journal.store(toolkit)
     }
 

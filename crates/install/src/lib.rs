@@ -4,10 +4,10 @@
 //! them, and [`uninstall`] undoes both, in the opposite order. Where a deb or an rpm has put the
 //! programs in place, [`package`] does the rest.
 
-pub mod change;
+// FORWARDER
+pub use gpukit_edit::change;
 pub mod choices;
 pub mod engine;
-mod host;
 mod in_use;
 pub mod journal;
 pub mod links;
@@ -24,7 +24,10 @@ pub mod uninstall;
 
 use std::fmt::Display;
 
-const NOT_WRITABLE: &str = "run as root, and check that the directory is writable and has space";
+use gpukit_edit::NOT_WRITABLE;
+
+const UNREADABLE: &str = "run as root, and check that the path can be read";
+const NO_PROC: &str = "check that /proc is mounted";
 
 /// How a job is done, and where it tells what it does.
 #[derive(Clone, Copy)]

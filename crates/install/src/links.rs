@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use gpukit_linux::host::Host;
 use gpukit_linux::{atomic, program};
 use gpukit_model::{Remedy, Result};
 
@@ -20,7 +21,7 @@ pub fn add(toolkit: &Toolkit, run: Run<'_>) -> Result<bool> {
         let mut directories = program::SYSTEM_DIRECTORIES.iter();
         let is_provided = directories.any(|directory| Path::new(directory).join(name).exists());
         if link.read_link().is_ok_and(|is| is == target) {
-            Journal::claim(toolkit, Path::new("/"), &link, run)?;
+            Journal::claim(toolkit, &Host::here(), &link, run)?;
         } else if name == HOOK && link.exists() {
             run.say(format_args!(
                 "note: `docker run --gpus` keeps using {}, which is not this toolkit's",
@@ -33,7 +34,7 @@ pub fn add(toolkit: &Toolkit, run: Run<'_>) -> Result<bool> {
                 link.display(),
                 target.display()
             )) {
-                Journal::claim(toolkit, Path::new("/"), &link, run)?;
+                Journal::claim(toolkit, &Host::here(), &link, run)?;
                 atomic::symlink(target, link).remedy(NOT_WRITABLE)?;
             }
         }

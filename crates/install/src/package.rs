@@ -181,7 +181,7 @@ pub fn before_removal(run: Run<'_>) -> Result<()> {
             Err(_) => needed.extend(programs_named_in(target.watched())?),
         }
     }
-    needed.extend(programs_named_in(uninstall::files(&OTHER_CONFIGS)?)?);
+    needed.extend(programs_named_in(uninstall::files(OTHER_CONFIGS)?)?);
     retire_specs(run)?;
     if is_readable {
         keep_unfinished_removals(&toolkit)?;

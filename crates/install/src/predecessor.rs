@@ -1,12 +1,12 @@
 //! The drop-in that NVIDIA's package had for an engine, which an install rewrites as its own.
 
 use gpukit_linux::program;
-use gpukit_model::{Result, beneath};
+use gpukit_model::Result;
 use serde::{Deserialize, Serialize};
 
-use crate::change::{self, FileChange};
 use crate::engine::Plan;
 use crate::target::Target;
+use gpukit_edit::change::{self, FileChange};
 
 const RUNTIME: &str = "/usr/bin/nvidia-container-runtime";
 
@@ -51,7 +51,7 @@ impl Predecessor {
             return Ok(());
         };
         let (now, text) = (change::read(path)?, Some(self.text.clone()));
-        let runs = program::is_executable(&beneath(&target.engine.host_root, RUNTIME));
+        let runs = program::is_executable(&target.engine.host.seen(RUNTIME));
         if runs && (now == self.ours || now == text) {
             plan.changes.retain(|change| change.path != *path);
             plan.changes.extend(FileChange::between(path, now, text));

@@ -4,7 +4,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use gpukit_linux::Context;
-use gpukit_model::beneath;
+use gpukit_linux::host::Host;
 use gpukit_node::kernel;
 
 pub(crate) struct Process {
@@ -32,8 +32,8 @@ impl Process {
     }
 }
 
-pub(crate) fn list(host_root: &Path) -> io::Result<Vec<Process>> {
-    let proc = beneath(host_root, "/proc");
+pub(crate) fn list(host: &Host) -> io::Result<Vec<Process>> {
+    let proc = host.seen("/proc");
     let mut processes = Vec::new();
     for directory in kernel::list(&proc)? {
         let name = directory.file_name().and_then(|name| name.to_str());

@@ -2,18 +2,19 @@
 
 use std::path::Path;
 
+use gpukit_linux::host::Host;
 use gpukit_linux::{atomic, program};
 use gpukit_model::programs::is_gpu_runtime;
 use gpukit_model::{Problem, Remedy, Result};
 
-use crate::change::FileChange;
-use crate::engine::{Handler, Kind, Plan, Request, Undo, hook};
+use crate::engine::{Handler, Kind, Plan, Replaced, Request, hook};
 use crate::journal::{Entry, Journal, Pending};
 use crate::predecessor::Predecessor;
 use crate::service::{Caller, Restart, Restarted, docker, docker_users, pending};
 use crate::target::Target;
 use crate::toolkit::{HOOK, RUNTIME, Toolkit};
 use crate::{NOT_WRITABLE, Run, package};
+use gpukit_edit::change::FileChange;
 
 const MODES: [&str; 2] = ["cdi", "legacy"];
 
@@ -233,14 +234,14 @@ fn keep_for_pods(job: Job<'_>, pods: &[String]) -> Result<String> {
 }
 
 /// Writes the hook file by which CRI-O runs the toolkit's hook. No restart is needed.
-pub fn add_hook(toolkit: &Toolkit, host_root: &Path, file: &Path, run: Run<'_>) -> Result<bool> {
+pub fn add_hook(toolkit: &Toolkit, host: &Host, file: &Path, run: Run<'_>) -> Result<bool> {
     let plan = hook::configure(file, &toolkit.path().join(HOOK).to_string_lossy())?;
     let changed = !plan.changes.is_empty();
     if changed && run.step(format_args!("write {}", file.display())) {
         toolkit.sync()?;
         atomic::create_directories(file.with_file_name("")).remedy(NOT_WRITABLE)?;
     }
-    Journal::claim(toolkit, host_root, file, run)?;
+    Journal::claim(toolkit, host, file, run)?;
     if !run.dry {
         plan.apply()?;
     }
@@ -248,14 +249,14 @@ pub fn add_hook(toolkit: &Toolkit, host_root: &Path, file: &Path, run: Run<'_>) 
 }
 
 /// Removes a hook file, if it runs this toolkit's hook.
-pub fn remove_hook(toolkit: &Toolkit, host_root: &Path, file: &Path, run: Run<'_>) -> Result<()> {
+pub fn remove_hook(toolkit: &Toolkit, host: &Host, file: &Path, run: Run<'_>) -> Result<()> {
     let plan = hook::revert(file)?;
     let hook = toolkit.path().join(HOOK).display().to_string();
     let mut texts = plan.changes.iter().filter_map(|change| change.old.as_ref());
     if texts.any(|text| text.contains(&hook)) && run.step(format_args!("remove {}", file.display()))
     {
         plan.apply()?;
-        Journal::release(toolkit, host_root, file)?;
+        Journal::release(toolkit, host, file)?;
     }
     Ok(())
 }
@@ -281,7 +282,7 @@ impl<'a> Job<'a> {
             None => Entry {
                 target: on_host.clone(),
                 request: Request::default(),
-                undo: Undo::default(),
+                undo: Replaced::default(),
                 pending: None,
                 restarted_in_vain: false,
                 predecessor: Predecessor::find(target)?,
@@ -297,7 +298,8 @@ impl<'a> Job<'a> {
             }
             for change in &pending.changes {
                 // A file that the site has edited since is left to the new plan.
-                if pending.stale.is_none() && crate::change::read(&change.path)? == change.old {
+                if pending.stale.is_none() && gpukit_edit::change::read(&change.path)? == change.old
+                {
                     change.apply()?;
                 }
             }
@@ -337,7 +339,7 @@ impl<'a> Job<'a> {
         let after = docker::parse(self.target, change.new.as_deref())?;
         let survives = |name: &str| {
             let program = (after.get("runtimes")).and_then(|all| all[name]["path"].as_str());
-            let can_be_checked = engine.host_root == Path::new("/");
+            let can_be_checked = engine.host.is_here();
             program.is_some_and(|program| !can_be_checked || program::find(program).is_some())
         };
         let mut containers = docker_users::containers(self.target)?;
@@ -465,8 +467,7 @@ impl<'a> Job<'a> {
     /// default, it would start no container at all.
     fn drop_lost_default(&mut self) -> Result<()> {
         let target = self.target;
-        let state =
-            (self.is_removal && target.engine.host_root == Path::new("/")).then(|| target.state());
+        let state = (self.is_removal && target.engine.host.is_here()).then(|| target.state());
         let default = state.transpose()?.and_then(|mut state| {
             let name = state.default?;
             let program = state.handlers.remove(&name)??;
@@ -486,7 +487,12 @@ impl<'a> Job<'a> {
             handlers: vec![lost],
             ..Request::default()
         };
-        self.edit(&target.engine.revert(&request, &Undo::default())?.changes)
+        self.edit(
+            &target
+                .engine
+                .revert(&request, &Replaced::default())?
+                .changes,
+        )
     }
 
     fn edit(&mut self, changes: &[FileChange]) -> Result<()> {
@@ -530,7 +536,7 @@ impl<'a> Job<'a> {
     fn undo(&mut self) -> Result<()> {
         let pending = self.entry.pending.take().unwrap_or_default();
         for change in pending.changes.iter().rev() {
-            if crate::change::read(&change.path)? == change.new {
+            if gpukit_edit::change::read(&change.path)? == change.new {
                 change.reversed().apply()?;
             }
         }

@@ -2,6 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
+use gpukit_linux::host::Host;
 use gpukit_model::{Problem, Result};
 use serde::Serialize;
 
@@ -46,7 +47,7 @@ pub fn report(toolkit: &Toolkit) -> Report {
     let journal_problem = journal.as_ref().err().cloned();
     let journal = journal.unwrap_or_default();
     let entries = journal.engines;
-    let mut others = Target::detect(Path::new("/"));
+    let mut others = Target::detect(&Host::here());
     others.retain(|found| !entries.iter().any(|entry| entry.target.is_same(found)));
     let configured = entries
         .iter()

@@ -1,28 +1,17 @@
 //! The engines of a node: where each keeps its config, and how it is restarted.
 
-use std::cell::Cell;
-use std::io::ErrorKind;
+use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
-use gpukit_edit::toml;
-use gpukit_linux::{Root, program};
-use gpukit_model::{Remedy, Result, beneath};
+use gpukit_edit::{change, toml};
+use gpukit_linux::host::Host;
+use gpukit_linux::program;
+use gpukit_model::engines::{ENGINES, EnginePaths, K3S, RKE2};
+use gpukit_model::{Remedy, Result};
 use serde::{Deserialize, Serialize};
 
-use crate::change;
-use crate::engine::{Engine, Kind, Source, State, Undo};
-use crate::host::path_on_host;
+use crate::engine::{Engine, Kind, Replaced, Source, State};
 use crate::service::{Restart, Service};
-
-const RANCHER_SOCKET: &str = "/run/k3s/containerd/containerd.sock";
-/// Each with its units. A node runs one of them.
-const RANCHER: [(&str, [&str; 2]); 2] = [
-    ("k3s", ["k3s", "k3s-agent"]),
-    ("rke2", ["rke2-server", "rke2-agent"]),
-];
-/// The first that exists is used.
-const RANCHER_TEMPLATES: [&str; 2] = ["config-v3.toml.tmpl", "config.toml.tmpl"];
-const MICROK8S: &str = "/var/snap/microk8s";
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Target {
@@ -35,98 +24,51 @@ pub struct Target {
 impl Target {
     /// The engine at its usual paths on this machine.
     pub fn usual(kind: Kind) -> Self {
-        let socket = match kind {
-            Kind::Containerd => "/run/containerd/containerd.sock",
-            Kind::Crio => "/run/crio/crio.sock",
-            Kind::Docker => "/run/docker.sock",
-        };
         Self {
             name: kind.to_string(),
             engine: Engine::new(kind),
-            service: Service::new(socket, &[&kind.to_string()]),
+            service: Service::new(kind.paths()),
         }
     }
 
-    /// The engines of the host whose `/` is seen at `host_root`, running or not, for a report that
-    /// can do without those that cannot be looked up.
-    pub fn detect(host_root: &Path) -> Vec<Self> {
-        let root = Root::open(host_root);
-        let exists = |path: &Path| root.as_ref().is_ok_and(|root| root.find(path).is_ok());
-        Self::detect_by(host_root, exists)
+    /// The host's engines, running or not. It is for reports, and skips any that it cannot look up.
+    pub fn detect(host: impl Into<Host>) -> Vec<Self> {
+        let host = host.into();
+        let found = ENGINES.iter().map(|paths| Self::find(&host, paths));
+        found.filter_map(|target| target.ok()?).collect()
     }
 
     /// Like [`Self::detect`], for a command that changes the node and so must not overlook one.
-    pub fn detect_all(host_root: &Path) -> Result<Vec<Self>> {
-        const REMEDY: &str = "run as root, and check that the path can be read";
-        let (root, failure) = (Root::open(host_root).remedy(REMEDY)?, Cell::new(None));
-        let found = Self::detect_by(host_root, |path| match root.find(path) {
-            Ok(_) => true,
-            Err(error) => {
-                if !matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) {
-                    failure.set(Some(error));
-                }
-                false
-            }
-        });
-        failure.take().map_or(Ok(found), Err).remedy(REMEDY)
+    pub fn detect_all(host: &Host) -> Result<Vec<Self>> {
+        let found = ENGINES.iter().map(|paths| Self::find(host, paths));
+        let found: io::Result<_> = found.filter_map(Result::transpose).collect();
+        found.remedy(crate::UNREADABLE)
     }
 
-    fn detect_by(host_root: &Path, exists: impl Fn(&Path) -> bool) -> Vec<Self> {
-        let has_program = |name: &str| {
-            let mut directories = program::SYSTEM_DIRECTORIES.iter();
-            directories.any(|directory| exists(&Path::new(directory).join(name)))
-        };
-        let mut found = Vec::new();
-        // Docker brings a containerd program, which need not be a service of its own.
-        for (kind, sign) in [
-            (Kind::Docker, Some("dockerd")),
-            (Kind::Containerd, None),
-            (Kind::Crio, Some("crio")),
-        ] {
-            let usual = Self::usual(kind);
-            let (config, socket) = (&usual.engine.config, &usual.service.socket);
-            if exists(config) || exists(socket) || sign.is_some_and(has_program) {
-                found.push(usual);
+    fn find(host: &Host, paths: &EnginePaths) -> io::Result<Option<Self>> {
+        let kind = paths.kind;
+        let config = match first_existing(host, paths.configs)? {
+            Some(config) => config,
+            None if paths.name == kind.paths().name && is_installed(host, kind)? => {
+                paths.configs[0]
             }
-        }
-        let bundled = |name: &str, config: PathBuf, service| Self {
-            name: name.to_owned(),
+            None => return Ok(None),
+        };
+        let source = paths.rendered.map(|path| Source::FileAt(host.seen(path)));
+        let mut target = Self {
+            name: paths.name.to_owned(),
             engine: Engine {
-                config,
-                drop_in: None,
-                ..Engine::new(Kind::Containerd)
+                config: host.seen(config),
+                drop_in: paths.drop_in.map(|path| host.seen(path)),
+                drop_in_host_path: paths.drop_in.filter(|_| !host.is_here()).map(PathBuf::from),
+                host: host.clone(),
+                sources: vec![source.unwrap_or(Source::File)],
+                ..Engine::new(kind)
             },
-            service,
+            service: Service::new(paths),
         };
-        for (name, units) in RANCHER {
-            let directory = PathBuf::from(format!("/var/lib/rancher/{name}/agent/etc/containerd"));
-            let files = RANCHER_TEMPLATES.iter().chain(&["config.toml"]);
-            if let Some(config) = files
-                .map(|name| directory.join(name))
-                .find(|path| exists(path))
-            {
-                found.push(bundled(name, config, Service::new(RANCHER_SOCKET, &units)));
-            }
-        }
-        let template = Path::new(MICROK8S).join("current/args/containerd-template.toml");
-        if exists(&template) {
-            let socket = format!("{MICROK8S}/common/run/containerd.sock");
-            let service = Service::new(&socket, &["snap.microk8s.daemon-containerd"]);
-            let mut microk8s = bundled("microk8s", template.clone(), service);
-            let rendered = template.with_file_name("containerd.toml");
-            microk8s.engine.sources = vec![Source::FileAt(rendered)];
-            found.push(microk8s);
-        }
-        for target in &mut found {
-            for path in target.paths() {
-                *path = beneath(host_root, &path);
-            }
-            target.engine.host_root = host_root.to_owned();
-            if host_root != Path::new("/") {
-                target.engine.drop_in_host_path = Engine::new(target.engine.kind).drop_in;
-            }
-        }
-        found
+        target.service.socket = host.seen(paths.socket);
+        Ok(Some(target))
     }
 
     /// For an engine that was given by its paths: takes the name and the units of the distribution
@@ -134,7 +76,7 @@ impl Target {
     pub fn identified(mut self) -> Result<Self> {
         self.engine.socket = Some(self.service.socket.clone());
         let directory = self.engine.config.parent().unwrap_or(Path::new("/"));
-        let known = Self::detect_all(&self.engine.host_root)?
+        let known = Self::detect_all(&self.engine.host)?
             .into_iter()
             .find(|known| {
                 let theirs = known.engine.config.parent().unwrap_or(Path::new("/"));
@@ -151,17 +93,17 @@ impl Target {
     pub fn state(&self) -> Result<State> {
         let mut engine = self.engine.clone();
         engine.sources = vec![Source::File];
-        engine.inspect(&Undo::default())
+        engine.inspect(&Replaced::default())
     }
 
     /// k3s and RKE2 write containerd's config at each start, with a handler for each NVIDIA runtime
     /// that they find. Only a template that is plain TOML can be edited to any effect.
     pub(crate) fn finds_runtimes_itself(&self) -> Result<bool> {
-        let marks = RANCHER.map(|(name, _)| format!("# File generated by {name}"));
+        let marks = [K3S.name, RKE2.name].map(|name| format!("# File generated by {name}"));
         let is_rendered =
             |text: String| marks.iter().any(|mark| text.trim_start().starts_with(mark));
         let config = &self.engine.config;
-        let is_rancher = RANCHER.iter().any(|(name, _)| *name == self.name);
+        let is_rancher = [K3S.name, RKE2.name].contains(&&*self.name);
         Ok(self.engine.is_template()?
             || (config.ends_with("config.toml")
                 && (is_rancher || change::read(config)?.is_some_and(is_rendered))))
@@ -196,11 +138,11 @@ impl Target {
     pub(crate) fn on_host(&self) -> Result<Self> {
         let mut target = self.clone();
         for path in target.paths() {
-            *path = path_on_host(&self.engine.host_root, path)?;
+            *path = self.engine.host.source_of(path).remedy(crate::NO_PROC)?;
         }
         let engine = &mut target.engine;
         engine.drop_in = engine.drop_in_host_path.take().or(engine.drop_in.take());
-        engine.host_root = "/".into();
+        engine.host = Host::here();
         if target.service.restart == Restart::Later {
             target.service.restart = Restart::Auto;
         }
@@ -221,4 +163,26 @@ impl Target {
         let paths = [&mut engine.config, &mut self.service.socket];
         sources.chain(paths).chain(&mut engine.drop_in)
     }
+}
+
+/// Whether an engine that has no config is there all the same.
+fn is_installed(host: &Host, kind: Kind) -> io::Result<bool> {
+    let mut signs = vec![PathBuf::from(kind.paths().socket)];
+    // Docker brings a containerd program, which need not be a service of its own.
+    if kind != Kind::Containerd {
+        signs.extend(program::SYSTEM_DIRECTORIES.map(|path| Path::new(path).join(kind.program())));
+    }
+    Ok(first_existing(host, &signs)?.is_some())
+}
+
+fn first_existing<'a, P: AsRef<Path>>(host: &Host, paths: &'a [P]) -> io::Result<Option<&'a P>> {
+    for path in paths {
+        match host.try_resolve(path.as_ref()) {
+            Ok(_) => return Ok(Some(path)),
+            Err(error)
+                if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => {}
+            Err(error) => return Err(error),
+        }
+    }
+    Ok(None)
 }

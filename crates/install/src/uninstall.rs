@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use gpukit_config::Config;
 use gpukit_linux::file::{self, MIB};
+use gpukit_linux::host::Host;
 use gpukit_linux::{atomic, program};
 use gpukit_model::{Problem, Remedy, Result};
 use gpukit_node::kernel;
@@ -14,9 +15,7 @@ use crate::journal::Journal;
 use crate::service::{Caller, Restart, docker_users, pending};
 use crate::target::Target;
 use crate::toolkit::{HOOK, RUNTIME, Toolkit};
-use crate::{NOT_WRITABLE, Run, in_use, links, register};
-
-pub(crate) const UNREADABLE: &str = "run as root, and check that the path can be read";
+use crate::{NOT_WRITABLE, Run, UNREADABLE, in_use, links, register};
 
 /// Which restarts the administrator allows.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -175,7 +174,7 @@ pub(crate) fn targets(
         .iter()
         .map(|entry| entry.target.clone())
         .collect();
-    for found in Target::detect_all(Path::new("/"))? {
+    for found in Target::detect_all(&Host::here())? {
         if !targets.iter().any(|known| known.is_same(&found)) && names(toolkit, &found)? {
             targets.push(found);
         }
@@ -256,10 +255,10 @@ fn remove_file(toolkit: &Toolkit, path: &Path, run: Run<'_>) -> Result<()> {
     Ok(())
 }
 
-pub(crate) fn files(patterns: &[&str]) -> Result<Vec<PathBuf>> {
+pub(crate) fn files(patterns: impl IntoIterator<Item = impl AsRef<str>>) -> Result<Vec<PathBuf>> {
     let matches = patterns
-        .iter()
-        .flat_map(|pattern| glob::glob(pattern))
+        .into_iter()
+        .flat_map(|pattern| glob::glob(pattern.as_ref()))
         .flatten();
     // A container's directory goes when the container ends.
     let has_gone = |error: &glob::GlobError| error.error().kind() == ErrorKind::NotFound;

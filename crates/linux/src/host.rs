@@ -1,35 +1,41 @@
 //! The host's file system, which is at /host when gpukit runs in a container.
 
+use std::collections::BTreeSet;
+use std::ffi::OsStr;
 use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Component, Path, PathBuf};
 use std::process::Command;
 
 use rustix::fs::{AtFlags, CWD, StatxAttributes, StatxFlags, statx};
+use serde::{Deserialize, Serialize};
 
-use crate::{Root, program};
+use crate::{Root, file, mount_table, program};
 
-const HOST_MOUNT: &str = "/host";
+pub const HOST_MOUNT: &str = "/host";
 
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(transparent)]
 pub struct Host {
     /// Where we see the host's `/`.
     pub view: PathBuf,
 }
 
 impl Host {
+    pub fn at(view: impl Into<PathBuf>) -> Self {
+        Self { view: view.into() }
+    }
+
     pub fn here() -> Self {
-        Self { view: "/".into() }
+        Self::at("/")
     }
 
     /// The views to try, likeliest first. No sign of a container is certain, so both are tried.
     pub fn candidates() -> Vec<Self> {
-        let mounted = Self {
-            view: HOST_MOUNT.into(),
-        };
+        let mounted = Self::at(HOST_MOUNT);
         match mounted.view.metadata() {
             Ok(directory) if directory.is_dir() => {
-                // Kernels before 5.8 do not tell a mount's root, but another device is a sign too.
+                // Kernels before 5.8 do not report mount roots, but a different device also shows one.
                 let is_mount = statx(CWD, HOST_MOUNT, AtFlags::empty(), StatxFlags::empty())
                     .is_ok_and(|file| file.stx_attributes.contains(StatxAttributes::MOUNT_ROOT))
                     || Path::new("/")
@@ -55,6 +61,12 @@ impl Host {
             .into_iter()
             .next()
             .unwrap_or_else(Self::here)
+    }
+
+    /// `None` in a pod that does not mount the host.
+    pub fn visible() -> Option<Self> {
+        let in_pod = std::env::var_os("KUBERNETES_SERVICE_HOST").is_some();
+        Some(Self::likeliest()).filter(|host| !(in_pod && host.is_here()))
     }
 
     pub fn is_here(&self) -> bool {
@@ -110,8 +122,83 @@ impl Host {
         found.flatten().unwrap_or_else(|| self.seen(path))
     }
 
+    /// The host's path of a file in a volume that is mounted at `path` in our pod. It is `path` if
+    /// the host does not see the file.
+    pub fn source_of(&self, path: &Path) -> io::Result<PathBuf> {
+        if self.is_here() {
+            return Ok(path.to_owned());
+        }
+        let mounts = mount_table::read()?;
+        let find = || {
+            let directory = path.parent()?.canonicalize().ok()?;
+            let around = (mounts.iter()).filter(|mount| directory.starts_with(&mount.point));
+            let volume = around.max_by_key(|mount| mount.point.len())?;
+            let source = Path::new(&volume.root).join(directory.strip_prefix(&volume.point).ok()?);
+            mounts.iter().find_map(|mount| {
+                let seen = Path::new(&mount.point).join(source.strip_prefix(&mount.root).ok()?);
+                let is_it = seen.starts_with(&self.view) && program::is_same(&seen, &directory);
+                is_it.then_some(self.on_host(&seen).join(path.file_name()?))
+            })
+        };
+        Ok(find().unwrap_or_else(|| path.to_owned()))
+    }
+
+    /// A socket of the host: beneath the host's root, or else mounted at its own path.
+    pub fn socket(&self, path: &Path) -> PathBuf {
+        self.find(path).unwrap_or_else(|| path.to_owned())
+    }
+
+    /// Finds root's sockets in unusual places. `locate` gets the path at which each socket on the
+    /// host was bound, and returns the path to try, if any.
+    ///
+    /// This only adds to the usual places, so a socket table that cannot be read gives nothing.
+    pub fn find_sockets(&self, locate: impl Fn(&Path) -> Option<PathBuf>) -> Vec<PathBuf> {
+        // Each network namespace has its own table, and the host's first process is in the host's.
+        let Ok(table) = file::read_text(self.seen("/proc/1/net/unix"), 64 * file::MIB) else {
+            return Vec::new();
+        };
+        // The path is the last column, and no other column has a slash.
+        let bound = (table.lines()).filter_map(|line| line.get(line.find(" /")? + 1..));
+        let paths: BTreeSet<_> = bound.filter_map(|path| locate(Path::new(path))).collect();
+        // Any user can bind a socket of such a name, or link the name to another socket of root's.
+        let trusted = |path: &PathBuf| {
+            let seen = self.socket(path);
+            let is_roots = seen.symlink_metadata().is_ok_and(|file| file.uid() == 0);
+            (is_roots && seen.file_name() == path.file_name()).then_some(seen)
+        };
+        paths.iter().filter_map(trusted).collect()
+    }
+
     /// Runs one of the host's programs.
-    pub fn command(&self, name: &str) -> Command {
-        program::command_in(&self.view, name)
+    pub fn command(&self, name: impl AsRef<OsStr>) -> Command {
+        let found = |name: &OsStr| name.to_str().and_then(program::find).unwrap_or(name.into());
+        if self.is_here() {
+            return Command::new(found(name.as_ref()));
+        }
+        let mut command = Command::new(found("chroot".as_ref()));
+        command.arg(&self.view).arg(name);
+        command.env("PATH", program::SYSTEM_DIRECTORIES.join(":"));
+        command
+    }
+}
+
+// FORWARDER
+impl From<&Host> for Host {
+    fn from(host: &Host) -> Self {
+        host.clone()
+    }
+}
+
+// FORWARDER
+impl From<&PathBuf> for Host {
+    fn from(view: &PathBuf) -> Self {
+        Self::at(view)
+    }
+}
+
+// FORWARDER
+impl From<&Path> for Host {
+    fn from(view: &Path) -> Self {
+        Self::at(view)
     }
 }

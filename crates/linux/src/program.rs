@@ -1,6 +1,5 @@
 //! Finding other programs, and running them with a deadline.
 
-use std::ffi::OsStr;
 use std::io::{self, ErrorKind, Read};
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
@@ -66,18 +65,6 @@ pub fn this_one() -> io::Result<PathBuf> {
 /// The executable `name` in the directory of the running one.
 pub fn beside_this_one(name: &str) -> Option<PathBuf> {
     Some(this_one().ok()?.with_file_name(name)).filter(|path| is_executable(path))
-}
-
-/// A program of the system whose `/` we see at `root`.
-pub fn command_in(root: &Path, name: impl AsRef<OsStr>) -> Command {
-    let found = |name: &OsStr| name.to_str().and_then(find).unwrap_or_else(|| name.into());
-    if root == Path::new("/") || root == Path::new("") {
-        return Command::new(found(name.as_ref()));
-    }
-    let mut command = Command::new(found("chroot".as_ref()));
-    command.arg(root).arg(name);
-    command.env("PATH", SYSTEM_DIRECTORIES.join(":"));
-    command
 }
 
 /// Whether two paths lead to one file.

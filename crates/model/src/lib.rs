@@ -3,6 +3,7 @@
 pub mod capability;
 pub mod cdi;
 pub mod edits;
+pub mod engines;
 #[cfg(test)]
 mod fixture;
 pub mod inventory;

@@ -3,7 +3,8 @@
 use std::fs;
 use std::path::Path;
 
-use gpukit_install::engine::{Engine, Handler, Kind, Request, Undo};
+use gpukit_install::engine::{Engine, Handler, Kind, Replaced, Request};
+use gpukit_linux::host::Host;
 
 use crate::{Scratch, Target, accepted, parts, texts};
 
@@ -56,7 +57,7 @@ fn configure(kind: Kind, input: &[u8]) -> bool {
         config: scratch.write("config", &text),
         drop_in: has_drop_in.then(|| scratch.path().join("conf.d/99-nvidia.toml")),
         drop_in_host_path: has_drop_in.then(|| "/conf.d/99-nvidia.toml".into()),
-        host_root: scratch.path().into(),
+        host: Host::at(scratch.path()),
         ..Engine::new(kind)
     };
     let request = Request {
@@ -72,7 +73,7 @@ fn configure(kind: Kind, input: &[u8]) -> bool {
     if text.contains(NAME) || text.contains("..") {
         return false;
     }
-    let Some(plan) = accepted(engine.configure(&request, &Undo::default())) else {
+    let Some(plan) = accepted(engine.configure(&request, &Replaced::default())) else {
         return false;
     };
     let is_inside = |path: &Path| path.starts_with(scratch.path());

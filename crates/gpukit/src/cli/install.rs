@@ -1,6 +1,6 @@
 //! `gpukit install`, and what it shares with `status`, `rollback` and `uninstall`.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use clap::builder::PossibleValuesParser;
 use gpukit_cdi::specs::Specs;
@@ -70,7 +70,7 @@ impl Place {
         let named = self.toolkit_install_dir.as_ref();
         match named.and_then(|directory| std::path::absolute(directory).ok()) {
             Some(directory) => vec![Toolkit::at(PathBuf::from_iter(directory.components()))],
-            None => match Toolkit::all(Path::new("/")) {
+            None => match Toolkit::all(&PathBuf::from("/")) {
                 none if none.is_empty() => Vec::from_iter(package::running()),
                 installed => installed,
             },
@@ -227,7 +227,7 @@ fn targets(choices: &Choices, args: &Args, run: Run<'_>) -> Result<Vec<Target>> 
     if choices.no_runtime_config {
         return Ok(Vec::new());
     }
-    let found = Target::detect_all(Path::new("/"))?;
+    let found = Target::detect_all(&gpukit_linux::host::Host::here())?;
     let is_absent = |name: &&String| found.iter().all(|target| target.name != **name);
     if let Some(name) = choices.engines.iter().find(is_absent) {
         let remedy = "install and start it first; for unusual paths use nvidia-ctk-installer";

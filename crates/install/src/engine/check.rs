@@ -44,7 +44,7 @@ impl Engine {
     /// Parses the config whose main file is at this path of the host.
     pub(crate) fn parse(&self, config: &Path) -> io::Result<()> {
         let parser = self.parser().ok_or(io::ErrorKind::NotFound)?;
-        let mut command = program::command_in(&self.host_root, parser);
+        let mut command = self.host.command(parser);
         match self.kind {
             Kind::Containerd => command.arg("--config").arg(config).args(["config", "dump"]),
             Kind::Crio => command.arg("config"),
@@ -64,12 +64,8 @@ impl Engine {
     }
 
     fn parser(&self) -> Option<&OsStr> {
-        let usual = match self.kind {
-            Kind::Containerd => "containerd",
-            Kind::Crio => "crio",
-            Kind::Docker => "dockerd",
-        };
-        let may_exist = self.host_root != Path::new("/") || program::find(usual).is_some();
+        let usual = self.kind.program();
+        let may_exist = !self.host.is_here() || program::find(usual).is_some();
         let named = self.executable.as_deref().map(Path::as_os_str);
         named.or(may_exist.then_some(OsStr::new(usual)))
     }

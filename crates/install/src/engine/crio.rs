@@ -6,10 +6,10 @@ use gpukit_linux::{Context, file};
 use gpukit_model::{Remedy, Result};
 use serde_json::Value;
 
-use super::document::{at, join, leaves};
-use super::draft::Draft;
+use super::file::EngineFile;
 use super::handlers::{Handlers, Layout};
-use super::{Engine, Plan, Request, State, Undo};
+use super::{Engine, Plan, Replaced, Request, State};
+use gpukit_edit::document::{at, join, leaves};
 
 /// Keys that are about the default handler's own program, and so not inherited.
 const NOT_INHERITED: [&str; 4] = [
@@ -27,15 +27,15 @@ fn layout() -> Layout {
     }
 }
 
-pub(super) fn inspect(engine: &Engine, undo: &Undo) -> Result<State> {
+pub(super) fn inspect(engine: &Engine, undo: &Replaced) -> Result<State> {
     Ok(known_handlers(engine, &load(engine, undo)?)?.state(undo, true))
 }
 
-pub(super) fn configure(engine: &Engine, request: &Request, undo: &Undo) -> Result<Plan> {
+pub(super) fn configure(engine: &Engine, request: &Request, undo: &Replaced) -> Result<Plan> {
     let (layout, mut files) = (layout(), load(engine, undo)?);
-    let mut undo = undo.carried_on();
+    let mut undo = undo.without_files();
     let now = known_handlers(engine, &files)?;
-    let home = files.iter().position(|file| file.own).unwrap_or(0);
+    let home = files.iter().position(|file| file.is_drop_in()).unwrap_or(0);
     let elsewhere = handlers(files.iter().filter(|file| file.path != files[home].path));
     let file = &mut files[home];
     layout.remember(file, &now, request, &mut undo);
@@ -68,20 +68,20 @@ pub(super) fn configure(engine: &Engine, request: &Request, undo: &Undo) -> Resu
     })
 }
 
-pub(super) fn revert(engine: &Engine, request: &Request, undo: &Undo) -> Result<Plan> {
+pub(super) fn revert(engine: &Engine, request: &Request, undo: &Replaced) -> Result<Plan> {
     let (layout, mut files) = (layout(), load(engine, undo)?);
     // CRI-O does not start if the default names no handler, so the files that set one go first.
     files.sort_by_key(|file| layout.defines(file, request));
     for file in &mut files {
         layout.remove(file, request, undo)?;
         file.restore_all(|_, _| false)?;
-        if file.own && leaves(file.document.values()).is_empty() {
+        if file.is_drop_in() && leaves(file.document.values()).is_empty() {
             file.delete();
         }
     }
     let changes = files
         .into_iter()
-        .filter_map(|file| file.finish(&mut Undo::default()))
+        .filter_map(|file| file.finish(&mut Replaced::default()))
         .collect();
     Ok(Plan {
         changes,
@@ -89,13 +89,13 @@ pub(super) fn revert(engine: &Engine, request: &Request, undo: &Undo) -> Result<
     })
 }
 
-fn known_handlers(engine: &Engine, files: &[Draft]) -> Result<Handlers> {
+fn known_handlers(engine: &Engine, files: &[EngineFile]) -> Result<Handlers> {
     let mut handlers = handlers(files);
     handlers.fill_from(layout().read(&engine.source()?));
     Ok(handlers)
 }
 
-fn handlers<'a>(files: impl IntoIterator<Item = &'a Draft>) -> Handlers {
+fn handlers<'a>(files: impl IntoIterator<Item = &'a EngineFile>) -> Handlers {
     let mut all = layout().read(&Value::Null);
     for later in files
         .into_iter()
@@ -108,7 +108,7 @@ fn handlers<'a>(files: impl IntoIterator<Item = &'a Draft>) -> Handlers {
 }
 
 /// The main file, then the drop-ins, ours among them, in CRI-O's order.
-fn load(engine: &Engine, undo: &Undo) -> Result<Vec<Draft>> {
+fn load(engine: &Engine, undo: &Replaced) -> Result<Vec<EngineFile>> {
     let directory = engine.drop_in.as_deref().and_then(Path::parent);
     let directory = directory.map_or_else(
         || engine.config.with_file_name("crio.conf.d"),
@@ -121,8 +121,8 @@ fn load(engine: &Engine, undo: &Undo) -> Result<Vec<Draft>> {
     paths.retain(|path| *path != engine.config);
     let open =
         |path: &PathBuf| match Some(path) == engine.drop_in.as_ref() && *path != engine.config {
-            true => Draft::open_drop_in(path, undo),
-            false => Draft::open(engine, path, undo),
+            true => EngineFile::open_drop_in(path, undo),
+            false => EngineFile::open(engine, path, undo),
         };
     std::iter::once(&engine.config)
         .chain(&paths)

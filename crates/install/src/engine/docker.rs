@@ -1,12 +1,13 @@
 //! Docker's `daemon.json`.
 
+use gpukit_edit::json;
 use gpukit_model::{Problem, Result};
 use serde_json::json;
 
-use super::document::{Document, is_hollow, join};
-use super::draft::Draft;
+use super::file::EngineFile;
 use super::handlers::Layout;
-use super::{Engine, Plan, Request, State, Undo, json};
+use super::{Engine, Plan, Replaced, Request, State};
+use gpukit_edit::document::{Document, is_hollow, join};
 
 fn layout() -> Layout {
     Layout {
@@ -16,19 +17,19 @@ fn layout() -> Layout {
     }
 }
 
-fn open(engine: &Engine, undo: &Undo) -> Result<Draft<json::Editor>> {
-    Draft::open(engine, &engine.config, undo)
+fn open(engine: &Engine, undo: &Replaced) -> Result<EngineFile<json::Editor>> {
+    EngineFile::open(engine, &engine.config, undo)
 }
 
-pub(super) fn inspect(engine: &Engine, undo: &Undo) -> Result<State> {
+pub(super) fn inspect(engine: &Engine, undo: &Replaced) -> Result<State> {
     Ok(layout()
         .read(open(engine, undo)?.document.values())
         .state(undo, false))
 }
 
-pub(super) fn configure(engine: &Engine, request: &Request, undo: &Undo) -> Result<Plan> {
+pub(super) fn configure(engine: &Engine, request: &Request, undo: &Replaced) -> Result<Plan> {
     let (layout, mut file) = (layout(), open(engine, undo)?);
-    let mut undo = undo.carried_on();
+    let mut undo = undo.without_files();
     layout.remember(
         &file,
         &layout.read(file.document.values()),
@@ -57,7 +58,7 @@ pub(super) fn configure(engine: &Engine, request: &Request, undo: &Undo) -> Resu
 }
 
 /// Docker does not start if a runtime has a path beside either of these keys.
-fn refuse_a_shim(file: &Draft<json::Editor>, handler: &[&str], name: &str) -> Result<()> {
+fn refuse_a_shim(file: &EngineFile<json::Editor>, handler: &[&str], name: &str) -> Result<()> {
     for key in ["runtimeType", "options"] {
         let value = file.get(&join(handler, &[key]));
         if value.is_some_and(|value| !is_hollow(value) && value != "") {
@@ -73,7 +74,7 @@ fn refuse_a_shim(file: &Draft<json::Editor>, handler: &[&str], name: &str) -> Re
 pub(super) fn revert(
     engine: &Engine,
     request: &Request,
-    undo: &Undo,
+    undo: &Replaced,
     kept: &[&str],
 ) -> Result<Plan> {
     let (layout, mut file) = (layout(), open(engine, undo)?);
@@ -88,12 +89,12 @@ pub(super) fn revert(
     }
     file.restore_all(|_, key| matches!(key, ["runtimes", name, ..] if kept.contains(name)))?;
     // The handlers that stay are taken out later, which needs their record.
-    let mut rest = undo.carried_on();
+    let mut rest = undo.without_files();
     rest.borrowed.retain(|name| kept.contains(&&**name));
     Ok(Plan {
         changes: file.finish(&mut rest).into_iter().collect(),
         undo: if kept.is_empty() {
-            Undo::default()
+            Replaced::default()
         } else {
             rest
         },

@@ -3,9 +3,9 @@
 use gpukit_model::Result;
 use serde_json::{Map, Value};
 
-use super::document::{Document, at, is_zero, join, leaves, merge, text_at};
-use super::draft::Draft;
-use super::{Handler, Request, State, Undo};
+use super::file::EngineFile;
+use super::{Handler, Replaced, Request, State};
+use gpukit_edit::document::{Document, at, is_zero, join, leaves, merge, text_at};
 
 const USUAL_RUNTIMES: [&str; 2] = ["runc", "crun"];
 const OUR_PREFIXES: [&str; 2] = ["nvidia", "gpukit"];
@@ -41,7 +41,7 @@ impl Layout {
         }
     }
 
-    pub(super) fn defines(&self, file: &Draft, request: &Request) -> bool {
+    pub(super) fn defines(&self, file: &EngineFile, request: &Request) -> bool {
         request
             .handlers
             .iter()
@@ -51,10 +51,10 @@ impl Layout {
     /// Records what of the site's the request is about to replace in `file`.
     pub(super) fn remember<D: Document>(
         &self,
-        file: &Draft<D>,
+        file: &EngineFile<D>,
         now: &Handlers,
         request: &Request,
-        undo: &mut Undo,
+        undo: &mut Replaced,
     ) {
         if !now.default_is_ours(request) {
             undo.former_default = now.default.clone();
@@ -76,14 +76,16 @@ impl Layout {
     /// Sets the default, or withdraws ours. In a file of our own, any of our handlers is that.
     pub(super) fn set_default<D: Document>(
         &self,
-        file: &mut Draft<D>,
+        file: &mut EngineFile<D>,
         request: &Request,
     ) -> Result<()> {
         let key = self.default_key();
         match &request.default {
             Some(name) => file.set(&key, &**name),
             None if file.restore(&key)? => Ok(()),
-            None if file.own && self.read(file.document.values()).default_is_ours(request) => {
+            None if file.is_drop_in()
+                && self.read(file.document.values()).default_is_ours(request) =>
+            {
                 file.remove(&key)
             }
             None => Ok(()),
@@ -94,15 +96,15 @@ impl Layout {
     /// name that the site pointed at another program stays.
     pub(super) fn remove<D: Document>(
         &self,
-        file: &mut Draft<D>,
+        file: &mut EngineFile<D>,
         request: &Request,
-        undo: &Undo,
+        undo: &Replaced,
     ) -> Result<()> {
         let default = self.default_key();
         file.restore(&default)?;
         for Handler { name, program } in &request.handlers {
             let key = self.program_key(name);
-            let ours = file.own
+            let ours = file.is_drop_in()
                 || file.was_set_by_us(&key)
                 || file.get(&key).is_some_and(|set| set == program);
             if !ours || undo.borrowed.contains(name) {
@@ -163,7 +165,7 @@ impl Handlers {
         &self,
         name: &str,
         request: &Request,
-        undo: &Undo,
+        undo: &Replaced,
     ) -> Vec<(Vec<&str>, &Value)> {
         // Once ours is the default and nothing recalls the site's, a choice among several would be
         // a guess, and could undo what the handler rightly inherited before.
@@ -184,7 +186,7 @@ impl Handlers {
     }
 
     /// `by_name`: a handler without a program runs the one of its own name, as in CRI-O.
-    pub(super) fn state(&self, undo: &Undo, by_name: bool) -> State {
+    pub(super) fn state(&self, undo: &Replaced, by_name: bool) -> State {
         let request = Request::default();
         let default = self.site_default(&request, undo);
         let programs = self.low_level(&request, undo).filter_map(|name| {
@@ -232,7 +234,7 @@ impl Handlers {
         text_at(self.all.get(name)?, self.program)
     }
 
-    fn site_default<'a>(&'a self, request: &Request, undo: &'a Undo) -> Option<&'a str> {
+    fn site_default<'a>(&'a self, request: &Request, undo: &'a Replaced) -> Option<&'a str> {
         if self.default_is_ours(request) {
             &undo.former_default
         } else {
@@ -256,7 +258,7 @@ impl Handlers {
     fn low_level<'a>(
         &'a self,
         request: &'a Request,
-        undo: &'a Undo,
+        undo: &'a Replaced,
     ) -> impl Iterator<Item = &'a str> {
         let names = self
             .site_default(request, undo)

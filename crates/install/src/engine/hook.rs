@@ -7,7 +7,7 @@ use gpukit_model::{Problem, Result};
 use serde_json::json;
 
 use super::Plan;
-use crate::change::FileChange;
+use gpukit_edit::change::FileChange;
 
 /// The text of a hook file that runs `program`, which is a path as the engine sees it.
 pub fn text(program: &str) -> Result<String> {

@@ -6,32 +6,23 @@ mod check;
 mod containerd;
 mod crio;
 mod docker;
-mod document;
-mod draft;
+mod file;
 mod handlers;
 pub mod hook;
-mod json;
 mod source;
 
 use std::collections::BTreeMap;
-use std::fmt::{self, Display};
 use std::path::PathBuf;
-use std::str::FromStr;
 
+use gpukit_edit::transaction::Transaction;
+use gpukit_linux::host::Host;
+pub use gpukit_model::engines::Kind;
 use gpukit_model::{Problem, Result};
 use serde::{Deserialize, Serialize};
 
-pub use self::draft::Undo;
+pub use self::file::Replaced;
 pub use self::source::Source;
-use crate::change::FileChange;
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Kind {
-    Containerd,
-    Crio,
-    Docker,
-}
+use gpukit_edit::change::FileChange;
 
 /// An engine, and where its config is.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -43,8 +34,9 @@ pub struct Engine {
     pub drop_in: Option<PathBuf>,
     /// The drop-in as the engine sees it, if that differs.
     pub drop_in_host_path: Option<PathBuf>,
-    /// Where the engine's `/` is seen. Its commands run there, and its imports are read there.
-    pub host_root: PathBuf,
+    /// The engine's commands run there, and its imports are read there.
+    #[serde(rename = "host_root")]
+    pub host: Host,
     /// The engine's program, if it is not the usual name in `PATH`.
     pub executable: Option<PathBuf>,
     /// Where to learn the default handler's settings. The first that works is used.
@@ -66,7 +58,7 @@ pub struct Handler {
 pub struct Request {
     pub handlers: Vec<Handler>,
     /// The handler to make the default. `None` withdraws a default that is known to be ours,
-    /// because it is in the drop-in or in the [`Undo`].
+    /// because it is in the drop-in or in the [`Replaced`].
     pub default: Option<String>,
     /// CRI-O always has it on.
     pub enable_cdi: bool,
@@ -85,7 +77,7 @@ pub struct Plan {
     /// What the user should be told.
     pub notes: Vec<String>,
     /// Store it before applying the changes, and pass it to the next call for this engine.
-    pub undo: Undo,
+    pub undo: Replaced,
 }
 
 /// What an engine's config says now.
@@ -103,23 +95,12 @@ pub struct State {
 impl Engine {
     /// The engine at its usual paths on this machine.
     pub fn new(kind: Kind) -> Self {
-        let (config, drop_in) = match kind {
-            Kind::Containerd => (
-                "/etc/containerd/config.toml",
-                Some("/etc/containerd/conf.d/99-nvidia.toml"),
-            ),
-            Kind::Crio => (
-                "/etc/crio/crio.conf",
-                Some("/etc/crio/crio.conf.d/99-nvidia.toml"),
-            ),
-            Kind::Docker => ("/etc/docker/daemon.json", None),
-        };
         Self {
             kind,
-            config: config.into(),
-            drop_in: drop_in.map(PathBuf::from),
+            config: kind.paths().configs[0].into(),
+            drop_in: kind.paths().drop_in.map(PathBuf::from),
             drop_in_host_path: None,
-            host_root: "/".into(),
+            host: Host::here(),
             executable: None,
             sources: vec![Source::File],
             socket: None,
@@ -127,7 +108,7 @@ impl Engine {
     }
 
     /// `undo` recalls the site's default handler while ours stands in its place.
-    pub fn inspect(&self, undo: &Undo) -> Result<State> {
+    pub fn inspect(&self, undo: &Replaced) -> Result<State> {
         match self.kind {
             Kind::Containerd => containerd::inspect(self, undo),
             Kind::Crio => crio::inspect(self, undo),
@@ -136,7 +117,7 @@ impl Engine {
     }
 
     /// `undo` is that of the previous plan, or the default. No changes means nothing to do.
-    pub fn configure(&self, request: &Request, undo: &Undo) -> Result<Plan> {
+    pub fn configure(&self, request: &Request, undo: &Replaced) -> Result<Plan> {
         request.check(self.kind)?;
         match self.kind {
             Kind::Containerd => containerd::configure(self, request, undo),
@@ -147,7 +128,7 @@ impl Engine {
 
     /// Takes the request's handlers out, whoever added them, and puts back each value in `undo`
     /// that the site has not changed since.
-    pub fn revert(&self, request: &Request, undo: &Undo) -> Result<Plan> {
+    pub fn revert(&self, request: &Request, undo: &Replaced) -> Result<Plan> {
         match self.kind {
             Kind::Containerd => containerd::revert(self, request, undo),
             Kind::Crio => crio::revert(self, request, undo),
@@ -159,7 +140,7 @@ impl Engine {
     pub(crate) fn revert_except(
         &self,
         request: &Request,
-        undo: &Undo,
+        undo: &Replaced,
         kept: &[&str],
     ) -> Result<Plan> {
         match kept {
@@ -210,36 +191,6 @@ impl Plan {
     }
 
     pub fn apply(&self) -> Result<()> {
-        self.changes.iter().try_for_each(FileChange::apply)
-    }
-
-    /// Gives each file its old text again, after a whole or a partial [`Self::apply`].
-    pub fn roll_back(&self) -> Result<()> {
-        let mut changes = self.changes.iter().rev();
-        changes.try_for_each(|change| change.reversed().apply())
-    }
-}
-
-impl Display for Kind {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Containerd => "containerd",
-            Self::Crio => "crio",
-            Self::Docker => "docker",
-        })
-    }
-}
-
-impl FromStr for Kind {
-    type Err = Problem;
-
-    fn from_str(name: &str) -> Result<Self> {
-        let mut kinds = [Self::Containerd, Self::Crio, Self::Docker].into_iter();
-        kinds.find(|kind| kind.to_string() == name).ok_or_else(|| {
-            Problem::new(
-                format!("{name:?} is not an engine that can be configured"),
-                "name containerd, crio or docker (podman uses CDI specs and needs no config)",
-            )
-        })
+        Transaction::new(&self.changes).apply()
     }
 }

@@ -10,8 +10,8 @@ use gpukit_model::{Problem, Remedy, Result};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::draft::Draft;
-use super::{Engine, Kind, Undo};
+use super::file::EngineFile;
+use super::{Engine, Kind, Replaced};
 
 const TIMEOUT: Duration = Duration::from_secs(60);
 
@@ -49,7 +49,7 @@ impl Engine {
         for source in &self.sources {
             let read = match source {
                 Source::File => Ok(Value::Null),
-                Source::FileAt(path) => <Draft>::open(self, path, &Undo::default())
+                Source::FileAt(path) => <EngineFile>::open(self, path, &Replaced::default())
                     .map(|file| file.document.values().clone()),
                 Source::Command => self.dump(),
             };
@@ -69,31 +69,23 @@ impl Engine {
 
     fn dump(&self) -> Result<Value> {
         match (self.kind, self.config.to_str()) {
-            (Kind::Crio, _) => self.ask(&["status", "config"]).or_else(|problem| {
-                // A program of its own before CRI-O 1.28.
-                self.ask_program(Path::new("crio-status"), &["config"])
-                    .map_err(|_| problem)
-            }),
-            (_, Some(config)) if self.is_local() && self.config.exists() => {
+            (Kind::Crio, _) => self.ask(&["status", "config"]),
+            (_, Some(config)) if self.host.is_here() && self.config.exists() => {
                 self.ask(&["--config", config, "config", "dump"])
             }
             _ => self.ask(&["config", "dump"]),
         }
     }
 
-    fn is_local(&self) -> bool {
-        self.host_root == Path::new("/") || self.host_root == Path::new("")
-    }
-
     pub(super) fn ask_program(&self, name: &Path, arguments: &[&str]) -> Result<Value> {
-        let mut command = program::command_in(&self.host_root, name);
+        let mut command = self.host.command(name);
         let remedy =
             "name the engine's program with --executable-path, or use --config-source=file";
-        let text = program::run(command.args(arguments), TIMEOUT)
-            .and_then(file::utf8)
-            .remedy(remedy)?;
-        let printed = toml::Editor::parse(&text).map_err(|problem| {
-            Problem::new(problem.cause, remedy).within(format!("the output of {}", name.display()))
+        let output = program::run(command.args(arguments), TIMEOUT).remedy(remedy)?;
+        let printed = toml::Editor::parse(&file::decode(&output)).map_err(|problem| {
+            problem
+                .with_remedy(remedy)
+                .within(format!("the output of {}", name.display()))
         })?;
         Ok(printed.values().clone())
     }

@@ -6,9 +6,9 @@ use gpukit_model::{Problem, Result, without_bom};
 use serde_json::{Map, Value, json};
 
 use super::{Restart, docker_api, is_absent, retry};
-use crate::change::{self, FileChange};
 use crate::engine::{Handler, Kind, Request};
 use crate::target::Target;
+use gpukit_edit::change::{self, FileChange};
 
 const RELOAD_TIME: Duration = Duration::from_secs(30);
 

@@ -7,7 +7,6 @@ use std::path::{Path, PathBuf};
 
 use gpukit_linux::file::{self, KIB, MIB};
 use gpukit_linux::{atomic, program};
-use gpukit_model::beneath;
 use serde::{Deserialize, Serialize};
 
 use super::{Caller, Instance, Restart, docker_api};
@@ -56,7 +55,7 @@ impl Target {
         let path = entries.find_map(|entry| entry.strip_prefix(b"PATH="));
         let has_hook = |directory: PathBuf| {
             (run.dry && directory == Path::new(links::DIRECTORY))
-                || program::is_executable(&beneath(&self.engine.host_root, directory.join(HOOK)))
+                || program::is_executable(&self.engine.host.seen(directory.join(HOOK)))
         };
         Ok(std::env::split_paths(OsStr::from_bytes(path.unwrap_or_default())).any(has_hook))
     }

@@ -6,7 +6,7 @@ use std::path::Path;
 
 use gpukit_linux::Context;
 use gpukit_linux::file::{self, MIB};
-use gpukit_model::{Remedy, Result, beneath};
+use gpukit_model::{Remedy, Result};
 use gpukit_node::kernel;
 use serde_json::Value;
 
@@ -29,7 +29,7 @@ pub(crate) fn containers(target: &Target) -> Result<Vec<Container>> {
         Err(error) if is_absent(&error) => {
             let settings = docker::settings(target)?;
             let named = settings.get("data-root").and_then(Value::as_str);
-            let root = beneath(&target.engine.host_root, named.unwrap_or(DEFAULT_DATA_ROOT));
+            let root = target.engine.host.seen(named.unwrap_or(DEFAULT_DATA_ROOT));
             stored(&root.join("containers"))
         }
         listed => listed,

@@ -7,8 +7,8 @@
 use std::io::{self, ErrorKind};
 use std::path::Path;
 
-use gpukit_linux::systemd;
-use gpukit_model::beneath;
+use gpukit_linux::systemd::Properties;
+use gpukit_model::engines::DOCKER;
 use gpukit_node::kernel;
 
 use super::docker_api::{self, SHORT_ID};
@@ -29,24 +29,13 @@ const DOCKER_UNITS: [&str; 2] = ["docker.service", "snap.docker.dockerd.service"
 /// Pods outlive a restart of these.
 const KUBERNETES_UNITS: [&str; 2] = ["kubelet.service", "cri-docker.service"];
 
-/// What `systemctl show` prints.
-struct Unit(String);
+fn may_own_containers(unit: &Properties) -> bool {
+    let id = unit.get("Id");
+    id.ends_with(".service") && !DOCKER_UNITS.contains(&id) && !KUBERNETES_UNITS.contains(&id)
+}
 
-impl Unit {
-    fn get(&self, property: &str) -> &str {
-        let mut lines = self.0.lines();
-        let value = lines.find_map(|line| line.strip_prefix(property)?.strip_prefix('='));
-        value.unwrap_or_default()
-    }
-
-    fn may_own_containers(&self) -> bool {
-        let id = self.get("Id");
-        id.ends_with(".service") && !DOCKER_UNITS.contains(&id) && !KUBERNETES_UNITS.contains(&id)
-    }
-
-    fn kills_its_cgroup(&self) -> bool {
-        self.get("Id").ends_with(".service") && !matches!(self.get("KillMode"), "process" | "none")
-    }
+fn kills_its_cgroup(unit: &Properties) -> bool {
+    unit.get("Id").ends_with(".service") && !matches!(unit.get("KillMode"), "process" | "none")
 }
 
 impl Target {
@@ -64,20 +53,19 @@ impl Target {
         };
         let mut stopped = Vec::new();
         // A service that depends on Docker usually runs containers, and stops them as it stops.
-        let restarts_clients = units.iter().skip(1).any(Unit::may_own_containers);
-        let is_docker = |unit: &Unit| DOCKER_UNITS.contains(&unit.get("Id"));
+        let restarts_clients = units.iter().skip(1).any(may_own_containers);
+        let is_docker = |unit: &Properties| DOCKER_UNITS.contains(&unit.get("Id"));
         if self.engine.kind == Kind::Docker {
             stopped = stopped_by_docker(&self.service.socket, restarts_clients)?;
         } else if units.iter().any(is_docker) {
-            let socket = Self::usual(Kind::Docker).service.socket;
-            let socket = beneath(&self.engine.host_root, socket);
+            let socket = self.engine.host.seen(DOCKER.socket);
             stopped = stopped_by_docker(&socket, restarts_clients)?;
         }
-        let killed = units.iter().filter(|unit| unit.kills_its_cgroup());
+        let killed = units.iter().filter(|unit| kills_its_cgroup(unit));
         let killed: Vec<_> = killed.map(|unit| unit.get("Id")).collect();
         if !killed.is_empty() {
             let lists_dockers = !stopped.is_empty();
-            for process in processes::list(&self.engine.host_root)? {
+            for process in processes::list(&self.engine.host)? {
                 let is_listed = lists_dockers && process.option(&["-namespace"]) == Some("moby");
                 if let Some(name) = supervised_by(&process).filter(|_| !is_listed)
                     && (process.service()?).is_some_and(|unit| killed.contains(&&*unit))
@@ -91,7 +79,7 @@ impl Target {
     }
 
     fn unit_of(&self, process: &Instance) -> io::Result<Option<String>> {
-        if !systemd::is_running(&self.engine.host_root) {
+        if !self.engine.host.has_systemd() {
             return Ok(None);
         }
         let cgroups = kernel::read(format!("/proc/{}/cgroup", process.pid))?;
@@ -99,16 +87,13 @@ impl Target {
     }
 
     /// The unit, and the active ones that depend on it, directly or not.
-    fn restarted_with(&self, unit: &str) -> io::Result<Vec<Unit>> {
-        let properties = format!(
-            "--property=Id,ActiveState,KillMode,{}",
-            DEPENDENTS.join(",")
-        );
+    fn restarted_with(&self, unit: &str) -> io::Result<Vec<Properties>> {
+        let properties = [&["Id", "ActiveState", "KillMode"], &DEPENDENTS[..]].concat();
         let (mut names, mut units) = (vec![unit.to_owned()], Vec::new());
         let mut next = 0;
         while let Some(name) = names.get(next) {
             next += 1;
-            let unit = Unit(self.systemctl(&["show", &properties, "--", name])?);
+            let unit = (self.engine.host).show_unit(name, &properties, self.service.timeout())?;
             if matches!(unit.get("ActiveState"), "inactive" | "failed") {
                 continue;
             }

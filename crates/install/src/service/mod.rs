@@ -12,7 +12,8 @@ use std::io::{self, ErrorKind};
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use gpukit_linux::{Context, file, program, systemd};
+use gpukit_linux::Context;
+use gpukit_model::engines::EnginePaths;
 use gpukit_model::{Problem, Remedy, Result};
 use gpukit_node::kernel;
 use nix::sys::signal::{Signal, kill};
@@ -105,10 +106,10 @@ pub(crate) struct Instance {
 }
 
 impl Service {
-    pub(crate) fn new(socket: &str, units: &[&str]) -> Self {
+    pub(crate) fn new(paths: &EnginePaths) -> Self {
         Self {
-            socket: socket.into(),
-            units: units.iter().map(|unit| (*unit).to_owned()).collect(),
+            socket: paths.socket.into(),
+            units: paths.units.iter().map(|unit| (*unit).to_owned()).collect(),
             restart: Restart::Auto,
             timeout_seconds: DEFAULT_TIMEOUT_SECONDS,
             may_stop_containers: false,
@@ -332,14 +333,13 @@ impl Target {
 
     /// The first of its units for which `systemctl QUESTION` says yes.
     fn unit(&self, question: &str) -> Option<&String> {
-        let has_systemd = systemd::is_running(&self.engine.host_root);
+        let has_systemd = self.engine.host.has_systemd();
         let mut units = self.service.units.iter();
         units.find(|unit| has_systemd && self.systemctl(&[question, unit]).is_ok())
     }
 
     fn systemctl(&self, arguments: &[&str]) -> io::Result<String> {
-        let mut command = systemd::systemctl(&self.engine.host_root);
-        program::run(command.args(arguments), self.service.timeout()).and_then(file::utf8)
+        (self.engine.host).systemctl(arguments, self.service.timeout())
     }
 
     fn read_its_log(&self) -> String {

@@ -17,9 +17,10 @@ use std::time::Duration;
 
 use gpukit_config::Config;
 use gpukit_config::location::{INSTALLED_PATH, Location};
+use gpukit_linux::host::Host;
 use gpukit_linux::installed::{self, GENERATIONS, LINK};
-use gpukit_linux::{Root, program};
-use gpukit_model::{Result, beneath};
+use gpukit_linux::program;
+use gpukit_model::Result;
 use serde::Serialize;
 
 use self::generation::Generation;
@@ -77,16 +78,16 @@ impl Toolkit {
         self.directory == Path::new(package::STATE)
     }
 
-    /// gpukit's toolkits on the host whose `/` is seen at `host_root`: in the usual directory, behind
+    /// gpukit's toolkits on a host: in the usual directory, behind
     /// an engine's handlers or the hook in `PATH`, and around the running program.
-    pub fn all(host_root: &Path) -> Vec<Self> {
-        let states = Target::detect(host_root).into_iter();
+    pub fn all(host: impl Into<Host>) -> Vec<Self> {
+        let host = &host.into();
+        let states = Target::detect(host).into_iter();
         let states = states.filter_map(|target| target.state().ok());
         let programs = states.flat_map(|state| state.handlers.into_values().flatten());
         let mut toolkits = vec![Path::new(DEFAULT_DIRECTORY).join(LINK)];
         toolkits.extend(programs.filter_map(|path| Some(Path::new(&path).parent()?.to_owned())));
-        let root = Root::open(host_root).ok();
-        let resolve = |path: &Path| Some(root.as_ref()?.find(path).ok()?.path);
+        let resolve = |path: &Path| host.resolve(path);
         toolkits.extend(program::SYSTEM_DIRECTORIES.iter().filter_map(|directory| {
             installed::toolkit_of(&resolve(&Path::new(directory).join(HOOK))?)
         }));
@@ -94,7 +95,7 @@ impl Toolkit {
 
         let mut found = Vec::new();
         for directory in toolkits.iter().filter_map(|path| resolve(path.parent()?)) {
-            let toolkit = Self::at(beneath(host_root, directory));
+            let toolkit = Self::at(host.seen(directory));
             if toolkit.is_installed() && !found.contains(&toolkit) {
                 found.push(toolkit);
             }

@@ -8,10 +8,11 @@ use std::process::Command;
 use std::time::Duration;
 
 use gpukit_config::location::{INSTALLED_PATH, MANIFEST};
+use gpukit_linux::host::Host;
 use gpukit_linux::installed::GENERATIONS;
 use gpukit_linux::{Context, atomic, program};
 use gpukit_model::rootfs::HOOK_NAME;
-use gpukit_model::{Problem, Remedy, Result, beneath};
+use gpukit_model::{Problem, Remedy, Result};
 use rustix::fs::{CWD, RenameFlags, renameat_with};
 
 use super::generation::{self, Generation, Manifest, remove_tree};
@@ -30,13 +31,12 @@ pub struct Wanted {
     pub config: String,
     /// The programs read the site's config, and `config` only gives the default for `runtimes`.
     pub follows_site: bool,
-    /// Where the host's `/` is seen.
-    pub host_root: PathBuf,
+    pub host: Host,
 }
 
 impl Wanted {
     /// The running `gpukit`, and the `gpukit-runtime` beside it.
-    pub fn this_release(config: String, host_root: PathBuf) -> Result<Self> {
+    pub fn this_release(config: String, host: PathBuf) -> Result<Self> {
         let source = program::this_one()
             .remedy("mount /proc")?
             .with_file_name("");
@@ -44,7 +44,7 @@ impl Wanted {
             source,
             config,
             follows_site: false,
-            host_root,
+            host: Host::at(host),
         })
     }
 }
@@ -54,7 +54,7 @@ impl Toolkit {
     pub fn install(&self, wanted: &Wanted, run: Run<'_>) -> Result<bool> {
         self.check_that_it_is_a_toolkit()?;
         let manifest = Manifest::new(wanted)?;
-        let (overrides, adoption) = self.adopt_overrides(&wanted.host_root)?;
+        let (overrides, adoption) = self.adopt_overrides(&wanted.host.view)?;
         manifest.texts(&overrides)?;
         if let Some(adoption) = adoption.filter(|_| !run.dry) {
             adoption.apply()?;
@@ -82,7 +82,7 @@ impl Toolkit {
     pub fn repair(&self, wanted: &Wanted, run: Run<'_>) -> Result<bool> {
         match self.current().filter(Generation::has_its_programs) {
             Some(current) => {
-                let (overrides, adoption) = self.adopt_overrides(&wanted.host_root)?;
+                let (overrides, adoption) = self.adopt_overrides(&wanted.host.view)?;
                 adoption.map_or(Ok(()), |change| change.apply())?;
                 self.restore(&current, &current.directory, &overrides, run)
             }
@@ -236,7 +236,7 @@ impl Toolkit {
         let stage = || {
             atomic::sync_directory(self.state()).remedy(NOT_WRITABLE)?;
             staged.mend(&wanted.source, overrides)?;
-            check_that_it_runs(&staged.directory, &wanted.host_root)?;
+            check_that_it_runs(&staged.directory, &wanted.host)?;
             staged.seal()?;
             self.switch_to(number)
         };
@@ -345,16 +345,15 @@ fn looks_whole(toolkit: &Path) -> bool {
 }
 
 /// They will run on the host, whose C library may be older than that of the installer's image.
-fn check_that_it_runs(directory: &Path, host_root: &Path) -> Result<()> {
+fn check_that_it_runs(directory: &Path, host: &Host) -> Result<()> {
     let runs = |command: &mut Command| program::run(command, START_TIMEOUT).map(drop);
-    let on_host =
-        host_root != Path::new("/") && program::is_same(directory, &beneath(host_root, directory));
-    let can_enter = || runs(&mut program::command_in(host_root, "true")).is_ok();
+    let on_host = !host.is_here() && program::is_same(directory, &host.seen(directory));
+    let can_enter = || runs(&mut host.command("true")).is_ok();
     for name in [generation::GPUKIT, HOOK_NAME] {
         let path = directory.join(name);
         let check = || {
             runs(Command::new(&path).arg("--version"))?;
-            match on_host.then(|| runs(program::command_in(host_root, &path).arg("--version"))) {
+            match on_host.then(|| runs(host.command(&path).arg("--version"))) {
                 Some(Err(error)) if can_enter() => Err(error),
                 _ => Ok(()),
             }

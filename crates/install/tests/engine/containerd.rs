@@ -1,6 +1,7 @@
 use std::os::unix::fs::symlink;
 
 use gpukit_install::engine::Source;
+use gpukit_linux::host::Host;
 
 use super::*;
 
@@ -90,7 +91,7 @@ fn version_3_gets_a_small_drop_in_before_its_import() {
 
     site.configure(&request(false));
     site.write(MAIN, &after.replace("true", "false"));
-    site.undo = Undo::default();
+    site.undo = Replaced::default();
     site.configure(&request(false));
     assert!(site.read(DROP_IN).contains("SystemdCgroup = false"));
 }
@@ -128,7 +129,7 @@ fn in_a_pod_imports_are_host_paths() {
     let host = tempfile::tempdir().unwrap();
     fs::create_dir(host.path().join("etc")).unwrap();
     symlink(&site.directory, host.path().join("etc/containerd")).unwrap();
-    site.engine.host_root = host.path().into();
+    site.engine.host = Host::at(host.path());
     site.engine.drop_in_host_path = Some("/etc/elsewhere/99-nvidia.toml".into());
     let after = main.replace("']", "', \"/etc/elsewhere/*.toml\"]");
     site.round_trip(

@@ -149,7 +149,8 @@ fn a_link_and_a_mode_stay() {
 fn a_plan_can_be_rolled_back_and_does_not_overwrite_a_newer_file() {
     let mut site = site("{}");
     let plan = site.configure(&request(false));
-    plan.roll_back().unwrap();
+    let transaction = gpukit_edit::transaction::Transaction::new(&plan.changes);
+    transaction.recover(false).unwrap();
     assert_eq!(site.read("daemon.json"), "{}");
     site.write("daemon.json", "{ }");
     assert!(

@@ -10,7 +10,7 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::path::Path;
 
-use gpukit_install::engine::{Engine, Handler, Kind, Plan, Request, Undo};
+use gpukit_install::engine::{Engine, Handler, Kind, Plan, Replaced, Request};
 use tempfile::TempDir;
 
 /// An engine whose files are in a scratch directory. In file texts `CRI2` and `CRI3` stand for the
@@ -18,7 +18,7 @@ use tempfile::TempDir;
 struct Site {
     directory: TempDir,
     engine: Engine,
-    undo: Undo,
+    undo: Replaced,
 }
 
 type Files = BTreeMap<String, String>;
@@ -46,7 +46,7 @@ impl Site {
         let site = Self {
             directory,
             engine,
-            undo: Undo::default(),
+            undo: Replaced::default(),
         };
         for (name, text) in files {
             site.write(name, text);
@@ -108,7 +108,7 @@ impl Site {
         assert_eq!((again.diff(), &again.undo), (String::new(), &self.undo));
         assert_eq!(
             self.engine
-                .configure(request, &Undo::default())
+                .configure(request, &Replaced::default())
                 .unwrap()
                 .diff(),
             ""
@@ -123,7 +123,7 @@ impl Site {
             .apply()
             .unwrap();
         assert_eq!(self.engine.revert(request, &self.undo).unwrap().diff(), "");
-        self.undo = Undo::default();
+        self.undo = Replaced::default();
     }
 
     /// Configures, expects these files to have changed and no other, and reverts to the old bytes.

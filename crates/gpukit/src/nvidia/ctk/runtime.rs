@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use clap::{Args, Subcommand};
-use gpukit_install::engine::{Engine, Handler, Kind, Plan, Request, Undo, hook};
+use gpukit_install::engine::{Engine, Handler, Kind, Plan, Replaced, Request, hook};
 use gpukit_model::programs::RUNTIME;
 use gpukit_model::{Problem, Remedy, Result};
 
@@ -101,7 +101,7 @@ impl Configure {
             enable_cdi: self.enable_cdi,
             ..Request::default()
         };
-        let plan = engine.configure(&request, &Undo::default())?;
+        let plan = engine.configure(&request, &Replaced::default())?;
         self.carry_out(&plan)?;
         if !self.dry_run && !plan.changes.is_empty() {
             let is_rootless = !rustix::process::geteuid().is_root();

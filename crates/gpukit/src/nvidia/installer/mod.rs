@@ -138,7 +138,7 @@ impl Installer {
             (Duty::Toolkit, ..) => toolkit.repair(&self.wanted, RUN),
             (Duty::Spec, Some(spec), _) => spec.write(toolkit, host_root, RUN),
             (Duty::Engine, _, Route::Hook(file)) => {
-                register::add_hook(toolkit, host_root, file, RUN)
+                register::add_hook(toolkit, &host_root.into(), file, RUN)
             }
             (
                 Duty::Engine,
@@ -152,7 +152,7 @@ impl Installer {
                 let progress = register::add(toolkit, target, request, RUN)?;
                 self.awaits_restart.set(progress.awaits_restart);
                 if let Some(file) = spent_hook {
-                    register::remove_hook(toolkit, host_root, file, RUN)?;
+                    register::remove_hook(toolkit, &host_root.into(), file, RUN)?;
                 }
                 Ok(progress.changed)
             }
@@ -180,7 +180,7 @@ impl Installer {
                 register::remove(self.toolkit(), target, RUN).map(drop)
             }
             Route::Hook(file) => {
-                register::remove_hook(self.toolkit(), &self.options.host_root, file, RUN)
+                register::remove_hook(self.toolkit(), &(&self.options.host_root).into(), file, RUN)
             }
         }
     }

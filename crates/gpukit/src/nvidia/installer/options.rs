@@ -196,7 +196,7 @@ fn route(flags: &Flags, toolkit: &Toolkit, host_root: &Path, cdi: bool) -> Resul
 fn target(flags: &Flags, kind: Kind, host_root: &Path) -> Result<Target> {
     let mut target = Target::usual(kind);
     let (engine, service) = (&mut target.engine, &mut target.service);
-    host_root.clone_into(&mut engine.host_root);
+    engine.host = gpukit_linux::host::Host::at(host_root);
     engine.executable = flags.optional(flags::EXECUTABLE_PATH).map(PathBuf::from);
     if let Some(config) = flags.path(flags::CONFIG) {
         engine.config = config;

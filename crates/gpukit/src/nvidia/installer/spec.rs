@@ -95,7 +95,12 @@ impl ManagementSpec {
             ..Generator::new(toolkit.path().join(HOOK_NAME), options)
         };
         let spec = generator.management(&inventory)?;
-        Journal::claim(toolkit, host_root, &self.path, run)?;
+        Journal::claim(
+            toolkit,
+            &gpukit_linux::host::Host::at(host_root),
+            &self.path,
+            run,
+        )?;
         let changed = cdi::write(&self.path, &spec, Format::Yaml)?;
         if changed {
             run.step(format_args!("write {}", self.path.display()));

@@ -1,13 +1,13 @@
 //! The config version of a containerd that a distribution brings along, for a file that states none.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
+use gpukit_linux::program;
 use gpukit_model::Result;
 
-use super::files::{same_file, under_host_root};
 use super::schema::Version;
-use crate::engine::draft::Draft;
-use crate::engine::{Engine, Undo};
+use crate::engine::file::EngineFile;
+use crate::engine::{Engine, Replaced};
 use crate::service::socket;
 
 const K0S_CONFIG: &str = "/etc/k0s/containerd.toml";
@@ -18,17 +18,18 @@ const NEWEST_WRITTEN: Version = Version(3);
 
 /// Whether the config is one of the files that k0s imports into its own.
 pub(super) fn is_k0s_import(engine: &Engine) -> bool {
-    let imports = under_host_root(engine, Path::new(K0S_IMPORTS));
+    let imports = engine.host.seen(K0S_IMPORTS);
     let directory = engine.config.parent();
-    directory.is_some_and(|directory| directory == imports || same_file(directory, &imports))
+    directory.is_some_and(|directory| directory == imports || program::is_same(directory, &imports))
 }
 
 /// The version that the engine expects of the config, if it can be asked.
 pub(super) fn version(engine: &Engine) -> Result<Option<Version>> {
     let is_k0s = is_k0s_import(engine);
     if is_k0s {
-        let path = under_host_root(engine, Path::new(K0S_CONFIG));
-        if let Some(version) = Version::of(&Draft::open(engine, &path, &Undo::default())?)? {
+        let path = engine.host.seen(K0S_CONFIG);
+        if let Some(version) = Version::of(&EngineFile::open(engine, &path, &Replaced::default())?)?
+        {
             return Ok(Some(version.min(NEWEST_WRITTEN)));
         }
     }

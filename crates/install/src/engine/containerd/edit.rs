@@ -1,13 +1,15 @@
 //! Adds our handlers to one of containerd's files, and takes them out.
 
+use gpukit_edit::draft::Draft;
+use gpukit_edit::toml;
 use gpukit_model::Result;
 use serde_json::Value;
 
 use super::schema::{self, Version};
-use crate::engine::document::{at, join, leaves, text_at};
-use crate::engine::draft::Draft;
+use crate::engine::file::EngineFile;
 use crate::engine::handlers::Handlers;
-use crate::engine::{Handler, Request, Undo};
+use crate::engine::{Handler, Replaced, Request};
+use gpukit_edit::document::{at, join, leaves, text_at};
 
 const RUNC_SHIM: &str = "io.containerd.runc.v2";
 /// It reads the program from `Runtime`, not from `BinaryName`.
@@ -20,7 +22,7 @@ const OLD_DEFAULT: [&str; 2] = ["containerd", "default_runtime"];
 /// containerd 1 drops its built-in `runc` handler once a file names any other, and its CRI plugin
 /// then fails to load.
 pub(super) fn keep_built_in_runc(
-    file: &mut Draft,
+    file: &mut EngineFile,
     version: Version,
     now: &Handlers,
     request: &Request,
@@ -41,12 +43,12 @@ pub(super) fn keep_built_in_runc(
 
 /// A value that the site gave the handler stays. Returns a note for the user, if there is one.
 pub(super) fn add_handler(
-    file: &mut Draft,
+    file: &mut EngineFile,
     version: Version,
     now: &Handlers,
     handler: &Handler,
     request: &Request,
-    undo: &Undo,
+    undo: &Replaced,
 ) -> Result<Option<String>> {
     let table = version.layout().handler_key(&handler.name);
     let existing = now.all.get(&handler.name).unwrap_or(&Value::Null);
@@ -96,7 +98,11 @@ pub(super) fn add_handler(
     Ok(note)
 }
 
-pub(super) fn set_default(file: &mut Draft, version: Version, request: &Request) -> Result<()> {
+pub(super) fn set_default(
+    file: &mut EngineFile,
+    version: Version,
+    request: &Request,
+) -> Result<()> {
     let (layout, old_default) = (version.layout(), version.key(&OLD_DEFAULT));
     let legacy = request.legacy && version == Version(1);
     match request
@@ -131,7 +137,11 @@ pub(super) fn set_default(file: &mut Draft, version: Version, request: &Request)
     layout.set_default(file, request)
 }
 
-pub(super) fn remove_handlers(file: &mut Draft, request: &Request, undo: &Undo) -> Result<()> {
+pub(super) fn remove_handlers(
+    file: &mut EngineFile,
+    request: &Request,
+    undo: &Replaced,
+) -> Result<()> {
     for version in Version::SECTIONS {
         version.layout().remove(file, request, undo)?;
         let table = version.key(&OLD_DEFAULT);
@@ -150,7 +160,7 @@ pub(super) fn remove_handlers(file: &mut Draft, request: &Request, undo: &Undo) 
 }
 
 /// Whether the site has since built on a value that we added.
-pub(super) fn is_needed(file: &Draft, key: &[&str], request: &Request) -> bool {
+pub(super) fn is_needed(file: &Draft<toml::Editor>, key: &[&str], request: &Request) -> bool {
     let holds_theirs = |table: &[&str]| {
         let all = file.get(table).map(leaves).unwrap_or_default();
         all.iter()
@@ -163,7 +173,12 @@ pub(super) fn is_needed(file: &Draft, key: &[&str], request: &Request) -> bool {
     }
 }
 
-fn set_program(file: &mut Draft, version: Version, handler: &[&str], program: &str) -> Result<()> {
+fn set_program(
+    file: &mut EngineFile,
+    version: Version,
+    handler: &[&str],
+    program: &str,
+) -> Result<()> {
     file.set(&join(handler, &["options", "BinaryName"]), program)?;
     if version == Version(1)
         || file

@@ -1,15 +1,15 @@
 //! Finds the files that containerd loads, in its order.
 
 use std::collections::VecDeque;
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use glob::{MatchOptions, Pattern};
+use gpukit_linux::program;
 use gpukit_model::{Problem, Remedy, Result};
 use serde_json::Value;
 
-use crate::engine::draft::Draft;
-use crate::engine::{Engine, Undo};
+use crate::engine::file::EngineFile;
+use crate::engine::{Engine, Replaced};
 
 const MAX_FILES: usize = 1000;
 
@@ -22,8 +22,8 @@ const GLOB: MatchOptions = MatchOptions {
 
 pub(super) struct Files {
     /// The main file, which may not exist, and then the site's imports.
-    pub site: Vec<Draft>,
-    pub drop_in: Option<Draft>,
+    pub site: Vec<EngineFile>,
+    pub drop_in: Option<EngineFile>,
     /// How many of the site's files are loaded before the drop-in; `None` if nothing imports it.
     pub drop_in_position: Option<usize>,
     /// The drop-in is imported by its name, so containerd does not start without it.
@@ -31,12 +31,12 @@ pub(super) struct Files {
 }
 
 impl Files {
-    pub(super) fn load(engine: &Engine, undo: &Undo) -> Result<Self> {
+    pub(super) fn load(engine: &Engine, undo: &Replaced) -> Result<Self> {
         let drop_in = drop_in(engine);
         let mut files = Self {
             site: Vec::new(),
             drop_in: drop_in
-                .map(|path| Draft::open_drop_in(path, undo))
+                .map(|path| EngineFile::open_drop_in(path, undo))
                 .transpose()?,
             drop_in_position: None,
             drop_in_required: false,
@@ -50,11 +50,11 @@ impl Files {
             if files
                 .site
                 .iter()
-                .any(|file| file.path == path || same_file(&file.path, &path))
+                .any(|file| file.path == path || program::is_same(&file.path, &path))
             {
                 continue;
             }
-            let file = Draft::open(engine, &path, undo)?;
+            let file = EngineFile::open(engine, &path, undo)?;
             if files.site.len() == MAX_FILES {
                 let cause = format!("it imports more than {MAX_FILES} files");
                 return Err(
@@ -80,7 +80,7 @@ impl Files {
     }
 
     /// All that containerd loads.
-    pub(super) fn loaded(&self) -> Vec<&Draft> {
+    pub(super) fn loaded(&self) -> Vec<&EngineFile> {
         let mut files: Vec<_> = self.site.iter().collect();
         if let (Some(drop_in), Some(position)) = (&self.drop_in, self.drop_in_position) {
             files.insert(position, drop_in);
@@ -135,7 +135,7 @@ pub(super) fn resolve(engine: &Engine, parent: &Path, import: &str) -> Result<Ve
     Ok(matches)
 }
 
-pub(super) fn imports(file: &Draft) -> Result<Vec<&str>> {
+pub(super) fn imports(file: &EngineFile) -> Result<Vec<&str>> {
     let Some(imports) = file.get(&["imports"]) else {
         return Ok(Vec::new());
     };
@@ -154,7 +154,7 @@ fn drop_in(engine: &Engine) -> Option<&Path> {
     engine
         .drop_in
         .as_deref()
-        .filter(|path| *path != engine.config && !same_file(path, &engine.config))
+        .filter(|path| *path != engine.config && !program::is_same(path, &engine.config))
 }
 
 fn from_host(engine: &Engine, path: &Path) -> PathBuf {
@@ -167,13 +167,7 @@ fn from_host(engine: &Engine, path: &Path) -> PathBuf {
             return seen.with_file_name(rest);
         }
     }
-    under_host_root(engine, path)
-}
-
-pub(super) fn under_host_root(engine: &Engine, path: &Path) -> PathBuf {
-    Path::new("/")
-        .join(&engine.host_root)
-        .join(path.strip_prefix("/").unwrap_or(path))
+    engine.host.seen(path)
 }
 
 /// A pod sees the host's root read-only, and the config directories a second time, writable.
@@ -184,13 +178,8 @@ fn through_own_directories(engine: &Engine, path: &Path) -> PathBuf {
         .filter_map(Path::parent)
         .collect();
     let rebased = path.ancestors().skip(1).find_map(|directory| {
-        let own = own.iter().find(|own| same_file(own, directory))?;
+        let own = own.iter().find(|own| program::is_same(own, directory))?;
         Some(own.join(path.strip_prefix(directory).ok()?))
     });
     rebased.unwrap_or_else(|| path.to_owned())
-}
-
-pub(super) fn same_file(one: &Path, other: &Path) -> bool {
-    let identity = |path: &Path| path.metadata().map(|file| (file.dev(), file.ino())).ok();
-    identity(one).is_some_and(|one| Some(one) == identity(other))
 }

@@ -14,16 +14,17 @@ mod takeover;
 use std::path::Path;
 
 use gpukit_edit::toml;
+use gpukit_linux::program;
 use gpukit_model::{Problem, Result, without_bom};
 use serde_json::Value;
 
 use self::files::Files;
 use self::schema::Version;
-use super::document::{at, leaves};
-use super::draft::Draft;
+use super::file::EngineFile;
 use super::handlers::Handlers;
-use super::{Engine, Kind, Plan, Request, State, Undo};
-use crate::change;
+use super::{Engine, Kind, Plan, Replaced, Request, State};
+use gpukit_edit::change;
+use gpukit_edit::document::{at, leaves};
 
 /// Opens our drop-in, and tells it from NVIDIA's.
 const MARK: &str = "# GPU runtimes, added by gpukit.";
@@ -55,7 +56,7 @@ pub(super) fn is_template(path: &Path) -> Result<bool> {
     })
 }
 
-pub(super) fn inspect(engine: &Engine, undo: &Undo) -> Result<State> {
+pub(super) fn inspect(engine: &Engine, undo: &Replaced) -> Result<State> {
     let mut engine = engine.clone();
     if engine.is_template()? {
         engine.config.set_file_name("config.toml");
@@ -65,7 +66,7 @@ pub(super) fn inspect(engine: &Engine, undo: &Undo) -> Result<State> {
         .state(undo, false))
 }
 
-pub(super) fn configure(engine: &Engine, request: &Request, undo: &Undo) -> Result<Plan> {
+pub(super) fn configure(engine: &Engine, request: &Request, undo: &Replaced) -> Result<Plan> {
     if engine.is_template()? {
         return Err(Problem::new(
             format!(
@@ -78,7 +79,7 @@ pub(super) fn configure(engine: &Engine, request: &Request, undo: &Undo) -> Resu
     }
     let mut config = Config::load(engine, request, undo)?;
     config.check_k0s_accepts()?;
-    let mut undo = undo.carried_on();
+    let mut undo = undo.without_files();
     let home = config.home()?;
     config.state_version()?;
     config.take_over(home, request)?;
@@ -126,7 +127,7 @@ pub(super) fn configure(engine: &Engine, request: &Request, undo: &Undo) -> Resu
     })
 }
 
-pub(super) fn revert(engine: &Engine, request: &Request, undo: &Undo) -> Result<Plan> {
+pub(super) fn revert(engine: &Engine, request: &Request, undo: &Replaced) -> Result<Plan> {
     if engine.is_template()? {
         return Ok(Plan::default());
     }
@@ -159,7 +160,7 @@ pub(super) fn revert(engine: &Engine, request: &Request, undo: &Undo) -> Result<
     site.extend(drop_in);
     let changes = site
         .into_iter()
-        .filter_map(|file| file.finish(&mut Undo::default()))
+        .filter_map(|file| file.finish(&mut Replaced::default()))
         .collect();
     Ok(Plan {
         changes,
@@ -169,13 +170,13 @@ pub(super) fn revert(engine: &Engine, request: &Request, undo: &Undo) -> Result<
 }
 
 impl<'a> Config<'a> {
-    fn load(engine: &'a Engine, request: &Request, undo: &Undo) -> Result<Self> {
+    fn load(engine: &'a Engine, request: &Request, undo: &Replaced) -> Result<Self> {
         let files = Files::load(engine, undo)?;
         let stated: Vec<_> = files.site.iter().map(Version::of).collect::<Result<_>>()?;
         // k3s and MicroK8s bring a containerd of their own, of which the one in PATH says nothing.
-        let usual = files::under_host_root(engine, &Engine::new(Kind::Containerd).config);
-        let is_usual = files::same_file(&usual, &engine.config) || usual == engine.config;
-        let is_empty = |file: &Draft| leaves(file.document.values()).is_empty();
+        let usual = engine.host.seen(&Engine::new(Kind::Containerd).config);
+        let is_usual = program::is_same(&usual, &engine.config) || usual == engine.config;
+        let is_empty = |file: &EngineFile| leaves(file.document.values()).is_empty();
         let is_new = !is_usual && !request.legacy && files.site.iter().all(is_empty);
         let mut version = stated.into_iter().flatten().next();
         if version.is_none() && (is_new || bundled::is_k0s_import(engine)) {
@@ -222,7 +223,7 @@ impl<'a> Config<'a> {
         {
             return Ok(None);
         }
-        let has_section = |file: &Draft| file.get(&self.version.section()).is_some();
+        let has_section = |file: &EngineFile| file.get(&self.version.section()).is_some();
         Ok(Some(site.iter().rposition(has_section).unwrap_or(0)))
     }
 
@@ -360,7 +361,7 @@ impl<'a> Config<'a> {
 }
 
 /// Whether a file without a version says anything that version 2 would read differently.
-fn needs_version_1(file: &Draft) -> bool {
+fn needs_version_1(file: &EngineFile) -> bool {
     let lists = ["disabled_plugins", "required_plugins"]
         .into_iter()
         .filter_map(|key| file.get(&[key])?.as_array());
@@ -373,7 +374,7 @@ fn needs_version_1(file: &Draft) -> bool {
 }
 
 /// Whether the site has put files of its own where our import finds them.
-fn imports_other_files(engine: &Engine, main: &Draft) -> Result<bool> {
+fn imports_other_files(engine: &Engine, main: &EngineFile) -> Result<bool> {
     let ours = files::imports(main)?
         .pop()
         .filter(|_| main.is_ours(&["imports"]));

@@ -3,9 +3,9 @@
 use gpukit_model::{Problem, Result};
 use serde_json::Value;
 
-use crate::engine::document::{at, join, merge};
-use crate::engine::draft::Draft;
+use crate::engine::file::EngineFile;
 use crate::engine::handlers::{Handlers, Layout};
+use gpukit_edit::document::{at, join, merge};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Version(pub u64);
@@ -15,7 +15,7 @@ impl Version {
     pub(super) const SECTIONS: [Self; 3] = [Self(1), Self(2), Self(3)];
 
     /// `None` if the file does not say.
-    pub(super) fn of(file: &Draft) -> Result<Option<Self>> {
+    pub(super) fn of(file: &EngineFile) -> Result<Option<Self>> {
         let Some(value) = file.get(&["version"]) else {
             return Ok(None);
         };
@@ -60,7 +60,7 @@ fn layout(table: Vec<&'static str>) -> Layout {
 /// The CRI section that results from `files`, each read by its own version or else by `version`.
 /// containerd 2 merges them, and containerd 1 takes the last.
 pub(super) fn section<'a>(
-    files: impl IntoIterator<Item = &'a Draft>,
+    files: impl IntoIterator<Item = &'a EngineFile>,
     version: Version,
     merged: bool,
 ) -> Value {

@@ -10,8 +10,8 @@ use serde_json::Value;
 use super::schema::{self, Version};
 use super::{Config, MARK};
 use crate::engine::Request;
-use crate::engine::document::{at, is_hollow, is_zero, leaves};
-use crate::engine::draft::Draft;
+use crate::engine::file::EngineFile;
+use gpukit_edit::document::{at, is_hollow, is_zero, leaves};
 
 /// containerd refuses a config that sets both keys of a pair.
 const RIVALS: [[[&str; 2]; 2]; 2] = [
@@ -91,7 +91,7 @@ impl Config<'_> {
     }
 }
 
-fn comment_lines(file: &Draft) -> String {
+fn comment_lines(file: &EngineFile) -> String {
     let text = file.document.to_string();
     text.split_inclusive('\n')
         .filter(|line| line.trim_start().starts_with('#'))

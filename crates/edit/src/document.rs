@@ -2,14 +2,18 @@
 
 use std::fmt::Display;
 
-use gpukit_edit::toml;
 use gpukit_model::Result;
 use serde_json::Value;
 
+use crate::toml;
+
 /// The methods mean what those of [`toml::Editor`] do.
-pub(super) trait Document: Display + Sized {
+pub trait Document: Display + Sized {
     fn parse(text: &str) -> Result<Self>;
     fn values(&self) -> &Value;
+    fn get(&self, key: &[&str]) -> Option<&Value> {
+        at(self.values(), key)
+    }
     fn spelling(&self, key: &[&str]) -> Option<&str>;
     fn declares(&self, key: &[&str]) -> bool;
     fn set(&mut self, key: &[&str], value: &Value) -> Result<()>;
@@ -45,21 +49,21 @@ impl Document for toml::Editor {
     }
 }
 
-pub(super) fn at<'a>(tree: &'a Value, key: &[&str]) -> Option<&'a Value> {
+pub fn at<'a>(tree: &'a Value, key: &[&str]) -> Option<&'a Value> {
     key.iter().try_fold(tree, |table, part| table.get(part))
 }
 
 /// Engines take an empty string for no value.
-pub(super) fn text_at<'a>(tree: &'a Value, key: &[&str]) -> Option<&'a str> {
+pub fn text_at<'a>(tree: &'a Value, key: &[&str]) -> Option<&'a str> {
     at(tree, key)?.as_str().filter(|text| !text.is_empty())
 }
 
-pub(super) fn join<'a>(table: &[&'a str], rest: &[&'a str]) -> Vec<&'a str> {
+pub fn join<'a>(table: &[&'a str], rest: &[&'a str]) -> Vec<&'a str> {
     [table, rest].concat()
 }
 
 /// Every value that is not a table, with its key. A table's own values come before its tables'.
-pub(super) fn leaves(tree: &Value) -> Vec<(Vec<&str>, &Value)> {
+pub fn leaves(tree: &Value) -> Vec<(Vec<&str>, &Value)> {
     let members = tree.as_object().into_iter().flatten();
     let (tables, own): (Vec<_>, Vec<_>) = members.partition(|(_, value)| value.is_object());
     let mut all: Vec<_> = own
@@ -77,7 +81,7 @@ pub(super) fn leaves(tree: &Value) -> Vec<(Vec<&str>, &Value)> {
 }
 
 /// Lays `upper` over `lower`, key by key.
-pub(super) fn merge(lower: &mut Value, upper: &Value) {
+pub fn merge(lower: &mut Value, upper: &Value) {
     match (lower, upper) {
         (Value::Object(lower), Value::Object(upper)) => {
             for (name, value) in upper {
@@ -88,11 +92,12 @@ pub(super) fn merge(lower: &mut Value, upper: &Value) {
     }
 }
 
-pub(super) fn is_hollow(value: &Value) -> bool {
+/// Null, or a table with nothing in it.
+pub fn is_hollow(value: &Value) -> bool {
     value.is_null() || value.as_object().is_some_and(|table| table.is_empty())
 }
 
 /// Go's zero values, with which an engine's dump fills every key that was not set.
-pub(super) fn is_zero(value: &Value) -> bool {
+pub fn is_zero(value: &Value) -> bool {
     value == "" || value == false || value == 0 || value.as_array().is_some_and(Vec::is_empty)
 }

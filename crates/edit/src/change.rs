@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use gpukit_linux::{atomic, file};
-use gpukit_model::{Problem, Remedy, Result};
+use gpukit_model::{ErrorKind, Problem, Remedy, Result};
 use serde::{Deserialize, Serialize};
 
 /// A full dump of containerd's config is about 10 KiB.
@@ -24,7 +24,7 @@ impl FileChange {
         Ok(Self::between(path, read(path)?, new))
     }
 
-    pub(crate) fn between(path: &Path, old: Option<String>, new: Option<String>) -> Option<Self> {
+    pub fn between(path: &Path, old: Option<String>, new: Option<String>) -> Option<Self> {
         (old != new).then(|| Self {
             path: path.to_owned(),
             old,
@@ -34,7 +34,7 @@ impl FileChange {
 
     /// The change that takes this one back.
     #[must_use]
-    pub(crate) fn reversed(&self) -> Self {
+    pub fn reversed(&self) -> Self {
         Self {
             path: self.path.clone(),
             old: self.new.clone(),
@@ -71,11 +71,11 @@ impl FileChange {
                 "{} was changed by another program meanwhile",
                 self.path.display()
             );
-            return Err(Problem::new(cause, "run the command again"));
+            return Err(Problem::new(cause, "run the command again").with_kind(ErrorKind::Busy));
         }
         match &self.new {
             Some(text) => atomic::write(&self.path, text.as_bytes(), mode),
-            // A link is the site's, so only the file behind it goes.
+            // A link is the administrator's, so only its target is removed.
             None => atomic::remove(self.path.canonicalize().as_ref().unwrap_or(&self.path)),
         }
         .map(drop)

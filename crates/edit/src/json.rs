@@ -3,18 +3,18 @@
 use std::fmt::{self, Display};
 use std::ops::Range;
 
-use gpukit_edit::toml::newline_of;
-use gpukit_model::{Problem, Result, without_bom};
+use gpukit_model::{ErrorKind, Problem, Result, without_bom};
 use serde::Serialize;
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
-use super::document::{Document, at, is_hollow};
+use crate::document::{Document, at, is_hollow};
+use crate::toml::newline_of;
 
 const SPACE: [char; 4] = [' ', '\t', '\r', '\n'];
 const USUAL_INDENT: &str = "    ";
 
-pub(super) struct Editor {
+pub struct Editor {
     text: String,
     values: Value,
 }
@@ -64,7 +64,7 @@ impl Editor {
         Some(start..start + value.get().len())
     }
 
-    /// Of a repeated name the last counts, as in Go.
+    /// If a name is repeated, the last one counts, as it does in Go.
     fn find(&self, key: &[&str]) -> Option<Range<usize>> {
         key.iter().try_fold(self.root(), |object, name| {
             Some(
@@ -119,12 +119,13 @@ impl Document for Editor {
                 format!("line {line} is not valid JSON: {cause}"),
                 format!("correct line {line}; JSON allows neither comments nor a comma after the last item"),
             )
+            .with_kind(ErrorKind::InvalidInput)
         })?;
         if !values.is_object() {
-            return Err(Problem::new(
-                "it is not a JSON object",
-                "enclose the settings in { and }",
-            ));
+            return Err(
+                Problem::new("it is not a JSON object", "enclose the settings in { and }")
+                    .with_kind(ErrorKind::InvalidInput),
+            );
         }
         Ok(Self { text, values })
     }
@@ -156,7 +157,8 @@ impl Document for Editor {
         };
         let Some(last) = self.members(&object).pop() else {
             let cause = format!("\"{}\" is not a JSON object", table.join("."));
-            return Err(Problem::new(cause, "correct or remove that key"));
+            return Err(Problem::new(cause, "correct or remove that key")
+                .with_kind(ErrorKind::InvalidInput));
         };
         let space = self.space_before(last.start);
         let value = if space.contains('\n') {
@@ -170,7 +172,7 @@ impl Document for Editor {
         )
     }
 
-    /// Only for a key that is there.
+    /// Does nothing if the key is absent.
     fn set_spelling(&mut self, key: &[&str], value: &str) -> Result<()> {
         self.find(key)
             .map_or(Ok(()), |range| self.splice(range, value))
