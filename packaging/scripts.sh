@@ -8,14 +8,14 @@ state=/var/lib/gpukit/package
 spare_runtime=/usr/bin/.gpukit-runtime.spare
 # Some releases of NVIDIA's packages own these, and delete them as they go.
 # shellcheck disable=SC2034
-site_files="$config /etc/nvidia-container-toolkit/nvidia-cdi-refresh.env /etc/docker/daemon.json"
+kept_files="$config /etc/nvidia-container-toolkit/nvidia-cdi-refresh.env /etc/docker/daemon.json"
 
 systemd() {
     [ ! -d /run/systemd/system ] || systemctl "$@" >/dev/null 2>&1 || :
 }
 
 after_install() {
-    # Scripts expect a file to edit. It is the site's from here on, and no package step touches it.
+    # Scripts expect a file to edit. It is the administrator's from here on, and no package touches it.
     # One that was deleted comes back with its recorded keys, since the defaults may be wider.
     [ -e "$config" ] || [ -L "$config" ] || /usr/bin/nvidia-ctk config --in-place --config-file "$config" || :
     # Left by a removal that was called off.

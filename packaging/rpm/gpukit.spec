@@ -31,7 +31,7 @@ posttrans
 
 %triggerprein -- nvidia-container-toolkit-base, nvidia-container-toolkit, nvidia-docker2
 @FUNCTIONS@
-save_site_files
+save_kept_files
 
 %preun
 @FUNCTIONS@

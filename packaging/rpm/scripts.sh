@@ -3,9 +3,9 @@
 
 saved=$state/saved
 
-# It may run several times in a transaction, and the first copy is the site's.
-save_site_files() {
-    for file in $site_files; do
+# It may run several times in a transaction, and the first copy is the administrator's.
+save_kept_files() {
+    for file in $kept_files; do
         [ ! -e "$file" ] || [ -e "$saved/${file##*/}" ] || { mkdir -p "$saved" && cp -a "$file" "$saved"; } || :
     done
 }
@@ -13,11 +13,11 @@ save_site_files() {
 pre() {
     [ "$1" = 1 ] || return 0
     # NVIDIA's packages are erased after ours is installed.
-    save_site_files
+    save_kept_files
 }
 
 posttrans() {
-    for file in $site_files; do
+    for file in $kept_files; do
         if [ -e "$saved/${file##*/}" ] && [ ! -e "$file" ]; then
             { mkdir -p "${file%/*}" && cp -a "$saved/${file##*/}" "$file"; } || :
         fi
@@ -28,8 +28,8 @@ posttrans() {
 
 preun() {
     [ "$1" = 0 ] || return 0
-    # On the way back, a package of NVIDIA's that owns one of these has just set the site's aside.
-    for file in $site_files; do
+    # On the way back, a package of NVIDIA's that owns one of these has just set the administrator's aside.
+    for file in $kept_files; do
         copy=$saved/${file##*/}
         if [ -e "$copy" ] && [ -e "$file.rpmorig" ] && [ "$(cat "$copy")" = "$(cat "$file.rpmorig")" ]; then
             mv -f "$file.rpmorig" "$file" || :

@@ -93,7 +93,7 @@ pub fn build(sources: &Sources<'_>, name: &str) -> io::Result<Vec<u8>> {
         root.add_link(directory, format!("usr/{directory}"));
     }
     let settings = json!({
-        // With `void`, a runtime that is broken or has no driver still starts the pod that mends it.
+        // With `void`, a runtime that is broken or has no driver still starts the pod that fixes it.
         "Env": ["PATH=/usr/bin", "NVIDIA_VISIBLE_DEVICES=void"],
         "Cmd": ["gpukit", "agent"],
         "Labels": {

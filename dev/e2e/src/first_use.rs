@@ -10,7 +10,7 @@ pub fn install_from(directory: &str) {
     let node = Node::default().with(|node| node.modify_device_files = false);
     let node = node.install();
     let docker = Engine::Docker.start();
-    let (site, image) = (read(DAEMON_JSON), docker.load(&Image::debian(), &[]));
+    let (before, image) = (read(DAEMON_JSON), docker.load(&Image::debian(), &[]));
     sh(&format!(
         "{directory}/bin/gpukit install; rm -r {directory}"
     ))
@@ -24,7 +24,7 @@ pub fn install_from(directory: &str) {
         assert!(report.loads("libcuda.so.1"));
     }
     sh("gpukit status; gpukit doctor --smoke; gpukit uninstall").ok();
-    assert_eq!(read(DAEMON_JSON), site);
+    assert_eq!(read(DAEMON_JSON), before);
     assert_eq!(
         sh("find /usr/local -name '*nvidia*' -o -name gpukit").ok(),
         ""

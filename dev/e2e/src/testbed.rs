@@ -35,6 +35,8 @@ pub enum Part {
     Rpm,
     /// A minimal Debian system with systemd, apt, rpm and dnf.
     Clean,
+    /// Both executables of the last release, built from the repository's history.
+    Released,
     /// The files of Debian's that a release holds, in `amd64` and `arm64`, and their `sources`.
     Shipped,
     /// Rust and linkers for both architectures.
@@ -42,6 +44,9 @@ pub enum Part {
     /// qemu-user.
     Qemu,
 }
+
+/// The commit of the last release, from which the tests upgrade.
+const RELEASED_COMMIT: &str = "7be370f98ee1f6bdbe0cfeace57d4206be7c2a44";
 
 /// Names the parts that a sandbox asked for.
 pub(crate) const PARTS_VARIABLE: &str = "GPUKIT_E2E_PARTS";
@@ -62,7 +67,7 @@ pub fn cache() -> PathBuf {
 
 impl Part {
     /// All but those that only a release needs.
-    pub const FOR_TESTS: [Self; 15] = [
+    pub const FOR_TESTS: [Self; 16] = [
         Self::Base,
         Self::Bookworm,
         Self::Trixie,
@@ -78,10 +83,14 @@ impl Part {
         Self::Rpm,
         Self::Clean,
         Self::Shipped,
+        Self::Released,
     ];
 
     pub fn name(self) -> String {
-        format!("{self:?}").to_lowercase()
+        match self {
+            Self::Released => format!("released-{RELEASED_COMMIT}"),
+            _ => format!("{self:?}").to_lowercase(),
+        }
     }
 
     /// Fetches the part unless it is there. The error says why it cannot be had.

@@ -75,4 +75,5 @@ mod shim;
 mod shim_failures;
 mod simulator;
 mod start_cost;
+mod upgrade;
 mod withheld_gpus;

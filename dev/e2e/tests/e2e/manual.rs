@@ -120,8 +120,8 @@ fn every_command_and_flag_that_the_manual_names_exists() {
     });
 }
 
-/// Runs the README's block that starts with `build`, whose result `provide` stands in for.
-fn follow_readme(build: &str, provide: impl FnOnce()) {
+/// Runs the page's block that starts with `build`, whose result `provide` stands in for.
+fn follow(page: &str, build: &str, provide: impl FnOnce()) {
     sandboxed(Sandbox::plain().suite(Part::Forky).clean_root(), || {
         let node = Node::default().with(|node| node.modify_device_files = false);
         let _node = node.install();
@@ -130,12 +130,12 @@ fn follow_readme(build: &str, provide: impl FnOnce()) {
         sh(&format!("docker tag {image} ubuntu")).ok();
         write("/etc/apt/apt.conf.d/yes", "APT::Get::Assume-Yes true;\n");
         write_program("/usr/local/bin/sudo", "#!/bin/sh\nexec \"$@\"\n");
-        let site = read(DAEMON_JSON);
+        let before = read(DAEMON_JSON);
         sh("docker run -d --rm --name job --network none localhost/busybox:test sleep 600").ok();
         let job = || sh("docker inspect -f '{{.State.Pid}} {{.State.Running}}' job").ok();
         let running = job();
 
-        let blocks = blocks(&readme());
+        let blocks = blocks(&repository().join(page));
         let block = blocks
             .iter()
             .find(|block| block[0].starts_with(build))
@@ -150,22 +150,22 @@ fn follow_readme(build: &str, provide: impl FnOnce()) {
         assert!(
             !Path::new("/usr/bin/gpukit").exists() && !Path::new("/usr/local/bin/gpukit").exists()
         );
-        assert_eq!((read(DAEMON_JSON), job()), (site, running));
+        assert_eq!((read(DAEMON_JSON), job()), (before, running));
         Engine::Docker.probe(&[], &image, &[]);
     });
 }
 
 #[test]
 fn the_readmes_commands_install_from_a_build_and_go_back() {
-    follow_readme("cargo build --release --locked", || {
+    follow("README.md", "cargo build --release --locked", || {
         let built = build_product().display();
         sh(&format!("mkdir -p /srv/target/release; cp '{built}/gpukit' '{built}/gpukit-runtime' /srv/target/release")).ok();
     });
 }
 
 #[test]
-fn the_readmes_commands_replace_nvidias_packages_and_go_back() {
-    follow_readme("cargo xtask dist", || {
+fn the_manuals_commands_replace_nvidias_packages_and_go_back() {
+    follow("docs/migration.md", "cargo xtask dist", || {
         Manager::Apt.set_up();
         Manager::Apt.run("install nvidia-container-toolkit");
         let deb = Manager::Apt.pack(VERSION);

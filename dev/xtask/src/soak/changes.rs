@@ -44,7 +44,7 @@ impl Change {
         Self::SettingsByApi,
     ];
 
-    /// A broken driver is soon mended, since only a working one can give a wrong GPU.
+    /// A broken driver is soon fixed, since only a working one can give a wrong GPU.
     pub(super) fn choose(state: &State, rng: &mut Rng) -> Self {
         if state.driver.is_none() && rng.u8(..4) != 0 {
             return Self::DriverReloaded;
