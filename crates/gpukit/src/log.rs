@@ -1,4 +1,4 @@
-//! Writes `tracing` events to standard error.
+//! Prints `tracing` events, by default on standard error.
 //!
 //! A command prints `message` or `warning: message`. A daemon starts each line with time and level.
 
@@ -19,12 +19,14 @@ const LEVEL_VARIABLE: &str = "GPUKIT_LOG";
 struct Style {
     level: Level,
     is_daemon: bool,
+    to_stdout: bool,
 }
 
 /// It changes after the start, since the arguments decide it and parsing them may already warn.
 static STYLE: Mutex<Style> = Mutex::new(Style {
     level: Level::INFO,
     is_daemon: false,
+    to_stdout: false,
 });
 
 fn style() -> MutexGuard<'static, Style> {
@@ -33,11 +35,16 @@ fn style() -> MutexGuard<'static, Style> {
 
 pub(crate) fn init() {
     // This fails only when it is called twice.
-    let _ = tracing::subscriber::set_global_default(tracing_subscriber::registry().with(Stderr));
+    let _ = tracing::subscriber::set_global_default(tracing_subscriber::registry().with(Printer));
 }
 
 pub(crate) fn set_level(level: Level) {
     style().level = level;
+}
+
+/// For commands such as `gpukit install`, whose steps are their result.
+pub(crate) fn to_stdout() {
+    style().to_stdout = true;
 }
 
 /// From now on lines carry time and level, and `GPUKIT_LOG` chooses the level if it is set.
@@ -56,9 +63,9 @@ pub(crate) fn become_daemon() -> Result<()> {
     Ok(())
 }
 
-struct Stderr;
+struct Printer;
 
-impl<S: Subscriber> Layer<S> for Stderr {
+impl<S: Subscriber> Layer<S> for Printer {
     /// Keeps `tracing` from caching what `enabled` says, since the level can change.
     fn register_callsite(&self, _: &Metadata) -> Interest {
         Interest::sometimes()
@@ -72,15 +79,15 @@ impl<S: Subscriber> Layer<S> for Stderr {
     }
 
     fn on_event(&self, event: &Event, _: Context<S>) {
-        let is_daemon = style().is_daemon;
+        let style = *style();
         let mut line = String::new();
-        if is_daemon {
+        if style.is_daemon {
             line = format!("{} ", humantime::format_rfc3339_millis(SystemTime::now()));
         }
         line += match *event.metadata().level() {
             Level::ERROR => "error: ",
             Level::WARN => "warning: ",
-            _ if !is_daemon => "",
+            _ if !style.is_daemon => "",
             Level::INFO => "info: ",
             Level::DEBUG => "debug: ",
             Level::TRACE => "trace: ",
@@ -93,6 +100,9 @@ impl<S: Subscriber> Layer<S> for Stderr {
         });
         line.push('\n');
         // A closed pipe must not stop the work.
-        let _ = std::io::stderr().write_all(line.as_bytes());
+        let _ = match style.to_stdout {
+            true => std::io::stdout().write_all(line.as_bytes()),
+            false => std::io::stderr().write_all(line.as_bytes()),
+        };
     }
 }
