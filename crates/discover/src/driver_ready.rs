@@ -4,11 +4,10 @@ use std::io;
 use std::path::{Component, Path, PathBuf};
 
 use gpukit_linux::Root;
-use gpukit_linux::file::KIB;
-use gpukit_model::without_bom;
+use gpukit_linux::file::{self, KIB};
+use gpukit_linux::host::Host;
 
 use crate::tree::hint;
-use gpukit_linux::host::Host;
 
 pub(crate) const PATH: &str = "/run/nvidia/validations/driver-ready";
 const MAX_SIZE: u64 = 64 * KIB;
@@ -26,12 +25,12 @@ impl DriverReady {
     pub(crate) fn read(host: &Host) -> io::Result<Self> {
         let bytes = Root::open(&host.view).and_then(|root| root.read(PATH, MAX_SIZE));
         let bytes = hint(bytes)?.unwrap_or_default();
-        Ok(Self::parse(&String::from_utf8_lossy(&bytes)))
+        Ok(Self::parse(bytes))
     }
 
-    pub fn parse(text: &str) -> Self {
-        let lines = without_bom(text).lines().rev();
-        let settings: Vec<_> = lines.filter_map(assignment).collect();
+    pub fn parse(bytes: impl AsRef<[u8]>) -> Self {
+        let text = file::decode(bytes.as_ref());
+        let settings: Vec<_> = text.lines().rev().filter_map(assignment).collect();
         let paths = |wanted| {
             let values = settings.iter().filter(move |(name, _)| *name == wanted);
             values
@@ -69,7 +68,7 @@ mod tests {
     #[test]
     fn values_that_name_no_root_are_skipped() {
         for value in ["", "/", "//.", "/..", "driver", "'/unclosed", "\0\0"] {
-            let ready = DriverReady::parse(&format!("NVIDIA_DRIVER_ROOT={value}\n"));
+            let ready = DriverReady::parse(format!("NVIDIA_DRIVER_ROOT={value}\n"));
             assert_eq!(ready, DriverReady::default(), "{value:?}");
         }
         let text = "#NVIDIA_DRIVER_ROOT=/a\nNVIDIA_DRIVER_ROOT=/b\nNVIDIA_DRIVER_ROOT=/c\nNVIDIA_DEV_ROOT=/";
@@ -90,7 +89,7 @@ mod tests {
             after in "( #\\PC{0,8})? ?(\r?\n)?",
         ) {
             let text = format!("{before}NVIDIA_DRIVER_ROOT{equals}{quote}{root}{quote}{after}");
-            prop_assert_eq!(DriverReady::parse(&text).roots, [PathBuf::from(root)]);
+            prop_assert_eq!(DriverReady::parse(text).roots, [PathBuf::from(root)]);
         }
     }
 }

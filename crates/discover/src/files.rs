@@ -1,21 +1,17 @@
 //! Lists the files of a driver that has been located.
 
 use std::collections::BTreeMap;
-use std::io::{self, ErrorKind};
+use std::io;
 use std::path::{Path, PathBuf};
 
-use gpukit_linux::Context;
-use gpukit_linux::elf::Library;
-use gpukit_linux::root::Entry;
 use gpukit_model::Version;
 use gpukit_model::capability::Capabilities;
 use gpukit_model::inventory::{DriverFile, FileKind};
 use gpukit_model::rootfs::Link;
 use gpukit_node::fingerprint::Fingerprint;
-use gpukit_node::lookup;
 
 use crate::roots::Located;
-use crate::tree::{Directory, Tree};
+use crate::tree::{Directory, Tree, library_kind};
 use crate::{catalog, layout};
 
 struct Collector<'a> {
@@ -54,21 +50,6 @@ pub(crate) fn collect(
         given => collector.configs(given, &[])?,
     }
     Ok(collector.files)
-}
-
-/// `None` for a library of another architecture. What is not ELF at all is left to the loader.
-pub(crate) fn library_kind(entry: &Entry) -> io::Result<Option<(FileKind, Option<String>)>> {
-    let read = |file| Library::read(&file).cannot("read", &entry.path);
-    let elf = match entry.open().and_then(read) {
-        Err(error) if error.kind() == ErrorKind::InvalidData => None,
-        elf => lookup::found(elf)?,
-    };
-    Ok(match elf {
-        Some(elf) if elf.is_native() => Some((FileKind::Library, elf.soname)),
-        Some(elf) if !elf.is_64_bit => Some((FileKind::Library32, elf.soname)),
-        Some(_) => None,
-        None => Some((FileKind::Library, None)),
-    })
 }
 
 impl Collector<'_> {
@@ -218,7 +199,7 @@ impl Collector<'_> {
         Ok(())
     }
 
-    /// Where `name` is found first, and what that leads to.
+    /// The first path at which `name` is found, and the file that it resolves to.
     fn first(
         &mut self,
         directories: &[PathBuf],

@@ -1,5 +1,6 @@
 //! Where distributions put the driver. This is the only such list in gpukit.
 
+use std::collections::HashSet;
 use std::env::consts::ARCH;
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
@@ -20,6 +21,15 @@ pub(crate) const STANDARD_PROGRAM_DIRECTORIES: [&str; 6] = [
     "/usr/local/sbin",
 ];
 
+/// How the names of the driver's libraries begin. The CUDA toolkit has others that begin `libnv`.
+const DRIVER_LIBRARIES: [&str; 5] = [
+    "libcuda.so",
+    "libcudadebugger",
+    "libnvcuvid",
+    "libnvidia-",
+    "libnvoptix",
+];
+
 fn kernel_release() -> String {
     rustix::system::uname()
         .release()
@@ -30,6 +40,7 @@ fn kernel_release() -> String {
 pub(crate) fn library_directories(
     root: &Root,
     module: Option<&Version>,
+    warnings: &mut Vec<String>,
 ) -> io::Result<Vec<PathBuf>> {
     let mut directories = Vec::new();
     for lib in ["/usr/lib", "/lib"] {
@@ -57,7 +68,8 @@ pub(crate) fn library_directories(
     );
     directories.extend(module.map(|v| format!("/opt/nvidia/{v}/{}/usr/lib64", kernel_release())));
     let mut directories: Vec<_> = directories.into_iter().map(PathBuf::from).collect();
-    // A root may be the library directory itself. The top of a whole system changes too often to watch.
+    // A root may be the library directory itself. That of a whole system, which has /etc, is not
+    // searched, because it changes too often to be part of the fingerprint.
     if lookup::found(root.find("/etc"))?.is_none() {
         directories.push("/".into());
     }
@@ -66,26 +78,28 @@ pub(crate) fn library_directories(
         hint::<()>(Err(error))?;
     }
     let cache = hint(root.read(ldcache::PATH, ldcache::MAX_SIZE))?.unwrap_or_default();
-    let with_driver = ldcache::directories_with(&cache, &["libcuda.so", "libnvidia-"]);
-    // Other software's directories may be on a share that is closed to root, or stale. That must not
-    // cost the node its GPUs, unless the loader knows the driver to be there.
-    let is_out_of_reach = |directory: &PathBuf| {
-        let listed = root.find(directory).and_then(|entry| entry.list());
-        listed.is_err_and(|error| {
-            matches!(
-                error.kind(),
-                ErrorKind::PermissionDenied | ErrorKind::StaleNetworkFileHandle
-            )
-        })
-    };
-    for directory in configured.into_iter().chain(ldcache::directories(&cache)) {
-        if !directories.contains(&directory)
-            && (with_driver.contains(&directory) || !is_out_of_reach(&directory))
-        {
-            directories.push(directory);
+    let with_driver = ldcache::directories_with(&cache, &DRIVER_LIBRARIES);
+    let mut seen: HashSet<_> = directories.iter().cloned().collect();
+    let others = configured.into_iter().chain(ldcache::directories(&cache));
+    for directory in others.filter(|directory| seen.insert(directory.clone())) {
+        // Another program's directory may be on a network share that is stale or closed to root.
+        // That must not cost the node its GPUs, unless the linker cache lists the driver there.
+        match root.find(&directory).and_then(|entry| entry.list()) {
+            Err(error) if is_out_of_reach(&error) && !with_driver.contains(&directory) => {
+                warnings.push(format!("{error}, so no driver library is taken from there"));
+            }
+            _ => directories.push(directory),
         }
     }
     Ok(directories)
+}
+
+fn is_out_of_reach(error: &io::Error) -> bool {
+    [
+        ErrorKind::PermissionDenied,
+        ErrorKind::StaleNetworkFileHandle,
+    ]
+    .contains(&error.kind())
 }
 
 /// The directories above those of the libraries. A driver outside /usr has `bin` and `share` there.
@@ -134,7 +148,7 @@ pub(crate) fn config_directories(prefixes: &[&Path]) -> Vec<PathBuf> {
         .collect()
 }
 
-/// Where the kernel looks, in its order.
+/// Where the kernel searches for firmware, in its order.
 pub(crate) fn firmware_directories() -> io::Result<Vec<PathBuf>> {
     let release = kernel_release();
     let custom = lookup::text("/sys/module/firmware_class/parameters/path")?;

@@ -3,12 +3,11 @@
 use std::io;
 use std::time::Duration;
 
+use gpukit_linux::host::Host;
 use gpukit_linux::program;
 use gpukit_model::{Remedy, Result};
 use gpukit_node::kernel::Majors;
 use gpukit_node::lookup;
-
-use gpukit_linux::host::Host;
 
 /// Loading `nvidia` probes every GPU.
 const TIMEOUT: Duration = Duration::from_secs(60);
@@ -20,7 +19,7 @@ pub fn load(host: &Host, module: &str) -> Result<()> {
         .remedy("see `dmesg`, and check that the driver is built for this kernel")
 }
 
-/// Loads what is missing beside `nvidia` itself, and returns warnings.
+/// Loads the modules that go with `nvidia`, and returns warnings.
 pub(crate) fn load_companions(host: &Host) -> io::Result<Vec<String>> {
     let mut warnings = Vec::new();
     if Majors::read()?.get("nvidia-uvm").is_none()

@@ -4,29 +4,22 @@ use std::collections::BTreeSet;
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
-use gpukit_model::beneath;
-use gpukit_model::inventory::{Node, Roots, normal_bus_id};
+use gpukit_linux::host::Host;
+use gpukit_model::inventory::{Node, Roots};
+use gpukit_model::{Result, beneath};
 use gpukit_node::devices::{self, CHAR_LINKS};
 use gpukit_node::extras::CAPS_DIRECTORY;
 use gpukit_node::fingerprint::{Fingerprint, Look};
 use gpukit_node::kernel::{self, Majors, MigMinors, Params};
 use gpukit_node::lookup;
-
-use gpukit_linux::host::Host;
+use gpukit_nvml::KernelGpu;
 
 /// Reserved for NVIDIA in the kernel's list of devices.
 const GPU_MAJOR: u32 = 195;
 pub const MAKE_CONTROL_NODES: &str =
     "run `sudo nvidia-ctk system create-device-nodes --control-devices`";
 
-/// A GPU that the kernel module lists.
-#[derive(Debug)]
-pub(crate) struct KernelGpu {
-    pub(crate) pci_bus_id: String,
-    pub(crate) is_withheld: bool,
-}
-
-/// Works out nodes, and makes the missing ones if asked to.
+/// Works out which device nodes the driver needs, and makes the missing ones if asked to.
 ///
 /// With `ModifyDeviceFiles: 0` in the module's parameters the administrator manages the nodes. Only
 /// those of UVM are made then, and a device whose node is missing is withheld: no container gets it.
@@ -62,7 +55,7 @@ impl Nodes {
         for wanted in self.all_control() {
             // Few programs need this one, and a rootless engine fails on a node that it cannot bind.
             let is_optional = wanted.path.ends_with("nvidia-modeset");
-            match self.settle(&wanted)? {
+            match self.ensure(&wanted)? {
                 Some(node) => nodes.push(node),
                 None if is_optional => {}
                 None if self.may_make(&wanted) => nodes.push(wanted),
@@ -81,7 +74,7 @@ impl Nodes {
             self.of_gpu_major("nvidiactl", 255),
             self.of_gpu_major("nvidia-modeset", 254),
         ];
-        // A node left from before a reload may by now be some other driver's major.
+        // The major is dynamic: that of a node from before a reload may now be another driver's.
         if let Some(major) = self.majors.get("nvidia-uvm") {
             for (name, minor) in [("nvidia-uvm", 0), ("nvidia-uvm-tools", 1)] {
                 nodes.push(Node {
@@ -98,7 +91,10 @@ impl Nodes {
 
     /// Every node that the driver may come to have, whatever MIG instances are made.
     pub fn all_possible(&self) -> io::Result<Vec<Node>> {
-        let minors = gpu_minors()?.into_iter();
+        let minors = gpu_minors(gpukit_nvml::kernel_gpus(&[])?);
+        let minors = minors
+            .map_err(|problem| io::Error::other(problem.cause))?
+            .into_iter();
         let gpus: Vec<_> = minors.map(|(_, minor)| self.gpu_node(minor)).collect();
         let prefixes: Vec<_> = gpus
             .iter()
@@ -113,22 +109,11 @@ impl Nodes {
         Ok([capabilities.collect(), self.all_control(), gpus].concat())
     }
 
-    /// Settles the node of each GPU that the kernel module lists.
-    pub(crate) fn gpus_in_proc(&mut self) -> io::Result<Vec<KernelGpu>> {
-        let settle = |(pci_bus_id, minor)| {
-            Ok(KernelGpu {
-                pci_bus_id,
-                is_withheld: self.gpu(minor)?.is_none(),
-            })
-        };
-        gpu_minors()?.into_iter().map(settle).collect()
-    }
-
-    /// `None` if the GPU is withheld. A runtime that runs as root needs only the numbers, so a node
-    /// that this process merely cannot make stays in.
+    /// `None` if the GPU is withheld. A node that this process lacks the right to make is returned
+    /// all the same, since a runtime that runs as root needs only its numbers.
     pub(crate) fn gpu(&mut self, minor: u32) -> io::Result<Option<Node>> {
         let wanted = self.gpu_node(minor);
-        let node = self.settle(&wanted)?;
+        let node = self.ensure(&wanted)?;
         Ok(node.or(self.params.allow_making_nodes().then_some(wanted)))
     }
 
@@ -152,21 +137,22 @@ impl Nodes {
         Ok(node)
     }
 
-    /// A node that is not ours to make.
+    /// A node that another program manages, if it exists.
     pub(crate) fn foreign(&mut self, path: PathBuf) -> io::Result<Option<Node>> {
         self.paths.insert(path.clone());
         let node = devices::existing(&self.roots.dev_root, path)?;
         Ok(node.inspect(|node| self.link(node)))
     }
 
-    /// Watches the nodes as they are now that all are made, and returns warnings.
+    /// Adds the nodes to the fingerprint, now that all are made, and returns the warnings.
     pub(crate) fn finish(mut self, fingerprint: &mut Fingerprint) -> Vec<String> {
         self.paths
             .extend(["/dev/dri", CAPS_DIRECTORY].map(PathBuf::from));
         for path in &self.paths {
             fingerprint.watch(Look::Identity, beneath(&self.roots.dev_root, path));
         }
-        // The other way round, nothing changes until a node is removed, which is seen above.
+        // Allowing nodes to be made ends the withholding. Forbidding it has no effect until a node
+        // is removed, which the loop above notices.
         if !self.params.allow_making_nodes() {
             fingerprint.watch(Look::Content, kernel::PROC_PARAMS);
         }
@@ -183,18 +169,18 @@ impl Nodes {
         let usual_mode = if listed_as == "config" { 0o400 } else { 0o444 };
         let mode = number("DeviceFileMode").unwrap_or(usual_mode) & 0o777;
         let wanted = capability_node(major, minor, mode);
-        // A capability has a switch of its own. While that is on, the driver's libraries make the
-        // node when they need it, so its absence withholds nothing.
+        // Each capability has its own `DeviceFileModify`. While that is on, the driver's libraries
+        // make the node when they need it, so a missing node does not withhold the device.
         let is_withheld =
             !self.params.allow_making_nodes() && number("DeviceFileModify") == Some(0);
-        Ok(self.settle(&wanted)?.or((!is_withheld).then_some(wanted)))
+        Ok(self.ensure(&wanted)?.or((!is_withheld).then_some(wanted)))
     }
 
     fn gpu_node(&self, minor: u32) -> Node {
         self.of_gpu_major(&format!("nvidia{minor}"), minor)
     }
 
-    /// By the mode and the group in the module's parameters, a site restricts who may use its GPUs.
+    /// An administrator restricts the GPUs by the mode and the group in the module's parameters.
     fn of_gpu_major(&self, name: &str, minor: u32) -> Node {
         Node {
             path: Path::new("/dev").join(name),
@@ -205,14 +191,14 @@ impl Nodes {
         }
     }
 
-    /// The parameter does not govern the UVM module, whose nodes the driver's libraries make whenever
-    /// they are needed, and which give no GPU.
+    /// `ModifyDeviceFiles` does not apply to UVM's nodes. The driver's libraries make them whenever
+    /// they are needed, and they give access to no GPU.
     fn may_make(&self, node: &Node) -> bool {
         self.params.allow_making_nodes() || self.majors.get("nvidia-uvm") == Some(node.major)
     }
 
-    /// Makes the node if it may, and returns it as it then is.
-    fn settle(&mut self, wanted: &Node) -> io::Result<Option<Node>> {
+    /// Makes the node if that is allowed, and returns it if it then exists.
+    fn ensure(&mut self, wanted: &Node) -> io::Result<Option<Node>> {
         let is_new = self.paths.insert(wanted.path.clone());
         if is_new && self.create && self.may_make(wanted) {
             self.note(devices::ensure(&self.roots.dev_root, wanted).map(drop));
@@ -247,16 +233,12 @@ impl Nodes {
 }
 
 /// The PCI address and the minor of each GPU that the kernel module lists.
-fn gpu_minors() -> io::Result<Vec<(String, u32)>> {
-    let mut gpus = Vec::new();
-    for directory in lookup::list(kernel::PROC_GPUS)? {
-        let information = lookup::text(directory.join("information"))?;
-        let address = directory
-            .file_name()
-            .and_then(|name| normal_bus_id(name.to_str()?));
-        gpus.extend(address.zip(kernel::number_field(&information, "Device Minor")));
-    }
-    Ok(gpus)
+pub(crate) fn gpu_minors(gpus: Vec<KernelGpu>) -> Result<Vec<(String, u32)>> {
+    let minors = gpus.into_iter().filter_map(|gpu| match gpu.unreadable {
+        Some(problem) => Some(Err(problem)),
+        None => Some(Ok((gpu.pci_bus_id, gpu.minor?))),
+    });
+    minors.collect()
 }
 
 fn capability_node(major: u32, minor: u32, mode: u32) -> Node {

@@ -1,11 +1,13 @@
-//! Looks around in a driver root, and notes each directory that the answer depends on.
+//! Reads a driver root, and adds each directory that the result depends on to the fingerprint.
 
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
-use gpukit_linux::Root;
+use gpukit_linux::elf::Library;
 use gpukit_linux::root::Entry;
+use gpukit_linux::{Context, Root};
 use gpukit_model::beneath;
+use gpukit_model::inventory::FileKind;
 use gpukit_node::fingerprint::{Fingerprint, Look};
 use gpukit_node::lookup;
 use rustix::fs::FileType;
@@ -54,8 +56,24 @@ impl Tree<'_> {
     }
 }
 
-/// Like [`lookup::found`], for another program's file that only says where to search. One that is
-/// too large or no regular file says nothing, like one that holds nonsense.
+/// A library's kind and soname, or `None` if it is for another architecture. A file that is not ELF
+/// counts as native, and is left for the loader to refuse.
+pub(crate) fn library_kind(entry: &Entry) -> io::Result<Option<(FileKind, Option<String>)>> {
+    let read = |file| Library::read(&file).cannot("read", &entry.path);
+    let elf = match entry.open().and_then(read) {
+        Err(error) if error.kind() == ErrorKind::InvalidData => None,
+        elf => lookup::found(elf)?,
+    };
+    Ok(match elf {
+        Some(elf) if elf.is_native() => Some((FileKind::Library, elf.soname)),
+        Some(elf) if !elf.is_64_bit => Some((FileKind::Library32, elf.soname)),
+        Some(_) => None,
+        None => Some((FileKind::Library, None)),
+    })
+}
+
+/// Like [`lookup::found`], for another program's file that only says where to search. If it is
+/// too large or not a regular file, it is ignored, as it would be if it held nonsense.
 pub(crate) fn hint<T>(result: io::Result<T>) -> io::Result<Option<T>> {
     let nonsense = [
         ErrorKind::FileTooLarge,

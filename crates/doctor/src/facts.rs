@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use gpukit_discover::Search;
 use gpukit_discover::roots::{self, Attempt, Located};
-use gpukit_health::{Options, Reading, Snapshot};
+use gpukit_health::{HealthConfig, Reading, Snapshot};
 use gpukit_model::Result;
 use gpukit_model::inventory::{Inventory, Node};
 use gpukit_node::fingerprint::Fingerprint;
@@ -78,9 +78,9 @@ impl Facts {
                 let detail = format!("NVML was not started, since {CONTROL_NODE} is missing");
                 return Err(Finding::skip(detail));
             }
-            let options = Options::new(self.driver().search.settings.clone());
+            let config = HealthConfig::new(self.driver().search.settings.clone());
             let began = Instant::now();
-            let (snapshot, readings) = gpukit_health::measure(&options, NVML_DEADLINE);
+            let (snapshot, readings) = gpukit_health::measure(&config, NVML_DEADLINE);
             let timed_out = began.elapsed() + Duration::from_secs(1) > NVML_DEADLINE;
             Ok(Gpus {
                 snapshot,

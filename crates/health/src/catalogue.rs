@@ -4,20 +4,25 @@
 //! (<https://docs.nvidia.com/deploy/xid-errors/analyzing-xid-catalog.html>). Where that says to
 //! restart the application, the class is `Harmless` if an application can cause the error.
 
-pub(crate) use gpukit_node::faults::DOUBLE_BIT_ERROR;
+use gpukit_node::faults::{Action, DOUBLE_BIT_ERROR};
 
-use crate::Action;
-use crate::kernel_log::Severity;
+/// What the driver says of an SXID.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Severity {
+    Fatal,
+    NonFatal,
+    Unknown,
+}
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Class {
     /// An application's fault, or a notice.
     Harmless,
-    /// Degraded until it has been quiet.
+    /// Degraded until the quiet period has passed.
     Warning,
-    /// Degraded until the driver takes its advice back.
+    /// Degraded until the driver no longer asks for the IMEX domain to be recovered.
     ImexDown,
-    /// Unhealthy until it has been quiet.
+    /// Unhealthy until the quiet period has passed.
     Transient,
     /// Unhealthy until the action has been taken.
     Fatal(Action),
@@ -45,8 +50,9 @@ pub(crate) fn needs_text(code: u32) -> bool {
     matches!(code, 144..=150 | RECOVERY_ACTION)
 }
 
-/// `text` is what follows the code in the kernel's line. NVML's event has none, and leaves the
-/// verdict to that line. A code or a word that is not known here is a fault.
+/// `text` is what follows the code in the kernel's line. For NVML's event it is empty, and
+/// where the class depends on it, the event is harmless and the line decides. An unknown code or
+/// word counts as a fault.
 pub(crate) fn xid(code: u32, text: &str) -> (Class, &'static str) {
     match code {
         8 | 43 | 174 => (Harmless, "an application's work was stopped"),

@@ -41,7 +41,7 @@ impl Directories {
     }
 }
 
-/// Kernels before 5.8 do not tell a mount's root, but another device is a sign too.
+/// Before Linux 5.8, `statx` does not mark a mount's root, so the parent's device is compared too.
 fn is_mount_point(path: &Path) -> bool {
     let device = |path: &Path| Some(path.metadata().ok()?.dev());
     statx(CWD, path, AtFlags::empty(), StatxFlags::empty())

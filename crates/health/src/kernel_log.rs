@@ -1,18 +1,20 @@
 //! Reads the driver's reports from /dev/kmsg, starting with the oldest that the kernel still has.
 
 use std::fs::File;
+use std::hash::{BuildHasher, RandomState};
 use std::io::{self, BufRead, BufReader, ErrorKind, Read};
 use std::time::Duration;
 
+use gpukit_linux::file;
 use gpukit_linux::host::Host;
 use gpukit_model::inventory::normal_bus_id;
 use gpukit_model::{Problem, Result};
 use gpukit_node::faults::Uptime;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::fs::{Mode, OFlags};
+use serde::{Deserialize, Serialize};
 
-use crate::catalogue::OFF_THE_BUS;
-use crate::ledger::{Source, Xid};
+use crate::catalogue::{OFF_THE_BUS, Severity};
 
 const PATH: &str = "/dev/kmsg";
 /// Twice the kernel's longest record. A read into a buffer that is too small fails.
@@ -43,12 +45,30 @@ pub enum Report {
     DriverLoaded,
 }
 
-/// What the driver says of an SXID.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Severity {
-    Fatal,
-    NonFatal,
-    Unknown,
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Xid {
+    pub address: String,
+    pub instance: Option<u32>,
+    pub code: u32,
+    pub(crate) text: String,
+    pub(crate) source: Source,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub(crate) enum Source {
+    Log,
+    /// The line that says in words that a GPU has fallen off the bus.
+    LogWithoutCode,
+    /// One worker's NVML events.
+    Listener(u64),
+}
+
+impl Source {
+    /// The id is random, because monitors in two containers may have the same process id.
+    pub(crate) fn new_listener() -> Self {
+        Self::Listener(RandomState::new().hash_one(()))
+    }
 }
 
 pub(crate) struct KernelLog {
@@ -85,7 +105,7 @@ impl KernelLog {
             match read {
                 Ok(0) => return Ok(None),
                 Ok(_) if self.line.ends_with(b"\n") || self.line.len() >= MAX_RECORD => {
-                    let record = parse(&String::from_utf8_lossy(&self.line));
+                    let record = parse(&file::decode(&self.line));
                     self.line.clear();
                     if record.is_some() {
                         return Ok(record);
@@ -114,6 +134,7 @@ fn unreadable(error: io::Error) -> Problem {
         format!("cannot read {PATH}: {error}, so SXIDs and earlier XIDs are not seen"),
         "run as root; in a container, also pass /dev/kmsg and CAP_SYSLOG",
     )
+    .with_kind(error.kind().into())
 }
 
 /// A record is `PRIORITY,NUMBER,MICROSECONDS,FLAGS;MESSAGE`.
@@ -127,7 +148,7 @@ pub fn parse(line: &str) -> Option<Record> {
     })
 }
 
-/// Only a message's start counts: others may quote the driver, or hold names that users choose.
+/// Matches only at the start: other messages may quote the driver, or hold names that users choose.
 fn parse_message(message: &str) -> Option<Report> {
     if let Some(rest) = message.strip_prefix("nvidia-nvswitch") {
         let (place, code, text) = split_error(rest.split_once(": SXid (")?.1)?;

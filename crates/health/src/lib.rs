@@ -1,39 +1,46 @@
 //! Keeps the health of each GPU and MIG device.
 //!
-//! A [`Monitor`] follows the node for as long as it lives; [`check`] looks once. Both give a
-//! [`Snapshot`], and neither loads NVML into the calling process, which must be `gpukit`: they run
-//! it again as a [`worker`], which can be killed.
+//! ```text
+//! kernel log ──┐
+//! XID events ──┼─▶ ledger ──▶ view ──▶ Snapshot
+//! probes ──────┘
+//! ```
 //!
-//! Reports from the kernel log, NVML's events and probes all go into one ledger, which is a file
-//! that any number of processes may share. A snapshot is a view of that ledger.
+//! A *probe* reads the inventory and the sensors once. The *ledger* is the file of faults and
+//! events, which any number of processes may share. A [`Monitor`] runs all this continuously, and
+//! [`check()`] runs it once without storing anything. Both start an NVML worker, so the calling
+//! process must be `gpukit`.
 
 mod catalogue;
+mod check;
 mod clear;
+mod config;
 mod directories;
-mod follower;
-mod keeper;
 pub mod kernel_log;
 mod ledger;
-mod look;
+mod ledgers;
 mod monitor;
-mod once;
-mod options;
-mod reading;
-mod records;
+mod probe;
 mod release;
+mod report;
 mod snapshot;
 mod store;
 mod view;
-pub mod worker;
 
-pub use clear::{clear, probe_and_clear};
+pub use check::{check, measure};
+pub use clear::probe_and_clear;
+pub use config::{HealthConfig, parse_period};
 pub use directories::Directories;
 pub use gpukit_node::faults::{Action, State, Time, XidFilter};
-pub use ledger::{Cleared, ErrorCount};
-pub use look::needs_fabric_manager;
+pub use gpukit_nvml::Reading;
+pub use ledger::{Cleared, ErrorCount, Event};
 pub use monitor::{Measurements, Monitor};
-pub use once::{check, measure};
-pub use options::Options;
-pub use reading::Reading;
-pub use release::{release, resume};
-pub use snapshot::{Device, Event, Snapshot};
+pub use probe::needs_fabric_manager;
+pub use release::{DEFAULT_RELEASE, release, resume};
+pub use report::Report;
+pub use snapshot::{Device, Snapshot};
+
+// FORWARDER
+pub use clear::clear;
+// FORWARDER
+pub type Options = HealthConfig;

@@ -1,26 +1,30 @@
 //! Has every monitor let go of the driver for a while, so that it can be unloaded or a GPU reset.
 //!
-//! A file says until when. A monitor holds a shared lock while it uses NVML, so whoever gets that
-//! lock alone knows that all have let go.
+//! A file holds the end of the release. Each monitor holds a shared lock while it uses NVML, so
+//! whoever gets that lock exclusively knows that all have let go.
 
 use std::fs::File;
-use std::io::ErrorKind;
+use std::io;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
 use gpukit_linux::lock::Lock;
+use gpukit_linux::store::{self, Format};
 use gpukit_linux::{atomic, file};
-use gpukit_model::{Problem, Remedy, Result};
-use gpukit_node::faults::{Uptime, boot_id, format};
+use gpukit_model::{ErrorKind, Problem, Remedy, Result};
+use gpukit_node::faults::{Uptime, boot_id};
+use gpukit_node::storage;
 use serde::{Deserialize, Serialize};
 
-use crate::Directories;
+use crate::directories::Directories;
 use crate::store::MAKE_WRITABLE;
+
+pub const DEFAULT_RELEASE: &str = "15m";
 
 const FILE: &str = "release.json";
 const LOCK: &str = "nvml.lock";
-const MAX_SIZE: u64 = 4096;
+const FORMAT: Format = Format::new(4 * file::KIB, 0o644);
 const WAIT: Duration = Duration::from_secs(60);
 
 #[derive(Serialize, Deserialize)]
@@ -29,33 +33,44 @@ struct Release {
     until: Uptime,
 }
 
-/// Returns once no monitor uses the driver. `tell` is called before the wait, to spare a monitor at
-/// hand the time that it would take to notice.
-pub fn release(directories: &Directories, period: Duration, tell: impl FnOnce()) -> Result<()> {
-    let release = format::encode(&Release {
+/// Returns once no monitor uses the driver. `notify` is called before the wait, so that a monitor
+/// in this process reacts at once.
+pub fn release(directories: &Directories, period: Duration, notify: impl FnOnce()) -> Result<()> {
+    let release = Release {
         boot: boot_id()?,
         until: Uptime::now().plus(period),
-    })?;
+    };
     for directory in writable(directories) {
-        atomic::write(directory.join(FILE), &release, 0o644).remedy(MAKE_WRITABLE)?;
+        FORMAT
+            .save(directory.join(FILE), &release)
+            .map_err(problem)?;
     }
-    tell();
+    notify();
     let deadline = Instant::now() + WAIT;
     writable(directories).try_for_each(|directory| {
         match Lock::acquire(directory.join(LOCK), deadline) {
-            Err(error) if error.kind() == ErrorKind::TimedOut => Err(Problem::new(
+            Err(error) if error.kind() == io::ErrorKind::TimedOut => Err(Problem::new(
                 "a process that asks NVML has not ended; it may be stuck in the driver",
-                "try again; if `ps -C gpukit-health -o pid,stat` keeps showing state D, reboot",
-            )),
+                "try again; if `ps -C gpukit-nvml -o pid,stat` keeps showing state D, reboot",
+            )
+            .with_kind(ErrorKind::Busy)),
             lock => lock.map(drop).remedy(MAKE_WRITABLE),
         }
     })
 }
 
 pub fn resume(directories: &Directories) -> Result<()> {
-    writable(directories)
-        .try_for_each(|directory| atomic::remove(directory.join(FILE)).map(drop))
-        .remedy(MAKE_WRITABLE)
+    for path in writable(directories).map(|directory| directory.join(FILE)) {
+        if let Err(newer @ store::Error::Newer { .. }) = FORMAT.load::<Release>(&path) {
+            return Err(problem(newer));
+        }
+        atomic::remove(path).remedy(MAKE_WRITABLE)?;
+    }
+    Ok(())
+}
+
+fn problem(error: store::Error) -> Problem {
+    storage::problem(error, "let the monitors use the driver")
 }
 
 fn writable(directories: &Directories) -> impl Iterator<Item = &Path> {
@@ -64,18 +79,17 @@ fn writable(directories: &Directories) -> impl Iterator<Item = &Path> {
 
 /// `None` if that cannot be told now.
 pub(crate) fn is_released(directory: &Path) -> Option<bool> {
-    let Some(bytes) = file::optional(file::read(directory.join(FILE), MAX_SIZE)).ok()? else {
-        return Some(false);
-    };
-    // A damaged file has no end, and must not stop the probes for ever.
-    let Ok(Release { boot, until }) = format::decode(&bytes) else {
-        return Some(false);
-    };
-    Some(Uptime::now() < until && boot == boot_id().ok()?)
+    match FORMAT.load(directory.join(FILE)) {
+        Ok(Some(Release { boot, until })) => Some(Uptime::now() < until && boot == boot_id().ok()?),
+        Err(store::Error::Io(_)) => None,
+        // A file whose end cannot be decoded must not stop the probes for ever.
+        Ok(None) | Err(_) => Some(false),
+    }
 }
 
-/// Take it before asking [`is_released`]. Without a writable directory nobody can ask for a release.
-pub(crate) fn hold_driver(directory: &Path) -> Option<File> {
+/// Take this lock before calling [`is_released`]. A failure is no error: if the directory is not
+/// writable, nobody can ask for a release either.
+pub(crate) fn lock_driver(directory: &Path) -> Option<File> {
     let mut options = File::options();
     let file = options
         .read(true)

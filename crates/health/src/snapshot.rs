@@ -2,9 +2,10 @@
 
 use gpukit_model::Problem;
 use gpukit_model::inventory::Inventory;
+use gpukit_node::faults::{Action, State, Time};
 use serde::{Deserialize, Serialize};
 
-use crate::{Action, State, Time};
+use crate::ledger::Event;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Snapshot {
@@ -58,7 +59,7 @@ pub struct Device {
     /// For a MIG device, such as `1g.10gb`.
     pub profile: Option<String>,
     pub state: State,
-    /// This and the two below are those of the worst fault, and absent on a healthy device.
+    /// The reason, the time and the action are the worst fault's. A healthy device has none.
     pub reason: Option<String>,
     pub since: Option<Time>,
     pub action: Option<Action>,
@@ -76,15 +77,4 @@ impl Device {
             |warning| warning.remedy.clone(),
         ))
     }
-}
-
-/// Something that happened. Repeats in quick succession are counted in one event.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Event {
-    /// Of the latest repeat.
-    pub time: Time,
-    /// A UUID or a PCI address; none if it concerns the node.
-    pub device: Option<String>,
-    pub message: String,
-    pub count: u64,
 }

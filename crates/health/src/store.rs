@@ -1,4 +1,4 @@
-//! One ledger's file. Each change is made under a lock, to what the file holds then.
+//! One ledger's file. Each change takes a lock, reads the file again, and writes it.
 //!
 //! A file that cannot be read is never replaced, since the failure may pass and the file may hold a
 //! fault that nothing else remembers.
@@ -10,11 +10,9 @@ use std::time::{Duration, Instant};
 
 use gpukit_linux::lock::Lock;
 use gpukit_linux::{Context, atomic, file};
-use gpukit_model::{Problem, Remedy, Result};
-use gpukit_node::faults::format::{self, Undecodable};
-use gpukit_node::faults::{LEDGER, boot_id};
+use gpukit_model::{ErrorKind, Problem, Remedy, Result};
+use gpukit_node::faults::{LEDGER, Time, boot_id, format};
 
-use crate::Time;
 use crate::ledger::Ledger;
 
 const LOCK_WAIT: Duration = Duration::from_secs(5);
@@ -30,14 +28,8 @@ pub(crate) struct Store {
     boot: Option<String>,
     /// Whether `ledger` has ever been brought up to date with the file, or with its absence.
     is_loaded: bool,
-    failure: Option<Failure>,
-}
-
-/// Why the latest read failed.
-#[derive(Clone)]
-enum Failure {
-    Unreadable(Problem),
-    Undecodable(Undecodable),
+    /// Why the latest read failed.
+    failure: Option<Problem>,
 }
 
 impl Store {
@@ -64,57 +56,50 @@ impl Store {
         self.is_loaded
     }
 
-    pub(crate) fn is_damaged(&self) -> bool {
-        matches!(
-            self.failure,
-            Some(Failure::Undecodable(Undecodable::Damaged(_)))
-        )
+    /// Why the latest read failed, if the file is damaged.
+    pub(crate) fn damage(&self) -> Option<&Problem> {
+        (self.failure.as_ref()).filter(|problem| problem.kind == ErrorKind::Damaged)
     }
 
-    /// Why the latest read failed.
-    pub(crate) fn problem(&self) -> Option<Problem> {
-        self.failure.clone().map(|failure| match failure {
-            Failure::Unreadable(problem) => problem,
-            Failure::Undecodable(why) => why.problem(&self.path()),
+    /// Why the stored faults are not known. After an I/O error, what was read before still counts.
+    pub(crate) fn why_unknown(&self) -> Option<Problem> {
+        self.failure.clone().filter(|problem| {
+            !self.is_loaded || matches!(problem.kind, ErrorKind::Damaged | ErrorKind::NewerRelease)
         })
     }
 
-    /// Why the stored faults are not known. What was read before stands in for a failed read.
-    pub(crate) fn doubt(&self) -> Option<Problem> {
-        let is_covered = self.is_loaded && matches!(self.failure, Some(Failure::Unreadable(_)));
-        self.problem().filter(|_| !is_covered)
-    }
-
-    /// Takes up what others have written. If there is no file at first, `seed` gives the start.
+    /// Reads what others have written. If there has never been a file, the ledger starts as `seed`.
     pub(crate) fn read(&mut self, seed: Option<&Ledger>) {
         let boot = boot_id().or_else(|problem| self.boot.clone().ok_or(problem));
         let unsaved = (self.ledger).errors_not_in(self.on_disk.as_ref().map(|(_, saved)| saved));
-        let taken = self.take_up_file(seed);
+        let replaced = self.reload(seed);
         if let Ok(boot) = &boot {
             self.ledger.enter_boot(boot.clone());
             self.boot = Some(boot.clone());
         }
-        if matches!(taken, Ok(true)) {
-            self.ledger.adopt(unsaved);
+        if replaced == Ok(true) {
+            for fault in unsaved {
+                self.ledger.raise(fault);
+            }
         }
-        self.failure = taken.err().or(boot.err().map(Failure::Unreadable));
+        self.failure = replaced.err().or(boot.err());
         self.is_loaded |= self.failure.is_none();
     }
 
     /// Tells whether it has replaced the ledger in memory.
-    fn take_up_file(&mut self, seed: Option<&Ledger>) -> Result<bool, Failure> {
-        let Some(bytes) = format::read(&self.path()).map_err(Failure::Unreadable)? else {
+    fn reload(&mut self, seed: Option<&Ledger>) -> Result<bool> {
+        let Some(bytes) = format::read(&self.path())? else {
             self.on_disk = None;
-            let seed = seed.filter(|_| !self.is_loaded);
-            return Ok(seed
-                .map(|seed| self.ledger = seed.without_exceptions())
-                .is_some());
+            let Some(seed) = seed.filter(|_| !self.is_loaded) else {
+                return Ok(false);
+            };
+            self.ledger = seed.without_exceptions();
+            return Ok(true);
         };
-        let bytes = bytes.map_err(Failure::Undecodable)?;
         if self.is_loaded && self.on_disk.as_ref().is_some_and(|(old, _)| *old == bytes) {
             return Ok(false);
         }
-        self.ledger = format::decode(&bytes).map_err(Failure::Undecodable)?;
+        self.ledger = format::decode(&self.path(), &bytes)?;
         self.on_disk = Some((bytes, self.ledger.clone()));
         Ok(true)
     }
@@ -125,17 +110,14 @@ impl Store {
         seed: Option<&Ledger>,
         change: impl FnOnce(&mut Self),
     ) -> Result<bool> {
-        let lock = atomic::create_directories(&self.directory).and_then(|()| {
-            Lock::acquire(
-                self.directory.join("ledger.lock"),
-                Instant::now() + LOCK_WAIT,
-            )
-        });
+        let deadline = Instant::now() + LOCK_WAIT;
+        let lock = atomic::create_directories(&self.directory)
+            .and_then(|()| Lock::acquire(self.directory.join("ledger.lock"), deadline));
         self.read(seed);
         change(self);
-        if let Some(problem) = self.problem() {
+        if let Some(problem) = self.failure.clone() {
             // Only a ledger that is known in full may take the place of a damaged one.
-            if !(self.is_damaged() && self.is_loaded && lock.is_ok()) {
+            if !(self.damage().is_some() && self.is_loaded && lock.is_ok()) {
                 return Err(problem);
             }
             let aside = set_aside(&self.path()).remedy(MAKE_WRITABLE)?;
@@ -144,14 +126,11 @@ impl Store {
             self.on_disk = None;
         }
         let _lock = lock.remedy(MAKE_WRITABLE)?;
-        if self
-            .on_disk
-            .as_ref()
-            .is_some_and(|(_, saved)| *saved == self.ledger)
-        {
+        if (self.on_disk.as_ref()).is_some_and(|(_, saved)| *saved == self.ledger) {
             return Ok(false);
         }
-        let bytes = format::encode(&self.ledger)?;
+        let text = format::FORMAT.encode(&self.ledger);
+        let bytes = text.remedy("report this as a bug")?.into_bytes();
         write_with_reserve(&self.path(), &bytes).remedy(MAKE_WRITABLE)?;
         (self.on_disk, self.failure) = (Some((bytes, self.ledger.clone())), None);
         Ok(true)
@@ -159,12 +138,12 @@ impl Store {
 
     /// Lets the update under way replace a damaged file. Only the administrator may decide that.
     pub(crate) fn accept_loss(&mut self) {
-        self.is_loaded |= self.is_damaged() && self.boot.is_some();
+        self.is_loaded |= self.damage().is_some() && self.boot.is_some();
     }
 }
 
-/// Images and checkpoints fill disks, and a fault that is not stored keeps no container from its GPU.
-/// So a file beside the ledger holds the space for the next write.
+/// Container starts see only stored faults, so the write must succeed on a full disk too. A file
+/// beside the ledger reserves the space.
 fn write_with_reserve(ledger: &Path, bytes: &[u8]) -> io::Result<()> {
     let reserve = ledger.with_extension("reserve");
     let written = match atomic::write(ledger, bytes, 0o644) {
@@ -173,7 +152,7 @@ fn write_with_reserve(ledger: &Path, bytes: &[u8]) -> io::Result<()> {
             .and_then(|()| atomic::write(ledger, bytes, 0o644)),
         written => written,
     };
-    // As much as fits is better than none.
+    // A partial reserve is better than none.
     let _ = fs::File::options()
         .append(true)
         .create(true)
@@ -185,7 +164,7 @@ fn write_with_reserve(ledger: &Path, bytes: &[u8]) -> io::Result<()> {
     written.map(drop)
 }
 
-/// A regular file also stays in place until it is replaced, because no file would mean no faults.
+/// A regular file is linked and not moved: until it is replaced, its absence would mean no faults.
 fn set_aside(path: &Path) -> io::Result<PathBuf> {
     let aside = path.with_extension("unreadable");
     let keep = || {

@@ -1,27 +1,28 @@
-//! Turns the ledger and the latest look into each device's state.
+//! Turns the ledger and the latest probe into each device's state.
 
 use std::cmp::Reverse;
 
 use gpukit_model::Problem;
+use gpukit_node::faults::{Action, Fault, KnownGpu, State, Time, XidFilter};
 
-use crate::ledger::{Fault, KnownGpu};
-use crate::look::Look;
-use crate::records::Records;
-use crate::{Action, Device, Event, Snapshot, State, Time, XidFilter};
+use crate::ledger::Event;
+use crate::ledgers::Ledgers;
+use crate::probe::Probe;
+use crate::snapshot::{Device, Snapshot};
 
 pub(crate) struct View<'a> {
-    pub(crate) records: &'a Records,
-    pub(crate) look: &'a Look,
-    /// When the look's trouble began.
-    pub(crate) trouble_since: Time,
+    pub(crate) ledgers: &'a Ledgers,
+    pub(crate) probe: &'a Probe,
+    /// When probes began to fail.
+    pub(crate) failing_since: Time,
     pub(crate) filters: &'a [XidFilter],
 }
 
 impl View<'_> {
     pub(crate) fn snapshot(&self, mut warnings: Vec<Problem>) -> Snapshot {
-        let ledger = &self.records.own.ledger;
-        warnings.extend(self.records.doubt());
-        if self.look.released {
+        let ledger = &self.ledgers.own.ledger;
+        warnings.extend(self.ledgers.why_unknown());
+        if self.probe.released {
             warnings.push(Problem::new(
                 "the driver is released, so only the kernel log is watched",
                 "run `gpukit health resume`",
@@ -38,7 +39,7 @@ impl View<'_> {
             ..event.clone()
         });
         Snapshot {
-            inventory: self.look.inventory.clone(),
+            inventory: self.probe.inventory.clone(),
             devices: gpus.iter().flat_map(|gpu| self.devices(gpu)).collect(),
             events: events.collect(),
             warnings,
@@ -74,43 +75,27 @@ impl View<'_> {
     }
 
     fn judge(&self, device: Device, gpu: &KnownGpu, instance: Option<u32>) -> Device {
-        let faults = self.records.faults().map(|fault| {
-            (
-                self.effect(fault, gpu, instance),
-                fault.action,
-                fault.since,
-                &*fault.reason,
-            )
+        let faults = self.ledgers.faults().map(|fault| {
+            let state = self.effect(fault, gpu, instance);
+            (state, fault.action, fault.since, &*fault.reason)
         });
-        let trouble = self.look.trouble().map(|problem| {
-            (
-                XidFilter::mildest(self.filters, None, State::Unhealthy),
-                Action::CheckDriver,
-                self.trouble_since,
-                &*problem.cause,
-            )
-        });
-        let forbidden = self.look.forbids(&gpu.address).then_some((
-            State::Unhealthy,
-            Action::CheckAccess,
-            self.trouble_since,
-            "this process may not open the GPU",
-        ));
-        let doubt = self.records.doubt();
-        let doubt = doubt.as_ref().map(|problem| {
-            (
-                State::Unhealthy,
-                Action::CheckLedger,
-                self.trouble_since,
-                &*problem.cause,
-            )
-        });
-        // Of equals, the first is likeliest to be the cause of the others.
-        let worst = faults
-            .chain(trouble)
-            .chain(forbidden)
-            .chain(doubt)
-            .min_by_key(|(state, action, ..)| Reverse((*state, *action)));
+        // A device whose state is unknown is unhealthy too.
+        let (mut unknown, since) = (Vec::new(), self.failing_since);
+        if let Some(problem) = self.probe.problem() {
+            let state = XidFilter::mildest(self.filters, None, State::Unhealthy);
+            unknown.push((state, Action::CheckDriver, since, &*problem.cause));
+        }
+        if self.probe.is_forbidden(&gpu.address) {
+            let reason = "this process may not open the GPU";
+            unknown.push((State::Unhealthy, Action::CheckAccess, since, reason));
+        }
+        let unreadable = self.ledgers.why_unknown();
+        if let Some(Problem { cause, .. }) = &unreadable {
+            unknown.push((State::Unhealthy, Action::CheckLedger, since, cause));
+        }
+        // Of equally bad faults, the first is likeliest to have caused the others.
+        let worst =
+            (faults.chain(unknown)).min_by_key(|(state, action, ..)| Reverse((*state, *action)));
         match worst {
             None | Some((State::Healthy, ..)) => device,
             Some((state, action, since, reason)) => Device {

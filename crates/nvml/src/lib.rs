@@ -1,1 +1,25 @@
-//! Every NVML call.
+//! Every NVML call, and the worker process that makes them.
+//!
+//! A call can hang in the driver for ever, and a process that has started NVML keeps the driver in
+//! use. So only a [`Worker`] loads the library: a child process that answers [`Request`]s, and is
+//! killed when it misses a deadline.
+//!
+//! To add an operation, implement [`Request`] in a file under `requests/`, and add one line to
+//! `HANDLERS` in `serve.rs`.
+
+mod calls;
+mod errors;
+mod protocol;
+mod requests;
+mod serve;
+mod session;
+mod worker;
+
+pub use protocol::Request;
+pub use requests::gpus::{GpuInfo, GpuList, ListGpus};
+pub use requests::kernel::{KernelGpu, ListKernelGpus, kernel_gpus};
+pub use requests::sensors::{Failure, ReadSensors, Reading};
+pub use requests::topology::ReadTopology;
+pub use requests::xids::{WatchXids, XidEvent};
+pub use serve::serve;
+pub use worker::{WORKER_COMMAND, Worker, hung};

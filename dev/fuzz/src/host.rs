@@ -102,7 +102,7 @@ fn driver_ready(input: &[u8]) -> bool {
     if let Some(saved) = with_bom_and_crlf(&text) {
         assert_eq!(DriverReady::parse(&saved), ready);
     }
-    let later = DriverReady::parse(&format!("{text}\nNVIDIA_DRIVER_ROOT=/later"));
+    let later = DriverReady::parse(format!("{text}\nNVIDIA_DRIVER_ROOT=/later"));
     assert_eq!(later.roots, [&["/later".into()], &ready.roots[..]].concat());
     assert_eq!(later.dev_root, ready.dev_root);
     !ready.roots.is_empty()

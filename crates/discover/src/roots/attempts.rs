@@ -1,12 +1,15 @@
-//! What was found in each root, and how to tell a user that none would do.
+//! What was found in each root, and the error when none has a usable driver.
 
 use std::collections::BTreeSet;
 use std::fmt::{self, Display};
 use std::path::PathBuf;
 
-use gpukit_model::{Problem, Version};
+use gpukit_model::{ErrorKind, Problem, Version};
 
-use super::{CUDA, NVML, Origin};
+use super::candidates::Origin;
+
+pub(super) const NVML: &str = "libnvidia-ml.so";
+pub(super) const CUDA: &str = "libcuda.so";
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Attempt {
@@ -76,6 +79,7 @@ pub(super) fn explain(
         .map(|problem| format!(", and {}", problem.cause))
         .unwrap_or_default();
     Problem::new(format!("{cause} ({tried}){failure}"), remedy)
+        .with_kind(ErrorKind::DriverUnavailable)
 }
 
 impl Display for Verdict {

@@ -4,14 +4,13 @@ use std::collections::HashSet;
 use std::io;
 use std::path::{Path, PathBuf};
 
-use gpukit_model::inventory::DriverSettings;
-use gpukit_model::inventory::Roots;
+use gpukit_linux::host::Host;
+use gpukit_model::inventory::{DriverSettings, Roots};
 use gpukit_node::fingerprint::{Fingerprint, Look};
 use gpukit_node::{devices, lookup};
 use serde::Serialize;
 
 use crate::driver_ready::{self, DriverReady};
-use gpukit_linux::host::Host;
 
 /// Where the GPU Operator mounts its driver container.
 pub const OPERATOR_ROOT: &str = "/run/nvidia/driver";
@@ -43,14 +42,15 @@ pub(super) fn list(
     let mut candidates = Vec::new();
     let hosts = Host::candidates();
     for host in &hosts {
-        // Only root can read it, and the cache is for users too.
+        // Its identity is watched and not its content, which only root can read: other users check
+        // the cached inventory too.
         fingerprint.watch(Look::Identity, host.seen(driver_ready::PATH));
         let ready = DriverReady::read(host)?;
-        let named = ready.roots.iter().map(|root| canonical(&host, root));
+        let named = ready.roots.iter().map(|root| canonical(host, root));
         let named = named.collect::<io::Result<Vec<_>>>()?;
-        let operator_root = canonical(&host, Path::new(OPERATOR_ROOT))?;
+        let operator_root = canonical(host, Path::new(OPERATOR_ROOT))?;
         let mut roots = match &settings.root {
-            Some(root) => vec![(Origin::Configured, canonical(&host, &host.on_host(root))?)],
+            Some(root) => vec![(Origin::Configured, canonical(host, &host.on_host(root))?)],
             None => vec![(Origin::Host, "/".into())],
         };
         if settings.root.is_none() {
@@ -67,7 +67,7 @@ pub(super) fn list(
                 is_driver_container: is_named
                     || root == operator_root
                     || (origin == Origin::Configured && settings.driver_container),
-                dev_root: dev_root.map(|path| canonical(&host, &path)).transpose()?,
+                dev_root: dev_root.map(|path| canonical(host, &path)).transpose()?,
                 root,
             });
         }
@@ -110,7 +110,7 @@ impl Candidate {
             None => "/".into(),
         };
         let mut dev_root = self.host.seen(&dev_root_on_host);
-        // A host that was mounted without what is mounted on it has an empty /dev.
+        // If the host's root was not mounted recursively, its /dev is empty.
         if dev_root == self.host.view && !has_nodes(&dev_root)? && has_nodes(Path::new("/"))? {
             dev_root = "/".into();
         }
@@ -123,8 +123,8 @@ impl Candidate {
     }
 }
 
-/// A path of the host with its links resolved, if it exists. A failure to look is an error.
-fn canonical(host: &Host, path: &Path) -> std::io::Result<PathBuf> {
-    let resolved = gpukit_node::lookup::found(host.try_resolve(path))?;
+/// A path of the host with its links resolved, if it exists. A failed lookup is an error.
+fn canonical(host: &Host, path: &Path) -> io::Result<PathBuf> {
+    let resolved = lookup::found(host.try_resolve(path))?;
     Ok(resolved.unwrap_or_else(|| Host::normal(path)))
 }

@@ -6,25 +6,24 @@ use std::path::{Path, PathBuf};
 
 use gpukit_grant::cache::Unavailable;
 use gpukit_linux::Root;
+use gpukit_linux::host::Host;
 use gpukit_model::inventory::{FileKind, Roots};
 use gpukit_model::{Problem, Version, beneath};
 use gpukit_node::fingerprint::{Fingerprint, Look};
 use gpukit_node::{kernel, lookup};
 
-use crate::tree::{Directory, Tree};
-use crate::{Search, files, layout, modules};
-use gpukit_linux::host::Host;
+use crate::platform::Platform;
+use crate::search::Search;
+use crate::tree::{Directory, Tree, library_kind};
+use crate::{layout, modules};
 
 mod attempts;
 mod candidates;
 
-use attempts::explain;
 pub use attempts::{Attempt, Verdict};
+use attempts::{CUDA, NVML, explain};
 use candidates::Candidate;
 pub use candidates::{OPERATOR_ROOT, Origin};
-
-const NVML: &str = "libnvidia-ml.so";
-const CUDA: &str = "libcuda.so";
 
 /// A driver whose libraries match the loaded module.
 #[derive(Debug)]
@@ -33,11 +32,12 @@ pub struct Located {
     pub roots: Roots,
     pub host: Host,
     pub may_load_modules: bool,
-    /// A root counts with NVML alone.
+    /// A root is accepted if it has NVML, even without `libcuda`.
     pub has_cuda: bool,
     pub(crate) root: Root,
-    /// Those that hold libraries of this version.
+    /// The directories that hold libraries of this version.
     pub(crate) directories: Vec<Directory>,
+    pub(crate) warnings: Vec<String>,
     /// Beneath the root.
     nvml: PathBuf,
 }
@@ -51,6 +51,16 @@ impl Located {
 
 /// Tries each root in turn, and never starts NVML.
 pub fn locate(
+    search: &Search,
+    fingerprint: &mut Fingerprint,
+) -> (Vec<Attempt>, Result<Located, Unavailable>) {
+    let (attempts, located) = find(search, fingerprint);
+    let located = located.map_err(|unavailable| Platform::detect().refuse(unavailable));
+    (attempts, located)
+}
+
+/// Like [`locate`], but whatever the platform, a failure is explained as on ordinary Linux.
+pub(crate) fn find(
     search: &Search,
     fingerprint: &mut Fingerprint,
 ) -> (Vec<Attempt>, Result<Located, Unavailable>) {
@@ -105,17 +115,15 @@ fn try_each(
             .iter()
             .any(|candidate| candidate.is_driver_container)
         && (module.is_none() || attempts.iter().all(is_empty));
-    let problem = (candidates
-        .iter()
-        .find_map(|candidate| crate::platform::unsupported(&candidate.host)))
-    .unwrap_or_else(|| explain(attempts, module, load_failure, driver_container_down));
+    let problem = explain(attempts, module, load_failure, driver_container_down);
     Ok(Err(Unavailable {
         problem,
         driver_container_down,
     }))
 }
 
-/// For device nodes that need no GPU driver: where it is if there is one, else the first root tried.
+/// The roots for device nodes that need no GPU driver: the driver's if there is one, otherwise the
+/// first candidate's.
 pub fn for_nodes(search: &Search) -> Result<Roots, Problem> {
     let search = Search {
         prepare: false,
@@ -135,7 +143,7 @@ pub fn for_nodes(search: &Search) -> Result<Roots, Problem> {
     find().map_err(lookup::problem)
 }
 
-/// The host whose `modprobe` a container's start would run for a missing module, if it may.
+/// The host on which a container's start would run `modprobe` for a missing module, if any.
 pub fn would_load_from(search: &Search) -> io::Result<Option<Host>> {
     let candidates = candidates::list(&search.settings, &mut Fingerprint::default())?;
     Ok(host_to_load_from(search, &candidates)?.cloned())
@@ -172,8 +180,9 @@ fn examine(
         root: &root,
         fingerprint,
     };
+    let mut warnings = Vec::new();
     let paths = match &search.library_directories[..] {
-        [] => layout::library_directories(&root, module)?,
+        [] => layout::library_directories(&root, module, &mut warnings)?,
         given => given.to_vec(),
     };
     let (mut directories, mut seen) = (Vec::new(), HashSet::new());
@@ -191,7 +200,7 @@ fn examine(
             .cloned()
     };
     let (nvml, cuda) = (of_module(&nvml_files), of_module(&cuda_files));
-    // Half of an upgrade is no driver: whichever of the two is there must match.
+    // Each of the two that is there must match the module, or an upgrade is only half done.
     let behind = [(&nvml, &nvml_files), (&cuda, &cuda_files)]
         .into_iter()
         .filter(|(found, _)| found.is_none());
@@ -226,6 +235,7 @@ fn examine(
         has_cuda,
         root,
         directories,
+        warnings,
         nvml,
     }))
 }
@@ -244,7 +254,7 @@ fn native_versions(
                 .and_then(|rest| rest.strip_prefix('.'));
             if let Some(Ok(version)) = suffix.filter(|suffix| suffix.contains('.')).map(str::parse)
                 && let Some(entry) = tree.file(&directory.path.join(name))?
-                && files::library_kind(&entry)?.is_some_and(|(kind, _)| kind == FileKind::Library)
+                && library_kind(&entry)?.is_some_and(|(kind, _)| kind == FileKind::Library)
             {
                 found.push((version, entry.path));
             }

@@ -4,10 +4,12 @@ use std::ffi::{c_int, c_uint};
 use std::fs::File;
 use std::io;
 use std::path::Path;
+use std::time::{Duration, Instant};
 
 use gpukit_model::inventory::Node;
-use gpukit_model::{Remedy, Result};
+use gpukit_model::{ErrorKind, Problem, Remedy, Result};
 use gpukit_node::devices;
+use gpukit_nvml::{ListGpus, Worker};
 use libloading::Library;
 use serde::{Deserialize, Serialize};
 
@@ -16,6 +18,8 @@ pub const COMMAND: &str = "smoke-probe";
 
 pub(super) const CUDA: &str = "libcuda.so.1";
 pub(super) const NVML: &str = "libnvidia-ml.so.1";
+/// Within the time that the container gets.
+const NVML_TIMEOUT: Duration = Duration::from_secs(40);
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) struct Question {
@@ -45,15 +49,18 @@ pub(super) struct Answer {
 pub fn answer(question: &str) -> Result<String> {
     let remedy = "run `gpukit doctor --smoke`";
     let Question { granted, withheld } = serde_json::from_str(question).remedy(remedy)?;
-    let (cuda, nvml) = (load(CUDA), load(NVML));
+    let (cuda, nvml) = (load(CUDA), nvml_uuids());
+    let nvml_unloadable = (nvml.as_ref().err())
+        .filter(|problem| problem.kind == ErrorKind::NotFound)
+        .map(|problem| &problem.cause);
     let answer = Answer {
         granted: granted.iter().map(|node| open(&node.path)).collect(),
         withheld: withheld.iter().map(open_by_number).collect(),
-        unloadable: [&cuda, &nvml]
-            .into_iter()
-            .filter_map(|library| library.as_ref().err().cloned())
+        unloadable: (cuda.as_ref().err().into_iter())
+            .chain(nvml_unloadable)
+            .cloned()
             .collect(),
-        nvml: nvml_uuids(),
+        nvml: nvml.map_err(|problem| problem.cause),
         cuda: cuda.and_then(cuda_devices),
     };
     serde_json::to_string(&answer).remedy(remedy)
@@ -86,18 +93,17 @@ fn open_by_number(node: &Node) -> Opened {
 
 #[expect(unsafe_code, reason = "loading a library runs its code")]
 fn load(name: &str) -> Result<Library, String> {
-    // SAFETY: these are the driver's own libraries, in a process that does nothing else.
+    // SAFETY: this is the driver's own library, in a process that does nothing else.
     unsafe { Library::new(name) }.map_err(|error| error.to_string())
 }
 
-fn nvml_uuids() -> Result<Vec<String>, String> {
-    let nvml = gpukit_discover::nvml::start(Path::new(NVML)).map_err(|problem| problem.cause)?;
-    let uuids = nvml.device_count().and_then(|count| {
-        (0..count)
-            .map(|index| nvml.device_by_index(index)?.uuid())
-            .collect()
-    });
-    uuids.map_err(|error| format!("NVML cannot list the GPUs: {error}"))
+fn nvml_uuids() -> Result<Vec<String>> {
+    let list = Worker::start(Path::new(NVML))?.ask(ListGpus, Instant::now() + NVML_TIMEOUT)?;
+    if let Some(lost) = list.lost.first() {
+        let cause = format!("NVML cannot list the GPUs: {}", lost.reason);
+        return Err(Problem::new(cause, "see `dmesg | grep NVRM`"));
+    }
+    Ok(list.gpus.into_iter().map(|gpu| gpu.uuid).collect())
 }
 
 /// This makes no context, so it takes no GPU from a program that has it exclusively.

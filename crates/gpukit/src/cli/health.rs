@@ -6,15 +6,15 @@ use std::time::Duration;
 
 use axum::http::Method;
 use gpukit_config::location::Location;
-use gpukit_health::{Cleared, Device, Directories, Options, State};
+use gpukit_health::{
+    Cleared, DEFAULT_RELEASE, Device, Directories, HealthConfig, Report, parse_period,
+};
 use gpukit_model::{Problem, Remedy, Result};
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::de::DeserializeOwned;
 
 use crate::agent::DEFAULT_SOCKET;
 use crate::agent::client::{self, Request};
-use crate::agent::health::period;
-use crate::agent::health_routes::{DEFAULT_RELEASE, Report};
 use crate::output::{self, table};
 
 const READ_TIMEOUT: Duration = Duration::from_secs(10);
@@ -45,7 +45,7 @@ enum Command {
     /// Let go of the driver, so that it can be unloaded or a GPU reset
     Release {
         /// Resume after this long in any case
-        #[arg(long = "for", value_name = "PERIOD", default_value = DEFAULT_RELEASE, value_parser = period)]
+        #[arg(long = "for", value_name = "PERIOD", default_value = DEFAULT_RELEASE, value_parser = parse_period)]
         period: Duration,
     },
     /// Use the driver again after a release
@@ -64,9 +64,7 @@ impl Args {
                     gpukit_health::release(directories, *period, || {})?;
                 }
                 let period = humantime::format_duration(*period);
-                output::note(format_args!(
-                    "released for {period}, or until `gpukit health resume`"
-                ));
+                tracing::info!("released for {period}, or until `gpukit health resume`");
             }
             Some(Command::Resume) => {
                 if self.ask(Method::POST, "/health/resume")?.is_none() {
@@ -106,8 +104,9 @@ impl Args {
             Ok(Some(body)) => parse(&body)?,
             Err(problem) if self.socket_path.is_some() => return Err(problem),
             unanswered => {
-                let options = Options::new(Location::find(None).load().intact()?.driver.clone());
-                let mut snapshot = gpukit_health::check(&options, options.driver.timeout);
+                let config =
+                    HealthConfig::new(Location::find(None).load().intact()?.driver.clone());
+                let mut snapshot = gpukit_health::check(&config, config.driver.timeout);
                 snapshot.warnings.extend(unanswered.err());
                 Report::from(snapshot)
             }
@@ -116,12 +115,11 @@ impl Args {
             output::print(format_args!("{:#}\n", serde_json::json!(report)))?;
         } else {
             output::print(as_text(&report))?;
-            report.warnings.iter().for_each(output::warn);
+            for warning in &report.warnings {
+                tracing::warn!("{warning}");
+            }
         }
-        let is_usable = |device: &Device| device.state != State::Unhealthy;
-        report
-            .problem
-            .map_or(Ok(exit_code(report.devices.iter().all(is_usable))), Err)
+        report.all_usable().map(exit_code)
     }
 
     fn clear(&self, device: &str) -> Result<ExitCode> {
@@ -132,7 +130,7 @@ impl Args {
         let outcome: Cleared = match self.ask(Method::POST, &uri)? {
             Some(body) => parse(&body)?,
             None => gpukit_health::probe_and_clear(
-                &Options::new(Location::find(None).load().config.driver),
+                &HealthConfig::new(Location::find(None).load().config.driver),
                 device,
             )??,
         };
@@ -192,18 +190,9 @@ fn as_text(report: &Report) -> String {
         sections.push(table(["GPU", "UUID", "STATE", "SINCE", "REASON"], rows));
     }
 
-    // Devices that share a remedy share its line.
-    let mut remedies: Vec<(String, Vec<String>)> = Vec::new();
-    for device in &report.devices {
-        let Some(remedy) = device.remedy(&report.warnings) else {
-            continue;
-        };
-        match remedies.iter_mut().find(|(known, _)| *known == remedy) {
-            Some((_, devices)) => devices.push(short(device)),
-            None => remedies.push((remedy, vec![short(device)])),
-        }
-    }
-    let line = |(remedy, devices): &(String, Vec<String>)| {
+    let remedies = report.remedies();
+    let line = |(remedy, devices): &(String, Vec<&Device>)| {
+        let devices: Vec<_> = devices.iter().copied().map(short).collect();
         format!("To fix {}: {remedy}\n", devices.join(", "))
     };
     sections.extend((!remedies.is_empty()).then(|| remedies.iter().map(line).collect()));

@@ -139,7 +139,7 @@ fn as_json(attempts: &[Attempt], found: &Result<Inventory>) -> Value {
         "roots_tried": roots.collect::<Value>(),
         "gpus": inventory.iter().flat_map(|inventory| &inventory.gpus).map(gpu_json).collect::<Value>(),
         "lost_gpus": lost.map(|gpu| json!(gpu)).collect::<Value>(),
-        "error": found.as_ref().err().map(|error| json!({"cause": error.cause, "remedy": error.remedy})),
+        "error": found.as_ref().err().map(|error| json!({"kind": error.kind, "cause": error.cause, "remedy": error.remedy})),
     })
 }
 

@@ -70,8 +70,8 @@ enum Command {
     WriteManuals { share: PathBuf },
     #[command(hide = true)]
     BeforePackageRemoval,
-    #[command(name = gpukit_health::worker::COMMAND, hide = true)]
-    HealthWorker { settings: String },
+    #[command(name = gpukit_nvml::WORKER_COMMAND, hide = true)]
+    NvmlWorker { library: PathBuf },
     #[command(name = gpukit_doctor::probe::COMMAND, hide = true)]
     SmokeProbe { question: String },
     #[command(name = DISCOVER_COMMAND, hide = true)]
@@ -90,7 +90,7 @@ pub(crate) fn main() -> Result<ExitCode> {
         Command::Info(args) => info::run(&args)?,
         Command::Refresh(args) => refresh::run(&args)?,
         Command::Health(args) => return args.run(),
-        Command::HealthWorker { settings } => gpukit_health::worker::serve(&settings)?,
+        Command::NvmlWorker { library } => gpukit_nvml::serve(&library)?,
         Command::Agent(args) => crate::agent::run(&args)?,
         Command::Raw(args) => args.run()?,
         Command::Set(args) => args.run()?,

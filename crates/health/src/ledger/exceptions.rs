@@ -1,9 +1,8 @@
-//! Keeps the monitors' exceptions, for the processes that lack their variables.
+//! Stores each monitor's XID filter, so that processes without its environment obey it too.
 
-use gpukit_node::faults::Exceptions;
+use gpukit_node::faults::{Exceptions, XidFilter};
 
-use super::{Ledger, push_bounded};
-use crate::XidFilter;
+use super::state::{Ledger, push_bounded};
 
 const MAX_EXCEPTIONS: usize = 8;
 
@@ -25,7 +24,7 @@ impl Ledger {
         }
     }
 
-    /// A monitor that has not run since the reboot may be gone for good.
+    /// Those of this boot. A monitor that has not run since the reboot may have been removed.
     pub(crate) fn filters(&self) -> impl Iterator<Item = XidFilter> {
         let current = self
             .exceptions

@@ -1,44 +1,35 @@
-//! Enters what a look at the driver found.
+//! Enters what a probe found.
 
 use std::time::Duration;
 
-use gpukit_model::inventory::LostGpu;
-use gpukit_node::faults::Uptime;
+use gpukit_node::faults::State::{Degraded, Unhealthy};
+use gpukit_node::faults::{Action, Cause, Ends, Fault, Uptime};
+use gpukit_nvml::{Failure, Reading};
 
-use super::{Cause, Ends, Fault, Ledger};
-use crate::look::Look;
-use crate::reading::{Failure, Reading};
-use crate::{Action, State};
-
-/// Something wrong that a probe shows for as long as it lasts.
-type Finding = (Cause, State, Action, String);
+use super::state::{Finding, Ledger};
+use crate::probe::Probe;
 
 impl Ledger {
-    pub(crate) fn enter_look(&mut self, look: &Look, quiet: Duration) {
-        let Ok(inventory) = &look.inventory else {
+    pub(crate) fn enter_probe(&mut self, probe: &Probe, quiet: Duration) {
+        let Ok(inventory) = &probe.inventory else {
             return;
         };
-        for address in self.learn(inventory, look) {
-            let is_forbidden = |lost: &LostGpu| lost.forbidden;
-            let none_is_lost = look.readings().is_empty()
-                && !inventory.lost_gpus.is_empty()
-                && inventory.lost_gpus.iter().all(is_forbidden);
-            if look.forbids(&address) || none_is_lost {
+        // Without readings, only the inventory tells a forbidden GPU from a lost one.
+        let all_forbidden = probe.readings().is_empty()
+            && !inventory.lost_gpus.is_empty()
+            && inventory.lost_gpus.iter().all(|lost| lost.forbidden);
+        for address in self.update_gpus(inventory, probe) {
+            if probe.is_forbidden(&address) || all_forbidden {
                 continue;
             }
-            let reading = look
-                .readings()
-                .iter()
-                .find(|reading| reading.pci_bus_id == address);
-            let failure = reading
-                .and_then(|reading| reading.failure)
-                .unwrap_or(Failure::Lost);
-            // An earlier reason says more than that the GPU does not answer.
+            let failure = probe.reading(&address).and_then(|reading| reading.failure);
+            let failure = failure.unwrap_or(Failure::Lost);
+            // Keep an earlier reason, which is more specific than "the GPU is lost".
             if failure != Failure::Lost || !self.is_silent(&address) {
                 self.enter_finding(&address, no_answer(failure));
             }
         }
-        for reading in look.readings().iter().filter(|reading| !reading.forbidden) {
+        for reading in probe.readings().iter().filter(|reading| !reading.forbidden) {
             let address = &reading.pci_bus_id;
             let Some(gpu) = inventory.gpus.iter().find(|gpu| gpu.pci_bus_id == *address) else {
                 continue;
@@ -47,71 +38,39 @@ impl Ledger {
                 self.enter_finding(address, no_answer(failure));
                 continue;
             }
-            self.notice_reset(reading, look.at);
+            self.notice_reset(reading, probe.at);
             self.enter_ecc_errors(reading);
             let mut findings = findings(reading);
             // MIG turns NVLink off, and needs no fabric.
             findings.extend(self.link_finding(reading, gpu.mig_enabled));
             if reading.fabric_ready == Some(false) && !gpu.mig_enabled {
-                // With an NVSwitch CUDA cannot start. Where the kernel shows none, we cannot tell.
-                let state = if look.has_nvswitch {
-                    State::Unhealthy
+                // On a node with an NVSwitch, CUDA then cannot start. Without one it may still work.
+                let state = if probe.has_nvswitch {
+                    Unhealthy
                 } else {
-                    State::Degraded
+                    Degraded
                 };
                 let reason = "the GPU has not joined the NVLink fabric".to_owned();
                 findings.push((Cause::Fabric, state, Action::CheckFabricManager, reason));
             }
-            self.notice_recovery(reading, &findings, look.at, quiet);
-            findings
-                .into_iter()
-                .for_each(|finding| self.enter_finding(address, finding));
+            self.notice_recovery(reading, &findings, probe.at, quiet);
+            for finding in findings {
+                self.enter_finding(address, finding);
+            }
         }
     }
 
     fn is_silent(&self, address: &str) -> bool {
         self.faults.iter().any(|fault| {
-            (&*fault.address, fault.cause, fault.state)
-                == (address, Cause::NoAnswer, State::Unhealthy)
+            (&*fault.address, fault.cause, fault.state) == (address, Cause::NoAnswer, Unhealthy)
         })
-    }
-
-    /// The driver tries again whenever the GPU is opened, so a probe can end this.
-    pub(super) fn enter_failed_start(&mut self, address: &str, at: Uptime) {
-        let reason = "the driver could not start the GPU: RmInitAdapter failed".to_owned();
-        let finding = (Cause::NoAnswer, State::Unhealthy, Action::Reboot, reason);
-        self.enter_fault(address, finding, Ends::WhenGone, at);
     }
 
     fn enter_finding(&mut self, address: &str, finding: Finding) {
         self.enter_fault(address, finding, Ends::WhenGone, Uptime::now());
     }
 
-    pub(super) fn enter_fault(
-        &mut self,
-        address: &str,
-        (cause, state, action, reason): Finding,
-        ends: Ends,
-        at: Uptime,
-    ) {
-        let (since, message) = (at.time(), reason.clone());
-        let fault = Fault {
-            address: address.to_owned(),
-            instance: None,
-            cause,
-            state,
-            reason,
-            action,
-            since,
-            raised: at,
-            unconfirmed: false,
-            ends,
-        };
-        if self.raise(fault) {
-            self.note(Some(address), since, message);
-        }
-    }
-
+    /// Ends the faults that this reading no longer shows.
     fn notice_recovery(
         &mut self,
         reading: &Reading,
@@ -141,6 +100,7 @@ impl Ledger {
         });
     }
 
+    /// A reset turns the GPU's energy counter back, so that is watched while a fault awaits one.
     fn notice_reset(&mut self, reading: &Reading, at: Uptime) {
         let address = &reading.pci_bus_id;
         let waits = |fault: &Fault| fault.address == *address && fault.ends == Ends::OnReset;
@@ -168,12 +128,7 @@ impl Ledger {
         {
             gpu.energy_mark = None;
             let reason = format!("uncorrected memory errors: {count}");
-            let finding = (
-                Cause::UncorrectedEcc,
-                State::Unhealthy,
-                Action::ResetGpu,
-                reason,
-            );
+            let finding = (Cause::UncorrectedEcc, Unhealthy, Action::ResetGpu, reason);
             self.enter_fault(address, finding, Ends::OnReset, Uptime::now());
         }
     }
@@ -188,12 +143,12 @@ impl Ledger {
         };
         (up < gpu.most_nvlinks).then(|| {
             let reason = format!("only {up} of {} NVLinks are up", gpu.most_nvlinks);
-            (Cause::LinkDown, State::Degraded, Action::ResetGpu, reason)
+            (Cause::LinkDown, Degraded, Action::ResetGpu, reason)
         })
     }
 }
 
-/// A sensor that has shown a fault and then fails to answer has not taken it back.
+/// Whether the sensor for this cause gave no answer, in which case its fault is not over.
 fn is_silent_on(reading: &Reading, cause: Cause) -> bool {
     match cause {
         Cause::RemapPending => reading.remap_pending.is_none(),
@@ -219,11 +174,10 @@ fn no_answer(failure: Failure) -> Finding {
             "the GPU's interrupts do not arrive",
         ),
     };
-    (Cause::NoAnswer, State::Unhealthy, action, reason.to_owned())
+    (Cause::NoAnswer, Unhealthy, action, reason.to_owned())
 }
 
 fn findings(reading: &Reading) -> Vec<Finding> {
-    use State::{Degraded, Unhealthy};
     let mut findings = Vec::new();
     if let Some(code) = reading.unknown_error {
         let reason = format!("NVML answers a query with error {code}, which has no known meaning");
@@ -231,12 +185,8 @@ fn findings(reading: &Reading) -> Vec<Finding> {
     }
     if reading.remap_failed == Some(true) {
         let reason = "bad memory could not be remapped".to_owned();
-        findings.push((
-            Cause::RemapFailed,
-            Unhealthy,
-            Action::InspectHardware,
-            reason,
-        ));
+        let action = Action::InspectHardware;
+        findings.push((Cause::RemapFailed, Unhealthy, action, reason));
     }
     if reading.remap_pending == Some(true) {
         let reason = "bad memory waits to be remapped".to_owned();

@@ -1,10 +1,12 @@
 //! The rules that depend on time and on reboots. The end-to-end tests have the rest.
 
-use gpukit_node::faults::{Uptime, format};
+use std::time::Duration;
+
+use gpukit_node::faults::{Action, Ends, State, Uptime, format};
 use proptest::prelude::*;
 
 use super::*;
-use crate::kernel_log::{Record, Report};
+use crate::kernel_log::{Record, Report, Source, Xid};
 
 const GPU: &str = "0000:1a:00.0";
 const QUIET: Duration = Duration::from_secs(300);
@@ -134,7 +136,7 @@ proptest! {
         let records: Vec<_> = (0..).zip(codes).map(record).collect();
         let mut ledger = Ledger::default();
         records.iter().for_each(|record| ledger.enter_record(record, QUIET));
-        let mut again: Ledger = format::decode(&format::encode(&ledger).unwrap()).unwrap();
+        let mut again: Ledger = format::decode("ledger".as_ref(), format::FORMAT.encode(&ledger).unwrap().as_bytes()).unwrap();
         records.iter().for_each(|record| again.enter_record(record, QUIET));
         prop_assert_eq!(again, ledger);
     }

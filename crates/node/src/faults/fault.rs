@@ -12,12 +12,12 @@ pub struct Fault {
     /// The MIG GPU instance to which it is confined.
     pub instance: Option<u32>,
     pub cause: Cause,
-    /// By the catalogue. Harmless XIDs are kept too, as a reader's filter may count them.
+    /// The state before any filter. Harmless XIDs are kept too, as a reader's filter may count them.
     pub state: State,
     pub reason: String,
     pub action: Action,
     pub since: Time,
-    /// When it was last raised. Not kept up for what probes show, which would mean endless writes.
+    /// When it was last raised. Probes do not update it, or each would cause a write.
     pub raised: Uptime,
     /// The sensor that showed it no longer answers, so no probe can end it.
     pub unconfirmed: bool,
@@ -40,11 +40,11 @@ pub enum Cause {
     Fabric,
 }
 
-/// From the easiest to the hardest. Whatever ends a fault also ends the easier ones.
+/// What ends a fault, from the least effort to the most. Each also ends those before it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Ends {
-    /// With the first good probe from then on.
+    /// At the first good probe after this time.
     After(Uptime),
     /// When probes no longer show it.
     WhenGone,
@@ -97,13 +97,15 @@ impl Fault {
         matches!(self.cause, Cause::Sxid(_))
     }
 
-    /// The GPU that has it. One that was last seen in an earlier boot may have been replaced since.
+    /// The GPU that has it. One that was last seen in an earlier boot counts only for a fault that
+    /// dates from then, since it may have been replaced.
     pub fn gpu<'a>(&self, gpus: &'a [KnownGpu]) -> Option<&'a KnownGpu> {
         (gpus.iter())
             .find(|gpu| gpu.address == self.address && (gpu.present || self.outlasts_reboot()))
     }
 
-    /// Once its instance is gone, the faulty part of the GPU may be in any other.
+    /// The MIG instance that alone is affected. Once that is destroyed, the whole GPU is, because the
+    /// faulty part may now belong to any other instance.
     pub fn confined_to(&self, gpu: &KnownGpu) -> Option<u32> {
         (self.instance).filter(|id| gpu.mig_devices.iter().any(|mig| mig.instance == *id))
     }

@@ -1,95 +1,60 @@
-//! The versioned JSON in which the health state is stored.
+//! Reads the ledger's file. An error's kind is `Damaged` or `NewerRelease` if the content is at
+//! fault. With any other kind, the next attempt may succeed.
 
+use std::fmt::Display;
+use std::io;
 use std::path::Path;
 
-use gpukit_linux::file::MIB;
-use gpukit_model::{Problem, Remedy, Result};
+use gpukit_linux::file::{self, MIB};
+use gpukit_linux::store::{self, Format};
+use gpukit_model::{ErrorKind, Problem, Result};
 use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
 
-const FORMAT: u32 = 1;
 /// A ledger that is full in every respect has about 400 KB.
-pub const MAX_SIZE: u64 = 16 * MIB;
+const MAX_SIZE: u64 = 16 * MIB;
+pub const FORMAT: Format = Format::new(MAX_SIZE, 0o644).compact();
 
-#[derive(Serialize)]
-struct Versioned<T> {
-    format: u32,
-    #[serde(flatten)]
-    content: T,
-}
-
-#[derive(Deserialize)]
-struct Version {
-    format: u32,
-}
-
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub enum Undecodable {
-    Damaged(String),
-    /// A newer release wrote it, in this format.
-    Newer(u32),
-}
-
-impl Undecodable {
-    pub fn problem(&self, ledger: &Path) -> Problem {
-        let path = ledger.display();
-        match self {
-            Self::Damaged(why) => Problem::new(
-                format!("the record of GPU faults, {path}, is damaged: {why}"),
-                "restore it, or run `gpukit health clear` as root, which looks for faults again but \
-                 forgets those of earlier boots, so check the GPUs first",
-            ),
-            Self::Newer(format) => Problem::new(
-                format!(
-                    "the record of GPU faults, {path}, has format {format}, and this release reads {FORMAT}"
-                ),
-                format!(
-                    "install the release that wrote it, or forget its faults with `mv {path} {path}.newer`"
-                ),
-            ),
-        }
-    }
-}
-
-pub fn encode(content: &impl Serialize) -> Result<Vec<u8>> {
-    let format = FORMAT;
-    serde_json::to_vec(&Versioned { format, content }).remedy("report this as a bug")
-}
-
-pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Undecodable> {
-    let damaged = |error: serde_json::Error| Undecodable::Damaged(error.to_string());
-    match serde_json::from_slice::<Version>(bytes)
-        .map_err(damaged)?
-        .format
-    {
-        FORMAT => serde_json::from_slice(bytes).map_err(damaged),
-        0 => Err(Undecodable::Damaged("there is no format 0".into())),
-        newer => Err(Undecodable::Newer(newer)),
-    }
-}
-
-/// The ledger's bytes, if it exists. The inner error is about the content, and the outer about the
-/// attempt, which may succeed the next time.
-pub fn read(ledger: &Path) -> Result<Option<Result<Vec<u8>, Undecodable>>> {
-    use std::io::ErrorKind::{FileTooLarge, InvalidInput, IsADirectory, NotADirectory, NotFound};
-    match gpukit_linux::file::read(ledger, MAX_SIZE) {
-        Ok(bytes) => Ok(Some(Ok(bytes))),
-        Err(error) => match error.kind() {
-            NotFound if ledger.is_symlink() => Ok(Some(Err(Undecodable::Damaged(
-                "it is a link to nothing".into(),
-            )))),
+/// The file's bytes, if it exists.
+pub fn read(ledger: &Path) -> Result<Option<Vec<u8>>> {
+    use io::ErrorKind::{FileTooLarge, InvalidInput, IsADirectory, NotADirectory, NotFound};
+    file::read(ledger, MAX_SIZE)
+        .map(Some)
+        .or_else(|error| match error.kind() {
+            NotFound if ledger.is_symlink() => Err(damaged(ledger, "it is a link to nothing")),
             NotFound | NotADirectory => Ok(None),
-            FileTooLarge | IsADirectory | InvalidInput => {
-                Ok(Some(Err(Undecodable::Damaged(error.to_string()))))
-            }
-            _ => Err(Problem::new(
-                error,
-                format!(
-                    "check the disk and the limit on open files, and let every user read the file \
-                     and enter its directories: see `namei -l {}`",
-                    ledger.display()
-                ),
-            )),
-        },
-    }
+            FileTooLarge | IsADirectory | InvalidInput => Err(damaged(ledger, error)),
+            _ => Err(unreadable(ledger, &error)),
+        })
+}
+
+pub fn decode<T: DeserializeOwned>(ledger: &Path, bytes: &[u8]) -> Result<T> {
+    let path = ledger.display();
+    FORMAT.decode(ledger, bytes).map_err(|error| match error {
+        store::Error::Io(error) => unreadable(ledger, &error),
+        store::Error::Damaged { cause, .. } => damaged(ledger, cause),
+        store::Error::Newer { found, known, .. } => Problem::new(
+            format!("the record of GPU faults, {path}, has format {found}, and this release reads {known}"),
+            format!("install the release that wrote it, or forget its faults with `mv {path} {path}.newer`"),
+        )
+        .with_kind(ErrorKind::NewerRelease),
+    })
+}
+
+fn damaged(ledger: &Path, why: impl Display) -> Problem {
+    let path = ledger.display();
+    Problem::new(
+        format!("the record of GPU faults, {path}, is damaged: {why}"),
+        "restore it, or run `gpukit health clear` as root, which looks for faults again but \
+         forgets those of earlier boots, so check the GPUs first",
+    )
+    .with_kind(ErrorKind::Damaged)
+}
+
+fn unreadable(ledger: &Path, error: &io::Error) -> Problem {
+    let remedy = format!(
+        "check the disk and the limit on open files, and let every user read the file and enter \
+         its directories: see `namei -l {}`",
+        ledger.display()
+    );
+    Problem::io(error, remedy)
 }

@@ -12,7 +12,7 @@ pub struct KnownGpu {
     pub name: String,
     pub index: Option<u32>,
     pub mig_devices: Vec<KnownMigDevice>,
-    /// Seen in this boot. Others are kept only to know them again.
+    /// Seen in this boot. Others are kept only to recognise them when they return.
     pub present: bool,
     /// Seen in an earlier boot, and not yet accounted for in this one.
     #[serde(default)]

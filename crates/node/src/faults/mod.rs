@@ -71,8 +71,8 @@ pub fn is_within_reach(directory: &Path) -> bool {
 
 fn read(directory: &Path) -> Result<Option<Stored>> {
     let path = directory.join(LEDGER);
-    let decoded = format::read(&path)?.map(|bytes| format::decode(&bytes?));
-    decoded.transpose().map_err(|why| why.problem(&path))
+    let decoded = format::read(&path)?.map(|bytes| format::decode(&path, &bytes));
+    decoded.transpose()
 }
 
 fn fatal_in(ledgers: Vec<Stored>, boot_id: impl Fn() -> Result<String>) -> Result<Vec<FatalFault>> {
@@ -80,7 +80,7 @@ fn fatal_in(ledgers: Vec<Stored>, boot_id: impl Fn() -> Result<String>) -> Resul
         return Ok(Vec::new());
     }
     let boot = boot_id()?;
-    // A monitor that has not run since the reboot may be gone for good.
+    // A monitor that has not run since the reboot may have been removed.
     let exceptions =
         (ledgers.iter().flat_map(|ledger| &ledger.exceptions)).filter(|stored| stored.boot == boot);
     let filters: Vec<_> = exceptions.map(|stored| stored.filter.clone()).collect();

@@ -33,7 +33,8 @@ fn double_bit_error() -> Value {
 }
 
 fn found(ledgers: &[&Value], boot: Result<&str>) -> Result<Vec<FatalFault>> {
-    let decode = |ledger: &&Value| format::decode(ledger.to_string().as_bytes()).unwrap();
+    let decode =
+        |ledger: &&Value| format::decode(LEDGER.as_ref(), ledger.to_string().as_bytes()).unwrap();
     fatal_in(ledgers.iter().map(decode).collect(), || {
         boot.clone().map(String::from)
     })

@@ -1,4 +1,4 @@
-//! The two clocks: one for people, and one for periods.
+//! Wall-clock time, which is shown to people, and uptime, by which periods are measured.
 
 use std::fmt::{self, Display};
 use std::time::{Duration, SystemTime};

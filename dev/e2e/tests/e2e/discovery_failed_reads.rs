@@ -28,10 +28,10 @@ impl FirstOnEachPath {
 fn generation_fails_or_gives_the_whole_spec_whichever_read_fails() {
     sandboxed(Sandbox::plain(), || {
         let _node = Node::default().with_gpus(2).with_mig(1, &[7]).install();
-        // Only the loader's config tells where the codecs are.
+        // Only the loader's config and cache tell where the codecs are.
         sh(
             "mkdir -p /opt/codecs /etc/ld.so.conf.d; mv /usr/lib64/libnvcuvid* /opt/codecs
-            echo /opt/codecs >/etc/ld.so.conf.d/codecs.conf; mkdir /tmp/nvidia-mps -p",
+            echo /opt/codecs >/etc/ld.so.conf.d/codecs.conf; ldconfig; mkdir /tmp/nvidia-mps -p",
         )
         .ok();
         let generate = || run("nvidia-ctk", &["cdi", "generate"]);
@@ -134,9 +134,8 @@ fn another_programs_library_directory_that_is_closed_to_root_is_passed_over() {
         write("/squashed/libother.so.1", "");
         write("/etc/ld.so.conf.d/share.conf", "/squashed\n");
         let fail = |read: &FileRead| read.path.ends_with("squashed").then_some(Errno::EACCES);
-        assert_eq!(
-            with_failed_reads(fail, || sh("gpukit cdi generate")).ok(),
-            whole
-        );
+        let outcome = with_failed_reads(fail, || sh("gpukit cdi generate"));
+        assert_has(&outcome.stderr, &["warning: ", "/squashed"]);
+        assert_eq!(outcome.ok(), whole);
     });
 }

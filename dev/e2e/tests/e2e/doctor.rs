@@ -55,8 +55,7 @@ fn doctor_changes_nothing_and_says_what_a_user_cannot_see() {
         };
         let before = files();
         let mut transcript = Transcript::begin();
-        // Discovery's call comes while the probe holds NVML, which then only counts a user.
-        assert_eq!(node.nvml_starts(), 2);
+        assert_eq!(node.nvml_starts(), 1);
         assert!(files() == before);
         transcript.whole("A sound node", &doctor());
 

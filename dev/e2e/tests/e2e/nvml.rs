@@ -1,8 +1,10 @@
-//! What `nvml.h` allows a driver to answer, besides what a sound one of today does.
+//! The NVML worker, and the unusual answers that `nvml.h` allows a driver to give.
+
+use std::process::{Command, Stdio};
 
 use gpukit_e2e::*;
 
-use crate::common::{asking, assert_has, info};
+use crate::common::{CONFIG, asking, assert_has, info};
 use crate::health_common::*;
 
 const NO_PERMISSION: u32 = 4;
@@ -17,6 +19,65 @@ fn metric(agent: &Agent, name: &str) -> f64 {
         .find(|line| line.starts_with(&format!("gpukit_{name}{{")));
     let line = line.unwrap_or_else(|| panic!("no {name} in {metrics}"));
     line.rsplit(' ').next().unwrap().parse().unwrap()
+}
+
+#[test]
+fn only_a_worker_loads_nvml_and_a_hung_one_never_outlives_its_command() {
+    sandboxed(Sandbox::plain(), || {
+        let _node = Node::default()
+            .with(|node| node.nvml = Nvml::Hung)
+            .install();
+        for line in [
+            "gpukit info",
+            "gpukit refresh",
+            "gpukit health",
+            "gpukit health clear 0",
+            "gpukit doctor",
+            "nvidia-ctk cdi generate",
+            "nvidia-container-cli info",
+        ] {
+            write(CONFIG, "gpukit.discovery-timeout-seconds = 2");
+            let (program, arguments) = line.split_once(' ').unwrap();
+            let arguments: Vec<_> = arguments.split(' ').collect();
+            assert!(!run(program, &arguments).succeeded(), "{line}");
+            assert_eq!(nvml_users(), [0; 0], "{line}");
+
+            // Through the cache, a child discovers for all who wait, and ends by its own deadline.
+            let is_cached = matches!(line, "gpukit refresh" | "nvidia-container-cli info");
+            let seconds = if is_cached { 4 } else { 300 };
+            write(
+                CONFIG,
+                format!("gpukit.discovery-timeout-seconds = {seconds}"),
+            );
+            let mut command = Command::new(program);
+            command.args(arguments).stdout(Stdio::null());
+            let killed = Background(command.spawn().unwrap());
+            eventually(line, || !nvml_users().is_empty());
+            let name = |pid| read(format!("/proc/{pid}/comm")).trim().to_owned();
+            let names: Vec<_> = nvml_users().into_iter().map(name).collect();
+            assert_eq!(names, ["gpukit-nvml"], "{line}");
+            drop(killed);
+            eventually(line, || nvml_users().is_empty());
+        }
+    });
+}
+
+#[test]
+fn a_worker_is_started_after_an_upgrade_has_replaced_the_executable() {
+    sandboxed(Sandbox::plain(), || {
+        let _node = Node::default().with_gpus(1).install();
+        sh("mkdir -p /opt/old; cp $(command -v gpukit) /opt/old").ok();
+        let agent = Agent::start_at(SOCKET, FAST, &[("PATH", "/opt/old:/usr/bin:/bin")]);
+        let first = nvml_users()[0];
+        sh(&format!(
+            "rm /opt/old/gpukit; cp /bin/false /opt/old/gpukit; kill -KILL {first}"
+        ))
+        .ok();
+        eventually("there is a new worker", || {
+            nvml_users().iter().any(|pid| *pid != first)
+        });
+        agent.reaches(&[]);
+    });
 }
 
 #[test]

@@ -1,6 +1,5 @@
 //! Reads a GPU's sensors.
 
-use gpukit_discover::nvml::{calls, is_forbidden};
 use nvml_wrapper::bitmasks::device::ThrottleReasons;
 use nvml_wrapper::enum_wrappers::device::{EccCounter, MemoryError, TemperatureThreshold};
 use nvml_wrapper::error::NvmlError;
@@ -11,13 +10,70 @@ use nvml_wrapper_sys::bindings::{
     nvmlReturn_enum_NVML_ERROR_NOT_READY as NOT_READY,
     nvmlReturn_enum_NVML_ERROR_UNKNOWN as UNKNOWN,
 };
+use serde::{Deserialize, Serialize};
 
-use crate::reading::{Failure, Reading};
+use crate::calls;
+use crate::errors::is_forbidden;
+use crate::protocol::Request;
+use crate::session::Session;
 
 /// Newer GPUs state their limits as margins, which must not be taken for temperatures.
 const PLAUSIBLE_LIMITS: std::ops::RangeInclusive<u32> = 60..=130;
 
-/// Notes whether any answer said that the GPU itself has failed.
+#[derive(Serialize, Deserialize)]
+pub struct ReadSensors {
+    pub pci_bus_ids: Vec<String>,
+}
+
+/// The sensors of one GPU. A value that the GPU or its driver does not report is `None`.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Reading {
+    pub pci_bus_id: String,
+    pub failure: Option<Failure>,
+    /// A return code of NVML that has no known meaning, such as one that a newer driver adds.
+    pub unknown_error: Option<u32>,
+    /// This process may not open the GPU, so its state is unknown.
+    pub forbidden: bool,
+    pub celsius: Option<u32>,
+    /// The highest temperature at which the GPU is meant to run.
+    pub limit_celsius: Option<u32>,
+    pub milliwatts: Option<u32>,
+    pub memory_used_bytes: Option<u64>,
+    pub memory_total_bytes: Option<u64>,
+    pub utilization_percent: Option<u32>,
+    /// Both ECC counts begin when the driver starts the GPU.
+    pub corrected_ecc_errors: Option<u64>,
+    pub uncorrected_ecc_errors: Option<u64>,
+    pub remap_pending: Option<bool>,
+    pub remap_failed: Option<bool>,
+    pub slowed_down: Option<bool>,
+    pub persistent: Option<bool>,
+    pub nvlinks_up: Option<u32>,
+    pub fabric_ready: Option<bool>,
+    /// Energy used since the GPU was started. Absent without persistence mode, where the count
+    /// begins again whenever the GPU's last user leaves.
+    pub millijoules: Option<u64>,
+}
+
+/// Why a GPU does not answer.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Failure {
+    Lost,
+    ResetRequired,
+    NoPower,
+    NoInterrupts,
+}
+
+impl Request for ReadSensors {
+    type Reply = Vec<Reading>;
+
+    fn answer(self, session: &Session) -> gpukit_model::Result<Self::Reply> {
+        let (nvml, gpus) = (session.nvml()?, self.pci_bus_ids.into_iter());
+        Ok(gpus.map(|address| read(nvml, address)).collect())
+    }
+}
+
+/// Collects the errors that say that the GPU itself has failed.
 #[derive(Debug, Default, PartialEq, Eq)]
 struct Answers {
     failure: Option<Failure>,
@@ -45,10 +101,10 @@ impl Answers {
     }
 }
 
-pub(super) fn read(nvml: &Nvml, pci_bus_id: String) -> Reading {
+fn read(nvml: &Nvml, pci_bus_id: String) -> Reading {
     let mut answers = Answers::default();
     let found = nvml.device_by_pci_bus_id(&*pci_bus_id);
-    // Only here is it the whole GPU: a single sensor may be refused too, as under MIG.
+    // Only a refusal here concerns the whole GPU. Single sensors are refused too, as under MIG.
     let forbidden = found.as_ref().is_err_and(is_forbidden);
     let Some(gpu) = answers.take(found) else {
         let failure = answers.failure.or((!forbidden).then_some(Failure::Lost));

@@ -1,17 +1,21 @@
-//! What a monitor or a check is told.
+//! The parameters of a monitor or a check.
 
+use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use gpukit_model::inventory::DriverSettings;
+use gpukit_node::faults::XidFilter;
 
-use crate::{Directories, XidFilter};
+use crate::directories::Directories;
+
+const PERIODS: RangeInclusive<Duration> = Duration::from_millis(100)..=Duration::from_hours(24);
 
 #[derive(Debug, Clone)]
-pub struct Options {
+pub struct HealthConfig {
     pub driver: DriverSettings,
     pub directories: Directories,
-    /// Under this name a monitor stores its exceptions.
+    /// The name under which a monitor stores `xids` in the ledger.
     pub program: String,
     pub xids: XidFilter,
     /// How long a transient fault must stay away before it clears.
@@ -20,7 +24,7 @@ pub struct Options {
     pub probe_interval: Duration,
 }
 
-impl Options {
+impl HealthConfig {
     /// The defaults, with the two `DP_*_HEALTHCHECKS` variables of this process.
     pub fn new(driver: DriverSettings) -> Self {
         let variable = |name| std::env::var(name).unwrap_or_default();
@@ -41,4 +45,11 @@ impl Options {
             probe_interval: Duration::from_secs(15),
         }
     }
+}
+
+/// Parses a quiet period, a probe interval or the length of a release. The error is a remedy.
+pub fn parse_period(text: &str) -> Result<Duration, String> {
+    let period = humantime::parse_duration(text.trim()).ok();
+    (period.filter(|period| PERIODS.contains(period)))
+        .ok_or_else(|| "give a period from 100ms to 24h with its unit, such as 30s or 5m".into())
 }

@@ -1,11 +1,11 @@
 //! Remembers the GPUs, so that one that is lost keeps its name.
 
-use gpukit_model::inventory::{Inventory, normal_bus_id};
+use gpukit_model::inventory::Inventory;
+use gpukit_node::faults::{Action, Cause, Ends, Fault, KnownGpu, State};
 
-use super::{Cause, Ends, Fault, KnownGpu, Ledger};
+use super::state::Ledger;
 use crate::catalogue::OFF_THE_BUS;
-use crate::look::{self, Look};
-use crate::{Action, State};
+use crate::probe::{Probe, has_another_driver};
 
 /// Whether this is the fault of a GPU that has been missing since a reboot. It has no cause of its
 /// own, because an older release would take a ledger with a new cause for damaged.
@@ -14,45 +14,36 @@ pub(super) fn is_absence(fault: &Fault) -> bool {
 }
 
 impl Ledger {
-    pub(super) fn gpu_mut(&mut self, address: &str) -> Option<&mut KnownGpu> {
-        self.gpus.iter_mut().find(|gpu| gpu.address == address)
-    }
-
     /// Returns the addresses of the GPUs that should be in the inventory and are not.
-    pub(super) fn learn(&mut self, inventory: &Inventory, look: &Look) -> Vec<String> {
-        let known_before = self
-            .gpus
-            .iter()
-            .filter(|gpu| gpu.present || gpu.expected)
-            .count();
+    pub(super) fn update_gpus(&mut self, inventory: &Inventory, probe: &Probe) -> Vec<String> {
+        let known = self.gpus.iter().filter(|gpu| gpu.present || gpu.expected);
+        let known_before = known.count();
         for gpu in &inventory.gpus {
             self.follow_move(&gpu.uuid, &gpu.pci_bus_id);
         }
         for gpu in &inventory.gpus {
-            self.meet(&gpu.pci_bus_id, Some(&gpu.uuid), &gpu.name);
+            self.enter_gpu(&gpu.pci_bus_id, Some(&gpu.uuid), &gpu.name);
             self.gpu_mut(&gpu.pci_bus_id)
                 .into_iter()
                 .for_each(|known| known.update(gpu));
         }
-        self.meet_failed(inventory, look);
-        self.account_for_earlier_boot(known_before, look);
+        self.enter_failed_gpus(inventory, probe);
+        self.enter_missing_gpus(known_before, probe);
         self.gpus.sort_by(|a, b| a.address.cmp(&b.address));
 
         let mut lost = Vec::new();
         for gpu in self.gpus.iter_mut().filter(|gpu| gpu.present) {
-            let is_listed = inventory
-                .gpus
-                .iter()
-                .any(|listed| listed.pci_bus_id == gpu.address);
+            let is_listed = (inventory.gpus.iter()).any(|listed| listed.pci_bus_id == gpu.address);
             let is_absent =
                 (self.faults.iter()).any(|fault| fault.address == gpu.address && is_absence(fault));
             if !is_listed && !is_absent {
                 gpu.present = !inventory.withheld_gpus.contains(&gpu.address)
-                    && !look::has_another_driver(&gpu.address);
+                    && !has_another_driver(&gpu.address);
                 lost.extend(gpu.present.then_some(gpu));
             }
         }
-        // NVML counts in the order of the addresses. One that it has dropped has no index any more.
+        // NVML numbers GPUs in the order of their addresses. If it no longer counts every lost GPU,
+        // their indices cannot be told.
         let all_counted = lost.len() == inventory.lost_gpus.len();
         for (at, gpu) in lost.iter_mut().enumerate() {
             gpu.index =
@@ -63,19 +54,14 @@ impl Ledger {
 
     /// Enters the GPUs that NVML does not describe because they have failed. In a container the
     /// kernel also lists sound GPUs, which NVML may not open.
-    fn meet_failed(&mut self, inventory: &Inventory, look: &Look) {
-        let is_withheld = |address| inventory.withheld_gpus.contains(address);
-        for gpu in look
-            .unlisted
-            .iter()
-            .filter(|gpu| !is_withheld(&gpu.address))
-        {
+    fn enter_failed_gpus(&mut self, inventory: &Inventory, probe: &Probe) {
+        let unlisted = probe.unlisted.iter();
+        for gpu in unlisted.filter(|gpu| !inventory.withheld_gpus.contains(&gpu.address)) {
             let has_failed = (self.faults.iter())
                 .any(|fault| fault.address == gpu.address && fault.state == State::Unhealthy);
-            let fails_probe = (look.readings().iter())
-                .any(|reading| reading.pci_bus_id == gpu.address && reading.failure.is_some());
+            let fails_probe = (probe.reading(&gpu.address)).is_some_and(|it| it.failure.is_some());
             if has_failed || !inventory.lost_gpus.is_empty() || (gpu.may_open && fails_probe) {
-                self.meet(&gpu.address, gpu.uuid.as_deref(), &gpu.name);
+                self.enter_gpu(&gpu.address, gpu.uuid.as_deref(), &gpu.name);
             }
         }
         // A GPU that failed while the driver was loading is in the kernel log and nowhere else.
@@ -84,38 +70,30 @@ impl Ledger {
                 && !fault.outlasts_reboot()
         });
         for address in dead.map(|fault| fault.address.clone()).collect::<Vec<_>>() {
-            self.meet(&address, None, "");
+            self.enter_gpu(&address, None, "");
         }
     }
 
     /// A GPU that an earlier boot had and this one lacks is missing, unless another has taken its
     /// place, as when a virtual machine starts on another server.
-    fn account_for_earlier_boot(&mut self, known_before: usize, look: &Look) {
+    fn enter_missing_gpus(&mut self, known_before: usize, probe: &Probe) {
         let all_replaced = self.gpus.iter().filter(|gpu| gpu.present).count() >= known_before;
         let mut missing = Vec::new();
         for gpu in self.gpus.iter_mut().filter(|gpu| gpu.expected) {
-            if look
-                .unlisted
-                .iter()
-                .any(|hidden| hidden.address == gpu.address)
-            {
+            if (probe.unlisted.iter()).any(|hidden| hidden.address == gpu.address) {
                 continue;
             }
             gpu.expected = false;
-            if !all_replaced && !look::has_another_driver(&gpu.address) {
+            if !all_replaced && !has_another_driver(&gpu.address) {
                 gpu.present = true;
                 missing.push(gpu.address.clone());
             }
         }
         for address in missing {
             let reason = "the GPU is missing: it was there before a reboot".to_owned();
-            let finding = (
-                Cause::NoAnswer,
-                State::Unhealthy,
-                Action::InspectHardware,
-                reason,
-            );
-            self.enter_fault(&address, finding, Ends::OnClear, look.at);
+            let action = Action::InspectHardware;
+            let finding = (Cause::NoAnswer, State::Unhealthy, action, reason);
+            self.enter_fault(&address, finding, Ends::OnClear, probe.at);
         }
     }
 
@@ -123,19 +101,12 @@ impl Ledger {
     fn follow_move(&mut self, uuid: &str, address: &str) {
         let has_moved =
             |gpu: &&KnownGpu| gpu.uuid.as_deref() == Some(uuid) && gpu.address != address;
-        let Some(old) = self
-            .gpus
-            .iter()
-            .find(has_moved)
-            .map(|gpu| gpu.address.clone())
-        else {
+        let moved = self.gpus.iter().find(has_moved);
+        let Some(old) = moved.map(|gpu| gpu.address.clone()) else {
             return;
         };
         // The two addresses are swapped, since the GPU that had the new one may have moved as well.
-        let lasting = self
-            .faults
-            .iter_mut()
-            .filter(|fault| fault.outlasts_reboot());
+        let lasting = (self.faults.iter_mut()).filter(|fault| fault.outlasts_reboot());
         let places = (lasting.map(|fault| &mut fault.address))
             .chain(self.gpus.iter_mut().map(|gpu| &mut gpu.address))
             .chain(self.strikes.iter_mut().map(|strike| &mut strike.address));
@@ -148,14 +119,15 @@ impl Ledger {
         }
     }
 
-    fn meet(&mut self, address: &str, uuid: Option<&str>, name: &str) {
+    /// Marks a GPU as present. If another card was at its address, that one's history is dropped.
+    fn enter_gpu(&mut self, address: &str, uuid: Option<&str>, name: &str) {
         let is_there = |gpu: &KnownGpu| gpu.address == address;
         let is_another =
             |gpu: &KnownGpu| uuid.zip(gpu.uuid.as_deref()).is_some_and(|(a, b)| a != b);
         if self.gpus.iter().any(|gpu| is_there(gpu) && is_another(gpu)) {
             self.gpus.retain(|gpu| !is_there(gpu));
             self.strikes.retain(|strike| strike.address != address);
-            // Only these outlive the boot in which the old GPU was there.
+            // The old GPU's other faults have ended with the reboot.
             self.end("a new GPU", |fault| {
                 fault.address == address && fault.outlasts_reboot()
             });
@@ -176,29 +148,5 @@ impl Ledger {
                 name.clone_into(&mut gpu.name);
             }
         }
-    }
-
-    /// The address and the MIG instance that an index, a UUID or a PCI address means.
-    pub(crate) fn find(&self, name: &str) -> Option<(String, Option<u32>)> {
-        let name = name.trim();
-        let address = normal_bus_id(name);
-        let is_called = |uuid: &str, index: Option<String>| {
-            uuid.eq_ignore_ascii_case(name) || index.as_deref() == Some(name)
-        };
-        for gpu in &self.gpus {
-            if is_called(gpu.id(), gpu.index.map(|index| index.to_string()))
-                || address.as_ref() == Some(&gpu.address)
-            {
-                return Some((gpu.address.clone(), None));
-            }
-            if let Some(mig) =
-                (gpu.mig_devices.iter()).find(|mig| is_called(&mig.uuid, gpu.index_of(mig)))
-            {
-                return Some((gpu.address.clone(), Some(mig.instance)));
-            }
-        }
-        let has_fault =
-            |address: &String| self.faults.iter().any(|fault| fault.address == *address);
-        Some((address.filter(has_fault)?, None))
     }
 }

@@ -1,74 +1,85 @@
-//! The monitor's thread: gathers what the sources say into the ledger, and publishes the result.
+//! The thread that enters a monitor's inputs into the ledger, and publishes the result.
 
 use std::sync::mpsc::{Receiver, Sender, SyncSender};
 use std::time::{Duration, Instant};
 
 use gpukit_model::{Problem, Result};
-use gpukit_node::faults::Uptime;
+use gpukit_node::faults::{Time, Uptime};
+use gpukit_nvml::Reading;
 use tokio::sync::watch;
 
+use super::input::{Input, spawn};
 use crate::catalogue::NO_DETAILS;
-use crate::kernel_log::{KernelLog, Record};
-use crate::ledger::{Ledger, Xid};
-use crate::look::Look;
-use crate::monitor::Input;
-use crate::records::Records;
+use crate::config::HealthConfig;
+use crate::kernel_log::KernelLog;
+use crate::ledger::{ErrorCount, Ledger};
+use crate::ledgers::Ledgers;
+use crate::probe::Probe;
+use crate::snapshot::Snapshot;
 use crate::view::View;
-use crate::worker::spawn;
-use crate::{Measurements, Options, Snapshot, Time, once};
 
-/// Under a flood, what comes within this of a write is stored together.
+/// The shortest time between two writes. What arrives meanwhile is stored in one batch.
 const WRITE_PAUSE: Duration = Duration::from_millis(250);
 const MAX_BATCH: usize = 10_000;
 
+/// What changes too often to be part of a [`Snapshot`].
+#[derive(Debug, Clone, Default)]
+pub struct Measurements {
+    /// Empty unless the latest probe succeeded.
+    pub readings: Vec<Reading>,
+    /// When a probe last succeeded.
+    pub probed: Option<Time>,
+    pub errors: Vec<ErrorCount>,
+}
+
 /// How far the kernel log has been read.
 enum Log {
-    /// It waits for the ledger, which says where to go on.
+    /// The ledger, which holds the position in the log, has not been read yet.
     Unread,
     Followed,
-    /// It is tried again with each look.
+    /// It is tried again with each probe.
     Failed(Problem),
 }
 
-pub(crate) struct Keeper {
-    options: Options,
-    records: Records,
+pub(super) struct Recorder {
+    config: HealthConfig,
+    ledgers: Ledgers,
     inputs: SyncSender<Input>,
-    look: Option<Look>,
-    trouble_since: Time,
+    probe: Option<Probe>,
+    failing_since: Time,
     log: Log,
     snapshots: watch::Sender<Snapshot>,
     measurements: watch::Sender<Measurements>,
 }
 
-impl Keeper {
-    pub(crate) fn new(
-        options: Options,
+impl Recorder {
+    pub(super) fn new(
+        config: HealthConfig,
         inputs: SyncSender<Input>,
         snapshots: watch::Sender<Snapshot>,
         measurements: watch::Sender<Measurements>,
     ) -> Self {
         Self {
-            records: Records::new(&options.directories),
-            options,
+            ledgers: Ledgers::new(&config.directories),
+            config,
             inputs,
-            look: None,
-            trouble_since: Time::now(),
+            probe: None,
+            failing_since: Time::now(),
             log: Log::Unread,
             snapshots,
             measurements,
         }
     }
 
-    /// Makes the state directory, and enters the kernel log before NVML can tell of the same XIDs.
-    pub(crate) fn prepare(&mut self) {
+    /// Makes the state directory, and enters the kernel log before NVML can report the same XIDs.
+    pub(super) fn prepare(&mut self) {
         // The next update reports it if this one fails.
         let _ = self.update(&[]);
     }
 
-    /// `first_look` is dropped when the first look is published.
-    pub(crate) fn run(&mut self, inputs: &Receiver<Input>, first_look: Sender<()>) {
-        let mut first_look = Some(first_look);
+    /// `first_probe` is dropped when the first probe is published.
+    pub(super) fn run(&mut self, inputs: &Receiver<Input>, first_probe: Sender<()>) {
+        let mut first_probe = Some(first_probe);
         let mut not_before = Instant::now();
         while let Ok(first) = inputs.recv() {
             let more = || {
@@ -87,12 +98,14 @@ impl Keeper {
             let mut waiting = Vec::new();
             for input in batch {
                 match input {
-                    Input::Look(look) => {
-                        if self.look.as_ref().is_none_or(Look::is_whole) && !look.is_whole() {
-                            self.trouble_since = Time::now();
+                    Input::Probe(probe) => {
+                        if self.probe.as_ref().is_none_or(Probe::is_complete)
+                            && !probe.is_complete()
+                        {
+                            self.failing_since = Time::now();
                         }
-                        self.look = Some(*look);
-                        waiting.extend(first_look.take());
+                        self.probe = Some(*probe);
+                        waiting.extend(first_probe.take());
                     }
                     Input::LogFailed(problem) => self.log = Log::Failed(problem),
                     Input::Flush(sender) => waiting.push(sender),
@@ -105,49 +118,40 @@ impl Keeper {
         }
     }
 
+    /// Tells whether the ledger's file was written.
     fn update(&mut self, batch: &[Input]) -> Result<bool> {
-        let Self {
-            options,
-            log,
-            inputs,
-            ..
-        } = self;
-        let quiet = options.quiet_period;
-        let mut trouble = self.look.as_ref().and_then(Look::trouble);
-        self.records.update(|store| {
+        let (config, log, inputs) = (&self.config, &mut self.log, &self.inputs);
+        let quiet = config.quiet_period;
+        let mut problem = self.probe.as_ref().and_then(Probe::problem);
+        self.ledgers.update(|store| {
             let is_due = match log {
                 Log::Unread => store.is_loaded(),
                 Log::Followed => false,
-                Log::Failed(_) => batch.iter().any(|input| matches!(input, Input::Look(_))),
+                Log::Failed(_) => batch.iter().any(|input| matches!(input, Input::Probe(_))),
             };
             let ledger = &mut store.ledger;
             if is_due {
                 if matches!(log, Log::Unread) {
-                    ledger.forget_exceptions(&options.program);
+                    ledger.forget_exceptions(&config.program);
                 }
-                *log = follow_log(ledger, options, inputs)
-                    .map_or_else(Log::Failed, |()| Log::Followed);
+                *log =
+                    follow_log(ledger, config, inputs).map_or_else(Log::Failed, |()| Log::Followed);
             }
-            ledger.enter_exceptions(&options.program, &options.xids);
+            ledger.enter_exceptions(&config.program, &config.xids);
             for input in batch {
                 match input {
                     Input::Record(record) => ledger.enter_record(record, quiet),
-                    Input::Xid(xid, at) if matches!(log, Log::Failed(_)) => {
-                        let text = NO_DETAILS.to_owned();
-                        ledger.enter_xid(
-                            &Xid {
-                                text,
-                                ..xid.clone()
-                            },
-                            *at,
-                            quiet,
-                        );
+                    Input::Xid(xid, at) => {
+                        let mut xid = xid.clone();
+                        if matches!(log, Log::Failed(_)) {
+                            NO_DETAILS.clone_into(&mut xid.text);
+                        }
+                        ledger.enter_xid(&xid, *at, quiet);
                     }
-                    Input::Xid(xid, at) => ledger.enter_xid(xid, *at, quiet),
-                    Input::Look(look) => {
-                        ledger.enter_look(look, quiet);
-                        if std::mem::replace(&mut trouble, look.trouble()) != trouble {
-                            let message = trouble.map_or("the driver answers", |why| &why.cause);
+                    Input::Probe(probe) => {
+                        ledger.enter_probe(probe, quiet);
+                        if std::mem::replace(&mut problem, probe.problem()) != problem {
+                            let message = problem.map_or("the driver answers", |why| &why.cause);
                             ledger.note(None, Time::now(), message.to_owned());
                         }
                     }
@@ -158,19 +162,19 @@ impl Keeper {
     }
 
     fn publish(&self, store_problem: Option<Problem>) {
-        let Some(look) = &self.look else {
+        let Some(probe) = &self.probe else {
             return;
         };
         self.measurements.send_modify(|measurements| {
-            measurements.readings = look.readings().to_vec();
-            measurements.errors = self.records.own.ledger.error_counts();
-            if matches!(look.probe, Some(Ok(_))) {
-                measurements.probed = Some(look.at.time());
+            measurements.readings = probe.readings().to_vec();
+            measurements.errors = self.ledgers.own.ledger.error_counts();
+            if matches!(probe.sensors, Some(Ok(_))) {
+                measurements.probed = Some(probe.at.time());
             }
         });
-        // The view gives the warning for a ledger that is in doubt.
+        // The view already warns of a ledger that cannot be read.
         let store_problem = store_problem
-            .filter(|problem| self.records.doubt().as_ref() != Some(problem))
+            .filter(|problem| self.ledgers.why_unknown().as_ref() != Some(problem))
             .map(|problem| {
                 problem.within(
                     "new faults cannot be stored, so containers are not kept from those GPUs",
@@ -181,10 +185,10 @@ impl Keeper {
             Log::Unread | Log::Followed => None,
         };
         let view = View {
-            records: &self.records,
-            look,
-            trouble_since: self.trouble_since,
-            filters: std::slice::from_ref(&self.options.xids),
+            ledgers: &self.ledgers,
+            probe,
+            failing_since: self.failing_since,
+            filters: std::slice::from_ref(&self.config.xids),
         };
         let snapshot = view.snapshot(log_problem.into_iter().chain(store_problem).collect());
         self.snapshots
@@ -193,20 +197,21 @@ impl Keeper {
 }
 
 /// Enters what the kernel log holds, and starts a thread that sends what follows.
-fn follow_log(ledger: &mut Ledger, options: &Options, inputs: &SyncSender<Input>) -> Result<()> {
-    let (log, inputs) = (once::enter_log(ledger, options)?, inputs.clone());
+fn follow_log(
+    ledger: &mut Ledger,
+    config: &HealthConfig,
+    inputs: &SyncSender<Input>,
+) -> Result<()> {
+    let (log, inputs) = (ledger.enter_log(config.quiet_period)?, inputs.clone());
     spawn("kernel-log", move || forward(log, &inputs))
 }
 
 fn forward(mut log: KernelLog, inputs: &SyncSender<Input>) {
     loop {
         match log.next_record() {
-            Ok(Some(record)) => {
+            Ok(Some(mut record)) => {
                 // The log's own clock drifts from ours as the months go by.
-                let record = Record {
-                    at: Uptime::now(),
-                    ..record
-                };
+                record.at = Uptime::now();
                 if inputs.send(Input::Record(record)).is_err() {
                     return;
                 }

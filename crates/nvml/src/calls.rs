@@ -1,4 +1,4 @@
-//! The queries that nvml-wrapper lacks, gets wrong, or makes by a function that not every driver has.
+//! Queries that nvml-wrapper lacks or gets wrong, and fallbacks for functions that some drivers lack.
 #![expect(unsafe_code, reason = "this is NVML's C interface")]
 
 use nvml_wrapper::bitmasks::device::ThrottleReasons;
@@ -6,6 +6,8 @@ use nvml_wrapper::enum_wrappers::device::TemperatureSensor;
 use nvml_wrapper::error::{NvmlError, nvml_sym, nvml_try};
 use nvml_wrapper::{Device, Nvml};
 use nvml_wrapper_sys::bindings::{self as sys, nvmlReturn_t};
+
+use crate::errors::{ends_session, is_missing};
 
 type Result<T> = std::result::Result<T, NvmlError>;
 
@@ -23,24 +25,14 @@ macro_rules! ask {
     }};
 }
 
-/// Whether this driver does not have the function, yet or any more.
-pub(super) fn is_missing(error: &NvmlError) -> bool {
-    matches!(
-        error,
-        NvmlError::FailedToLoadSymbol(_)
-            | NvmlError::FunctionNotFound
-            | NvmlError::UnexpectedVariant(sys::nvmlReturn_enum_NVML_ERROR_DEPRECATED)
-    )
-}
-
 /// `NVML_STRUCT_VERSION`
 fn struct_version<T>(number: u32) -> u32 {
     u32::try_from(size_of::<T>()).unwrap_or(0) | number << 24
 }
 
-/// The `_v2` of this fails unless the loader finds `libcuda.so.1`, as it does not in a driver
-/// container's root.
-pub(super) fn cuda_version(nvml: &Nvml) -> Result<i32> {
+/// The function's `_v2` fails unless the loader finds `libcuda.so.1`, which it does not when the
+/// driver is in a container's root.
+pub(crate) fn cuda_version(nvml: &Nvml) -> Result<i32> {
     let function = nvml_sym(nvml.lib().nvmlSystemGetCudaDriverVersion.as_ref())?;
     let mut version = 0;
     // SAFETY: `nvml` keeps the library loaded. The function writes one `int` and keeps no pointer.
@@ -49,7 +41,7 @@ pub(super) fn cuda_version(nvml: &Nvml) -> Result<i32> {
 }
 
 /// The ids of a MIG device's GPU instance and compute instance.
-pub(super) fn instance_ids(device: &Device<'_>) -> Result<(u32, u32)> {
+pub(crate) fn instance_ids(device: &Device<'_>) -> Result<(u32, u32)> {
     let (mut outer, mut inner) = (0, 0);
     ask!(device, nvmlDeviceGetGpuInstanceId, &mut outer)?;
     ask!(device, nvmlDeviceGetComputeInstanceId, &mut inner)?;
@@ -57,13 +49,13 @@ pub(super) fn instance_ids(device: &Device<'_>) -> Result<(u32, u32)> {
 }
 
 /// In bytes.
-pub struct Memory {
-    pub total: u64,
-    pub used: u64,
+pub(crate) struct Memory {
+    pub(crate) total: u64,
+    pub(crate) used: u64,
 }
 
 /// Before NVML 11.6 there is only the first version, whose `used` includes the driver's own share.
-pub fn memory(gpu: &Device<'_>) -> Result<Memory> {
+pub(crate) fn memory(gpu: &Device<'_>) -> Result<Memory> {
     let (total, used) = match gpu.memory_info() {
         Err(error) if is_missing(&error) => {
             let mut info = sys::nvmlMemory_t {
@@ -79,9 +71,9 @@ pub fn memory(gpu: &Device<'_>) -> Result<Memory> {
     Ok(Memory { total, used })
 }
 
-/// NVML 13.0 deprecates the usual function, as it does those of the next two. Their successors are
-/// asked only once they are gone, since older drivers have none.
-pub fn celsius(gpu: &Device<'_>) -> Result<u32> {
+/// NVML 13.0 deprecates the usual functions for the temperature, the throttle reasons and the fabric.
+/// Older drivers lack their successors, so those are only the fallback.
+pub(crate) fn celsius(gpu: &Device<'_>) -> Result<u32> {
     match gpu.temperature(TemperatureSensor::Gpu) {
         Err(error) if is_missing(&error) => {
             let mut info = sys::nvmlTemperature_v1_t {
@@ -96,7 +88,7 @@ pub fn celsius(gpu: &Device<'_>) -> Result<u32> {
     }
 }
 
-pub fn throttle_reasons(gpu: &Device<'_>) -> Result<ThrottleReasons> {
+pub(crate) fn throttle_reasons(gpu: &Device<'_>) -> Result<ThrottleReasons> {
     match gpu.current_throttle_reasons() {
         Err(error) if is_missing(&error) => {
             let mut bits = 0;
@@ -108,7 +100,7 @@ pub fn throttle_reasons(gpu: &Device<'_>) -> Result<ThrottleReasons> {
 }
 
 /// Whether the GPU has joined its NVLink fabric. One that has none to join is `NotSupported`.
-pub fn fabric_ready(gpu: &Device<'_>) -> Result<bool> {
+pub(crate) fn fabric_ready(gpu: &Device<'_>) -> Result<bool> {
     let (state, status) = match fabric_v1(gpu) {
         Err(error) if is_missing(&error) => fabric_v3(gpu),
         answer => answer,
@@ -152,7 +144,7 @@ fn has_joined(state: u32, status: Result<()>) -> Option<bool> {
 }
 
 /// Whether a row waits to be remapped, and whether one could not be.
-pub fn remapping(gpu: &Device<'_>) -> Result<(bool, bool)> {
+pub(crate) fn remapping(gpu: &Device<'_>) -> Result<(bool, bool)> {
     let [mut corrected, mut uncorrected, mut pending, mut failed] = [0; 4];
     ask!(
         gpu,
@@ -166,7 +158,7 @@ pub fn remapping(gpu: &Device<'_>) -> Result<(bool, bool)> {
 }
 
 /// The number of each NVLink that the GPU has, and whether it is up. The numbers may have gaps.
-pub fn nvlinks(gpu: &Device<'_>) -> Result<Vec<(u32, bool)>> {
+pub(crate) fn nvlinks(gpu: &Device<'_>) -> Result<Vec<(u32, bool)>> {
     let mut links = Vec::new();
     for link in 0..MAX_NVLINKS {
         match gpu.link_wrapper_for(link).is_active() {
@@ -175,7 +167,7 @@ pub fn nvlinks(gpu: &Device<'_>) -> Result<Vec<(u32, bool)>> {
                 links.push((link, true))
             }
             Err(NvmlError::NotSupported) => {}
-            Err(error) if super::ends_session(&error) => return Err(error),
+            Err(error) if ends_session(&error) => return Err(error),
             Err(_) => break,
         }
     }

@@ -1,19 +1,19 @@
 //! This process's ledger together with the node's other one, if there is one.
 
 use gpukit_model::{Problem, Result};
-use gpukit_node::faults;
+use gpukit_node::faults::{self, Fault, XidFilter};
 
-use crate::ledger::{Fault, Ledger};
+use crate::directories::Directories;
+use crate::ledger::Ledger;
 use crate::store::Store;
-use crate::{Directories, XidFilter};
 
-pub(crate) struct Records {
+pub(crate) struct Ledgers {
     directories: Directories,
     pub(crate) own: Store,
     other: Option<Store>,
 }
 
-impl Records {
+impl Ledgers {
     pub(crate) fn new(directories: &Directories) -> Self {
         Self {
             directories: directories.clone(),
@@ -39,7 +39,7 @@ impl Records {
         if faults::is_within_reach(directory) {
             let other = known.unwrap_or_else(|| Store::new(directory));
             self.other.insert(other).read(None);
-            // A monitor writes its own ledger again if that is deleted, but never the other.
+            // If the other ledger is deleted, its faults are forgotten: only our own is written again.
             self.other.take_if(|other| !other.has_file());
         }
     }
@@ -57,8 +57,8 @@ impl Records {
     }
 
     /// Why the stored faults are not known.
-    pub(crate) fn doubt(&self) -> Option<Problem> {
-        self.stores().find_map(Store::doubt)
+    pub(crate) fn why_unknown(&self) -> Option<Problem> {
+        self.stores().find_map(Store::why_unknown)
     }
 
     pub(crate) fn stored_filters(&self) -> Vec<XidFilter> {
@@ -67,8 +67,8 @@ impl Records {
             .collect()
     }
 
-    /// Our own, and the other ledger's that keep a GPU from containers. Its transient faults are
-    /// left out, since its monitor may no longer be there to end them.
+    /// All of our own faults, and the other ledger's fatal ones. Its transient faults are left out,
+    /// since its monitor may no longer be there to end them.
     pub(crate) fn faults(&self) -> impl Iterator<Item = &Fault> {
         let own = &self.own.ledger;
         let foreign = self.other.iter().flat_map(move |Store { ledger, .. }| {
@@ -84,7 +84,7 @@ impl Records {
     }
 }
 
-/// A new ledger goes on from the other one, or the kernel log would bring back what was cleared.
+/// A new ledger starts as a copy of the other, or the kernel log would bring back cleared faults.
 fn seed(other: Option<&Store>) -> Option<&Ledger> {
     other
         .filter(|other| other.is_loaded())

@@ -1,58 +1,18 @@
 //! Enters XIDs and SXIDs.
 
-use std::hash::{BuildHasher, RandomState};
 use std::time::Duration;
 
-use gpukit_node::faults::Uptime;
-use serde::{Deserialize, Serialize};
+use gpukit_model::Result;
+use gpukit_node::faults::{Action, Cause, DOUBLE_BIT_ERROR, Ends, Fault, State, Uptime};
 
-use super::{Cause, Ends, Fault, Ledger, MAX_ENTRIES, push_bounded};
-use crate::catalogue::{self, Class, DOUBLE_BIT_ERROR, RECOVERY_ACTION};
-use crate::kernel_log::{Record, Report};
-use crate::{Action, State};
+use super::state::{Ledger, MAX_ENTRIES, Tally, new_fault, push_bounded};
+use crate::catalogue::{self, Class, RECOVERY_ACTION};
+use crate::kernel_log::{KernelLog, Record, Report, Source, Xid};
 
 /// The reports of one error by several sources come within this of each other.
 const ECHO_WITHIN: Duration = Duration::from_secs(2);
-/// The kernel log's two forms, and the workers of a few monitors.
+/// Enough for the kernel log's two forms and the workers of a few monitors.
 const MAX_SOURCES: usize = 8;
-
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Xid {
-    pub address: String,
-    pub instance: Option<u32>,
-    pub code: u32,
-    pub(crate) text: String,
-    pub(crate) source: Source,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-pub(crate) enum Source {
-    Log,
-    /// The line that says in words that a GPU has fallen off the bus.
-    LogWithoutCode,
-    /// One worker's NVML events.
-    Listener(u64),
-}
-
-impl Source {
-    /// Process ids would not do: monitors in two containers may have the same.
-    pub(crate) fn new_listener() -> Self {
-        Self::Listener(RandomState::new().hash_one(()))
-    }
-}
-
-/// How often an error has come in this boot.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) struct Tally {
-    address: String,
-    instance: Option<u32>,
-    cause: Cause,
-    count: u64,
-    last: Uptime,
-    /// How many of the latest burst each source has told of. The burst's size is the greatest.
-    burst: Vec<(Source, u64)>,
-}
 
 /// How often a GPU has had an XID, or an NVSwitch an SXID, in this boot.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -64,6 +24,17 @@ pub struct ErrorCount {
 }
 
 impl Ledger {
+    /// Enters what the kernel log holds now, and returns it so that the caller can follow it.
+    pub(crate) fn enter_log(&mut self, quiet: Duration) -> Result<KernelLog> {
+        let mut log = KernelLog::open()?;
+        while let Some(mut record) = log.next_record()? {
+            // The log has its own clock. If that is ahead of ours, a transient fault would clear late.
+            record.at = record.at.min(Uptime::now());
+            self.enter_record(&record, quiet);
+        }
+        Ok(log)
+    }
+
     /// Skips a record that this process or another has entered before.
     pub(crate) fn enter_record(&mut self, record: &Record, quiet: Duration) {
         if record.number < self.next_record {
@@ -84,7 +55,12 @@ impl Ledger {
                 self.note(Some(address), fault.since, fault.reason.clone());
                 self.raise(fault);
             }
-            Report::StartFailed { ref address } => self.enter_failed_start(address, record.at),
+            // The driver tries again whenever the GPU is opened, so a probe can end this fault.
+            Report::StartFailed { ref address } => {
+                let reason = "the driver could not start the GPU: RmInitAdapter failed".to_owned();
+                let finding = (Cause::NoAnswer, State::Unhealthy, Action::Reboot, reason);
+                self.enter_fault(address, finding, Ends::WhenGone, record.at);
+            }
             // A monitor that cannot read the log may have stored faults that came after this.
             Report::DriverLoaded => {
                 self.end("loading the driver", |fault| {
@@ -97,14 +73,8 @@ impl Ledger {
     pub(crate) fn enter_xid(&mut self, xid: &Xid, at: Uptime, quiet: Duration) {
         let Xid { address, code, .. } = xid;
         let (class, meaning) = catalogue::xid(*code, &xid.text);
-        let mut fault = fault(
-            address,
-            Cause::Xid(*code),
-            class,
-            format!("XID {code}: {meaning}"),
-            at,
-            quiet,
-        );
+        let reason = format!("XID {code}: {meaning}");
+        let mut fault = fault(address, Cause::Xid(*code), class, reason, at, quiet);
         fault.instance = xid.instance;
         let is_new = self.count(&fault, xid.source, at);
         let tells_more = catalogue::needs_text(*code) && !xid.text.is_empty();
@@ -112,17 +82,11 @@ impl Ledger {
             return;
         }
         if is_new || class != Class::Harmless {
-            let place = xid
-                .instance
-                .map(|id| format!(", in GPU instance {id}"))
-                .unwrap_or_default();
-            self.note(
-                Some(address),
-                fault.since,
-                format!("{}{place}", fault.reason),
-            );
+            let mut message = fault.reason.clone();
+            message.extend(xid.instance.map(|id| format!(", in GPU instance {id}")));
+            self.note(Some(address), fault.since, message);
         }
-        // An instance has memory of its own, but shares the rest of what can fail for good.
+        // A MIG instance has its own memory. Any other fatal fault is in hardware that all share.
         if matches!(class, Class::Fatal(_)) && *code != DOUBLE_BIT_ERROR {
             fault.instance = None;
         }
@@ -131,20 +95,21 @@ impl Ledger {
                 old.is_same(&fault) && old.ends < Ends::OnClear
             });
         }
-        // In an old log no probe lies between two errors, and yet they may be far apart.
+        // While an old log is entered, no probe ends a transient fault whose quiet period is over.
+        // End it here, so that this error counts as a new occurrence.
         self.faults
             .retain(|old| !(old.is_same(&fault) && old.ends <= Ends::After(at)));
         if let Some(gpu) = self
             .gpu_mut(address)
             .filter(|_| fault.ends >= Ends::OnReset)
         {
-            // A reset before this error must not be taken for its cure.
+            // A reset before this error must not end it.
             gpu.energy_mark = None;
         }
         self.raise(fault);
     }
 
-    /// The XIDs and SXIDs that `saved` lacks. Unlike what a probe finds, they are told only once.
+    /// The XIDs and SXIDs that `saved` lacks. Unlike a probe's findings, they are reported only once.
     pub(crate) fn errors_not_in(&self, saved: Option<&Self>) -> Vec<Fault> {
         let errors = self.faults.iter().filter(|fault| {
             matches!(fault.cause, Cause::Xid(_) | Cause::Sxid(_))
@@ -153,13 +118,7 @@ impl Ledger {
         errors.cloned().collect()
     }
 
-    pub(crate) fn adopt(&mut self, errors: Vec<Fault>) {
-        for fault in errors {
-            self.raise(fault);
-        }
-    }
-
-    /// Tells whether this is a new error, and not another source's word of a known one.
+    /// Tells whether this is a new error, and not a known one that another source reports.
     fn count(&mut self, error: &Fault, source: Source, at: Uptime) -> bool {
         let key = (&error.address, error.instance, error.cause);
         let known = (self.tallies.iter())
@@ -177,16 +136,21 @@ impl Ledger {
         if at > tally.last.plus(ECHO_WITHIN) {
             tally.burst.clear();
         }
-        let size = tally.burst.iter().map(|(_, told)| *told).max().unwrap_or(0);
-        let own = tally.burst.iter().position(|(teller, _)| *teller == source);
-        let told = own
+        let size = tally
+            .burst
+            .iter()
+            .map(|(_, reported)| *reported)
+            .max()
+            .unwrap_or(0);
+        let own = tally.burst.iter().position(|(other, _)| *other == source);
+        let reported = own
             .map_or(0, |at| tally.burst.remove(at).1)
             .saturating_add(1);
-        push_bounded(&mut tally.burst, MAX_SOURCES, (source, told));
-        tally.count = tally.count.saturating_add((told > size).into());
+        push_bounded(&mut tally.burst, MAX_SOURCES, (source, reported));
+        tally.count = tally.count.saturating_add((reported > size).into());
         tally.last = tally.last.max(at);
         push_bounded(&mut self.tallies, MAX_ENTRIES, tally);
-        told > size
+        reported > size
     }
 
     pub(crate) fn error_counts(&self) -> Vec<ErrorCount> {
@@ -224,16 +188,5 @@ fn fault(
         Class::Transient => (State::Unhealthy, Action::Wait, after_quiet),
         Class::Fatal(action) => (State::Unhealthy, action, Ends::by(action)),
     };
-    Fault {
-        address: address.to_owned(),
-        instance: None,
-        cause,
-        state,
-        reason,
-        action,
-        since: at.time(),
-        raised: at,
-        unconfirmed: false,
-        ends,
-    }
+    new_fault(address, (cause, state, action, reason), ends, at)
 }

@@ -4,42 +4,72 @@
     reason = "nvml-wrapper's events lack the MIG instance, and one GPU's refusal frees its whole set"
 )]
 
+use std::io::{self, Write};
+use std::sync::mpsc;
 use std::time::Duration;
 
 use gpukit_model::inventory::normal_bus_id;
+use gpukit_model::{Remedy, Result};
 use nvml_wrapper::bitmasks::event::EventTypes;
 use nvml_wrapper::error::{NvmlError, nvml_sym, nvml_try};
 use nvml_wrapper::{EventSet, Nvml};
 use nvml_wrapper_sys::bindings::{nvmlDevice_t, nvmlEventData_t};
+use serde::{Deserialize, Serialize};
 
-use super::Message;
-use super::serve::send;
+use crate::errors::RAISE_LIMITS;
+use crate::protocol::{self, Request};
+use crate::session::Session;
 
 const WAIT_MS: u32 = 60_000;
 /// While a GPU is lost, each wait may fail at once.
 const PAUSE_AFTER_ERROR: Duration = Duration::from_secs(1);
 
-/// Answers a request to listen, and then sends XIDs for ever. A GPU or driver that has no events is
-/// no fault.
-pub(super) fn listen(nvml: &Nvml) {
-    let registered = register_all(nvml);
-    send(&Message::Listening);
-    let Some((set, gpus)) = registered.filter(|(_, gpus)| !gpus.is_empty()) else {
-        return;
-    };
+/// Has the worker report XIDs from now on, through [`Worker::take_xids`](crate::Worker::take_xids).
+/// A GPU or a driver that has no events is no error.
+#[derive(Serialize, Deserialize)]
+pub struct WatchXids;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct XidEvent {
+    pub pci_bus_id: String,
+    /// The MIG GPU instance.
+    pub instance: Option<u32>,
+    pub code: u32,
+}
+
+impl Request for WatchXids {
+    type Reply = ();
+
+    fn answer(self, session: &'static Session) -> Result<()> {
+        let nvml = session.nvml()?;
+        let (registering, registered) = mpsc::channel::<()>();
+        let thread = std::thread::Builder::new().spawn(move || {
+            let set = register_all(nvml).filter(|(_, gpus)| !gpus.is_empty());
+            drop(registering);
+            set.map(|(set, gpus)| forward(nvml, &set, &gpus))
+        });
+        thread.remedy(RAISE_LIMITS)?;
+        // Once the caller has the reply, no XID may be missed.
+        let _ = registered.recv();
+        Ok(())
+    }
+}
+
+fn forward(nvml: &Nvml, set: &EventSet<'_>, gpus: &[Source]) -> io::Result<()> {
     loop {
-        match wait(nvml, &set) {
+        match wait(nvml, set) {
             Ok(event) => {
-                let gpu = gpus.iter().find(|(handle, _)| *handle == event.device);
-                if let Some((_, address)) = gpu {
-                    let code = event.eventData.try_into().unwrap_or(u32::MAX);
-                    let instance = Some(event.gpuInstanceId).filter(|id| *id != u32::MAX);
-                    send(&Message::Xid {
-                        address: address.clone(),
-                        instance,
-                        code,
-                    });
-                }
+                let Some((_, address)) = gpus.iter().find(|(gpu, _)| *gpu == event.device) else {
+                    continue;
+                };
+                let event = XidEvent {
+                    pci_bus_id: address.clone(),
+                    instance: Some(event.gpuInstanceId).filter(|id| *id != u32::MAX),
+                    code: event.eventData.try_into().unwrap_or(u32::MAX),
+                };
+                // The library may have printed half a line.
+                writeln!(io::stdout())?;
+                protocol::send(io::stdout(), &event)?;
             }
             Err(NvmlError::Timeout) => {}
             Err(_) => std::thread::sleep(PAUSE_AFTER_ERROR),
@@ -47,12 +77,12 @@ pub(super) fn listen(nvml: &Nvml) {
     }
 }
 
-/// A GPU's handle, and its address, which it would not tell once it is lost.
+/// A GPU's handle and its PCI address. The address is kept because a lost GPU no longer reports it.
 type Source = (nvmlDevice_t, String);
 
 fn register_all(nvml: &Nvml) -> Option<(EventSet<'_>, Vec<Source>)> {
     let mut indices: Vec<_> = (0..nvml.device_count().ok()?).collect();
-    'anew: loop {
+    'retry: loop {
         let (set, mut gpus) = (nvml.create_event_set().ok()?, Vec::new());
         for (at, index) in indices.iter().enumerate() {
             match register(nvml, *index, &set) {
@@ -60,7 +90,7 @@ fn register_all(nvml: &Nvml) -> Option<(EventSet<'_>, Vec<Source>)> {
                 // This one error leaves the set in an undefined state.
                 Err(NvmlError::Unknown) => {
                     indices.remove(at);
-                    continue 'anew;
+                    continue 'retry;
                 }
                 Err(_) => {}
             }

@@ -1,0 +1,78 @@
+//! The one-shot check, which needs no monitor and changes nothing.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use gpukit_model::{ErrorKind, Problem};
+use gpukit_node::faults::{Time, XidFilter};
+use gpukit_nvml::Reading;
+
+use crate::config::HealthConfig;
+use crate::ledgers::Ledgers;
+use crate::probe::Probe;
+use crate::snapshot::Snapshot;
+use crate::view::View;
+
+/// Reads the stored faults and the kernel log, and probes once. NVML gets at most `timeout`.
+///
+/// Container starts obey only the stored faults, so there is a warning wherever the result differs
+/// from those.
+pub fn check(config: &HealthConfig, timeout: Duration) -> Snapshot {
+    let (mut snapshot, _, differences) = examine(config, timeout);
+    snapshot.warnings.extend(differences);
+    snapshot
+}
+
+/// Like [`check`], with the sensors' readings and without those warnings.
+pub fn measure(config: &HealthConfig, timeout: Duration) -> (Snapshot, Vec<Reading>) {
+    let (snapshot, readings, _) = examine(config, timeout);
+    (snapshot, readings)
+}
+
+fn examine(config: &HealthConfig, timeout: Duration) -> (Snapshot, Vec<Reading>, Vec<Problem>) {
+    let probe = Probe::once(&config.driver, timeout);
+    let mut ledgers = Ledgers::new(&config.directories);
+    ledgers.read();
+    let filters = ledgers.stored_filters();
+    let blocked = |ledgers: &Ledgers| -> BTreeSet<_> {
+        let fatal = ledgers.faults().filter(|fault| fault.is_fatal(&filters));
+        fatal.map(|fault| fault.address.clone()).collect()
+    };
+    let stored = blocked(&ledgers);
+    let ledger = &mut ledgers.own.ledger;
+    let warnings = Vec::from_iter(ledger.enter_log(config.quiet_period).err());
+    ledger.enter_probe(&probe, config.quiet_period);
+    let view = View {
+        ledgers: &ledgers,
+        probe: &probe,
+        failing_since: Time::now(),
+        filters: if config.xids == XidFilter::default() {
+            &filters
+        } else {
+            std::slice::from_ref(&config.xids)
+        },
+    };
+    let differences = match ledgers.why_unknown() {
+        None => differences(&stored, &blocked(&ledgers)),
+        Some(_) => Vec::new(),
+    };
+    let readings = probe.readings().to_vec();
+    (view.snapshot(warnings), readings, differences)
+}
+
+fn differences(stored: &BTreeSet<String>, found: &BTreeSet<String>) -> Vec<Problem> {
+    let recovered = stored.difference(found).map(|address| {
+        Problem::new(
+            format!("containers are still kept from {address}, as no agent has recorded the end of its fault"),
+            format!("run `gpukit health clear {address}`"),
+        )
+    });
+    let unrecorded = found.difference(stored).map(|address| {
+        Problem::new(
+            format!("containers are not kept from {address}, as no agent has recorded its fault"),
+            "run `systemctl enable --now gpukit-agent`, or `gpukit agent`",
+        )
+        .with_kind(ErrorKind::FaultyGpu)
+    });
+    recovered.chain(unrecorded).collect()
+}

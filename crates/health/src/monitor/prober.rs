@@ -1,0 +1,273 @@
+//! The thread that probes the GPUs, and follows the driver as it is loaded, changed and unloaded.
+//! Everything that can be slow is here, and no other thread waits for it.
+
+use std::fs::File;
+use std::path::{Path, PathBuf};
+use std::sync::mpsc::{Receiver, RecvTimeoutError, SyncSender};
+use std::time::{Duration, Instant};
+
+use gpukit_discover::{Search, roots};
+use gpukit_grant::cache::{self, Discovery};
+use gpukit_model::inventory::DriverSettings;
+use gpukit_model::{ErrorKind, Problem, Result};
+use gpukit_node::faults::Uptime;
+use gpukit_node::fingerprint::Fingerprint;
+use gpukit_nvml::{Reading, WatchXids, Worker};
+
+use super::input::{Input, spawn};
+use crate::config::HealthConfig;
+use crate::kernel_log::{Source, Xid};
+use crate::probe::{self, Probe, Unlisted};
+use crate::release;
+
+/// How often to check the driver's fingerprint, which wakes no GPU.
+const POLL_INTERVAL: Duration = Duration::from_secs(5);
+/// A discovery that hangs may leave a process that cannot be killed, so retries back off to this.
+const MAX_BACKOFF: Duration = Duration::from_secs(5 * 60);
+
+pub(super) enum Command {
+    ProbeNow,
+    Follow(DriverSettings),
+}
+
+struct Driver {
+    library: PathBuf,
+    discovery: Discovery,
+    unlisted: Vec<Unlisted>,
+    /// The GPUs that did not answer when the inventory was last compared with a probe.
+    silent: Vec<String>,
+}
+
+/// A discovery that failed although the driver is there.
+struct Backoff {
+    problem: Problem,
+    since: Instant,
+    period: Duration,
+}
+
+pub(super) struct Prober {
+    config: HealthConfig,
+    inputs: SyncSender<Input>,
+    driver: Option<Driver>,
+    backoff: Option<Backoff>,
+    worker: Option<Worker>,
+    /// A worker that was killed and has not ended. While there is one, no other is started.
+    stuck: Option<Worker>,
+    /// Held while there is a worker. See [`release`].
+    driver_lock: Option<File>,
+    released: bool,
+    is_first_probe: bool,
+}
+
+impl Prober {
+    pub(super) fn new(config: HealthConfig, inputs: SyncSender<Input>) -> Self {
+        Self {
+            config,
+            inputs,
+            driver: None,
+            backoff: None,
+            worker: None,
+            stuck: None,
+            driver_lock: None,
+            released: false,
+            is_first_probe: true,
+        }
+    }
+
+    /// Runs until the monitor is dropped.
+    pub(super) fn run(mut self, commands: &Receiver<Command>) {
+        let mut due = Instant::now();
+        loop {
+            if Instant::now() >= due || self.needs_early_probe() {
+                let probe = Box::new(self.probe());
+                due = Instant::now() + self.config.probe_interval;
+                if self.inputs.send(Input::Probe(probe)).is_err() {
+                    return;
+                }
+            }
+            let wait = due.saturating_duration_since(Instant::now());
+            match commands.recv_timeout(wait.min(POLL_INTERVAL)) {
+                Ok(Command::ProbeNow) => (due, self.backoff) = (Instant::now(), None),
+                Ok(Command::Follow(settings)) if settings != self.config.driver => {
+                    self.config.driver = settings;
+                    (due, self.backoff, self.driver) = (Instant::now(), None, None);
+                }
+                Ok(Command::Follow(_)) | Err(RecvTimeoutError::Timeout) => {}
+                Err(RecvTimeoutError::Disconnected) => return,
+            }
+        }
+    }
+
+    fn needs_early_probe(&self) -> bool {
+        !self.driver.as_ref().is_some_and(Driver::is_current)
+            || self.stuck.is_some()
+            || release::is_released(&self.config.directories.own) == Some(!self.released)
+    }
+
+    fn probe(&mut self) -> Probe {
+        let directory = &self.config.directories.own;
+        self.driver_lock = (self.driver_lock.take()).or_else(|| release::lock_driver(directory));
+        self.released = release::is_released(directory).unwrap_or(self.released);
+        self.stuck.take_if(Worker::has_ended);
+
+        let driver = self.driver.take().filter(Driver::is_current);
+        let probe = match driver.map_or_else(|| self.discover(), Ok) {
+            Err(problem) => Probe::new(Err(problem)),
+            Ok(mut driver) => {
+                let at = Uptime::now();
+                let sensors = (!self.released).then(|| self.read_sensors(&mut driver));
+                let driver = self.driver.insert(driver);
+                Probe {
+                    at,
+                    unlisted: driver.unlisted.clone(),
+                    sensors,
+                    ..Probe::new(Ok(driver.discovery.inventory.clone()))
+                }
+            }
+        };
+        if self.released {
+            self.stop_worker();
+        }
+        if self.worker.is_none() && self.stuck.is_none() {
+            self.driver_lock = None;
+        }
+        let released = self.released;
+        Probe { released, ..probe }
+    }
+
+    fn discover(&mut self) -> Result<Driver> {
+        // It has the NVML of the driver that was there before.
+        self.stop_worker();
+        let mut search = Search::new(self.config.driver.clone());
+        // Loading the host's modules is right at boot, but would undo an administrator's unload.
+        search.prepare = std::mem::take(&mut self.is_first_probe) && !self.released;
+        let (_, located) = roots::locate(&search, &mut Fingerprint::default());
+        self.backoff.take_if(|_| located.is_err());
+        let library = located.map_err(|why| why.problem)?.nvml_path();
+        let discovery = cache::current(&search.settings).map_or_else(|| self.renew_cache(), Ok)?;
+        self.backoff = None;
+        let unlisted = self.with_worker(&library, |worker, deadline| {
+            probe::unlisted(&discovery.inventory, worker, deadline)
+        })?;
+        Ok(Driver {
+            library,
+            discovery,
+            silent: unlisted.iter().map(|gpu| gpu.address.clone()).collect(),
+            unlisted,
+        })
+    }
+
+    fn renew_cache(&mut self) -> Result<Discovery> {
+        if self.released {
+            let cause = "the driver has changed while it is released";
+            let problem = Problem::new(cause, "run `gpukit health resume`");
+            return Err(problem.with_kind(ErrorKind::DriverUnavailable));
+        }
+        let period = match &self.backoff {
+            Some(last) if last.since.elapsed() < last.period => return Err(last.problem.clone()),
+            Some(last) => MAX_BACKOFF.min(last.period * 2),
+            None => POLL_INTERVAL.min(self.config.probe_interval),
+        };
+        cache::load(&self.config.driver).map_err(|unavailable| {
+            self.backoff = Some(Backoff {
+                problem: unavailable.problem.clone(),
+                since: Instant::now(),
+                period,
+            });
+            unavailable.problem
+        })
+    }
+
+    fn read_sensors(&mut self, driver: &mut Driver) -> Result<Vec<Reading>> {
+        let inputs = self.inputs.clone();
+        let readings = self.with_worker(&driver.library, |worker, deadline| {
+            watch_xids(worker, inputs, deadline)?;
+            probe::read_sensors(
+                &driver.discovery.inventory,
+                &driver.unlisted,
+                worker,
+                deadline,
+            )
+        })?;
+        // A GPU in the inventory that only this process may not open stays there, for the shim.
+        let is_unlisted = |address: &str| driver.unlisted.iter().any(|gpu| gpu.address == *address);
+        let silent = readings.iter().filter(|reading| {
+            reading.failure.is_some() || (reading.forbidden && is_unlisted(&reading.pci_bus_id))
+        });
+        let mut silent: Vec<_> = silent.map(|reading| reading.pci_bus_id.clone()).collect();
+        silent.sort();
+        if silent == driver.silent {
+            return Ok(readings);
+        }
+        // The fingerprint does not show that a GPU was lost or is back, so the cache is renewed here.
+        // If NVML no longer starts, the old inventory and the old worker still serve the other GPUs.
+        let one_is_back = driver.silent.iter().any(|gpu| !silent.contains(gpu));
+        if one_is_back {
+            // Only a new worker gets the events of that GPU.
+            self.stop_worker();
+        }
+        if let Ok(discovery) = cache::refresh(&self.config.driver) {
+            driver.unlisted = self.with_worker(&driver.library, |worker, deadline| {
+                probe::unlisted(&discovery.inventory, worker, deadline)
+            })?;
+            driver.discovery = discovery;
+        } else if one_is_back {
+            // The next probe tries again.
+            return Ok(readings);
+        }
+        driver.silent = silent;
+        Ok(readings)
+    }
+
+    /// Starts a worker if there is none, and stops it if `ask` fails.
+    fn with_worker<T>(
+        &mut self,
+        library: &Path,
+        ask: impl FnOnce(&mut Worker, Instant) -> Result<T>,
+    ) -> Result<T> {
+        if self.stuck.is_some() {
+            return Err(gpukit_nvml::hung());
+        }
+        self.worker.take_if(Worker::has_ended);
+        let worker = match &mut self.worker {
+            Some(worker) => worker,
+            none => none.insert(Worker::start(library)?),
+        };
+        ask(worker, Instant::now() + self.config.driver.timeout).inspect_err(|_| self.stop_worker())
+    }
+
+    fn stop_worker(&mut self) {
+        if let Some(mut worker) = self.worker.take()
+            && !worker.stop(Instant::now() + self.config.driver.timeout)
+        {
+            self.stuck = Some(worker);
+        }
+    }
+}
+
+impl Driver {
+    fn is_current(&self) -> bool {
+        self.discovery.fingerprint.change().is_none()
+    }
+}
+
+/// Has the worker's XID events sent to the recorder, unless they already are.
+fn watch_xids(worker: &mut Worker, inputs: SyncSender<Input>, deadline: Instant) -> Result<()> {
+    let Some(events) = worker.take_xids() else {
+        return Ok(());
+    };
+    let source = Source::new_listener();
+    spawn("nvml-xids", move || {
+        for event in events {
+            let xid = Xid {
+                address: event.pci_bus_id,
+                instance: event.instance,
+                code: event.code,
+                text: String::new(),
+                source,
+            };
+            let _ = inputs.send(Input::Xid(xid, Uptime::now()));
+        }
+    })?;
+    worker.ask(WatchXids, deadline)
+}

@@ -1,0 +1,175 @@
+//! One probe of the driver: the inventory, the GPUs that it lacks, and the sensors.
+
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use gpukit_discover::{Search, linux, roots};
+use gpukit_grant::cache;
+use gpukit_model::inventory::{DriverSettings, Inventory};
+use gpukit_model::{Problem, Remedy, Result, beneath};
+use gpukit_node::faults::Uptime;
+use gpukit_node::fingerprint::Fingerprint;
+use gpukit_node::kernel;
+use gpukit_nvml::{ListKernelGpus, ReadSensors, Reading, Worker};
+use rustix::fs::{Access, access};
+
+/// The part of a timeout that is kept for killing a worker that hangs.
+const KILL_TIME: Duration = Duration::from_millis(300);
+/// Has an entry for each NVSwitch. Its parent exists even on a node without one.
+const PROC_SWITCHES: &str = "/proc/driver/nvidia-nvswitch/devices";
+const CHECK_PROC: &str =
+    "check that /proc is mounted, and that the limit on open files is not reached";
+
+#[derive(Debug, Clone)]
+pub(crate) struct Probe {
+    /// When it began.
+    pub(crate) at: Uptime,
+    pub(crate) inventory: Result<Inventory>,
+    /// The GPUs that the kernel driver has and the inventory lacks.
+    pub(crate) unlisted: Vec<Unlisted>,
+    pub(crate) has_nvswitch: bool,
+    /// `None` while the driver is released, or there is none.
+    pub(crate) sensors: Option<Result<Vec<Reading>>>,
+    pub(crate) released: bool,
+}
+
+#[derive(Debug, Clone)]
+pub(crate) struct Unlisted {
+    pub(crate) address: String,
+    pub(crate) uuid: Option<String>,
+    pub(crate) name: String,
+    /// This process may open its device node, so nothing hides it from NVML.
+    pub(crate) may_open: bool,
+}
+
+impl Probe {
+    /// A probe that has not read the sensors.
+    pub(crate) fn new(inventory: Result<Inventory>) -> Self {
+        Self {
+            at: Uptime::now(),
+            inventory,
+            unlisted: Vec::new(),
+            has_nvswitch: !matches!(needs_fabric_manager(), Ok(Err(_))),
+            sensors: None,
+            released: false,
+        }
+    }
+
+    /// Probes with a worker of its own, and changes nothing on the node.
+    pub(crate) fn once(settings: &DriverSettings, timeout: Duration) -> Self {
+        let deadline = Instant::now() + timeout.saturating_sub(KILL_TIME);
+        let mut search = Search::new(settings.clone());
+        search.prepare = false;
+        let (_, located) = roots::locate(&search, &mut Fingerprint::default());
+        let mut started = (located.map_err(|unavailable| unavailable.problem))
+            .and_then(|located| Ok((Worker::start(&located.nvml_path())?, located)));
+
+        // A cache with a lost GPU is not used, because its fingerprint does not show the GPU's return.
+        let cached = cache::current(settings).filter(|found| found.inventory.lost_gpus.is_empty());
+        let discover = || {
+            let (worker, located) = started.as_mut().map_err(|problem| problem.clone())?;
+            search.settings.timeout = deadline.saturating_duration_since(Instant::now());
+            linux::describe(&search, located, Fingerprint::default(), worker)
+        };
+        let mut probe = Self::new(
+            cached
+                .map_or_else(discover, Ok)
+                .map(|found| found.inventory),
+        );
+        if let Ok(inventory) = &probe.inventory {
+            probe.sensors = Some(started.and_then(|(mut worker, _)| {
+                probe.unlisted = unlisted(inventory, &mut worker, deadline)?;
+                read_sensors(inventory, &probe.unlisted, &mut worker, deadline)
+            }));
+        }
+        probe
+    }
+
+    /// Why the state of every GPU is unknown.
+    pub(crate) fn problem(&self) -> Option<&Problem> {
+        (self.inventory.as_ref().err()).or_else(|| self.sensors.as_ref()?.as_ref().err())
+    }
+
+    /// Whether every GPU could be probed.
+    pub(crate) fn is_complete(&self) -> bool {
+        self.problem().is_none() && !self.readings().iter().any(|reading| reading.forbidden)
+    }
+
+    /// Whether this process may not open the GPU. That is never stored as a fault, because other
+    /// monitors that share the ledger may have the permission.
+    pub(crate) fn is_forbidden(&self, address: &str) -> bool {
+        self.reading(address).is_some_and(|gpu| gpu.forbidden)
+    }
+
+    pub(crate) fn reading(&self, address: &str) -> Option<&Reading> {
+        (self.readings().iter()).find(|reading| reading.pci_bus_id == address)
+    }
+
+    pub(crate) fn readings(&self) -> &[Reading] {
+        match &self.sensors {
+            Some(Ok(readings)) => readings,
+            _ => &[],
+        }
+    }
+}
+
+/// Whether this node needs the fabric manager. The inner error says why it does not.
+pub fn needs_fabric_manager() -> Result<Result<(), &'static str>> {
+    if kernel::list(PROC_SWITCHES).remedy(CHECK_PROC)?.is_empty() {
+        return Ok(Err("there is no NVSwitch"));
+    }
+    let params = kernel::read(kernel::PROC_PARAMS).remedy(CHECK_PROC)?;
+    Ok(
+        match params.and_then(|text| kernel::number_field(&text, "NvLinkDisable")) {
+            Some(1) => Err("NVLink is switched off"),
+            _ => Ok(()),
+        },
+    )
+}
+
+pub(crate) fn unlisted(
+    inventory: &Inventory,
+    worker: &mut Worker,
+    deadline: Instant,
+) -> Result<Vec<Unlisted>> {
+    let except = listed(inventory).collect();
+    let gpus = worker.ask(ListKernelGpus { except }, deadline)?;
+    // Unlike `open`, `access` does not wake the GPU, but it does consult the device cgroup.
+    let may_open = |minor| {
+        let dev_root = &inventory.driver.roots.dev_root;
+        let node = beneath(dev_root, format!("/dev/nvidia{minor}"));
+        access(node, Access::READ_OK | Access::WRITE_OK).is_ok()
+    };
+    // A GPU whose description cannot be read is still listed and probed, under its address.
+    let gpus = gpus.into_iter().filter(|gpu| !gpu.is_excluded);
+    let gpus = gpus.map(|gpu| Unlisted {
+        address: gpu.pci_bus_id,
+        uuid: gpu.uuid,
+        name: gpu.model,
+        may_open: gpu.minor.is_some_and(may_open),
+    });
+    Ok(gpus.collect())
+}
+
+/// Unlisted GPUs are read too, to notice when a lost one is back.
+pub(crate) fn read_sensors(
+    inventory: &Inventory,
+    unlisted: &[Unlisted],
+    worker: &mut Worker,
+    deadline: Instant,
+) -> Result<Vec<Reading>> {
+    let unlisted = unlisted.iter().map(|gpu| gpu.address.clone());
+    let pci_bus_ids = listed(inventory).chain(unlisted).collect();
+    worker.ask(ReadSensors { pci_bus_ids }, deadline)
+}
+
+fn listed(inventory: &Inventory) -> impl Iterator<Item = String> {
+    inventory.gpus.iter().map(|gpu| gpu.pci_bus_id.clone())
+}
+
+/// A GPU that was given to a virtual machine is not lost.
+pub(crate) fn has_another_driver(address: &str) -> bool {
+    let link = Path::new(kernel::PCI_DEVICES).join(address).join("driver");
+    link.read_link()
+        .is_ok_and(|driver| !driver.ends_with("nvidia"))
+}

@@ -1,0 +1,7 @@
+//! The operations that a worker offers.
+
+pub(crate) mod gpus;
+pub(crate) mod kernel;
+pub(crate) mod sensors;
+pub(crate) mod topology;
+pub(crate) mod xids;

@@ -1,0 +1,76 @@
+//! The worker's main function.
+
+use std::any::type_name;
+use std::io::{self, BufReader};
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::path::Path;
+
+use gpukit_model::{ErrorKind, Problem, Remedy, Result};
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::process::{Signal, getpid, kill_process};
+use serde_json::Value;
+
+use crate::errors::RAISE_LIMITS;
+use crate::protocol::{self, Request};
+use crate::requests::{gpus, kernel, sensors, topology, xids};
+use crate::session::Session;
+
+const HANDLERS: &[Handler] = &[
+    handle::<gpus::ListGpus>,
+    handle::<kernel::ListKernelGpus>,
+    handle::<sensors::ReadSensors>,
+    handle::<topology::ReadTopology>,
+    handle::<xids::WatchXids>,
+];
+
+const BUG: &str = "report this as a bug";
+
+/// Returns `None` if the name is that of another request.
+type Handler = fn(&str, &Value, &'static Session) -> Option<Result<Value>>;
+
+/// Answers requests with the NVML at `library`, for as long as the parent is there.
+pub fn serve(library: &Path) -> Result<()> {
+    let _ = rustix::thread::set_name(c"gpukit-nvml");
+    let socket = io::stdin().as_fd().try_clone_to_owned();
+    let socket = UnixStream::from(socket.remedy(RAISE_LIMITS)?);
+    let watcher = std::thread::Builder::new().spawn(die_with_parent);
+    watcher.remedy(RAISE_LIMITS)?;
+    // The thread that waits for XIDs uses the session until the process ends.
+    let session = &*Box::leak(Box::new(Session::new(library.to_owned())));
+    let mut requests = BufReader::new(&socket);
+    while let Ok((name, body)) = protocol::receive::<(String, Value)>(&mut requests) {
+        let reply = (HANDLERS.iter())
+            .find_map(|handler| handler(&name, &body, session))
+            .unwrap_or_else(|| Err(Problem::new(format!("{name} has no handler"), BUG)));
+        protocol::send(&socket, &reply).remedy(BUG)?;
+    }
+    Ok(())
+}
+
+/// The main thread cannot see the socket close while it hangs in NVML. `PR_SET_PDEATHSIG` is no
+/// substitute: it fires when the thread that started us ends, even if its process lives on.
+fn die_with_parent() {
+    while poll(&mut [PollFd::new(&io::stdin(), PollFlags::RDHUP)], None).is_err() {}
+    // Unlike `exit`, this runs none of the library's destructors, which may hang too.
+    let _ = kill_process(getpid(), Signal::KILL);
+}
+
+fn handle<R: Request>(
+    name: &str,
+    body: &Value,
+    session: &'static Session,
+) -> Option<Result<Value>> {
+    let answer = || {
+        let request = R::deserialize(body).remedy(BUG)?;
+        serde_json::to_value(request.answer(session)?).remedy(BUG)
+    };
+    // nvml-wrapper panics if the library lacks one of the oldest functions.
+    let incomplete = |_| {
+        let cause = "NVML lacks a function that every driver has";
+        Err(Problem::new(cause, "reinstall the driver").with_kind(ErrorKind::DriverUnavailable))
+    };
+    (name == type_name::<R>())
+        .then(|| catch_unwind(AssertUnwindSafe(answer)).unwrap_or_else(incomplete))
+}

@@ -1,0 +1,31 @@
+//! A worker's connection to the driver.
+
+use std::path::PathBuf;
+use std::sync::OnceLock;
+
+use gpukit_model::Result;
+use nvml_wrapper::Nvml;
+
+use crate::errors;
+
+/// Only a worker has one, so no other process can answer a request.
+pub struct Session {
+    library: PathBuf,
+    nvml: OnceLock<Result<Nvml>>,
+}
+
+impl Session {
+    pub(crate) fn new(library: PathBuf) -> Self {
+        let nvml = OnceLock::new();
+        Self { library, nvml }
+    }
+
+    /// Loads and starts NVML on first use, which wakes the GPUs.
+    pub(crate) fn nvml(&self) -> Result<&Nvml> {
+        let started = self.nvml.get_or_init(|| {
+            let started = Nvml::builder().lib_path(self.library.as_os_str()).init();
+            started.map_err(|error| errors::cannot_start(&self.library, &error))
+        });
+        started.as_ref().map_err(Clone::clone)
+    }
+}

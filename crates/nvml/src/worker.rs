@@ -1,0 +1,129 @@
+//! Starts a worker, sends it requests, and kills it.
+
+use std::any::type_name;
+use std::io::ErrorKind::{InvalidData, WouldBlock};
+use std::io::{self, BufReader};
+use std::net::Shutdown;
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
+
+use gpukit_model::{ErrorKind, Problem, Remedy, Result};
+
+use crate::errors::RAISE_LIMITS;
+use crate::protocol::{self, Request};
+use crate::requests::xids::XidEvent;
+
+/// The hidden subcommand of `gpukit` that takes the library's path and calls [`crate::serve()`].
+pub const WORKER_COMMAND: &str = "nvml-worker";
+
+/// How long to wait for a killed worker. One that is stuck in the driver cannot end.
+const KILL_WAIT: Duration = Duration::from_millis(200);
+
+/// A child process that loads NVML. It is killed when this is dropped, or when this process ends.
+pub struct Worker {
+    process: Child,
+    socket: BufReader<UnixStream>,
+}
+
+impl Worker {
+    /// The running executable must be `gpukit`, under any of its names. The worker loads `library`
+    /// at the first request that needs it.
+    pub fn start(library: &Path) -> Result<Self> {
+        let start = || -> io::Result<Self> {
+            let (ours, theirs) = UnixStream::pair()?;
+            // This path leads to the running release, even after an upgrade has replaced its file.
+            let process = Command::new("/proc/self/exe")
+                .arg0("gpukit")
+                .arg(WORKER_COMMAND)
+                .arg(library)
+                .current_dir("/")
+                // A signal to our process group must not look like a crash of NVML.
+                .process_group(0)
+                .stdin(OwnedFd::from(theirs))
+                .stdout(Stdio::piped())
+                .stderr(Stdio::null())
+                .spawn()?;
+            let socket = BufReader::new(ours);
+            Ok(Self { process, socket })
+        };
+        (start().remedy(RAISE_LIMITS)).map_err(|why| why.within("cannot start a process for NVML"))
+    }
+
+    /// Without an answer by `deadline` the worker is killed, and every later request fails.
+    pub fn ask<R: Request>(&mut self, request: R, deadline: Instant) -> Result<R::Reply> {
+        self.exchange(&request, deadline).unwrap_or_else(|error| {
+            self.stop(Instant::now());
+            Err(match error.kind() {
+                WouldBlock => hung(),
+                _ => Problem::new(
+                    "the process that asks NVML has ended",
+                    "see `dmesg` for a crash or a lack of memory",
+                ),
+            })
+        })
+    }
+
+    fn exchange<R: Request>(
+        &mut self,
+        request: &R,
+        deadline: Instant,
+    ) -> io::Result<Result<R::Reply>> {
+        let left = deadline.saturating_duration_since(Instant::now());
+        if left.is_zero() {
+            return Err(WouldBlock.into());
+        }
+        let socket = self.socket.get_ref();
+        socket.set_write_timeout(Some(left))?;
+        socket.set_read_timeout(Some(left))?;
+        protocol::send(socket, &(type_name::<R>(), request))?;
+        protocol::receive(&mut self.socket)
+    }
+
+    /// The events that follow a [`WatchXids`](crate::WatchXids), until the worker ends. Only the
+    /// first call returns them.
+    pub fn take_xids(&mut self) -> Option<impl Iterator<Item = XidEvent> + use<>> {
+        let mut output = BufReader::new(self.process.stdout.take()?);
+        Some(std::iter::from_fn(move || {
+            loop {
+                match protocol::receive(&mut output) {
+                    // The library prints to standard output too.
+                    Err(error) if error.kind() == InvalidData => {}
+                    event => return event.ok(),
+                }
+            }
+        }))
+    }
+
+    pub fn has_ended(&mut self) -> bool {
+        !matches!(self.process.try_wait(), Ok(None))
+    }
+
+    /// Kills the worker, and tells whether it has ended by `deadline`. Even a sound one may need
+    /// seconds to close the GPUs.
+    pub fn stop(&mut self, deadline: Instant) -> bool {
+        // A late answer must not be taken for that of another request.
+        let _ = self.socket.get_ref().shutdown(Shutdown::Both);
+        let _ = self.process.kill();
+        while !self.has_ended() && Instant::now() < deadline {
+            std::thread::sleep(Duration::from_millis(1));
+        }
+        self.has_ended()
+    }
+}
+
+impl Drop for Worker {
+    fn drop(&mut self) {
+        self.stop(Instant::now() + KILL_WAIT);
+    }
+}
+
+/// The error of a request that has missed its deadline.
+pub fn hung() -> Problem {
+    let remedy = "see `dmesg | grep NVRM` and reset the GPUs or reboot; if they are only slow to \
+                  wake, run nvidia-persistenced";
+    Problem::new("NVML hangs: it gave no answer in time", remedy).with_kind(ErrorKind::TimedOut)
+}
