@@ -1,5 +1,5 @@
 //! What the driver's files are for. Libraries are found by their version and need no list; the
-//! names here only tell the legacy routes which capability brings which.
+//! names here only tell the legacy routes which capability each file belongs to.
 
 use gpukit_model::capability::Capabilities;
 
@@ -70,7 +70,8 @@ pub(crate) fn library_capabilities(stem: &str) -> Capabilities {
         _ if starts(&["cuda", "nvvm", "pkcs11"]) => COMPUTE,
         "tls" | "fbc" | "ifr" | "rtcore" | "cbl" | "nvoptix" | "present" => RENDERING,
         _ if starts(&["gl", "GL", "egl", "EGL", "vulkan", "vksc", "wayland", "gtk"]) => RENDERING,
-        // Both sides load gpucomp and allocator, and may load what a later driver adds.
+        // Compute and graphics both load gpucomp and allocator, and may load any library that a
+        // later driver adds.
         _ => COMPUTE.with(RENDERING),
     }
 }
