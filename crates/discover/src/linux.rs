@@ -9,7 +9,7 @@ use gpukit_model::Result;
 use gpukit_model::inventory::{Driver, Gpu, Inventory, MigDevice, Peer};
 use gpukit_model::rootfs::Link;
 use gpukit_model::version::parse_number;
-use gpukit_node::fingerprint::{Fingerprint, Look};
+use gpukit_node::fingerprint::{Aspect, Fingerprint};
 use gpukit_node::kernel;
 use gpukit_node::lookup::{self, problem};
 use gpukit_nvml::{GpuInfo, GpuList, ListGpus, ListKernelGpus, ReadTopology, Worker};
@@ -53,12 +53,12 @@ pub fn describe(
     worker: &mut Worker,
 ) -> Result<Discovery> {
     // The boot, and what can change under a loaded driver: majors, the set of GPUs, MIG instances.
-    fingerprint.watch(Look::Content, kernel::BOOT_ID);
-    fingerprint.watch(Look::Content, kernel::PROC_DEVICES);
-    fingerprint.watch(Look::Identity, kernel::SYS_MODULE);
-    fingerprint.watch(Look::Identity, kernel::MIG_MINORS);
-    fingerprint.watch(Look::Tree, kernel::PROC_GPUS);
-    fingerprint.watch(Look::Tree, kernel::PROC_CAPABILITIES);
+    fingerprint.watch(Aspect::Content, kernel::BOOT_ID);
+    fingerprint.watch(Aspect::Content, kernel::PROC_DEVICES);
+    fingerprint.watch(Aspect::Identity, kernel::SYS_MODULE);
+    fingerprint.watch(Aspect::Identity, kernel::MIG_MINORS);
+    fingerprint.watch(Aspect::Tree, kernel::PROC_GPUS);
+    fingerprint.watch(Aspect::Tree, kernel::PROC_CAPABILITIES);
     let files =
         files::collect(located, &search.config_directories, &mut fingerprint).map_err(problem)?;
     let mut warnings = located.warnings.clone();

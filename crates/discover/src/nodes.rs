@@ -9,7 +9,7 @@ use gpukit_model::inventory::{Node, Roots};
 use gpukit_model::{Result, beneath};
 use gpukit_node::devices::{self, CHAR_LINKS};
 use gpukit_node::extras::CAPS_DIRECTORY;
-use gpukit_node::fingerprint::{Fingerprint, Look};
+use gpukit_node::fingerprint::{Aspect, Fingerprint};
 use gpukit_node::kernel::{self, Majors, MigMinors, Params};
 use gpukit_node::lookup;
 use gpukit_nvml::KernelGpu;
@@ -149,12 +149,12 @@ impl Nodes {
         self.paths
             .extend(["/dev/dri", CAPS_DIRECTORY].map(PathBuf::from));
         for path in &self.paths {
-            fingerprint.watch(Look::Identity, beneath(&self.roots.dev_root, path));
+            fingerprint.watch(Aspect::Identity, beneath(&self.roots.dev_root, path));
         }
         // Allowing nodes to be made ends the withholding. Forbidding it has no effect until a node
         // is removed, which the loop above notices.
         if !self.params.allow_making_nodes() {
-            fingerprint.watch(Look::Content, kernel::PROC_PARAMS);
+            fingerprint.watch(Aspect::Content, kernel::PROC_PARAMS);
         }
         self.warnings
     }

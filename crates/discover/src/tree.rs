@@ -8,7 +8,7 @@ use gpukit_linux::root::Entry;
 use gpukit_linux::{Context, Root};
 use gpukit_model::beneath;
 use gpukit_model::inventory::FileKind;
-use gpukit_node::fingerprint::{Fingerprint, Look};
+use gpukit_node::fingerprint::{Aspect, Fingerprint};
 use gpukit_node::lookup;
 use rustix::fs::FileType;
 
@@ -52,7 +52,7 @@ impl Tree<'_> {
 
     fn watch(&mut self, directory: &Path) {
         self.fingerprint
-            .watch(Look::Identity, beneath(self.root.path(), directory));
+            .watch(Aspect::Identity, beneath(self.root.path(), directory));
     }
 }
 

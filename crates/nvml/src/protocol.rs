@@ -4,7 +4,7 @@
 //! `Result`. XID events go to its standard output. Both ends are the same executable, so nothing
 //! here has a version, and a request's name is that of its type.
 
-use std::io::{self, BufRead, ErrorKind, Read, Write};
+use std::io::{self, BufRead, ErrorKind, Write};
 
 use gpukit_model::Result;
 use serde::Serialize;

@@ -1,6 +1,6 @@
 //! What the kernel, the kubelet and the GPU Operator write.
 
-use gpukit_discover::cdi::{Header, service_settings};
+use gpukit_cdi::{Header, service_settings};
 use gpukit_discover::driver_ready::DriverReady;
 use gpukit_grant::kubelet::Checkpoint;
 use gpukit_health::kernel_log::{self, Report};

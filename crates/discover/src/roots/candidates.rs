@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use gpukit_linux::host::Host;
 use gpukit_model::inventory::{DriverSettings, Roots};
-use gpukit_node::fingerprint::{Fingerprint, Look};
+use gpukit_node::fingerprint::{Aspect, Fingerprint};
 use gpukit_node::{devices, lookup};
 use serde::Serialize;
 
@@ -44,7 +44,7 @@ pub(super) fn list(
     for host in &hosts {
         // Its identity is watched and not its content, which only root can read: other users check
         // the cached inventory too.
-        fingerprint.watch(Look::Identity, host.seen(driver_ready::PATH));
+        fingerprint.watch(Aspect::Identity, host.seen(driver_ready::PATH));
         let ready = DriverReady::read(host)?;
         let named = ready.roots.iter().map(|root| canonical(host, root));
         let named = named.collect::<io::Result<Vec<_>>>()?;
@@ -84,7 +84,7 @@ pub(super) fn list(
         .iter()
         .filter(|candidate| candidate.root != Path::new("/"))
     {
-        fingerprint.watch(Look::Identity, candidate.seen());
+        fingerprint.watch(Aspect::Identity, candidate.seen());
     }
     Ok(candidates)
 }

@@ -9,7 +9,7 @@ use gpukit_linux::Root;
 use gpukit_linux::host::Host;
 use gpukit_model::inventory::{FileKind, Roots};
 use gpukit_model::{Problem, Version, beneath};
-use gpukit_node::fingerprint::{Fingerprint, Look};
+use gpukit_node::fingerprint::{Aspect, Fingerprint};
 use gpukit_node::{kernel, lookup};
 
 use crate::platform::Platform;
@@ -85,8 +85,8 @@ fn try_each(
     {
         load_failure = modules::load(host, "nvidia").err();
     }
-    fingerprint.watch(Look::Content, kernel::SYS_VERSION);
-    fingerprint.watch(Look::Content, kernel::PROC_VERSION);
+    fingerprint.watch(Aspect::Content, kernel::SYS_VERSION);
+    fingerprint.watch(Aspect::Content, kernel::PROC_VERSION);
     let module = kernel::module_version()?;
 
     for candidate in &candidates {
