@@ -1,1 +1,9 @@
-//! The node's one daemon.
+//! gpukit's daemons: one supervisor, the services that it runs, and the API.
+
+pub mod api;
+pub mod daemons;
+mod forward;
+mod services;
+mod supervisor;
+
+pub use services::nri::NriFlags;

@@ -4,7 +4,7 @@ use std::hint::black_box;
 use std::time::{Duration, Instant};
 
 use gpukit_kube::config::Policy;
-use gpukit_kube::prefer::{Wish, prefer};
+use gpukit_kube::prefer::prefer;
 use gpukit_kube::resources::Device;
 use gpukit_model::Result;
 use gpukit_model::inventory::{PciePath, Peer};
@@ -38,15 +38,11 @@ fn slowest(
     let mut worst = (Duration::ZERO, 0, 0);
     for size in sizes {
         for required in 0..size.min(3) {
-            let wish = Wish {
-                available: &ids,
-                required: &ids[ids.len() - required..],
-                size,
-            };
+            let last = &ids[ids.len() - required..];
             let mut times = [Duration::ZERO; RUNS];
             for time in &mut times {
                 let start = Instant::now();
-                black_box(prefer(wish, devices, Policy::Distributed)?);
+                black_box(prefer(&ids, last, size, devices, Policy::Distributed)?);
                 *time = start.elapsed();
             }
             times.sort_unstable();

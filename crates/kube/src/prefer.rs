@@ -1,4 +1,4 @@
-//! Which of the free devices a container had best get.
+//! Chooses the free devices that suit a container best.
 
 use std::collections::{HashSet, VecDeque};
 
@@ -8,34 +8,32 @@ use crate::config::Policy;
 use crate::resources::{Device, find};
 use crate::topology;
 
-/// What the kubelet asks for one container, in its own ids.
-#[derive(Debug, Clone, Copy)]
-pub struct Wish<'a> {
-    pub available: &'a [String],
-    pub required: &'a [String],
-    pub size: usize,
-}
-
-/// An id, and the place of its device.
+/// The position of a device in the resource, and one of its ids.
 type Placed<'a> = (usize, &'a str);
 
-pub fn prefer(wish: Wish<'_>, devices: &[Device], policy: Policy) -> Result<Vec<String>> {
+/// Chooses `size` of the kubelet's ids, which include all of `required`.
+pub fn prefer(
+    available: &[String],
+    required: &[String],
+    size: usize,
+    devices: &[Device],
+    policy: Policy,
+) -> Result<Vec<String>> {
     let mut seen = HashSet::new();
-    let required = (wish.required.iter().filter(|id| seen.insert(*id)))
+    let required = (required.iter().filter(|id| seen.insert(*id)))
         .map(|id| Ok((find(devices, id)?, id.as_str())))
         .collect::<Result<Vec<Placed<'_>>>>()?;
     // The kubelet's list may be a moment older than ours.
-    let mut optional: Vec<Placed<'_>> = (wish.available.iter().filter(|id| seen.insert(*id)))
+    let mut optional: Vec<Placed<'_>> = (available.iter().filter(|id| seen.insert(*id)))
         .filter_map(|id| Some((find(devices, id).ok()?, id.as_str())))
         .collect();
-    // Its order is random.
+    // The kubelet lists them in random order.
     optional.sort_unstable_by_key(|(place, id)| (*place, id.len(), *id));
     let free = required.len() + optional.len();
-    if !(required.len()..=free).contains(&wish.size) {
+    if !(required.len()..=free).contains(&size) {
         return Err(Problem::new(
             format!(
-                "cannot choose {} devices when {} are required and {free} are free",
-                wish.size,
+                "cannot choose {size} devices when {} are required and {free} are free",
                 required.len()
             ),
             "create the pod again",
@@ -45,9 +43,9 @@ pub fn prefer(wish: Wish<'_>, devices: &[Device], policy: Policy) -> Result<Vec<
         .iter()
         .all(|device| !device.is_mig && device.replicas.is_none())
     {
-        by_topology(&required, &optional, wish.size, devices)
+        by_topology(&required, &optional, size, devices)
     } else {
-        by_use(&required, &optional, wish.size, devices, policy)
+        by_use(&required, &optional, size, devices, policy)
     };
     Ok(chosen.into_iter().map(str::to_owned).collect())
 }
@@ -77,7 +75,7 @@ fn by_topology<'a>(
     chosen.into_iter().map(|place| free[place].1).collect()
 }
 
-/// One at a time, from the device with the fewest or the most replicas in use.
+/// Takes one id at a time, from the device with the fewest or the most replicas in use.
 fn by_use<'a>(
     required: &[Placed<'a>],
     optional: &[Placed<'a>],

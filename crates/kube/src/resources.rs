@@ -13,13 +13,13 @@ pub struct Device {
     pub uuid: String,
     /// `0`, or `0:1` for a MIG device.
     pub index: String,
-    /// Of the GPU that it is, or is part of.
+    /// The index of the GPU, or of a MIG device's parent.
     pub gpu_index: u32,
     pub is_mig: bool,
     pub numa_node: Option<u32>,
     pub nodes: Vec<Node>,
     pub peers: Vec<Peer>,
-    /// `None` while it is given out whole.
+    /// `None` if it is not shared.
     pub replicas: Option<u32>,
 }
 
@@ -49,7 +49,7 @@ impl Device {
         }
     }
 
-    /// As the kubelet knows it.
+    /// The ids that the kubelet gets: one for each replica.
     pub fn ids(&self) -> Vec<String> {
         match self.replicas {
             None => vec![self.uuid.clone()],
@@ -57,7 +57,7 @@ impl Device {
         }
     }
 
-    /// As the container's runtime is told.
+    /// The name that the container's runtime gets.
     pub fn name(&self, strategy: IdStrategy) -> &str {
         match strategy {
             IdStrategy::Uuid => &self.uuid,
@@ -66,7 +66,7 @@ impl Device {
     }
 }
 
-/// The place in `devices` of the one that the kubelet's `id` stands for.
+/// The position of the device that the kubelet's `id` stands for.
 pub(crate) fn find(devices: &[Device], id: &str) -> Result<usize> {
     let (uuid, replica) = id
         .split_once("::")

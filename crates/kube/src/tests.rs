@@ -1,8 +1,8 @@
 use proptest::prelude::*;
 
 use crate::config::Policy;
-use crate::engine::Engine;
-use crate::prefer::{Wish, prefer};
+use crate::cri::Engine;
+use crate::prefer::prefer;
 use crate::resources::Device;
 use crate::topology::choose;
 
@@ -115,12 +115,7 @@ fn replicas_are_spread_or_packed() {
     };
     let available = ids("c::2 c::1 c::0 b::2 b::1 a::2 gone::0");
     let choose = |required, size, policy| {
-        let wish = Wish {
-            available: &available,
-            required: &ids(required),
-            size,
-        };
-        prefer(wish, &devices, policy)
+        prefer(&available, &ids(required), size, &devices, policy)
             .map(|ids| ids.join(" "))
             .map_err(|problem| problem.cause)
     };
@@ -161,8 +156,8 @@ fn engines_that_drop_cdi_devices_are_known_by_their_versions() {
             ..Engine::default()
         };
         let ignores = (
-            engine.ignores_cdi(false).is_some(),
-            engine.ignores_cdi_from_nri().is_some(),
+            engine.check_cdi(false).is_err(),
+            engine.check_cdi_from_nri().is_err(),
         );
         assert_eq!(ignores, (from_kubelet, from_nri), "{engine:?}");
     }

@@ -1,14 +1,11 @@
-//! NRI's frames and gRPC's, each sent to the real server on a socket of the target's own.
+//! NRI's frames and messages, sent to the real plugin on a socket of the target's own.
 
 use std::time::Duration;
 
-use bytes::{Buf, BufMut, Bytes};
-use gpukit_kube::api::Ids;
-use gpukit_kube::{Log, grpc, nri};
-use prost::Message;
+use bytes::{Buf, BufMut};
+use gpukit_kube::nri;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::{UnixListener, UnixStream};
-use tokio::sync::{mpsc, watch};
+use tokio::net::UnixListener;
 
 use crate::{Scratch, Target};
 
@@ -32,15 +29,6 @@ pub(crate) const TARGETS: &[Target] = &[
         name: "nri_container",
         check: nri_container,
         seeds: || vec![new_container("default"), new_container(TRUSTED)],
-    },
-    Target {
-        name: "grpc_frames",
-        check: grpc_frames,
-        seeds: || {
-            let message = field(1, b"GPU-a0", &field(1, b"GPU-a1", b""));
-            let framed = [&[0], &length(&message)[..], &message].concat();
-            vec![[&[3], &framed[..], &framed].concat()]
-        },
     },
 ];
 
@@ -124,22 +112,18 @@ fn block_on<T>(work: impl Future<Output = T>) -> T {
 /// Plays the engine, which sends `input` and no more. Returns all that the plugin sent.
 fn plugin_says(input: &[u8]) -> Vec<u8> {
     let scratch = Scratch::new();
-    let options = nri::Options {
+    let plugin = nri::NriPlugin {
         socket: scratch.path().join("nri.sock"),
         host: None,
         name: "gpukit".into(),
         index: nri::DEFAULT_INDEX,
-        log: Log {
-            note: |_| {},
-            warn: |_| {},
-        },
     };
-    let rules = watch::Sender::new(nri::Rules {
+    let rules = || nri::Rules {
         management_namespaces: vec![TRUSTED.into()],
         namespaces: vec!["*".to_owned()],
-    });
+    };
     block_on(async {
-        let listener = UnixListener::bind(&options.socket).unwrap();
+        let listener = UnixListener::bind(&plugin.socket).unwrap();
         let engine = async {
             let (mut from, mut to) = listener.accept().await.unwrap().0.into_split();
             let mut said = Vec::new();
@@ -148,10 +132,7 @@ fn plugin_says(input: &[u8]) -> Vec<u8> {
             let _ = tokio::join!(send, from.read_to_end(&mut said));
             said
         };
-        tokio::select! {
-            said = engine => said,
-            ended = nri::run(options, rules.subscribe(), |_| {}) => panic!("it gave up: {ended:?}"),
-        }
+        tokio::join!(engine, plugin.serve(rules, |_| {})).0
     })
 }
 
@@ -172,47 +153,4 @@ fn nri_container(input: &[u8]) -> bool {
     let has = |bytes: &[u8], text: &str| String::from_utf8_lossy(bytes).contains(text);
     assert!(!has(&joined(&said, PLUGIN), MANAGEMENT) || has(input, TRUSTED));
     calls(&said, RESPONSE) == [9]
-}
-
-/// The server reads the whole messages up to the first bad one. The first byte sets the size of the
-/// pieces in which the rest is sent.
-fn grpc_frames(input: &[u8]) -> bool {
-    let Some((size, body)) = input.split_first() else {
-        return false;
-    };
-    let (mut rest, mut expected) = (body, Vec::new());
-    while rest.len() >= 5 && rest.get_u8() == 0 {
-        let size = rest.get_u32() as usize;
-        match rest.split_off(..size).map(Ids::decode) {
-            Some(Ok(message)) => expected.push(message),
-            _ => break,
-        }
-    }
-    let received = block_on(async {
-        let (ours, theirs) = UnixStream::pair().unwrap();
-        let (results, mut result) = mpsc::unbounded_channel();
-        tokio::spawn(grpc::serve(theirs, move |mut call| {
-            let results = results.clone();
-            async move {
-                let mut messages = Vec::new();
-                while let Ok(message) = call.request.next::<Ids>().await {
-                    messages.push(message);
-                }
-                results.send(messages).unwrap();
-            }
-        }));
-        let (client, connection) = h2::client::handshake(ours).await.unwrap();
-        tokio::spawn(connection);
-        let head = http::Request::post("http://localhost/a").body(()).unwrap();
-        let mut client = client.ready().await.unwrap();
-        let (_response, mut sender) = client.send_request(head, false).unwrap();
-        // h2 hangs up on a flood of tiny frames.
-        for piece in body.chunks(usize::from(*size).max(body.len() / 32 + 1)) {
-            (sender.send_data(Bytes::copy_from_slice(piece), false)).unwrap();
-        }
-        sender.send_data(Bytes::new(), true).unwrap();
-        result.recv().await.unwrap()
-    });
-    assert_eq!(received, expected);
-    !received.is_empty()
 }

@@ -4,12 +4,11 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use axum::http::Method;
+use gpukit_agent::api::DEFAULT_SOCKET;
+use gpukit_agent::api::client::{self, Method, Request};
 use gpukit_model::Result;
 use gpukit_settings::Report;
 
-use crate::agent::DEFAULT_SOCKET;
-use crate::agent::client::{self, Request};
 use crate::output;
 
 /// A commit waits for services to restart, and for the commits before it.

@@ -4,7 +4,8 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::time::Duration;
 
-use axum::http::Method;
+use gpukit_agent::api::DEFAULT_SOCKET;
+use gpukit_agent::api::client::{self, Method, Request};
 use gpukit_config::location::Location;
 use gpukit_health::{
     Cleared, DEFAULT_RELEASE, Device, Directories, HealthConfig, Report, parse_period,
@@ -13,8 +14,6 @@ use gpukit_model::{Problem, Remedy, Result};
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::de::DeserializeOwned;
 
-use crate::agent::DEFAULT_SOCKET;
-use crate::agent::client::{self, Request};
 use crate::output::{self, table};
 
 const READ_TIMEOUT: Duration = Duration::from_secs(10);

@@ -1,25 +1,20 @@
 //! `nvidia-device-plugin`: the agent's device plugin and its health monitor, alone.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::ExitCode;
 use std::str::FromStr;
-use std::sync::Arc;
 
 use clap::Parser;
 use gpukit_config::location::Location;
-use gpukit_health::{Monitor, Snapshot};
 use gpukit_kube::config::{
     Config, DiscoveryStrategy, IdStrategy, ListStrategy, MigStrategy, Policy,
 };
-use gpukit_kube::plugin::{self, Options, Source};
-use gpukit_linux::host::Host;
+use gpukit_kube::plugin::{ConfigFile, PluginOptions};
+use gpukit_kube::proto::device_plugin::KUBELET_SOCKET;
 use gpukit_model::inventory::DriverSettings;
 use gpukit_model::{Problem, Remedy, Result, comma_list};
-use tokio::signal::unix::{SignalKind, signal};
-use tokio::sync::watch;
 
 use super::switch;
-use crate::agent::{self, kube::LOG};
 use crate::driver::{RootArgs, any_path};
 
 /// Offers this node's GPUs to the kubelet.
@@ -100,7 +95,7 @@ struct Flags {
     #[arg(long, value_name = "BOOL", env = "IMEX_REQUIRED", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
     imex_required: Option<Given<Switch>>,
     /// Register here; if empty, serve without registering
-    #[arg(long, value_name = "PATH", env = "KUBELET_SOCKET", value_parser = any_path, default_value = gpukit_kube::api::KUBELET_SOCKET)]
+    #[arg(long, value_name = "PATH", env = "KUBELET_SOCKET", value_parser = any_path, default_value = KUBELET_SOCKET)]
     kubelet_socket: PathBuf,
     /// The engine's socket on the host, to learn whether it acts on CDI devices [default: search for it]
     #[arg(long, value_name = "PATH")]
@@ -128,83 +123,35 @@ pub(crate) fn main() -> Result<ExitCode> {
     crate::log::become_daemon()?;
     let named = |path: &PathBuf| !path.as_os_str().is_empty();
     let overriding = flags.clone();
-    let source = Source {
-        file: flags.config_file.filter(named),
+    let file = ConfigFile {
+        path: flags.config_file.filter(named),
         flags: Box::new(move |config| overriding.apply(config)),
     };
-    let config = source.load_or_last_good()?;
-    let mut options = Options {
-        kubelet_socket: Some(flags.kubelet_socket).filter(named),
-        cri_socket: flags.cri_socket,
-        ..Options::new(source, LOG)
-    };
-    for name in flags
-        .cdi_feature_flags
-        .iter()
-        .flat_map(|list| comma_list(list))
-    {
+    let config = file.load_or_last_good()?;
+    let mut options = PluginOptions::new(file);
+    options.kubelet_socket = Some(flags.kubelet_socket).filter(named);
+    options.cri_socket = flags.cri_socket;
+    for name in comma_list(&flags.cdi_feature_flags.join(",")) {
         options.cdi.set_feature(name)?;
     }
-    for name in flags
-        .cdi_disable_hooks
-        .iter()
-        .flat_map(|list| comma_list(list))
-    {
+    for name in comma_list(&flags.cdi_disable_hooks.join(",")) {
         options.cdi.steps.switch(name, false)?;
     }
     let driver = driver_settings(&config, &mut options)?;
-    let monitor = Monitor::start(gpukit_health::Options::new(driver))?;
-    agent::supervise(|duties| {
-        let mut hangup = signal(SignalKind::hangup()).remedy("raise the limit on open files")?;
-        duties.spawn_until_stopped("SIGHUP", async move {
-            // It asks for the config to be read again, which happens every second anyway.
-            while hangup.recv().await.is_some() {}
-            Ok(())
-        });
-        let mut snapshots = monitor.subscribe();
-        duties.spawn_until_stopped("the device plugin", async move {
-            if config.fail_on_init_error {
-                require_driver(&mut snapshots).await?;
-            }
-            plugin::run(Arc::new(options), snapshots, |_| {}).await
-        });
-        Ok(())
-    })?;
+    gpukit_agent::daemons::device_plugin(options, driver, config.fail_on_init_error)?;
     Ok(ExitCode::SUCCESS)
 }
 
-/// Waits for the driver's first answer. NVML takes many seconds to start on idle GPUs, and the
-/// monitor's own timeout ends the wait for one that hangs.
-async fn require_driver(snapshots: &mut watch::Receiver<Snapshot>) -> Result<()> {
-    let first = snapshots.wait_for(|snapshot| !snapshot.is_starting()).await;
-    match &first.remedy("start the plugin again")?.inventory {
-        Ok(_) => Ok(()),
-        Err(Problem { cause, remedy, .. }) => Err(Problem::new(
-            cause,
-            format!("{remedy}; to wait for the driver instead, give --fail-on-init-error=false"),
-        )),
-    }
-}
-
-/// NVIDIA's chart mounts the driver root and not the host. Anywhere else the usual search applies.
-fn driver_settings(config: &Config, options: &mut Options) -> Result<DriverSettings> {
-    let mounted = &config.container_driver_root;
-    let sees_host = options.host.as_ref().is_some_and(|host| !host.is_here());
-    if sees_host || mounted == Path::new("/") || !mounted.is_dir() {
+fn driver_settings(config: &Config, options: &mut PluginOptions) -> Result<DriverSettings> {
+    let Some(mounted) = options.adopt_mounted_driver_root(config) else {
         let roots = RootArgs {
             driver_root: config.driver_root.clone(),
             dev_root: config.dev_root.clone(),
         };
         return roots.settings(Location::find(None));
-    }
-    let root = config.driver_root.clone().unwrap_or("/".into());
-    let dev_root = config.dev_root.clone().unwrap_or(root.clone());
-    options.host = (root == Path::new("/")).then(|| Host {
-        view: mounted.clone(),
-    });
-    options.roots_on_host = Some((root, dev_root));
+    };
     let roots = RootArgs {
-        driver_root: Some(mounted.clone()),
+        driver_root: Some(mounted),
         dev_root: None,
     };
     Ok(DriverSettings {

@@ -1,12 +1,14 @@
 use proptest::prelude::*;
 
+use super::rules::ANNOTATION;
 use super::*;
+use crate::proto::nri::PodSandbox;
 
 fn devices(rules: &Rules, namespace: &str, annotations: &[(&str, &str)]) -> Option<String> {
     let annotations = annotations
         .iter()
         .map(|(key, value)| (format!("{ANNOTATION}{key}"), (*value).into()));
-    let pod = Pod {
+    let pod = PodSandbox {
         name: "pod".into(),
         namespace: namespace.into(),
         annotations: annotations.collect(),

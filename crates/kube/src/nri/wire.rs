@@ -11,9 +11,9 @@ const MAX_MESSAGE: usize = 4 << 20;
 /// The length, the call's number, the kind and flags.
 const HEADER: usize = 10;
 
-/// On this connection the engine calls us.
+/// The connection on which the engine calls us.
 pub(super) const PLUGIN: u32 = 1;
-/// On this one we call the engine.
+/// The connection on which we call the engine.
 pub(super) const RUNTIME: u32 = 2;
 pub(super) const REQUEST: u8 = 1;
 pub(super) const RESPONSE: u8 = 2;

@@ -1,60 +1,26 @@
 //! Which devices the kubelet has given to pods.
 //!
-//! It tells that in two ways, and neither is enough. Its pod-resources API is current, but leaves
+//! There are two sources, and neither is enough. The pod-resources API is current, but leaves
 //! out init containers, lists no pod just after the kubelet's start, and moves with `--root-dir`.
-//! Its checkpoint has none of those flaws, but keeps finished pods: the kubelet forgets them only
+//! The checkpoint has none of those flaws, but keeps finished pods: the kubelet forgets them only
 //! at an allocation or a call of that API, and writes the file only at an allocation or when a
 //! plugin sends its device list.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use gpukit_grant::kubelet::Checkpoint;
 use gpukit_linux::host::Host;
 use gpukit_model::{Problem, Remedy, Result};
-use prost::Message;
 
+use super::sockets;
 use super::stamp::Stamp;
-use crate::{api, grpc, host};
+use crate::proto;
+use crate::proto::device_plugin::DIRECTORY;
+use crate::proto::pod_resources::ListPodResourcesRequest;
+use crate::proto::pod_resources::pod_resources_lister_client::PodResourcesListerClient as Client;
 
-const SOCKET: &str = "pod-resources/kubelet.sock";
-/// The kubelet's usual root directory, and those of k0s and MicroK8s.
-const ROOTS: [&str; 3] = [
-    "/var/lib/kubelet",
-    "/var/lib/k0s/kubelet",
-    "/var/snap/microk8s/common/var/lib/kubelet",
-];
 pub(super) const REACH_THE_API: &str = "start the kubelet; in a pod, mount the host at /host, or the \
                                  kubelet's pod-resources directory at /var/lib/kubelet/pod-resources";
-
-#[derive(Message)]
-struct ListPodResourcesResponse {
-    #[prost(message, repeated, tag = "1")]
-    pods: Vec<PodResources>,
-}
-
-#[derive(Message)]
-struct PodResources {
-    #[prost(string, tag = "1")]
-    name: String,
-    #[prost(string, tag = "2")]
-    namespace: String,
-    #[prost(message, repeated, tag = "3")]
-    containers: Vec<ContainerResources>,
-}
-
-#[derive(Message)]
-struct ContainerResources {
-    #[prost(message, repeated, tag = "2")]
-    devices: Vec<ContainerDevices>,
-}
-
-#[derive(Message)]
-struct ContainerDevices {
-    #[prost(string, tag = "1")]
-    resource: String,
-    #[prost(string, repeated, tag = "2")]
-    ids: Vec<String>,
-}
 
 /// One device that a pod holds.
 pub(super) struct Allocation {
@@ -81,8 +47,8 @@ impl Allocations {
         }
     }
 
-    /// Why neither source tells anything. A kubelet writes its checkpoint as soon as a plugin
-    /// has offered devices, so only before that does a missing one mean that none is held.
+    /// Fails if neither source can be used. A kubelet writes its checkpoint as soon as a plugin has
+    /// offered devices. Before that, a missing checkpoint means that no device is held.
     pub(super) fn check(&self, has_offered: bool) -> Result<()> {
         let checkpoint = match &self.recorded {
             _ if self.listed.is_some() => return Ok(()),
@@ -101,28 +67,18 @@ impl Allocations {
 }
 
 async fn list(host: Option<&Host>) -> Option<(Option<Stamp>, Vec<Allocation>)> {
-    let usual = ROOTS.map(|root| host::socket(host, &Path::new(root).join(SOCKET)));
-    // The kubelet binds the socket under a temporary name in the same directory.
-    let locate = |bound: &Path| -> Option<PathBuf> {
-        let socket = bound.with_file_name("kubelet.sock");
-        socket.ends_with(SOCKET).then_some(socket)
-    };
-    let found = std::iter::once_with(|| host::find_sockets(host, locate));
-    for socket in usual.into_iter().chain(found.flatten()) {
-        let answer = grpc::call(&socket, "/v1.PodResourcesLister/List", &()).await;
-        let Ok(ListPodResourcesResponse { pods }) = answer else {
+    for socket in sockets::pod_resources(host) {
+        let send = |channel| async { Client::new(channel).list(ListPodResourcesRequest {}).await };
+        let Ok(response) = proto::call(&socket, send).await else {
             continue;
         };
         let mut allocations = Vec::new();
-        for pod in &pods {
-            for held in pod
-                .containers
-                .iter()
-                .flat_map(|container| &container.devices)
-            {
-                allocations.extend(held.ids.iter().map(|id| Allocation {
+        for pod in &response.pod_resources {
+            let containers = pod.containers.iter();
+            for held in containers.flat_map(|container| &container.devices) {
+                allocations.extend(held.device_ids.iter().map(|id| Allocation {
                     pod: format!("{}/{}", pod.namespace, pod.name),
-                    resource: held.resource.clone(),
+                    resource: held.resource_name.clone(),
                     id: id.clone(),
                 }));
             }
@@ -133,7 +89,7 @@ async fn list(host: Option<&Host>) -> Option<(Option<Stamp>, Vec<Allocation>)> {
 }
 
 fn read_checkpoint() -> Result<Option<Vec<Allocation>>> {
-    let Some(checkpoint) = Checkpoint::read(Path::new(api::DIRECTORY))? else {
+    let Some(checkpoint) = Checkpoint::read(Path::new(DIRECTORY))? else {
         return Ok(None);
     };
     let allocations = checkpoint.entries.iter().flat_map(|entry| {

@@ -2,21 +2,18 @@
 
 use std::path::Path;
 
-use gpukit_cdi::specs::Format;
-use gpukit_discover::cdi::{self, Generator};
+use gpukit_cdi::{Format, Generator};
 use gpukit_model::cdi::{DYNAMIC_DIRECTORY, Spec};
 use gpukit_model::edits;
 use gpukit_model::rootfs::HOOK_COMMAND;
-use gpukit_model::{Problem, Result, plan};
+use gpukit_model::{Result, plan};
 
 use super::hook::{Hook, Maker};
-use super::offer::Terms;
+use super::offer::{CDI_VENDOR, Common};
 
-pub(super) const VENDOR: &str = "k8s.device-plugin.nvidia.com";
-
-/// In the order in which they must run: each subcommand, the flag of our hook that calls for it,
-/// and the flag that it takes. NVIDIA's program fails on a flag that its release lacks, so the
-/// newer ones of `enable-cuda-compat` are left out.
+/// NVIDIA's subcommands in the order in which they must run, each with the flag of our hook that
+/// makes it necessary and the flag that is passed on to it. NVIDIA's program fails on a flag that
+/// its release lacks, so the newer flags of `enable-cuda-compat` are left out.
 const NVIDIAS_HOOKS: [(&str, &str, Option<&str>); 5] = [
     ("create-symlinks", "--link", Some("--link")),
     (
@@ -39,22 +36,22 @@ const NVIDIAS_HOOKS: [(&str, &str, Option<&str>); 5] = [
 
 /// Writes what has changed, and returns the names of the devices other than GPUs.
 ///
-/// A GPU is there by both index and UUID, and specs outlive the plugin: a container that restarts
-/// comes with the names that it was once given.
+/// A container that restarts asks for the names that it was first given. So a spec names each GPU
+/// by both index and UUID, and stays when the plugin stops.
 pub(super) fn write_specs(
-    terms: &Terms,
+    common: &Common,
     hook: &Hook,
     options: plan::Options,
 ) -> Result<Vec<String>> {
-    let Terms {
+    let Common {
         config,
         inventory,
         imex,
         ..
-    } = terms;
+    } = common;
     let roots = &inventory.driver.roots;
     let generator = |class: &str| Generator {
-        kind: format!("{VENDOR}/{class}"),
+        kind: format!("{CDI_VENDOR}/{class}"),
         all_device: false,
         ..Generator::new(hook.path.clone(), options)
     };
@@ -94,8 +91,8 @@ pub(super) fn write_specs(
     Ok(names.collect())
 }
 
-/// Our one hook as the several of NVIDIA's that do its work, and that gpukit's program knows too.
-/// NVIDIA's program would skip ours and exit 0.
+/// Splits our hook into NVIDIA's subcommands, which both programs know. NVIDIA's program would
+/// ignore our subcommand and exit 0.
 fn as_nvidias_hooks(hook: &edits::Hook) -> Vec<edits::Hook> {
     let Some(command) = hook.args.iter().position(|arg| arg == HOOK_COMMAND) else {
         return vec![hook.clone()];
@@ -122,14 +119,10 @@ fn as_nvidias_hooks(hook: &edits::Hook) -> Vec<edits::Hook> {
 
 fn write(spec: &Spec) -> Result<()> {
     let path = Path::new(DYNAMIC_DIRECTORY).join(format!("{}.json", spec.kind.replace('/', "-")));
-    cdi::write(&path, spec, Format::Json)
+    let remedy =
+        format!("run as root; in a pod, mount the host's {DYNAMIC_DIRECTORY} there, writable");
+    let written = gpukit_cdi::write(&path, spec, Format::Json);
+    written
         .map(drop)
-        .map_err(|problem| {
-            Problem::new(
-                problem.cause,
-                format!(
-                    "run as root; in a pod, mount the host's {DYNAMIC_DIRECTORY} there, writable"
-                ),
-            )
-        })
+        .map_err(|problem| problem.with_remedy(remedy))
 }

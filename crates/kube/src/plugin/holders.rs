@@ -10,11 +10,11 @@ use gpukit_model::{Problem, Result};
 
 use super::allocations::{Allocation, Allocations, REACH_THE_API};
 use super::mig_history::MigHistory;
+use super::offer::Offers;
 use super::stamp::Stamp;
-use super::survey::Offers;
 use crate::resources::{Device, Resources, find};
 
-/// An answer may miss a pod that is being admitted, so none is final.
+/// The kubelet's answer may miss a pod that is being admitted, so it is asked again this often.
 const RECHECK: Duration = Duration::from_secs(10);
 /// For this long after a change, the kubelet may still record allocations from the old offers.
 const SETTLE_TIME: Duration = Duration::from_secs(3);
@@ -34,7 +34,7 @@ pub(super) struct Holders {
     /// What the checkpoint held when it could last be read.
     recorded: Vec<Allocation>,
     mig_history: MigHistory,
-    /// The UUID of each device that is held on older terms, and what must happen to free it.
+    /// By UUID, why a device is withheld for a pod that got it under an earlier config or layout.
     held: BTreeMap<String, String>,
     checkpoint_may_be_stale: bool,
     api_answered: bool,
@@ -42,21 +42,21 @@ pub(super) struct Holders {
 }
 
 impl Holders {
-    /// Why it is not known which devices pods hold.
+    /// Fails while it is not known which devices pods hold.
     pub(super) fn known(&self) -> Result<()> {
         self.asked
             .as_ref()
             .map_or(Ok(()), |(_, known)| known.clone())
     }
 
-    /// Whether a device is withheld for a pod that only the checkpoint lists, and that the kubelet
-    /// would drop from the file, if it has ended, on getting a device list.
+    /// Whether a device is withheld for a pod that only the checkpoint lists. That pod may have
+    /// ended, and a device list makes the kubelet write the file without it.
     pub(super) fn wants_new_checkpoint(&self) -> bool {
         self.checkpoint_may_be_stale
     }
 
-    /// Marks as unusable each device that a pod holds, or may hold, on other terms than those now
-    /// offered. It fails if that is every device, and only the administrator can change that.
+    /// Marks as unusable each device that a pod holds, or may hold, under another sharing or MIG
+    /// layout. Fails if that is every device and only the administrator can free one.
     pub(super) async fn withhold(
         &mut self,
         offers: &mut Offers,
@@ -140,7 +140,7 @@ impl Holders {
                 self.restarted = Some(now);
             }
         }
-        // The API alone misses every pod while the kubelet is new.
+        // A kubelet that has just started lists no pod, so its API alone cannot free a device.
         if matches!(recorded, Ok(Some(_))) || !self.kubelet_is_new() {
             self.held.clear();
         }
@@ -171,7 +171,7 @@ impl Holders {
         }
     }
 
-    /// The devices that the kubelet takes for free, though the pod can use them.
+    /// The devices that the kubelet counts as free, although this pod can use them.
     fn clashes<'a>(&self, held: &Allocation, offers: &'a Offers) -> Vec<&'a Device> {
         let Allocation { resource, id, .. } = held;
         let is_counted = offers
@@ -183,7 +183,7 @@ impl Holders {
         let uuid = id.split("::").next().unwrap_or(id);
         let devices = || offers.values().flat_map(|offer| &offer.devices);
         match devices().find(|now| now.uuid == uuid) {
-            // A pod that took a share does not mind other shares.
+            // A pod that asked for a replica expects to share the device.
             Some(now) if uuid != id && now.replicas.is_some() => Vec::new(),
             Some(now) => vec![now],
             None if uuid.starts_with("MIG-") => devices()
@@ -193,7 +193,7 @@ impl Holders {
             None => {
                 let mut gpus = offers
                     .values()
-                    .flat_map(|offer| &offer.terms.inventory.gpus);
+                    .flat_map(|offer| &offer.common.inventory.gpus);
                 let index = gpus.find(|gpu| gpu.uuid == uuid).map(|gpu| gpu.index);
                 devices()
                     .filter(|now| Some(now.gpu_index) == index)

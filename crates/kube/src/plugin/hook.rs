@@ -5,7 +5,6 @@ use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
 use gpukit_config::location::default_toolkit;
-use gpukit_discover::cdi;
 use gpukit_linux::host::Host;
 use gpukit_linux::{Context, atomic, program};
 use gpukit_model::programs::OUR_RUNTIME;
@@ -17,7 +16,7 @@ use super::stamp::Stamp;
 /// Where a package puts the hook.
 const PACKAGED_HOOKS: [&str; 2] = ["/usr/bin/nvidia-cdi-hook", "/usr/bin/nvidia-ctk"];
 
-/// Whose program a hook or a runtime is.
+/// Who made a hook or a runtime.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum Maker {
     Gpukit,
@@ -50,7 +49,7 @@ impl Hooks {
         };
         let candidates: Vec<PathBuf> = match named {
             Some(path) => vec![path.to_owned()],
-            None => (host.is_here().then(cdi::default_hook).into_iter())
+            None => (host.is_here().then(gpukit_cdi::default_hook).into_iter())
                 .chain(PACKAGED_HOOKS.map(PathBuf::from))
                 .chain([default_toolkit().join(HOOK_NAME)])
                 .collect(),
@@ -146,7 +145,7 @@ impl Hooks {
     }
 }
 
-/// Reads in pieces, since programs are larger than the agent's whole memory.
+/// Reads in pieces, since reading a whole program would multiply the agent's memory use.
 fn contains(path: &Path, word: &[u8]) -> io::Result<bool> {
     let (mut file, mut piece) = (File::open(path)?, Vec::new());
     while (&mut file).take(64 << 10).read_to_end(&mut piece)? > 0 {

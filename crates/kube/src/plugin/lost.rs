@@ -41,7 +41,7 @@ pub(super) fn resources_with_lost(
     }
 }
 
-/// Enough of a GPU to be counted. It has no device nodes, and is never allocated.
+/// A placeholder that only counts towards the capacity. It has no device nodes, and is never allocated.
 fn stand_in(device: &Device, snapshot: &Snapshot) -> Gpu {
     let parts = (snapshot.devices.iter()).filter(|part| part.parent.as_ref() == Some(&device.uuid));
     let mig_devices: Vec<_> = parts

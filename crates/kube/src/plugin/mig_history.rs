@@ -6,10 +6,10 @@ use std::path::PathBuf;
 
 use gpukit_model::Result;
 
-use super::stored::Stored;
+use super::stored;
 use crate::resources::Device;
 
-const FILE: Stored = Stored("mig-devices.json");
+const FILE: &str = "mig-devices.json";
 /// Each new layout brings new UUIDs. Beyond this many, those that are gone are forgotten.
 const MAX_DEVICES: usize = 2000;
 
@@ -32,21 +32,21 @@ impl MigHistory {
         if self.is_stored {
             return Ok(());
         }
-        let mut all: BTreeMap<_, _> = FILE.load()?.unwrap_or_default();
+        let mut all: BTreeMap<_, _> = stored::load(FILE)?.unwrap_or_default();
         all.append(&mut self.nodes_by_uuid);
         if all.len() > MAX_DEVICES {
             all.retain(|uuid, _| devices.iter().any(|device| device.uuid == *uuid));
         }
         self.nodes_by_uuid = all;
         if !self.nodes_by_uuid.is_empty() {
-            FILE.save(&self.nodes_by_uuid)?;
+            stored::save(FILE, &self.nodes_by_uuid)?;
         }
         self.is_stored = true;
         Ok(())
     }
 
     /// Whether a container that was given the MIG device `uuid` may reach `device`. It keeps its
-    /// nodes when a GPU is partitioned anew, and they then lead to what took their place.
+    /// device nodes when the GPU is partitioned again, and they then open the new MIG devices.
     pub(super) fn may_reach(&self, uuid: &str, device: &Device) -> bool {
         let Some(old) = self.nodes_by_uuid.get(uuid) else {
             // With no record of it, it may have been in the place of any MIG device.

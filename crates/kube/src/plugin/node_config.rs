@@ -27,7 +27,7 @@ impl NodeConfig {
                 warnings.push(format!("keeping the last good config.toml: {problem}"));
                 last
             }
-            // These keys decide no access, and on a node with only the chart nothing else reads them.
+            // The defaults are safe here, because these keys do not decide who gets a GPU.
             (Err(problem), None) => {
                 warnings.push(format!(
                     "the CDI specs do not follow config.toml: {problem}"

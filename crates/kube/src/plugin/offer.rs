@@ -1,27 +1,32 @@
-//! One resource as the kubelet is to see it now, and the answers that follow from that.
+//! What one resource offers now, and the responses to the kubelet that follow from it.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 use std::path::Path;
 use std::sync::Arc;
 
 use gpukit_model::inventory::{Inventory, Node};
 use gpukit_model::request::{IMEX_CHANNELS, MOUNT_REQUEST_DIRECTORY, VISIBLE_DEVICES};
-use gpukit_model::{Problem, Result};
+use gpukit_model::{ErrorKind, Problem, Result};
 
-use super::cdi::VENDOR;
-use crate::api::{
-    self, CdiDevice, Choices, DeviceList, DeviceSpec, Grant, Grants, Ids, Mount, Wishes,
+use crate::config::{Config, ListStrategy, ResourceName};
+use crate::prefer::prefer;
+use crate::proto::device_plugin::{
+    self, AllocateRequest, AllocateResponse, CdiDevice, ContainerAllocateResponse,
+    ContainerPreferredAllocationResponse, DeviceSpec, ListAndWatchResponse, Mount, NumaNode,
+    PreferredAllocationRequest, PreferredAllocationResponse, TopologyInfo,
 };
-use crate::config::{Config, ListStrategy};
-use crate::prefer::{Wish, prefer};
 use crate::resources::{Device, find};
+
+pub(super) const CDI_VENDOR: &str = "k8s.device-plugin.nvidia.com";
+
+pub(super) type Offers = BTreeMap<ResourceName, Offer>;
 
 /// What all resources have in common.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub(super) struct Terms {
+pub(super) struct Common {
     pub(super) config: Config,
     pub(super) inventory: Inventory,
-    /// The nodes of the channels that exist. A channel's number is its minor.
+    /// The device nodes of the IMEX channels that exist. A channel's number is its minor.
     pub(super) imex: Vec<Node>,
     /// What every container gets besides its GPUs.
     pub(super) other_cdi_devices: Vec<String>,
@@ -29,68 +34,76 @@ pub(super) struct Terms {
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub(super) struct Offer {
-    pub(super) terms: Arc<Terms>,
+    pub(super) common: Arc<Common>,
     pub(super) devices: Vec<Device>,
-    /// UUIDs.
+    /// The UUIDs of the devices that are listed as unhealthy.
     pub(super) unusable: HashSet<String>,
     /// Why no container can be served for now.
     pub(super) suspended: Option<Problem>,
 }
 
 impl Offer {
-    pub(super) fn is_usable(&self, device: &Device) -> bool {
+    fn is_usable(&self, device: &Device) -> bool {
         self.suspended.is_none() && !self.unusable.contains(&device.uuid)
     }
 
-    pub(super) fn list(&self) -> DeviceList {
-        let devices = self.devices.iter().flat_map(|device| {
-            let health = if self.is_usable(device) {
-                api::HEALTHY
-            } else {
-                api::UNHEALTHY
-            };
-            device.ids().into_iter().map(|id| api::Device {
-                id,
-                health: health.to_owned(),
-                topology: device.numa_node.map(|id| api::Topology {
-                    nodes: vec![api::NumaNode { id: id.into() }],
-                }),
-            })
-        });
-        DeviceList {
-            devices: devices.collect(),
-        }
+    /// The allocatable count and the capacity.
+    pub(super) fn counts(&self) -> (u32, u32) {
+        let ids = |device: &Device| device.replicas.unwrap_or(1);
+        let usable = self.devices.iter().filter(|device| self.is_usable(device));
+        (usable.map(ids).sum(), self.devices.iter().map(ids).sum())
     }
 
-    pub(super) fn prefer(&self, wishes: &Wishes) -> Result<Choices> {
-        let choices = wishes.containers.iter().map(|wish| {
-            let wish = Wish {
-                available: &wish.available,
-                required: &wish.required,
-                size: usize::try_from(wish.size).unwrap_or(0),
+    pub(super) fn list(&self) -> ListAndWatchResponse {
+        let mut devices = Vec::new();
+        for device in &self.devices {
+            let health = match self.is_usable(device) {
+                true => "Healthy",
+                false => "Unhealthy",
             };
-            prefer(wish, &self.devices, self.terms.config.policy).map(|ids| Ids { ids })
+            devices.extend(device.ids().into_iter().map(|id| device_plugin::Device {
+                id,
+                health: health.to_owned(),
+                topology: device.numa_node.map(|id| TopologyInfo {
+                    nodes: vec![NumaNode { id: id.into() }],
+                }),
+            }));
+        }
+        ListAndWatchResponse { devices }
+    }
+
+    pub(super) fn prefer(
+        &self,
+        request: &PreferredAllocationRequest,
+    ) -> Result<PreferredAllocationResponse> {
+        let responses = request.container_requests.iter().map(|request| {
+            let device_i_ds = prefer(
+                &request.available_device_i_ds,
+                &request.must_include_device_i_ds,
+                usize::try_from(request.allocation_size).unwrap_or(0),
+                &self.devices,
+                self.common.config.policy,
+            )?;
+            Ok(ContainerPreferredAllocationResponse { device_i_ds })
         });
-        Ok(Choices {
-            containers: choices.collect::<Result<_>>()?,
+        Ok(PreferredAllocationResponse {
+            container_responses: responses.collect::<Result<_>>()?,
         })
     }
 
-    pub(super) fn allocate(&self, choices: &Choices) -> Result<Grants> {
+    pub(super) fn allocate(&self, request: &AllocateRequest) -> Result<AllocateResponse> {
         if let Some(problem) = &self.suspended {
             return Err(problem.clone());
         }
-        let grants = choices
-            .containers
-            .iter()
-            .map(|chosen| self.grant(&chosen.ids));
-        Ok(Grants {
-            containers: grants.collect::<Result<_>>()?,
+        let requests = request.container_requests.iter();
+        let responses = requests.map(|request| self.allocate_to_container(&request.devices_ids));
+        Ok(AllocateResponse {
+            container_responses: responses.collect::<Result<_>>()?,
         })
     }
 
-    fn grant(&self, ids: &[String]) -> Result<Grant> {
-        let config = &self.terms.config;
+    fn allocate_to_container(&self, ids: &[String]) -> Result<ContainerAllocateResponse> {
+        let config = &self.common.config;
         let mut places = ids
             .iter()
             .map(|id| find(&self.devices, id))
@@ -98,18 +111,14 @@ impl Offer {
         places.sort_unstable();
         places.dedup();
         let devices: Vec<_> = places.iter().map(|place| &self.devices[*place]).collect();
-        let answers = |index| {
-            self.terms
-                .inventory
-                .gpus
-                .iter()
-                .any(|gpu| gpu.index == index)
-        };
+        let gpus = &self.common.inventory.gpus;
+        let answers = |index| gpus.iter().any(|gpu| gpu.index == index);
         if let Some(lost) = devices.iter().find(|device| !answers(device.gpu_index)) {
             return Err(Problem::new(
                 format!("the device {} does not answer", lost.uuid),
                 "create the pod again, and see `gpukit health` on the node",
-            ));
+            )
+            .with_kind(ErrorKind::FaultyGpu));
         }
         if config.time_slicing.fail_requests_greater_than_one
             && ids.len() > 1
@@ -121,37 +130,42 @@ impl Offer {
                     ids.len()
                 ),
                 "ask for 1: more shares give no more GPU time",
-            ));
+            ).with_kind(ErrorKind::Refused));
         }
         let names: Vec<_> = devices
             .iter()
             .map(|device| device.name(config.id_strategy))
             .collect();
-        let mut grant = Grant::default();
+        let mut response = ContainerAllocateResponse::default();
         for extra in config.extras() {
-            grant
+            response
                 .envs
                 .insert(extra.variable().to_owned(), "enabled".to_owned());
         }
-        self.terms.list_for_engine(&names, &devices, &mut grant);
-        self.terms.list_for_runtime(&names, &mut grant);
+        self.common.list_for_engine(&names, &devices, &mut response);
+        self.common.list_for_runtime(&names, &mut response);
         if config.pass_device_specs && !config.uses_only_cdi() {
-            grant.devices = self.terms.device_specs(&devices);
+            response.devices = self.common.device_specs(&devices);
         }
-        Ok(grant)
+        Ok(response)
     }
 }
 
-impl Terms {
-    fn list_for_engine(&self, names: &[&str], devices: &[&Device], grant: &mut Grant) {
-        let gpus = names.iter().map(|name| format!("{VENDOR}/gpu={name}"));
+impl Common {
+    fn list_for_engine(
+        &self,
+        names: &[&str],
+        devices: &[&Device],
+        response: &mut ContainerAllocateResponse,
+    ) {
+        let gpus = names.iter().map(|name| format!("{CDI_VENDOR}/gpu={name}"));
         let all: Vec<_> = gpus.chain(self.other_cdi_devices.iter().cloned()).collect();
         if let Some(first) = devices
             .first()
             .filter(|_| self.config.lists_by(ListStrategy::CdiAnnotations))
         {
-            // A container with two resources needs two keys, and no device is in two resources.
-            // The part after the slash may have 63 characters.
+            // A container with two resources needs two keys. No device is in two resources, so a
+            // UUID makes the key unique. The part after the slash is limited to 63 characters.
             let prefix = &self.config.annotation_prefix;
             let unique: String = first
                 .uuid
@@ -159,37 +173,31 @@ impl Terms {
                 .filter(char::is_ascii_alphanumeric)
                 .collect();
             let unique = &unique[unique.len().saturating_sub(36)..];
-            grant.annotations.insert(
+            response.annotations.insert(
                 format!("{prefix}nvidia-device-plugin_{unique}"),
                 all.join(","),
             );
         }
         if self.config.lists_by(ListStrategy::CdiCri) {
-            grant.cdi_devices = all.into_iter().map(|name| CdiDevice { name }).collect();
+            response.cdi_devices = all.into_iter().map(|name| CdiDevice { name }).collect();
         }
     }
 
-    fn list_for_runtime(&self, names: &[&str], grant: &mut Grant) {
+    fn list_for_runtime(&self, names: &[&str], response: &mut ContainerAllocateResponse) {
         let channels: Vec<_> = self
             .imex
             .iter()
             .map(|node| node.minor.to_string())
             .collect();
+        let mut set = |name: &str, value| response.envs.insert(name.to_owned(), value);
         if self.config.lists_by(ListStrategy::Envvar) {
-            grant
-                .envs
-                .insert(VISIBLE_DEVICES.to_owned(), names.join(","));
+            set(VISIBLE_DEVICES, names.join(","));
             if !channels.is_empty() {
-                grant
-                    .envs
-                    .insert(IMEX_CHANNELS.to_owned(), channels.join(","));
+                set(IMEX_CHANNELS, channels.join(","));
             }
         }
         if self.config.lists_by(ListStrategy::VolumeMounts) {
-            grant.envs.insert(
-                VISIBLE_DEVICES.to_owned(),
-                MOUNT_REQUEST_DIRECTORY.to_owned(),
-            );
+            set(VISIBLE_DEVICES, MOUNT_REQUEST_DIRECTORY.to_owned());
             let channels = channels.iter().map(|channel| format!("imex/{channel}"));
             let mounts = names
                 .iter()
@@ -198,9 +206,8 @@ impl Terms {
                 .map(|name| Mount {
                     container_path: format!("{MOUNT_REQUEST_DIRECTORY}/{name}"),
                     host_path: "/dev/null".to_owned(),
-                    read_only: false,
                 });
-            grant.mounts = mounts.collect();
+            response.mounts = mounts.collect();
         }
     }
 

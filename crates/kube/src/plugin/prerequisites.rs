@@ -11,9 +11,9 @@ use gpukit_model::request::UnprivilegedEnv;
 
 use super::hook::{Hooks, Maker};
 use crate::config::{Config, DEFAULT_ANNOTATION_PREFIX, ListStrategy};
-use crate::engine::Engine;
+use crate::cri::Engine;
 
-/// The health monitor chooses the driver, for all duties of the process.
+/// The health monitor chooses the driver, for all services of the process, so the config cannot.
 pub(super) fn check_driver_root(
     host: Option<&Host>,
     config: &Config,
@@ -36,8 +36,8 @@ pub(super) fn check_driver_root(
     }
 }
 
-/// Pods would start without their GPUs if the runtime ignored the way in which we list them,
-/// and with others' GPUs if it believed their images.
+/// Pods start without their GPUs if the runtime ignores our list strategy. They get other pods'
+/// GPUs if it trusts the `NVIDIA_VISIBLE_DEVICES` of their images.
 pub(super) fn check_runtime(
     host: Option<&Host>,
     config: &Config,
@@ -106,12 +106,12 @@ pub(super) fn check_engine(
         warnings.push(warning.to_owned());
         return Ok(());
     };
-    match engine.ignores_cdi(by_annotation) {
-        Some(problem) if config.uses_only_cdi() => {
+    match engine.check_cdi(by_annotation) {
+        Err(problem) if config.uses_only_cdi() => {
             return Err(problem.within("pods would start without their GPUs"));
         }
-        Some(problem) => warnings.push(problem.to_string()),
-        None => {}
+        Err(problem) => warnings.push(problem.to_string()),
+        Ok(()) => {}
     }
     Ok(())
 }

@@ -3,12 +3,12 @@
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
-/// Inode numbers are reused at once, hence the time.
+/// It includes the modification time, because inode numbers are reused at once.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) struct Stamp(u64, u64, i64, i64);
+pub struct Stamp(u64, u64, i64, i64);
 
 impl Stamp {
-    pub(super) fn of(path: &Path) -> Option<Self> {
+    pub fn of(path: &Path) -> Option<Self> {
         let file = path.metadata().ok()?;
         Some(Self(
             file.dev(),

@@ -17,7 +17,8 @@ struct Answer {
 
 fn cri(method: &str, request: &Fields) -> Result<String, String> {
     let method = format!("/runtime.v1.RuntimeService/{method}");
-    call("/run/containerd/containerd.sock", &method, request).map(|answer: Answer| answer.text)
+    call("/run/containerd/containerd.sock", &method, request.clone())
+        .map(|answer: Answer| answer.text)
 }
 
 struct Pod {

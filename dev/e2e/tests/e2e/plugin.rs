@@ -4,7 +4,7 @@ use std::fs;
 use std::path::Path;
 
 use gpukit_e2e::*;
-use gpukit_kube::api::Grant;
+use gpukit_kube::proto::device_plugin::{ContainerAllocateResponse, Device};
 
 use crate::common::{CONFIG, assert_has, capability_minors, minors};
 use crate::plugin_kubelet::{Daemon, GPU, Kubelet, PLUGIN_CONFIG, configure};
@@ -27,7 +27,7 @@ fn uuids(node: &Node, indices: &[usize]) -> Vec<String> {
 }
 
 /// A container made as the kubelet would. The shim stands in for an engine that knows CDI.
-pub(crate) fn container(grant: &Grant) -> Bundle {
+pub(crate) fn container(grant: &ContainerAllocateResponse) -> Bundle {
     let mut bundle = Bundle::new(&Image::debian());
     for (name, value) in &grant.envs {
         bundle = bundle.env(name, value);
@@ -52,7 +52,11 @@ pub(crate) fn container(grant: &Grant) -> Bundle {
 
 /// Waits for a new config to show in the plugin's answers.
 #[track_caller]
-fn grant_once(kubelet: &Kubelet, ids: &[String], holds: impl Fn(&Grant) -> bool) -> Grant {
+fn grant_once(
+    kubelet: &Kubelet,
+    ids: &[String],
+    holds: impl Fn(&ContainerAllocateResponse) -> bool,
+) -> ContainerAllocateResponse {
     eventually("the new config", || {
         kubelet.allocate(GPU, ids).is_ok_and(|grant| holds(&grant))
     });
@@ -65,8 +69,7 @@ fn each_list_strategy_gives_a_container_exactly_its_gpus() {
         let mut node = Node::default().with_nvlink_pairs().install();
         let (kubelet, plugin) = (Kubelet::start(), start(""));
         kubelet.sees(&[(GPU, 8, 8)]);
-        let numa =
-            |device: &gpukit_kube::api::Device| device.topology.as_ref().unwrap().nodes[0].id;
+        let numa = |device: &Device| device.topology.as_ref().unwrap().nodes[0].id;
         assert_eq!(
             kubelet.devices(GPU).iter().map(numa).collect::<Vec<_>>(),
             [0, 0, 0, 0, 1, 1, 1, 1]
@@ -77,7 +80,7 @@ fn each_list_strategy_gives_a_container_exactly_its_gpus() {
         assert_eq!(kubelet.prefer(&free, &free[3..4], 2), uuids(&node, &[2, 1]));
 
         let (ids, expected) = (uuids(&node, &[5, 0]), minors(&node, [0, 5]));
-        let works = |grant: &Grant| {
+        let works = |grant: &ContainerAllocateResponse| {
             let report = container(grant).probe(&["libcuda.so.1"]);
             assert_eq!(report.gpu_minors(), expected);
             report.library("libcuda.so.1").identity.clone()
@@ -90,9 +93,9 @@ fn each_list_strategy_gives_a_container_exactly_its_gpus() {
         .into();
         assert_eq!(
             grant,
-            Grant {
+            ContainerAllocateResponse {
                 envs,
-                ..Grant::default()
+                ..ContainerAllocateResponse::default()
             }
         );
         works(&grant);
@@ -297,7 +300,7 @@ imex: {{channelIDs: [0], required: {required}}}"
         // The node has no InfiniBand, which must not keep its pods from starting.
         sh("cd /dev; mknod nvidia-fs0 c 401 0; mknod gdrdrv c 402 0; mkdir nvidia-caps-imex-channels
             for minor in 0 7; do mknod nvidia-caps-imex-channels/channel$minor c 403 $minor; done").ok();
-        let works = |is_new: fn(&Grant) -> bool| {
+        let works = |is_new: fn(&ContainerAllocateResponse) -> bool| {
             let grant = grant_once(&kubelet, &uuids(&node, &[1]), is_new);
             let report = container(&grant).probe(&[]);
             assert_eq!(report.gpu_minors(), minors(&node, [1]));

@@ -1,9 +1,10 @@
-//! The device plugin as a duty of `gpukit agent`.
+//! The device plugin as a service of `gpukit agent`.
 
 use std::fs;
 
 use gpukit_e2e::*;
 
+use crate::common::CONFIG;
 use crate::plugin_kubelet::{Daemon, GPU, Kubelet, PLUGIN_CONFIG, configure, readiness_is};
 
 const UNIT: &str = "/usr/lib/systemd/system/nvidia-k8s-device-plugin.service";
@@ -15,7 +16,7 @@ fn the_settings_drive_the_plugin_unless_another_one_runs() {
         let kubelet = Kubelet::start();
         let agent =
             Daemon::start("gpukit agent --health-quiet-period 1s --health-probe-interval 200ms");
-        readiness_is(true, "neither plugin");
+        readiness_is(true, "the device plugin is switched off");
 
         let other = Daemon::start("nvidia-device-plugin");
         kubelet.sees(&[(GPU, 8, 8)]);
@@ -55,7 +56,37 @@ fn the_settings_drive_the_plugin_unless_another_one_runs() {
         readiness_is(false, "580.65.06");
         write(UNIT, "[Service]\nExecStart=/usr/bin/nvidia-device-plugin\n");
         agent.says("leaving the device plugin to its own systemd unit");
-        readiness_is(true, "neither plugin");
+        readiness_is(true, "the device plugin is switched off");
+    });
+}
+
+#[test]
+fn any_failed_service_fails_readiness() {
+    sandboxed(Sandbox::plain(), || {
+        let _node = Node::default().with_gpus(2).install();
+        let agent = Daemon::start("gpukit agent --health-probe-interval 200ms");
+        readiness_is(true, "the CDI refresh is serving");
+        write(CONFIG, "[");
+        readiness_is(false, "the CDI refresh is not serving");
+        write(CONFIG, "disable-require = false\n");
+        readiness_is(true, "the CDI refresh is serving");
+        agent.stop();
+    });
+}
+
+#[test]
+fn a_daemon_logs_time_and_level_from_the_chosen_level_up() {
+    sandboxed(Sandbox::plain(), || {
+        sh("GPUKIT_LOG=loud timeout 10 gpukit agent").fails(&["GPUKIT_LOG", "debug"]);
+        for (level, shows_info) in [("", true), ("warn", false)] {
+            let agent = Daemon::start(&format!("GPUKIT_LOG={level} gpukit agent --nri"));
+            agent.says("Z warning: the NRI plugin is not serving");
+            assert_eq!(
+                agent.log().contains("Z info: the API is serving"),
+                shows_info
+            );
+            agent.stop();
+        }
     });
 }
 

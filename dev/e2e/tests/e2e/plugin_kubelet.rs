@@ -9,13 +9,19 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use gpukit_e2e::*;
-use gpukit_kube::api::{
-    self, Choices, Device, DeviceList, Grant, Grants, Ids, Registration, Wish, Wishes,
+use gpukit_kube::proto::connect;
+use gpukit_kube::proto::device_plugin::device_plugin_client::DevicePluginClient;
+use gpukit_kube::proto::device_plugin::registration_server::{Registration, RegistrationServer};
+use gpukit_kube::proto::device_plugin::*;
+use gpukit_kube::proto::pod_resources::pod_resources_lister_server::{
+    PodResourcesLister, PodResourcesListerServer,
 };
-use gpukit_kube::grpc::{self, Call};
+use gpukit_kube::proto::pod_resources::*;
 use prost::Message;
 use tokio::net::UnixListener;
 use tokio::sync::oneshot;
+use tokio_stream::wrappers::UnixListenerStream;
+use tonic::{Request, Response};
 
 pub(crate) const GPU: &str = "nvidia.com/gpu";
 pub(crate) const PLUGIN_CONFIG: &str = "/etc/plugin/config.yaml";
@@ -28,21 +34,22 @@ fn runtime() -> tokio::runtime::Runtime {
         .unwrap()
 }
 
-/// One gRPC call, with no deadline.
-pub(crate) fn call<A: Message + Default>(
+/// One gRPC call, with no deadline. It names the method in full, to check the product's protos.
+pub(crate) fn call<A: Message + Default + 'static>(
     socket: impl AsRef<Path>,
     method: &str,
-    request: &impl Message,
+    request: impl Message + 'static,
 ) -> Result<A, String> {
-    let answer = async {
-        grpc::open(socket.as_ref(), method, request)
-            .await?
-            .next()
-            .await
-    };
-    runtime()
-        .block_on(answer)
-        .map_err(|error| error.to_string())
+    runtime().block_on(async {
+        let channel = connect(socket.as_ref()).await;
+        let mut client = tonic::client::Grpc::new(channel.map_err(|error| error.to_string())?);
+        client.ready().await.map_err(|error| error.to_string())?;
+        let (request, codec) = (Request::new(request), tonic_prost::ProstCodec::default());
+        let response = client.unary(request, method.parse().unwrap(), codec).await;
+        response
+            .map(Response::into_inner)
+            .map_err(|status| status.message().to_owned())
+    })
 }
 
 /// A protobuf message, built field by field.
@@ -97,7 +104,7 @@ struct Known {
     registrations: usize,
     /// The most devices that any one list had as healthy.
     most_healthy: usize,
-    pods: Fields,
+    pods: Vec<PodResources>,
     /// What is written to the checkpoint at each list.
     checkpoint: Option<String>,
 }
@@ -126,7 +133,7 @@ impl Kubelet {
     pub(crate) fn start_in(root: &str) -> Self {
         assert!(in_sandbox());
         let pod_resources = Path::new(root).join("pod-resources/kubelet.sock");
-        let sockets = [Path::new(api::KUBELET_SOCKET), &pod_resources];
+        let sockets = [Path::new(KUBELET_SOCKET), &pod_resources];
         let runtime = runtime();
         let known = Arc::<Mutex<Known>>::default();
         for socket in sockets {
@@ -138,13 +145,10 @@ impl Kubelet {
                 .filter(|path| path != Path::new(CHECKPOINT))
                 .for_each(|path| _ = fs::remove_file(path));
             let listener = runtime.block_on(async { UnixListener::bind(socket).unwrap() });
-            let known = known.clone();
-            runtime.spawn(async move {
-                while let Ok((stream, _)) = listener.accept().await {
-                    let known = known.clone();
-                    tokio::spawn(grpc::serve(stream, move |call| serve(call, known.clone())));
-                }
-            });
+            let server = tonic::transport::Server::builder()
+                .add_service(RegistrationServer::new(Services(known.clone())))
+                .add_service(PodResourcesListerServer::new(Services(known.clone())));
+            runtime.spawn(server.serve_with_incoming(UnixListenerStream::new(listener)));
         }
         let (stop, stopped) = oneshot::channel();
         let thread = thread::spawn(move || _ = runtime.block_on(stopped));
@@ -196,14 +200,18 @@ impl Kubelet {
 
     /// Makes the pod `default/old` the only one, with this device; or ends it.
     pub(crate) fn runs_pod_with(&self, held: Option<(&str, &str)>) {
-        let new = Fields::default;
-        self.known.lock().unwrap().pods = held.map_or_else(new, |(resource, id)| {
-            let container = new().inner(2, &new().text(1, resource).text(2, id));
-            new().inner(
-                1,
-                &new().text(1, "old").text(2, "default").inner(3, &container),
-            )
+        let pod = held.map(|(resource, id)| {
+            let devices = vec![ContainerDevices {
+                resource_name: resource.into(),
+                device_ids: vec![id.into()],
+            }];
+            PodResources {
+                name: "old".into(),
+                namespace: "default".into(),
+                containers: vec![ContainerResources { devices }],
+            }
         });
+        self.known.lock().unwrap().pods = Vec::from_iter(pod);
     }
 
     /// Allocates a device to an init container, which only the checkpoint shows; or ends its pod.
@@ -228,12 +236,17 @@ impl Kubelet {
         self.known.lock().unwrap().resources[resource].0.clone()
     }
 
-    pub(crate) fn allocate(&self, resource: &str, ids: &[String]) -> Result<Grant, String> {
-        let request = Choices {
-            containers: vec![Ids { ids: ids.to_vec() }],
-        };
-        call(self.socket(resource), api::ALLOCATE, &request)
-            .map(|mut grants: Grants| grants.containers.remove(0))
+    pub(crate) fn allocate(
+        &self,
+        resource: &str,
+        ids: &[String],
+    ) -> Result<ContainerAllocateResponse, String> {
+        let devices_ids = ids.to_vec();
+        let container_requests = vec![ContainerAllocateRequest { devices_ids }];
+        let request = AllocateRequest { container_requests };
+        let method = "/v1beta1.DevicePlugin/Allocate";
+        let mut response: AllocateResponse = call(self.socket(resource), method, request)?;
+        Ok(response.container_responses.remove(0))
     }
 
     pub(crate) fn prefer(
@@ -242,20 +255,16 @@ impl Kubelet {
         required: &[String],
         size: i32,
     ) -> Vec<String> {
-        let wish = Wish {
-            available: available.to_vec(),
-            required: required.to_vec(),
-            size,
-        };
-        let mut choices: Choices = call(
-            self.socket(GPU),
-            api::PREFER,
-            &Wishes {
-                containers: vec![wish],
-            },
-        )
-        .unwrap();
-        choices.containers.remove(0).ids
+        let container_requests = vec![ContainerPreferredAllocationRequest {
+            available_device_i_ds: available.to_vec(),
+            must_include_device_i_ds: required.to_vec(),
+            allocation_size: size,
+        }];
+        let request = PreferredAllocationRequest { container_requests };
+        let method = "/v1beta1.DevicePlugin/GetPreferredAllocation";
+        let mut response: PreferredAllocationResponse =
+            call(self.socket(GPU), method, request).unwrap();
+        response.container_responses.remove(0).device_i_ds
     }
 }
 
@@ -266,32 +275,48 @@ fn healthy(devices: &[Device]) -> usize {
         .count()
 }
 
-async fn serve(mut call: Call, known: Arc<Mutex<Known>>) {
-    if call.method != api::REGISTER {
-        let pods = known.lock().unwrap().pods.clone();
-        return call.answer(Ok(pods));
+struct Services(Arc<Mutex<Known>>);
+
+#[tonic::async_trait]
+impl PodResourcesLister for Services {
+    async fn list(
+        &self,
+        _: Request<ListPodResourcesRequest>,
+    ) -> tonic::Result<Response<ListPodResourcesResponse>> {
+        let pod_resources = self.0.lock().unwrap().pods.clone();
+        Ok(ListPodResourcesResponse { pod_resources }.into())
     }
-    let Registration {
-        version,
-        endpoint,
-        resource_name: name,
-        options,
-    } = call.request.next().await.unwrap();
-    let socket = Path::new(api::DIRECTORY).join(endpoint);
-    let asked = grpc::call(&socket, api::GET_OPTIONS, &()).await.ok();
-    assert_eq!((&*version, asked), ("v1beta1", options));
-    known.lock().unwrap().registrations += 1;
-    call.answer(Ok(()));
-    let mut lists = grpc::open(&socket, api::LIST_AND_WATCH, &()).await.unwrap();
-    while let Ok(DeviceList { devices }) = lists.next().await {
-        let mut known = known.lock().unwrap();
-        known.write_checkpoint();
-        known.most_healthy = known.most_healthy.max(healthy(&devices));
-        known
-            .resources
-            .insert(name.clone(), (socket.clone(), devices));
+}
+
+#[tonic::async_trait]
+impl Registration for Services {
+    async fn register(&self, request: Request<RegisterRequest>) -> tonic::Result<Response<Empty>> {
+        let (request, known) = (request.into_inner(), self.0.clone());
+        let (name, socket) = (
+            request.resource_name,
+            Path::new(DIRECTORY).join(request.endpoint),
+        );
+        let mut plugin = DevicePluginClient::new(connect(&socket).await.unwrap());
+        let asked = plugin.get_device_plugin_options(Empty {}).await.unwrap();
+        assert_eq!(
+            (&*request.version, Some(asked.into_inner())),
+            ("v1beta1", request.options)
+        );
+        known.lock().unwrap().registrations += 1;
+        tokio::spawn(async move {
+            let mut lists = plugin.list_and_watch(Empty {}).await.unwrap().into_inner();
+            while let Ok(Some(ListAndWatchResponse { devices })) = lists.message().await {
+                let mut known = known.lock().unwrap();
+                known.write_checkpoint();
+                known.most_healthy = known.most_healthy.max(healthy(&devices));
+                known
+                    .resources
+                    .insert(name.clone(), (socket.clone(), devices));
+            }
+            known.lock().unwrap().resources.remove(&name);
+        });
+        Ok(Empty {}.into())
     }
-    known.lock().unwrap().resources.remove(&name);
 }
 
 /// Swaps the config in as the kubelet does with a ConfigMap.
@@ -321,9 +346,13 @@ impl Daemon {
         Self { child, log }
     }
 
+    pub(crate) fn log(&self) -> String {
+        read(&self.log)
+    }
+
     #[track_caller]
     pub(crate) fn says(&self, words: &str) {
-        eventually(words, || read(&self.log).contains(words));
+        eventually(words, || self.log().contains(words));
     }
 
     pub(crate) fn signal(&self, name: &str) {

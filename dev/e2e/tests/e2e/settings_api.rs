@@ -26,9 +26,13 @@ fn stop(mut agent: Child) {
 
 /// `route` is a method and a URI. This shares no code with the product's client.
 fn call(route: &str, body: &str) -> (u16, String) {
+    call_accepting("*/*", route, body)
+}
+
+fn call_accepting(types: &str, route: &str, body: &str) -> (u16, String) {
     let mut stream = UnixStream::connect(SOCKET).unwrap();
     let head = format!(
-        "HTTP/1.1\r\nHost: x\r\nConnection: close\r\nContent-Length: {}",
+        "HTTP/1.1\r\nHost: x\r\nAccept: {types}\r\nConnection: close\r\nContent-Length: {}",
         body.len()
     );
     // The agent may refuse, and hang up, before it has read all.
@@ -168,8 +172,10 @@ fn the_openapi_file_has_the_agents_routes_and_their_statuses() {
             }
         }
         let source = concat!(
-            include_str!("../../../../crates/gpukit/src/agent/settings.rs"),
-            include_str!("../../../../crates/gpukit/src/agent/health_routes.rs"),
+            include_str!("../../../../crates/agent/src/api/settings.rs"),
+            include_str!("../../../../crates/agent/src/api/metrics.rs"),
+            include_str!("../../../../crates/agent/src/api/readiness.rs"),
+            include_str!("../../../../crates/agent/src/api/health.rs"),
         );
         for call in source.split(".route(").skip(1) {
             let path = call.split('"').nth(1).unwrap();
@@ -177,6 +183,24 @@ fn the_openapi_file_has_the_agents_routes_and_their_statuses() {
                 file["paths"].get(path).is_some(),
                 "{path} is not documented"
             );
+        }
+        stop(agent);
+    });
+}
+
+#[test]
+fn an_error_has_a_kind_for_a_client_that_accepts_json() {
+    sandboxed(Sandbox::plain(), || {
+        let agent = start_agent(&[]);
+        for (route, status, kind) in [
+            ("GET /nothing", 404, "not-found"),
+            ("GET /settings?prefix=", 400, "invalid-input"),
+        ] {
+            let reply = call_accepting("application/json", route, "");
+            let error: Value = serde_json::from_str(&reply.1).unwrap();
+            assert_eq!((reply.0, &error["kind"]), (status, &json!(kind)));
+            let [cause, remedy] = ["cause", "remedy"].map(|key| error[key].as_str().unwrap());
+            assert_eq!(call(route, "").1, format!("{cause}. To fix: {remedy}"));
         }
         stop(agent);
     });

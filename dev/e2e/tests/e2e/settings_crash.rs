@@ -152,7 +152,7 @@ fn the_agent_serves_while_mending_waits_for_systemd_and_then_tells_of_it() {
         sh("mkdir -p /run/systemd/system").ok();
         let agent = Daemon::start("env PATH=/usr/local/sbin:/usr/bin:/bin gpukit agent");
         eventually("systemd is asked", || Path::new("/run/asked").exists());
-        agent.says("serving on");
+        agent.says("the API is serving");
         assert_eq!(gpukit("get /tx/list").ok(), "[]");
         write("/run/answer", "");
         agent.says("interrupted change of settings was undone");

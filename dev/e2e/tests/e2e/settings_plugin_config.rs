@@ -106,7 +106,7 @@ fn more_replicas_than_the_kubelet_takes_are_refused_on_every_route() {
     sandboxed(Sandbox::plain(), || {
         let _node = Node::default().install();
         let agent = Daemon::start("gpukit agent");
-        agent.says("serving on");
+        agent.says("the API is serving");
         let pair = format!("{P}.time-slicing.replicas");
         write("/srv/many.toml", format!("{pair} = 100000\n"));
         for command in [

@@ -5,14 +5,11 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use gpukit_kube::nri::{self, Rules};
 use gpukit_model::{Problem, Remedy, Result};
-use tokio::sync::watch;
 
 use super::flags::{self, Flags};
-use crate::agent::kube::LOG;
-use crate::output;
 
 pub(super) struct NriPlugin {
-    options: nri::Options,
+    options: nri::NriPlugin,
     rules: Rules,
     serving: Arc<AtomicBool>,
 }
@@ -45,13 +42,12 @@ impl NriPlugin {
         let name = std::env::var("NRI_PLUGIN_NAME")
             .ok()
             .filter(|name| !name.is_empty());
-        let options = nri::Options {
+        let options = nri::NriPlugin {
             socket: flags.path(flags::NRI_SOCKET).unwrap_or_default(),
             host: None,
             name: name.unwrap_or_else(own_name),
             index: index
                 .ok_or_else(|| flags::NRI_INDEX.refuse(&text, "give a number from 0 to 99"))?,
-            log: LOG,
         };
         let rules = Rules {
             management_namespaces: [vec![namespace], flags.list(flags::NRI_MANAGEMENT)].concat(),
@@ -71,11 +67,16 @@ impl NriPlugin {
             .enable_all()
             .build()
             .remedy(limits)?;
-        let (serving, rules) = (self.serving.clone(), watch::channel(self.rules.clone()).1);
-        let plugin = nri::run(self.options.clone(), rules, move |problem| {
-            serving.store(problem.is_none(), Ordering::Relaxed);
-        });
-        let serve = move || runtime.block_on(plugin).inspect_err(output::error);
+        let (serving, rules, plugin) = (
+            self.serving.clone(),
+            self.rules.clone(),
+            self.options.clone(),
+        );
+        let serve = move || loop {
+            let report = |result: Result<()>| serving.store(result.is_ok(), Ordering::Relaxed);
+            report(Err(runtime.block_on(plugin.serve(|| rules.clone(), report))));
+            std::thread::sleep(std::time::Duration::from_secs(1));
+        };
         std::thread::Builder::new()
             .spawn(serve)
             .map(drop)

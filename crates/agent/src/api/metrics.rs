@@ -1,8 +1,15 @@
-//! The metrics, in Prometheus's text format. They come from the latest probe: a scrape wakes no GPU.
+//! `/metrics` and `/healthz`, the routes that may also be served on TCP.
+//!
+//! The metrics come from the latest probe, so a scrape wakes no GPU.
 
-use gpukit_health::{Device, Measurements, Reading, Snapshot, State};
+use std::sync::Arc;
 
-pub(super) const CONTENT_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";
+use axum::Router;
+use axum::http::header;
+use axum::routing::get;
+use gpukit_health::{Device, Measurements, Monitor, Reading, Snapshot, State};
+
+const CONTENT_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";
 
 type Labels = Vec<(&'static str, String)>;
 type Sensor = (&'static str, &'static str, fn(&Reading) -> Option<f64>);
@@ -47,20 +54,24 @@ const SENSORS: [Sensor; 9] = [
     ),
 ];
 
-pub(super) fn render(snapshot: &Snapshot, measured: &Measurements) -> String {
-    let driver = snapshot.inventory.as_ref().ok().map(|found| &found.driver);
-    let gpu_at = |address: &str| {
-        snapshot
-            .devices
-            .iter()
-            .find(|gpu| gpu.pci_bus_id == address)
+pub(crate) fn routes(monitor: Arc<Monitor>) -> Router {
+    let metrics = async move || {
+        let text = render(&monitor.snapshot(), &monitor.measurements());
+        ([(header::CONTENT_TYPE, CONTENT_TYPE)], text)
     };
+    Router::new()
+        // It ignores the GPUs, or a liveness probe would restart the agent for each fault.
+        .route("/healthz", get(async || "ok\n"))
+        .route("/metrics", get(metrics))
+}
+
+fn render(snapshot: &Snapshot, measured: &Measurements) -> String {
+    let driver = snapshot.inventory.as_ref().ok().map(|found| &found.driver);
+    let gpu_at = |address: &str| (snapshot.devices.iter()).find(|gpu| gpu.pci_bus_id == address);
     let states = snapshot.devices.iter().flat_map(|device| {
         [State::Healthy, State::Degraded, State::Unhealthy].map(|state| {
-            (
-                with(labels(device), "state", state),
-                f64::from(device.state == state),
-            )
+            let labels = with(labels(device), "state", state);
+            (labels, f64::from(device.state == state))
         })
     });
     let descriptions = snapshot.devices.iter().map(|device| {
@@ -138,7 +149,7 @@ pub(super) fn render(snapshot: &Snapshot, measured: &Measurements) -> String {
     text
 }
 
-/// Only what never changes, so that a device's series go on when it is lost.
+/// Only labels that never change, so that a device's series continue when it is lost.
 fn labels(device: &Device) -> Labels {
     vec![
         ("uuid", device.uuid.clone()),

@@ -1,14 +1,15 @@
-//! Serves HTTP within limits, so that clients cannot use up the descriptors that the device plugin
-//! and the ledger need.
+//! Serves HTTP within limits, so that clients cannot use up the file descriptors that the other
+//! services need.
 
 use std::convert::Infallible;
 use std::time::Duration;
 
 use axum::Router;
 use axum::body::{Body, to_bytes};
-use axum::http::{Request, StatusCode};
+use axum::http::{Request, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use axum::serve::Listener;
+use gpukit_model::Problem;
 use hyper::body::Incoming;
 use hyper::server::conn::http1;
 use hyper::service::{Service, service_fn};
@@ -19,18 +20,23 @@ use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until};
 
-use super::Stop;
+use super::reply::{self, ApiError};
 
 const MAX_CONNECTIONS: usize = 128;
 /// How long a client may take to send a whole request, or to take a reply and send the next.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(10);
-/// The same while other clients wait for a place, or while the agent stops.
+/// It replaces [`IDLE_TIMEOUT`] while all connections are in use, and during shutdown.
 const SHORT_IDLE_TIMEOUT: Duration = Duration::from_millis(250);
 /// All settings together take about 1 KiB.
 const BODY_LIMIT: usize = 256 << 10;
 
 /// A request that is being worked on is never cut off, and is answered before this returns.
-pub(super) async fn serve(mut listener: impl Listener, routes: Router, stop: Stop) {
+pub(crate) async fn serve(
+    mut listener: impl Listener,
+    routes: Router,
+    stop: impl Future<Output = ()>,
+) {
+    let mut stop = std::pin::pin!(stop);
     let timeout = watch::Sender::new(IDLE_TIMEOUT);
     let mut connections = JoinSet::new();
     loop {
@@ -43,17 +49,17 @@ pub(super) async fn serve(mut listener: impl Listener, routes: Router, stop: Sto
         timeout.send_if_modified(|old| std::mem::replace(old, due) != due);
         tokio::select! {
             (stream, _) = listener.accept(), if has_room => {
-                connections.spawn(converse(stream, routes.clone(), timeout.subscribe()));
+                connections.spawn(serve_connection(stream, routes.clone(), timeout.subscribe()));
             }
             Some(_) = connections.join_next() => {}
-            () = stop.clone().requested() => break,
+            () = &mut stop => break,
         }
     }
     timeout.send_replace(SHORT_IDLE_TIMEOUT);
     while connections.join_next().await.is_some() {}
 }
 
-async fn converse(
+async fn serve_connection(
     stream: impl AsyncRead + AsyncWrite + Unpin,
     routes: Router,
     mut timeout: watch::Receiver<Duration>,
@@ -89,16 +95,22 @@ async fn answer(
 ) -> Result<Response, Infallible> {
     // The body is read first, so that a client that never finishes it counts as idle.
     let (head, body) = request.into_parts();
-    let Ok(body) = to_bytes(Body::new(body), BODY_LIMIT).await else {
-        let message = format!(
-            "the request's body is incomplete, or over the limit of {} KiB",
-            BODY_LIMIT >> 10
-        );
-        return Ok((StatusCode::PAYLOAD_TOO_LARGE, message).into_response());
+    let accepted = head.headers.get(header::ACCEPT).map(|value| value.to_str());
+    let accepts_json = matches!(accepted, Some(Ok(types)) if types.contains(reply::JSON));
+    let response = if let Ok(body) = to_bytes(Body::new(body), BODY_LIMIT).await {
+        idle_since.send_replace(None);
+        let request = Request::from_parts(head, Body::from(body));
+        let response = TowerToHyperService::new(routes).call(request).await?;
+        idle_since.send_replace(Some(Instant::now()));
+        response
+    } else {
+        let limit = BODY_LIMIT >> 10;
+        let cause = format!("the request's body is incomplete, or over the limit of {limit} KiB");
+        let problem = Problem::invalid(cause, "send all of it, or split it into several requests");
+        ApiError(StatusCode::PAYLOAD_TOO_LARGE, problem).into_response()
     };
-    idle_since.send_replace(None);
-    let request = Request::from_parts(head, Body::from(body));
-    let response = TowerToHyperService::new(routes).call(request).await;
-    idle_since.send_replace(Some(Instant::now()));
-    response
+    Ok(match accepts_json {
+        true => reply::with_json_error(response),
+        false => response,
+    })
 }

@@ -5,32 +5,33 @@ use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::time::Duration;
 
-use axum::http::{Method, Uri};
+pub use axum::http::Method;
+use axum::http::Uri;
 use gpukit_linux::Context;
 use gpukit_linux::file::{self, MIB};
 use gpukit_model::{Problem, Remedy, Result};
 
 const REPLY_LIMIT: u64 = 64 * MIB;
 
-pub(crate) struct Request<'a> {
-    pub(crate) method: Method,
-    pub(crate) uri: &'a str,
+pub struct Request<'a> {
+    pub method: Method,
+    pub uri: &'a str,
     /// JSON, or empty.
-    pub(crate) body: &'a str,
-    pub(crate) timeout: Duration,
+    pub body: &'a str,
+    pub timeout: Duration,
 }
 
-pub(crate) struct Reply {
-    pub(crate) status: u16,
-    pub(crate) body: String,
+pub struct Reply {
+    pub status: u16,
+    pub body: String,
 }
 
 impl Request<'_> {
     /// Gives `None` if no agent is listening. A status other than 2xx is an error.
-    pub(crate) fn send(&self, socket: &Path) -> Result<Option<Reply>> {
+    pub fn send(&self, socket: &Path) -> Result<Option<Reply>> {
         let Self { method, uri, .. } = self;
         if !uri.starts_with('/') || uri.parse::<Uri>().is_err() {
-            return Err(Problem::new(
+            return Err(Problem::invalid(
                 format!("{uri:?} is not a URI"),
                 "start it with a slash, and write a space as %20",
             ));
@@ -45,10 +46,12 @@ impl Request<'_> {
         match reply.status {
             200..300 => Ok(Some(reply)),
             status => {
-                let (cause, remedy) = (reply.body.trim_end().rsplit_once(". To fix: "))
-                    .unwrap_or((&reply.body, "check the request against the API's routes"));
-                let cause = format!("Status {status} when {method}ing {uri}: {cause}");
-                Err(Problem::new(cause, remedy))
+                // axum's own errors, and those of earlier releases, are plain text.
+                let problem = serde_json::from_str(&reply.body).unwrap_or_else(|_| {
+                    let remedy = "check the request against the API's routes";
+                    Problem::new(reply.body.trim_end(), remedy)
+                });
+                Err(problem.within(format!("Status {status} when {method}ing {uri}")))
             }
         }
     }
@@ -59,7 +62,7 @@ impl Request<'_> {
         stream.set_write_timeout(Some(self.timeout))?;
         let request = format!(
             "{} {} HTTP/1.0\r\nHost: localhost\r\nContent-Type: application/json\r\n\
-             Content-Length: {}\r\n\r\n{}",
+             Accept: application/json\r\nContent-Length: {}\r\n\r\n{}",
             self.method,
             self.uri,
             self.body.len(),
@@ -71,7 +74,7 @@ impl Request<'_> {
                 ErrorKind::WouldBlock => ErrorKind::TimedOut.into(),
                 _ => error,
             })?;
-        parse(&file::utf8(reply)?).ok_or_else(|| io::Error::other("the reply is not HTTP"))
+        parse(&file::decode(&reply)).ok_or_else(|| io::Error::other("the reply is not HTTP"))
     }
 }
 
@@ -84,9 +87,10 @@ fn parse(reply: &str) -> Option<Reply> {
 }
 
 /// For a command that cannot do without the agent.
-pub(crate) fn no_agent(socket: &Path) -> Problem {
+pub fn no_agent(socket: &Path) -> Problem {
     Problem::new(
         format!("no agent is listening on {}", socket.display()),
         "run `systemctl start gpukit-agent`, or `gpukit agent`",
     )
+    .with_kind(gpukit_model::ErrorKind::NotFound)
 }

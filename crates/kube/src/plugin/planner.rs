@@ -1,6 +1,5 @@
 //! Works out what to offer, from the config, the devices and the host. All of this may block.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -9,39 +8,38 @@ use gpukit_model::inventory::{Inventory, Node};
 use gpukit_model::{Problem, Result};
 use gpukit_node::extras;
 
-use super::Options;
 use super::cdi;
+use super::config_file::LoadedConfig;
 use super::hook::Hooks;
 use super::lost::resources_with_lost;
 use super::node_config::NodeConfig;
-use super::offer::{Offer, Terms};
+use super::offer::{Common, Offer, Offers};
+use super::options::PluginOptions;
 use super::prerequisites::{check_driver_root, check_engine, check_runtime};
-use super::source::Loaded;
-use crate::config::{Config, ResourceName};
-use crate::engine::Engine;
+use crate::config::Config;
+use crate::cri::Engine;
 use crate::resources::resources;
 
-/// A file that is written in place is empty or partial for a moment, and may be valid even so.
+/// A file that is written in place is empty or partial for a moment, and may still parse. So a
+/// changed file is read again after this long.
 const WRITE_TIME: Duration = Duration::from_millis(200);
 
-pub(super) type Offers = BTreeMap<ResourceName, Offer>;
-
-pub(super) struct Surveyor {
-    options: Arc<Options>,
-    last_good: Option<Loaded>,
+pub(super) struct Planner {
+    options: Arc<PluginOptions>,
+    last_good: Option<LoadedConfig>,
     last_good_is_stored: bool,
     last_read: Option<Config>,
     hooks: Hooks,
     node_config: NodeConfig,
 }
 
-pub(super) struct Survey {
+pub(super) struct OfferPlan {
     pub(super) offers: Result<Offers>,
     pub(super) warnings: Vec<String>,
 }
 
-impl Surveyor {
-    pub(super) fn new(options: Arc<Options>) -> Self {
+impl Planner {
+    pub(super) fn new(options: Arc<PluginOptions>) -> Self {
         Self {
             options,
             last_good: None,
@@ -52,14 +50,17 @@ impl Surveyor {
         }
     }
 
-    /// `holders` is an error while it is not known which devices pods hold.
-    pub(super) fn survey(
+    /// Falls back to the last good config if the newest cannot be served. `holders` is an error
+    /// while it is not known which devices pods hold.
+    pub(super) fn plan(
         &mut self,
+        config: Option<Result<LoadedConfig>>,
         snapshot: &Snapshot,
         engine: Option<&Engine>,
         holders: Result<()>,
-    ) -> Survey {
-        let (mut warnings, newest) = (Vec::new(), self.read_config());
+    ) -> OfferPlan {
+        let newest = config.unwrap_or_else(|| self.read_config());
+        let mut warnings = Vec::new();
         let served = newest.clone().and_then(|loaded| {
             if let Err(problem) = holders
                 && self.changes_resources(&loaded.config, snapshot)
@@ -78,15 +79,15 @@ impl Surveyor {
             }
             _ => Err(problem),
         });
-        Survey { offers, warnings }
+        OfferPlan { offers, warnings }
     }
 
-    fn read_config(&mut self) -> Result<Loaded> {
-        let mut loaded = self.options.source.load()?;
+    fn read_config(&mut self) -> Result<LoadedConfig> {
+        let mut loaded = self.options.config_file.load()?;
         if (self.last_read.as_ref()).is_some_and(|last| *last != loaded.config) {
             std::thread::sleep(WRITE_TIME);
-            loaded = self.options.source.load()?;
-            (self.options.log.note)(&"the device plugin's config has changed");
+            loaded = self.options.config_file.load()?;
+            tracing::info!("the device plugin's config has changed");
         }
         self.last_read = Some(loaded.config.clone());
         Ok(loaded)
@@ -100,11 +101,12 @@ impl Surveyor {
         matches!((under(&good.config), under(config)), (Ok(old), Ok(new)) if old != new)
     }
 
-    fn remember(&mut self, loaded: Loaded, warnings: &mut Vec<String>) {
+    fn remember(&mut self, loaded: LoadedConfig, warnings: &mut Vec<String>) {
         if self.last_good_is_stored && self.last_good.as_ref() == Some(&loaded) {
             return;
         }
-        let stored = self.last_good.insert(loaded).store();
+        let stored = self.options.config_file.store_last_good(&loaded);
+        self.last_good = Some(loaded);
         self.last_good_is_stored = stored.is_ok();
         if let Err(problem) = stored {
             warnings.push(format!("cannot store the last good config: {problem}"));
@@ -113,7 +115,7 @@ impl Surveyor {
 
     fn last_good(&mut self, warnings: &mut Vec<String>) -> Option<Config> {
         if self.last_good.is_none() {
-            match self.options.source.last_good() {
+            match self.options.config_file.last_good() {
                 Ok(stored) => self.last_good = stored,
                 Err(problem) => {
                     warnings.push(format!("cannot load the last good config: {problem}"))
@@ -145,37 +147,35 @@ impl Surveyor {
         check_driver_root(host, &config, &inventory, warnings);
         check_runtime(host, &config, engine, &mut self.hooks, warnings);
         let imex = imex_channels(&config, &inventory, warnings)?;
-        let mut terms = Terms {
+        let mut common = Common {
             config,
             inventory,
             imex,
             other_cdi_devices: Vec::new(),
         };
-        if terms.config.uses_cdi() {
-            check_engine(&terms.config, engine, warnings)?;
+        if common.config.uses_cdi() {
+            check_engine(&common.config, engine, warnings)?;
             let own_hook = self.options.install_hook.as_deref();
             if let (Some(path), Some(host)) = (own_hook, host) {
                 self.hooks.place(path, host)?;
             }
             let hook = self
                 .hooks
-                .find(own_hook.or(terms.config.hook_path.as_deref()), host)?;
+                .find(own_hook.or(common.config.hook_path.as_deref()), host)?;
             let options = self.node_config.options(self.options.cdi, host, warnings);
-            terms.other_cdi_devices = cdi::write_specs(&terms, &hook, options)?;
+            common.other_cdi_devices = cdi::write_specs(&common, &hook, options)?;
         }
-        let terms = Arc::new(terms);
+        let common = Arc::new(common);
         let offers = resources.into_iter().map(|(name, devices)| {
             let uuids = devices.iter().map(|device| device.uuid.clone());
             let unusable = uuids.filter(|uuid| !snapshot.is_usable(uuid)).collect();
-            (
-                name,
-                Offer {
-                    terms: terms.clone(),
-                    devices,
-                    unusable,
-                    suspended: None,
-                },
-            )
+            let offer = Offer {
+                common: common.clone(),
+                devices,
+                unusable,
+                suspended: None,
+            };
+            (name, offer)
         });
         Ok(offers.collect())
     }
@@ -187,12 +187,9 @@ fn imex_channels(
     warnings: &mut Vec<String>,
 ) -> Result<Vec<Node>> {
     let mut nodes = Vec::new();
+    let dev_root = &inventory.driver.roots.dev_root;
     for channel in &config.imex_channels {
-        match extras::imex_channel(
-            &inventory.driver.roots.dev_root,
-            &channel.to_string(),
-            false,
-        ) {
+        match extras::imex_channel(dev_root, &channel.to_string(), false) {
             Ok(node) => nodes.push(node),
             Err(problem) if config.imex_required => {
                 return Err(problem.within("imex.required is set"));

@@ -1,4 +1,4 @@
-//! The agent's socket, and what holds for every route on it.
+//! The agent's Unix socket.
 
 use std::fs;
 use std::io::ErrorKind;
@@ -7,20 +7,15 @@ use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 
-use axum::Router;
-use axum::http::{StatusCode, Uri, header};
-use axum::response::{IntoResponse, Response};
 use gpukit_linux::lock::Lock;
 use gpukit_linux::{Context, atomic};
 use gpukit_model::{Problem, Remedy, Result};
 use rustix::fs::Mode;
 
-use super::{Stop, blocking, connections};
-
 const ELSEWHERE: &str = "run as root, or name another path with --socket-path";
 
-/// A listening socket that no other agent can take. Its file goes when this is dropped.
-pub(super) struct Socket {
+/// A listening socket that no other agent can take. Dropping it removes its file.
+pub(crate) struct Socket {
     listener: UnixListener,
     path: PathBuf,
     _lock: Lock,
@@ -28,7 +23,7 @@ pub(super) struct Socket {
 
 impl Socket {
     /// Changes the umask for a moment, so call it before any thread starts.
-    pub(super) fn claim(path: &Path, group: Option<u32>) -> Result<Self> {
+    pub(crate) fn claim(path: &Path, group: Option<u32>) -> Result<Self> {
         let path = std::path::absolute(path).remedy(ELSEWHERE)?;
         atomic::create_directories(path.parent().unwrap_or(&path)).remedy(ELSEWHERE)?;
         let lock = match Lock::acquire(path.with_added_extension("lock"), Instant::now()) {
@@ -53,40 +48,23 @@ impl Socket {
         Ok(socket)
     }
 
-    /// Requests under way are answered before the future ends.
-    pub(super) fn serve(
-        self,
-        routes: Router,
-        stop: Stop,
-    ) -> Result<impl Future<Output = Result<()>>> {
-        let listener = (self.listener.set_nonblocking(true))
+    pub(crate) fn path(&self) -> &Path {
+        &self.path
+    }
+
+    pub(crate) fn listener(&self) -> Result<tokio::net::UnixListener> {
+        (self.listener.set_nonblocking(true))
             .and_then(|()| tokio::net::UnixListener::from_std(self.listener.try_clone()?))
             .cannot("listen on", &self.path)
-            .remedy("raise the limit on open files")?;
-        let routes = routes.fallback(async |uri: Uri| {
-            let message = format!("the agent has no route {}", uri.path());
-            (StatusCode::NOT_FOUND, message)
-        });
-        Ok(async move {
-            connections::serve(listener, routes, stop).await;
-            blocking(move || drop(self)).await
-        })
+            .remedy("raise the limit on open files")
     }
 }
 
 impl Drop for Socket {
     fn drop(&mut self) {
-        // The next agent removes one that stays.
+        // If this fails, the next agent removes the file.
         let _ = fs::remove_file(&self.path);
     }
-}
-
-pub(super) fn json(value: serde_json::Value) -> Response {
-    (
-        [(header::CONTENT_TYPE, "application/json")],
-        value.to_string(),
-    )
-        .into_response()
 }
 
 fn taken(path: &Path, by: &str) -> Problem {
@@ -94,6 +72,7 @@ fn taken(path: &Path, by: &str) -> Problem {
         format!("another {by} is serving {}", path.display()),
         "stop it, or name another path with --socket-path",
     )
+    .with_kind(gpukit_model::ErrorKind::Busy)
 }
 
 /// Removes the socket of an agent that was killed, and nothing else.

@@ -1,4 +1,4 @@
-//! Bottlerocket's settings and transaction routes. docs/openapi.yaml describes them.
+//! Bottlerocket's settings and transaction routes.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -7,23 +7,20 @@ use std::time::{Duration, Instant};
 use axum::Router;
 use axum::extract::{Query, State};
 use axum::http::StatusCode;
-use axum::response::{IntoResponse, Response};
+use axum::response::Response;
 use axum::routing::{get, patch, post};
-use gpukit_model::Problem;
+use gpukit_model::{ErrorKind, Problem, Result};
 use gpukit_settings::keys::{Key, ROOT, has_prefix};
 use gpukit_settings::{Edit, Report, Scope, Settings, transaction};
 use serde::Deserialize;
 use tokio::sync::Mutex;
 
-use super::server::json;
-use super::{Duties, blocking};
-use crate::output;
+use super::reply::{ApiError, Reply, json, no_content};
+use crate::supervisor::blocking;
 
-/// `gpukit set` works without the agent, and so does not tell it.
-pub(super) const LOOK_EVERY: Duration = Duration::from_secs(2);
 const MAX_OPEN: usize = 64;
 const MAX_NAME: usize = 255;
-/// A client that died between its patch and its commit must not use up a place for ever.
+/// A client that died between its patch and its commit must not count against the limit for ever.
 const ABANDONED_AFTER: Duration = Duration::from_secs(3600);
 
 #[derive(Default)]
@@ -47,12 +44,8 @@ struct Parameters {
 }
 
 type Shared = State<Arc<Api>>;
-type Reply = Result<Response, Refusal>;
 
-struct Refusal(StatusCode, Problem);
-
-pub(super) fn start(duties: &mut Duties) -> Router {
-    duties.spawn_until_stopped("the settings", mend_torn_changes());
+pub(crate) fn routes() -> Router {
     Router::new()
         .route("/", get(get_model))
         .route("/settings", get(get_settings).patch(patch_settings))
@@ -69,19 +62,6 @@ pub(super) fn start(duties: &mut Duties) -> Router {
             post(|api, query| commit(api, query, Scope::Node)),
         )
         .with_state(Arc::default())
-}
-
-/// Mending may wait for systemd, so neither the agent's start nor another duty does it.
-async fn mend_torn_changes() -> Result<(), Problem> {
-    let mut last = None;
-    loop {
-        let failure = (logged(transaction::mend).await.err()).map(|Refusal(_, problem)| problem);
-        if failure != last {
-            failure.iter().for_each(output::warn);
-        }
-        last = failure;
-        tokio::time::sleep(LOOK_EVERY).await;
-    }
 }
 
 async fn get_model(Query(query): Query<Parameters>) -> Reply {
@@ -102,7 +82,10 @@ async fn get_settings(Query(query): Query<Parameters>) -> Reply {
         Some(prefix) => format!("{ROOT}{prefix}"),
         None if settings.is_empty() => {
             let problem = Problem::new("no setting is set", "set one, or ask with a prefix");
-            return Err(Refusal(StatusCode::NOT_FOUND, problem));
+            return Err(ApiError(
+                StatusCode::NOT_FOUND,
+                problem.with_kind(ErrorKind::NotFound),
+            ));
         }
         None => String::new(),
     };
@@ -114,8 +97,11 @@ async fn patch_settings(
     Query(query): Query<Parameters>,
     body: String,
 ) -> Reply {
-    api.stage(&query, Edit::from_json(&body).map_err(bad_request)?)
-        .await
+    api.stage(
+        &query,
+        Edit::from_json(&body).map_err(ApiError::bad_request)?,
+    )
+    .await
 }
 
 async fn patch_pairs(State(api): Shared, Query(query): Query<Parameters>, body: String) -> Reply {
@@ -124,12 +110,12 @@ async fn patch_pairs(State(api): Shared, Query(query): Query<Parameters>, body: 
         request_payload: Vec<String>,
     }
     let pairs: Pairs = serde_json::from_str(&body).map_err(|error| {
-        bad_request(Problem::new(
+        ApiError::bad_request(Problem::new(
             error,
             r#"send {"request_payload": ["KEY=VALUE"]}"#,
         ))
     })?;
-    let edit = Edit::from_pairs(&pairs.request_payload).map_err(bad_request)?;
+    let edit = Edit::from_pairs(&pairs.request_payload).map_err(ApiError::bad_request)?;
     api.stage(&query, edit).await
 }
 
@@ -141,7 +127,7 @@ async fn get_transaction(State(api): Shared, Query(query): Query<Parameters>) ->
 }
 
 async fn list_transactions(State(api): Shared) -> Response {
-    json(api.open.lock().await.keys().cloned().collect())
+    json(Vec::from_iter(api.open.lock().await.keys()))
 }
 
 async fn drop_transaction(State(api): Shared, Query(query): Query<Parameters>) -> Reply {
@@ -156,80 +142,75 @@ async fn commit(State(api): Shared, Query(query): Query<Parameters>, scope: Scop
             "nothing is pending in transaction {:?}",
             query.transaction()?
         );
-        let problem = Problem::new(cause, "send PATCH /settings with the same `tx` first");
-        return Err(Refusal(StatusCode::UNPROCESSABLE_ENTITY, problem));
+        let problem = Problem::invalid(cause, "send PATCH /settings with the same `tx` first");
+        return Err(ApiError(StatusCode::UNPROCESSABLE_ENTITY, problem));
     }
     let reply = names(&edit);
     api.commit(edit, scope).await?;
     Ok(reply)
 }
 
-/// `keys` is checked but narrows nothing: files that depend on each other never follow in part.
+/// `keys` is only validated. All settings are applied, since the files depend on each other.
 async fn apply(State(api): Shared, Query(query): Query<Parameters>) -> Reply {
     for key in filled("keys", &query.keys)?
         .iter()
         .flat_map(|keys| keys.split(','))
     {
-        Key::find(key).map_err(bad_request)?;
+        Key::find(key).map_err(ApiError::bad_request)?;
     }
     api.commit(Edit::default(), Scope::Node).await?;
-    Ok(StatusCode::NO_CONTENT.into_response())
+    Ok(no_content())
 }
 
 impl Api {
     async fn stage(&self, query: &Parameters, edit: Edit) -> Reply {
         let name = query.transaction()?;
         let checked = blocking(move || transaction::check(&edit).map(|()| edit)).await;
-        let edit = checked.flatten().map_err(bad_request)?;
-        let mut open = self.open.lock().await;
-        if !edit.is_empty() {
-            let is_full =
-                |open: &BTreeMap<_, _>| open.len() >= MAX_OPEN && !open.contains_key(name);
-            if is_full(&open) {
-                open.retain(|_, pending| pending.touched.elapsed() < ABANDONED_AFTER);
-            }
-            if is_full(&open) {
-                let problem = Problem::new(
-                    format!("{MAX_OPEN} transactions are open, which is the limit"),
-                    "commit or delete some of those in GET /tx/list",
-                );
-                return Err(Refusal(StatusCode::TOO_MANY_REQUESTS, problem));
-            }
-            let mut merged = open
-                .remove(name)
-                .map(|pending| pending.edit)
-                .unwrap_or_default();
-            merged.merge(edit);
-            open.insert(
-                name.to_owned(),
-                Pending {
-                    edit: merged,
-                    touched: Instant::now(),
-                },
-            );
+        let edit = checked.flatten().map_err(ApiError::bad_request)?;
+        if edit.is_empty() {
+            return Ok(no_content());
         }
-        Ok(StatusCode::NO_CONTENT.into_response())
+        let mut open = self.open.lock().await;
+        let is_full = |open: &BTreeMap<_, _>| open.len() >= MAX_OPEN && !open.contains_key(name);
+        if is_full(&open) {
+            open.retain(|_, pending| pending.touched.elapsed() < ABANDONED_AFTER);
+        }
+        if is_full(&open) {
+            let cause = format!("{MAX_OPEN} transactions are open, which is the limit");
+            let problem = Problem::new(cause, "commit or delete some of those in GET /tx/list");
+            let problem = problem.with_kind(ErrorKind::Busy);
+            return Err(ApiError(StatusCode::TOO_MANY_REQUESTS, problem));
+        }
+        let touched = Instant::now();
+        let pending = open.entry(name.to_owned()).or_insert_with(|| Pending {
+            edit: Edit::default(),
+            touched,
+        });
+        pending.edit.merge(edit);
+        pending.touched = touched;
+        Ok(no_content())
     }
 
-    async fn take(&self, query: &Parameters) -> Result<Edit, Refusal> {
+    async fn take(&self, query: &Parameters) -> Result<Edit, ApiError> {
         let pending = self.open.lock().await.remove(query.transaction()?);
         Ok(pending.map(|pending| pending.edit).unwrap_or_default())
     }
 
-    async fn commit(&self, edit: Edit, scope: Scope) -> Result<(), Refusal> {
+    async fn commit(&self, edit: Edit, scope: Scope) -> Result<()> {
         let turn = self.turn.clone().lock_owned().await;
         logged(move |report| {
             let _turn = turn;
-            transaction::commit(&edit, scope, report).inspect_err(output::error)
+            transaction::commit(&edit, scope, report)
+                .inspect_err(|problem| tracing::error!("{problem}"))
         })
         .await
     }
 }
 
 impl Parameters {
-    fn transaction(&self) -> Result<&str, Refusal> {
+    fn transaction(&self) -> Result<&str, ApiError> {
         match filled("tx", &self.tx)?.unwrap_or("default") {
-            name if name.len() > MAX_NAME => Err(bad_request(Problem::new(
+            name if name.len() > MAX_NAME => Err(ApiError::bad_request(Problem::new(
                 "the name of the transaction is too long",
                 format!("use at most {MAX_NAME} bytes"),
             ))),
@@ -238,27 +219,27 @@ impl Parameters {
     }
 }
 
-async fn live() -> Result<Settings, Refusal> {
+async fn live() -> Result<Settings> {
     logged(transaction::read).await
 }
 
-/// The routes have no place for notes and warnings, so those go to the agent's log.
-async fn logged<T: Send + 'static>(
-    work: impl FnOnce(&mut Report) -> Result<T, Problem> + Send + 'static,
-) -> Result<T, Refusal> {
+/// Runs `work` on another thread, and logs the notes and warnings that it reports.
+pub(crate) async fn logged<T: Send + 'static>(
+    work: impl FnOnce(&mut Report) -> Result<T> + Send + 'static,
+) -> Result<T> {
     let done = blocking(|| {
         let mut report = Report::default();
         let result = work(&mut report);
-        report.notes.iter().for_each(output::note);
-        report.warnings.iter().for_each(output::warn);
+        (report.notes.iter()).for_each(|note| tracing::info!("{note}"));
+        (report.warnings.iter()).for_each(|warning| tracing::warn!("{warning}"));
         result
     });
-    (done.await.flatten()).map_err(|problem| Refusal(StatusCode::INTERNAL_SERVER_ERROR, problem))
+    done.await?
 }
 
-fn filled<'a>(name: &str, value: &'a Option<String>) -> Result<Option<&'a str>, Refusal> {
+fn filled<'a>(name: &str, value: &'a Option<String>) -> Result<Option<&'a str>, ApiError> {
     match value.as_deref() {
-        Some("") => Err(bad_request(Problem::new(
+        Some("") => Err(ApiError::bad_request(Problem::new(
             format!("`{name}` is empty"),
             "give it a value, or leave it out",
         ))),
@@ -267,15 +248,5 @@ fn filled<'a>(name: &str, value: &'a Option<String>) -> Result<Option<&'a str>, 
 }
 
 fn names(edit: &Edit) -> Response {
-    json(edit.keys().map(ToString::to_string).collect())
-}
-
-fn bad_request(problem: Problem) -> Refusal {
-    Refusal(StatusCode::BAD_REQUEST, problem)
-}
-
-impl IntoResponse for Refusal {
-    fn into_response(self) -> Response {
-        (self.0, self.1.to_string()).into_response()
-    }
+    json(Vec::from_iter(edit.keys().map(ToString::to_string)))
 }

@@ -1,0 +1,116 @@
+//! Which services each daemon runs. A new job is one file in `services`, and one line here.
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use gpukit_health::{HealthConfig, Monitor};
+use gpukit_kube::plugin::{ConfigFile, PluginOptions};
+use gpukit_linux::host::Host;
+use gpukit_model::Result;
+use gpukit_model::inventory::DriverSettings;
+use gpukit_settings::PLUGIN_CONFIG;
+use tokio::sync::watch;
+
+use crate::api::socket::Socket;
+use crate::services::nri::NriFlags;
+use crate::services::{
+    api, cdi_refresh, device_plugin, driver_config, health, metrics, nri, settings,
+    settings_recovery,
+};
+use crate::supervisor::{Shutdown, supervise};
+
+/// Kubernetes kills a pod after 30 seconds.
+const GRACE: Option<Duration> = Some(Duration::from_secs(20));
+
+/// The flags of `gpukit agent`, which outrank the settings.
+pub struct AgentFlags {
+    pub socket: PathBuf,
+    pub socket_gid: Option<u32>,
+    pub metrics_address: Option<SocketAddr>,
+    pub quiet_period: Option<Duration>,
+    pub probe_interval: Option<Duration>,
+    pub refreshes_cdi_spec: bool,
+    pub plugin_config: Option<PathBuf>,
+    pub install_hook: Option<PathBuf>,
+    pub cri_socket: Option<PathBuf>,
+    pub nri: NriFlags,
+}
+
+/// `gpukit agent`.
+pub fn agent(flags: AgentFlags) -> Result<()> {
+    let socket = Socket::claim(&flags.socket, flags.socket_gid)?;
+    let shutdown = Shutdown {
+        on_hangup: true,
+        grace: GRACE,
+    };
+    supervise(shutdown, |all| {
+        let listener = flags.metrics_address.map(metrics::listen).transpose()?;
+        // A damaged config must not stop the agent, through which it can be fixed.
+        let mut config = HealthConfig::new(crate::forward::effective(&Host::here()).config.driver);
+        config.quiet_period = flags.quiet_period.unwrap_or(config.quiet_period);
+        config.probe_interval = flags.probe_interval.unwrap_or(config.probe_interval);
+        let interval = config.probe_interval;
+        let monitor = &Arc::new(Monitor::start(config)?);
+        let (publisher, stored) = watch::channel(None);
+        let has_own_file = flags.plugin_config.is_some();
+        let mut plugin = PluginOptions::new(ConfigFile {
+            path: Some(flags.plugin_config.unwrap_or(PLUGIN_CONFIG.into())),
+            flags: Box::new(|_| {}),
+        });
+        (plugin.cri_socket, plugin.install_hook) = (flags.cri_socket, flags.install_hook);
+
+        all.spawn("the health monitor", |it| health::run(it, monitor.clone()));
+        all.spawn("the driver config", |it| {
+            driver_config::run(it, monitor.clone(), interval)
+        });
+        all.spawn("the settings store", |it| settings::run(it, publisher));
+        all.spawn("the settings recovery", settings_recovery::run);
+        if flags.refreshes_cdi_spec {
+            all.spawn_graceful("the CDI refresh", |it| {
+                cdi_refresh::run(it, monitor.subscribe(), interval)
+            });
+        }
+        all.spawn("the device plugin", |it| {
+            let settings = (!has_own_file).then(|| stored.clone());
+            device_plugin::run(it, plugin, monitor.subscribe(), settings)
+        });
+        all.spawn("the NRI plugin", |it| {
+            nri::run_if_enabled(it, flags.nri, stored)
+        });
+        if let Some(listener) = listener {
+            // Not graceful, since any client on the network could delay the shutdown.
+            all.spawn("the metrics", |it| {
+                metrics::run(it, listener, monitor.clone())
+            });
+        }
+        all.spawn_graceful("the API", |it| api::run(it, socket, monitor.clone()));
+        Ok(())
+    })
+}
+
+/// `nvidia-device-plugin`.
+pub fn device_plugin(
+    plugin: PluginOptions,
+    driver: DriverSettings,
+    needs_driver: bool,
+) -> Result<()> {
+    // SIGHUP asks NVIDIA's plugin to read its config again, which ours does every second.
+    let shutdown = Shutdown {
+        on_hangup: false,
+        grace: GRACE,
+    };
+    supervise(shutdown, |all| {
+        let monitor = Arc::new(Monitor::start(HealthConfig::new(driver))?);
+        let mut snapshots = monitor.subscribe();
+        all.spawn("the health monitor", |it| health::run(it, monitor));
+        all.spawn("the device plugin", |it| async move {
+            if needs_driver {
+                device_plugin::require_driver(&mut snapshots).await?;
+            }
+            device_plugin::run(it, plugin, snapshots, None).await
+        });
+        Ok(())
+    })
+}

@@ -1,0 +1,91 @@
+//! The flags of `gpukit agent`.
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use gpukit_agent::NriFlags;
+use gpukit_agent::api::DEFAULT_SOCKET;
+use gpukit_agent::daemons::{self, AgentFlags};
+use gpukit_health::parse_period;
+use gpukit_kube::nri;
+use gpukit_model::{Result, comma_list};
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    /// Serve the API on this Unix socket
+    #[arg(long, short, value_name = "PATH", default_value = DEFAULT_SOCKET)]
+    socket_path: PathBuf,
+    /// Let this group use the socket, and so change the node's settings
+    #[arg(long, value_name = "GID")]
+    socket_gid: Option<u32>,
+    /// Also serve /metrics and /healthz, and nothing else, on this TCP address
+    #[arg(long, value_name = "IP:PORT")]
+    metrics_address: Option<SocketAddr>,
+    /// How long a transient fault must stay away before it clears [default: 5m]
+    #[arg(long, value_name = "PERIOD", value_parser = parse_period)]
+    health_quiet_period: Option<Duration>,
+    /// How often to read the GPUs' sensors [default: 15s]
+    #[arg(long, value_name = "PERIOD", value_parser = parse_period)]
+    health_probe_interval: Option<Duration>,
+    /// Leave /var/run/cdi/nvidia.yaml alone
+    #[arg(long)]
+    no_cdi_spec: bool,
+    #[command(flatten)]
+    kubernetes: KubernetesArgs,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Kubernetes (each flag outranks the settings)")]
+struct KubernetesArgs {
+    /// Run the device plugin from this file, which is read again when it changes
+    #[arg(long, value_name = "FILE")]
+    device_plugin_config: Option<PathBuf>,
+    /// Keep a copy of gpukit-runtime at this path of the host, as the hook of the plugin's CDI specs
+    #[arg(long, value_name = "FILE", value_parser = absolute)]
+    install_hook: Option<PathBuf>,
+    /// The engine's socket on the host, to learn whether it acts on CDI devices [default: search for it]
+    #[arg(long, value_name = "PATH")]
+    cri_socket: Option<PathBuf>,
+    /// Run the NRI plugin
+    #[arg(long)]
+    nri: bool,
+    /// The engine's NRI socket on the host
+    #[arg(long, value_name = "PATH", default_value = nri::DEFAULT_SOCKET)]
+    nri_socket: PathBuf,
+    /// Only pods in these namespaces, and in the management ones, may ask for devices by annotation; * means all
+    #[arg(long, value_name = "NAMES")]
+    nri_allowed_namespaces: Option<String>,
+    /// Pods in these namespaces may ask for any device, also for management.nvidia.com/gpu
+    #[arg(long, value_name = "NAMES")]
+    nri_management_namespaces: Option<String>,
+}
+
+fn absolute(text: &str) -> Result<PathBuf, &'static str> {
+    let path = PathBuf::from(text);
+    let is_file = path.is_absolute() && path.file_name().is_some();
+    is_file.then_some(path).ok_or("give a file's full path")
+}
+
+pub(crate) fn run(args: &Args) -> Result<()> {
+    crate::log::become_daemon()?;
+    let kubernetes = &args.kubernetes;
+    let names = |list: &Option<String>| Some(comma_list(list.as_ref()?).map(Into::into).collect());
+    daemons::agent(AgentFlags {
+        socket: args.socket_path.clone(),
+        socket_gid: args.socket_gid,
+        metrics_address: args.metrics_address,
+        quiet_period: args.health_quiet_period,
+        probe_interval: args.health_probe_interval,
+        refreshes_cdi_spec: !args.no_cdi_spec,
+        plugin_config: kubernetes.device_plugin_config.clone(),
+        install_hook: kubernetes.install_hook.clone(),
+        cri_socket: kubernetes.cri_socket.clone(),
+        nri: NriFlags {
+            enabled: kubernetes.nri,
+            socket: kubernetes.nri_socket.clone(),
+            namespaces: names(&kubernetes.nri_allowed_namespaces),
+            management_namespaces: names(&kubernetes.nri_management_namespaces),
+        },
+    })
+}

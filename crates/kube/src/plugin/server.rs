@@ -1,0 +1,102 @@
+//! The gRPC service that the kubelet calls for one resource.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use gpukit_model::Problem;
+use hyper::server::conn::http2;
+use hyper_util::rt::{TokioExecutor, TokioIo};
+use hyper_util::service::TowerToHyperService;
+use tokio::net::UnixListener;
+use tokio::sync::watch;
+use tokio::task::JoinSet;
+use tokio_stream::StreamExt;
+use tokio_stream::wrappers::WatchStream;
+use tonic::codegen::BoxStream;
+use tonic::{Request, Response, Result, Status};
+
+use super::offer::Offer;
+use crate::proto::device_plugin::device_plugin_server::{DevicePlugin, DevicePluginServer};
+use crate::proto::device_plugin::{
+    AllocateRequest, AllocateResponse, DevicePluginOptions, Empty, ListAndWatchResponse,
+    PreStartContainerRequest, PreStartContainerResponse, PreferredAllocationRequest,
+    PreferredAllocationResponse,
+};
+
+pub(super) const OPTIONS: DevicePluginOptions = DevicePluginOptions {
+    get_preferred_allocation_available: true,
+};
+const ACCEPT_RETRY: Duration = Duration::from_millis(200);
+
+pub(super) struct Server {
+    pub(super) offer: watch::Sender<Offer>,
+    /// It has one receiver for each `ListAndWatch` call under way.
+    pub(super) list: watch::Sender<ListAndWatchResponse>,
+}
+
+impl Server {
+    /// Dropping the future closes every connection at once. tonic's own accept loop cannot do that,
+    /// and spins while the process is out of file descriptors.
+    pub(super) async fn serve(self: Arc<Self>, listener: UnixListener) {
+        let service = TowerToHyperService::new(DevicePluginServer::from_arc(self));
+        let http = http2::Builder::new(TokioExecutor::new());
+        let mut connections = JoinSet::new();
+        loop {
+            match listener.accept().await {
+                Ok((stream, _)) => {
+                    connections.spawn(http.serve_connection(TokioIo::new(stream), service.clone()));
+                }
+                Err(_) => tokio::time::sleep(ACCEPT_RETRY).await,
+            }
+            while connections.try_join_next().is_some() {}
+        }
+    }
+}
+
+#[tonic::async_trait]
+impl DevicePlugin for Server {
+    type ListAndWatchStream = BoxStream<ListAndWatchResponse>;
+
+    async fn get_device_plugin_options(
+        &self,
+        _: Request<Empty>,
+    ) -> Result<Response<DevicePluginOptions>> {
+        Ok(OPTIONS.into())
+    }
+
+    async fn list_and_watch(
+        &self,
+        _: Request<Empty>,
+    ) -> Result<Response<Self::ListAndWatchStream>> {
+        let lists = WatchStream::new(self.list.subscribe()).map(Ok);
+        Ok(Response::new(Box::pin(lists)))
+    }
+
+    async fn get_preferred_allocation(
+        &self,
+        request: Request<PreferredAllocationRequest>,
+    ) -> Result<Response<PreferredAllocationResponse>> {
+        respond(self.offer.borrow().prefer(request.get_ref()))
+    }
+
+    async fn allocate(
+        &self,
+        request: Request<AllocateRequest>,
+    ) -> Result<Response<AllocateResponse>> {
+        respond(self.offer.borrow().allocate(request.get_ref()))
+    }
+
+    async fn pre_start_container(
+        &self,
+        _: Request<PreStartContainerRequest>,
+    ) -> Result<Response<PreStartContainerResponse>> {
+        Ok(PreStartContainerResponse {}.into())
+    }
+}
+
+fn respond<T>(answer: Result<T, Problem>) -> Result<Response<T>> {
+    answer.map(Response::new).map_err(|problem| {
+        tracing::warn!("refusing the kubelet's request: {problem}");
+        Status::unknown(problem.to_string())
+    })
+}

@@ -1,0 +1,53 @@
+//! Where the engine and the kubelet may be listening, likeliest first.
+
+use std::path::{Path, PathBuf};
+
+use gpukit_linux::host::Host;
+use gpukit_model::engines::cri_sockets;
+
+const POD_RESOURCES: &str = "pod-resources/kubelet.sock";
+/// The kubelet's usual root directory, and those of k0s and MicroK8s.
+const KUBELET_ROOTS: [&str; 3] = [
+    "/var/lib/kubelet",
+    "/var/lib/k0s/kubelet",
+    "/var/snap/microk8s/common/var/lib/kubelet",
+];
+
+/// Only `named`, if it is given.
+pub(super) fn cri(host: Option<&Host>, named: Option<&Path>) -> impl Iterator<Item = PathBuf> {
+    let usual = match named {
+        Some(socket) => vec![socket.to_owned()],
+        None => cri_sockets().map(PathBuf::from).into(),
+    };
+    let unusual = bound(host.filter(|_| named.is_none()), |path| {
+        let has_its_name = |usual: &&str| Path::new(usual).file_name() == path.file_name();
+        cri_sockets()
+            .iter()
+            .any(has_its_name)
+            .then(|| path.to_owned())
+    });
+    seen(host, usual).chain(unusual)
+}
+
+pub(super) fn pod_resources(host: Option<&Host>) -> impl Iterator<Item = PathBuf> {
+    let usual = KUBELET_ROOTS.map(|root| Path::new(root).join(POD_RESOURCES));
+    // The kubelet binds the socket under a temporary name in the same directory.
+    let unusual = bound(host, |path| {
+        Some(path.with_file_name("kubelet.sock")).filter(|path| path.ends_with(POD_RESOURCES))
+    });
+    seen(host, usual.into()).chain(unusual)
+}
+
+fn seen(host: Option<&Host>, paths: Vec<PathBuf>) -> std::vec::IntoIter<PathBuf> {
+    let seen = |path: PathBuf| host.map(|host| host.socket(&path)).unwrap_or(path);
+    Vec::from_iter(paths.into_iter().map(seen)).into_iter()
+}
+
+/// The host's table of sockets is read only if the iterator gets this far.
+fn bound(
+    host: Option<&Host>,
+    locate: fn(&Path) -> Option<PathBuf>,
+) -> impl Iterator<Item = PathBuf> {
+    let host = host.cloned().into_iter();
+    host.flat_map(move |host| host.find_sockets(locate))
+}
