@@ -176,7 +176,12 @@ mod tests {
     fn a_fault_is_named_with_its_line() {
         let doubling = |n| format!("    - &n{} {{<<: [*n{n}, *n{n}]}}\n", n + 1);
         let doubling: String = (0..40).map(doubling).collect();
+        let (long, copies) = ("x".repeat(1 << 20), ", *a".repeat(100));
         for (text, words) in [
+            (
+                BY_HAND.replace("'A=on'", &format!("&a {long}{copies}")),
+                ["too", "line 7"],
+            ),
             (BY_HAND.replace("env:", "evn:"), ["evn", "line 7"]),
             (BY_HAND.replace("0660", "rw"), ["u32", "line 10"]),
             (BY_HAND.replace("'A=on'", "[A]"), ["string", "line 7"]),

@@ -1,29 +1,31 @@
-//! Holds an unprivileged pod to the GPUs that the kubelet allocated to it.
+//! Limits an unprivileged pod to the GPUs that the kubelet allocated to it.
 
 use std::borrow::Cow;
 use std::path::Path;
 
 use gpukit_config::keys;
+use gpukit_model::cdi::is_another_vendors;
 use gpukit_model::request::{Asked, Container, Extra, IMEX_CHANNELS, VISIBLE_DEVICES};
 use gpukit_model::request::{RequestRules, UnprivilegedEnv};
 use gpukit_model::{Problem, Result, comma_list};
 
-use super::{Failure, Warnings, is_another_vendors};
 use crate::kubelet::{Checkpoint, ContainerAllocateResponse, DEVICE_PLUGINS, PodContainer};
+use crate::outcome::{Failure, Warnings};
 
 /// What the device plugins answered for one container.
 #[derive(Default)]
 struct Allocation(Vec<ContainerAllocateResponse>);
 
 /// The container as it would be if only the device plugins had asked for its GPUs.
-pub(super) fn confine<'a>(
+pub(crate) fn confine<'a>(
     container: &'a Container,
     rules: &RequestRules,
     warnings: &mut Warnings,
 ) -> Result<Cow<'a, Container>, Failure> {
     let unchanged = Ok(Cow::Borrowed(container));
-    let asked = asked_of_any_rules(container, rules);
-    // A pod's own `env` can hide the plugin's variable behind `void`, but cannot remove it.
+    let asked = asked_if_trusted(container, rules);
+    // A pod's own `env` can overwrite the plugin's variable with `void`, but cannot remove it. So a
+    // container without the variable has no allocation to restore.
     let may_be_allocated = asked.is_some() || container.variable(VISIBLE_DEVICES).is_some();
     if rules.unprivileged_env == UnprivilegedEnv::Accepted
         || container.privileged
@@ -38,7 +40,8 @@ pub(super) fn confine<'a>(
     let (allocation, why_none) = match Allocation::of(&pod) {
         Ok(None) => return unchanged,
         Ok(Some(allocation)) => (allocation, allocated_nothing()),
-        // No plugin writes `all`. It comes with CUDA's images, whose other pods must start.
+        // The checkpoint is unreadable. No plugin allocates `all`: it comes from CUDA's images, and
+        // a pod that merely uses such an image must start, without a GPU.
         Err(problem) if asked.as_ref().is_none_or(|names| names == &["all"]) => {
             (Allocation::default(), problem)
         }
@@ -62,7 +65,8 @@ pub(super) fn confine<'a>(
     Ok(Cow::Owned(confined))
 }
 
-fn asked_of_any_rules(container: &Container, rules: &RequestRules) -> Option<Vec<String>> {
+/// The devices that the container would ask for if its variables were accepted.
+fn asked_if_trusted(container: &Container, rules: &RequestRules) -> Option<Vec<String>> {
     let trusting = RequestRules {
         unprivileged_env: UnprivilegedEnv::Accepted,
         ..rules.clone()
@@ -85,12 +89,9 @@ impl Allocation {
         Ok(Some(Self(responses.collect::<Result<_>>()?)))
     }
 
-    /// Of all resources together. The kubelet passes on only one resource's value.
+    /// The values of `variable` for all resources together. The kubelet passes on only one of them.
     fn listed(&self, variable: &str) -> Vec<&str> {
-        let lists = self
-            .0
-            .iter()
-            .filter_map(|response| response.envs.get(variable));
+        let lists = (self.0.iter()).filter_map(|response| response.envs.get(variable));
         let names = lists.flat_map(|list| comma_list(list));
         names.filter(|name| *name != "void").collect()
     }
@@ -99,7 +100,8 @@ impl Allocation {
         self.0.iter().any(ContainerAllocateResponse::uses_cdi)
     }
 
-    /// Requests by mount stay. A pod that may mount host paths could as well be a node agent.
+    /// The container with its requests replaced by this allocation. Requests by mount stay, since a
+    /// pod that may mount host paths could make itself a node agent anyway.
     fn imposed_on(&self, container: &Container, rules: &RequestRules) -> Container {
         let mut confined = container.clone();
         // CRI-O copies a pod's own annotations into the OCI config.
@@ -111,9 +113,9 @@ impl Allocation {
 
         let devices = self.listed(VISIBLE_DEVICES).join(",");
         let devices = match container.variable(VISIBLE_DEVICES) {
-            // A spec sets this, so the engine has served the allocation.
+            // CDI specs set `void`, so the engine has already served the allocation.
             Some("void") if self.uses_cdi() => "void",
-            // The driver's files without a GPU take nothing from the scheduler.
+            // `none` gives the driver's files but no GPU, so it takes nothing from the scheduler.
             Some("none") if devices.is_empty() => "none",
             _ => &devices,
         };
@@ -132,7 +134,7 @@ impl Allocation {
 }
 
 fn allocated_nothing() -> Problem {
-    Problem::new(
+    Problem::refused(
         "the kubelet has allocated it no GPU",
         format!(
             "request nvidia.com/gpu in its resource limits; if it needs none, \
@@ -143,7 +145,7 @@ fn allocated_nothing() -> Problem {
 
 fn allocation_ignored() -> Problem {
     let key = keys::ACCEPT_UNPRIVILEGED_ENV.name;
-    Problem::new(
+    Problem::refused(
         format!(
             "the device plugin has allocated this container's GPUs by {VISIBLE_DEVICES}, which is \
              ignored because {key} is false"

@@ -1,32 +1,31 @@
 //! The inventory under /run, which keeps NVML off the start path.
 //!
-//! Starting NVML can take seconds and can hang, so on a miss `gpukit` does it in a process of its
-//! own, with a deadline, once for all who are waiting.
+//! Starting NVML can take seconds and can hang. So on a miss, `gpukit` does it in a separate
+//! process with a deadline, and all containers that are waiting share the answer.
 
-use std::io::ErrorKind;
+use std::io;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::{Duration, Instant, SystemTime};
 
-use gpukit_linux::file::{self, MIB};
+use gpukit_linux::file::MIB;
 use gpukit_linux::lock::Lock;
-use gpukit_linux::{atomic, program};
-use gpukit_model::inventory::DriverSettings;
-use gpukit_model::inventory::Inventory;
-use gpukit_model::{Problem, Remedy};
-use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
-
+use gpukit_linux::program;
+use gpukit_linux::store::Format;
+use gpukit_model::inventory::{DriverSettings, Inventory};
+use gpukit_model::{ErrorKind, Problem, Remedy};
 use gpukit_node::fingerprint::Fingerprint;
 use gpukit_node::storage::{Directories, hash};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 
 /// The subcommand of `gpukit` that takes [`DriverSettings`] as JSON and prints a [`Reply`].
 pub const DISCOVER_COMMAND: &str = "discover-for-cache";
 
-/// A cache of any other format is made again, so there is nothing to migrate.
-const FORMAT: u32 = 1;
-const MAX_SIZE: u64 = 16 * MIB;
-/// What discovery may take besides NVML. Within it, `gpukit` names the step that hung.
+/// A cache that cannot be read is made again, so this needs no migrations.
+const FORMAT: Format = Format::new(16 * MIB, 0o644).compact();
+/// The time that discovery gets on top of NVML's timeout. It lets `gpukit` report which step hung
+/// before we kill it.
 const GRACE: Duration = Duration::from_secs(3);
 
 pub type Reply = Result<Discovery, Unavailable>;
@@ -59,8 +58,7 @@ impl From<Problem> for Unavailable {
 
 #[derive(Serialize, Deserialize)]
 struct Stored {
-    format: u32,
-    /// Tells a waiter that this is an answer from after it began to wait.
+    /// Lets a process that waited for the lock see that this answer is newer than its wait.
     made: SystemTime,
     reply: Reply,
 }
@@ -78,17 +76,16 @@ pub fn refresh(settings: &DriverSettings) -> Reply {
 /// The cached inventory, if it is still right.
 pub fn current(settings: &DriverSettings) -> Option<Discovery> {
     let name = format!("{}.json", stem(settings));
-    Directories::volatile()
-        .readable()
-        .iter()
-        .find_map(|directory| {
-            let discovery = read(&directory.join(&name))?.reply.ok()?;
-            let unchanged = discovery.fingerprint.change().is_none();
-            unchanged.then_some(Discovery {
-                warnings: Vec::new(),
-                ..discovery
-            })
-        })
+    let directories = Directories::volatile();
+    directories.readable().iter().find_map(|directory| {
+        let mut discovery = read(&directory.join(&name))?.reply.ok()?;
+        discovery.warnings.clear();
+        discovery
+            .fingerprint
+            .change()
+            .is_none()
+            .then_some(discovery)
+    })
 }
 
 fn rebuild(settings: &DriverSettings, forced: bool) -> Reply {
@@ -97,29 +94,28 @@ fn rebuild(settings: &DriverSettings, forced: bool) -> Reply {
         return discover(settings);
     };
     let file = |extension: &str| directory.join(stem(settings)).with_extension(extension);
-    // A failure is kept apart, so that it does not displace an inventory that still holds.
+    // A failure gets a file of its own, so that it does not replace an inventory that is still
+    // valid.
     let (success, failure) = (file("json"), file("failure"));
     let made = |path: &Path| read(path).map(|stored| stored.made);
     let before = [&success, &failure].map(|path| (path, made(path)));
 
     let _lock = match Lock::acquire(file("lock"), Instant::now() + settings.timeout + 2 * GRACE) {
-        Err(error) if error.kind() == ErrorKind::TimedOut => {
+        Err(error) if error.kind() == io::ErrorKind::TimedOut => {
             let remedy = "see whether `gpukit info` answers; if not, reset the GPUs or reboot";
-            return Err(Problem::new(error, remedy)
-                .within("waiting for discovery")
-                .into());
+            let problem = Problem::io(&error, remedy).within("waiting for discovery");
+            return Err(problem.into());
         }
-        // A full /run only costs the sharing.
+        // Without the lock, as on a full /run, each process asks NVML by itself.
         lock => lock.ok(),
     };
     if let Some(discovery) = current(settings).filter(|_| !forced) {
         return Ok(discovery);
     }
+    // If another process has asked NVML while we waited for the lock, its answer is ours too.
     for (path, earlier) in before {
-        match read(path)
-            .filter(|stored| Some(stored.made) != earlier)
-            .map(|stored| stored.reply)
-        {
+        let newer = read(path).filter(|stored| Some(stored.made) != earlier);
+        match newer.map(|stored| stored.reply) {
             Some(Ok(discovery)) if discovery.fingerprint.change().is_some() => {}
             Some(reply) => return reply,
             None => {}
@@ -127,7 +123,6 @@ fn rebuild(settings: &DriverSettings, forced: bool) -> Reply {
     }
 
     let mut stored = Stored {
-        format: FORMAT,
         made: SystemTime::now(),
         reply: discover(settings),
     };
@@ -136,32 +131,22 @@ fn rebuild(settings: &DriverSettings, forced: bool) -> Reply {
     } else {
         &failure
     };
-    let json = serde_json::to_vec(&stored).map_err(std::io::Error::from);
-    let written = json.and_then(|json| atomic::write_volatile(path, &json, 0o644));
-    if let (Err(error), Ok(discovery)) = (written, &mut stored.reply) {
-        discovery.warnings.push(format!(
-            "{error}, so every GPU container will wait for NVML"
-        ));
+    if let (Err(error), Ok(discovery)) = (FORMAT.save(path, &stored), &mut stored.reply) {
+        let warning = format!("{error}, so every GPU container will wait for NVML");
+        discovery.warnings.push(warning);
     }
     stored.reply
 }
 
-/// Settings that find another driver get another cache, and so does another release.
+/// The cache's file name. Each release, and each choice of roots, has a cache of its own.
 fn stem(settings: &DriverSettings) -> String {
-    let key = (
-        env!("CARGO_PKG_VERSION"),
-        &settings.root,
-        &settings.dev_root,
-    );
-    format!(
-        "inventory-{}",
-        hash(&serde_json::to_vec(&key).unwrap_or_default())
-    )
+    let version = env!("CARGO_PKG_VERSION");
+    let key = serde_json::to_vec(&(version, &settings.root, &settings.dev_root));
+    format!("inventory-{}", hash(&key.unwrap_or_default()))
 }
 
 fn read(path: &Path) -> Option<Stored> {
-    let stored: Stored = serde_json::from_slice(&file::read(path, MAX_SIZE).ok()?).ok()?;
-    (stored.format == FORMAT).then_some(stored)
+    FORMAT.load(path).ok().flatten()
 }
 
 fn discover(settings: &DriverSettings) -> Reply {
@@ -176,11 +161,8 @@ fn discover(settings: &DriverSettings) -> Reply {
 
 /// A driver library may have printed something before the reply.
 fn last_line<T: DeserializeOwned>(output: &[u8]) -> Result<T, String> {
-    let line = output
-        .trim_ascii_end()
-        .rsplit(|byte| *byte == b'\n')
-        .next()
-        .unwrap_or_default();
+    let mut lines = output.trim_ascii_end().rsplit(|byte| *byte == b'\n');
+    let line = lines.next().unwrap_or_default();
     serde_json::from_slice(line).map_err(|error| format!("cannot read gpukit's answer: {error}"))
 }
 
@@ -190,5 +172,6 @@ fn gpukit_program() -> Result<PathBuf, Problem> {
         .ok_or_else(|| {
             let cause = "cannot find the program gpukit, which asks the driver for its GPUs";
             Problem::new(cause, "put it in the same directory as gpukit-runtime")
+                .with_kind(ErrorKind::NotFound)
         })
 }

@@ -5,16 +5,16 @@ use std::path::{Path, PathBuf};
 use gpukit_model::edits::Edits;
 use gpukit_model::request::Container;
 use gpukit_model::select::Device;
-use gpukit_model::{Problem, Remedy, Result};
-
-use super::{Failure, Warnings};
-use crate::kubelet::PodContainer;
+use gpukit_model::{ErrorKind, Problem, Remedy, Result};
 use gpukit_node::devices::is_gpu_node;
 use gpukit_node::extras::CAPS_DIRECTORY;
 use gpukit_node::faults::{self, FatalFault};
 use gpukit_node::kernel::{self, MigMinors};
 
-/// Whoever diagnoses or watches a GPU must be able to open a faulty one.
+use crate::kubelet::PodContainer;
+use crate::outcome::{Failure, Warnings};
+
+/// Diagnostic and monitoring containers must be able to open a faulty GPU.
 pub fn may_have_faulty_gpus(container: &Container) -> bool {
     container.privileged || PodContainer::of(container).is_some_and(|pod| pod.is_node_agent())
 }
@@ -42,10 +42,10 @@ impl FaultyDevice {
         Ok(found)
     }
 
-    /// `directory` is a GPU's in /proc. `None` if the fault is another GPU's.
+    /// `directory` is a GPU's directory in /proc. `None` if the fault is another GPU's.
     fn at(directory: &Path, fault: &FatalFault) -> std::io::Result<Option<Self>> {
         let address = directory.file_name().unwrap_or_default().to_string_lossy();
-        // The read takes the driver's lock, so no other GPU is asked.
+        // Reading `information` takes the driver's lock, so it is read only for the faulty GPU.
         if !is_of_gpu(fault, &address, None) {
             return Ok(None);
         }
@@ -66,7 +66,8 @@ impl FaultyDevice {
         let instance = fault.instance.map(|id| format!("gpu{minor}/gi{id}/"));
         let access =
             instance.and_then(|prefix| Some((mig_minors.get(&format!("{prefix}access"))?, prefix)));
-        // Once an instance is gone, its part of the GPU may be in any other.
+        // If the faulty instance no longer exists, its part of the GPU may now belong to any other,
+        // so the whole GPU is withheld.
         let (node, others) = match access {
             Some((access, prefix)) if !mig_minors.is_gone(access)? => {
                 (capability_node(access), capabilities(prefix))
@@ -97,7 +98,8 @@ fn capability_node(minor: u32) -> PathBuf {
     Path::new(CAPS_DIRECTORY).join(format!("nvidia-cap{minor}"))
 }
 
-/// A card that has taken the place of a faulty one has another UUID.
+/// A fault without an address applies to every GPU. A replacement card in the same slot has another
+/// UUID, and so is not faulty.
 fn is_of_gpu(fault: &FatalFault, address: &str, uuid: Option<&str>) -> bool {
     let Some(faulty) = &fault.address else {
         return true;
@@ -115,7 +117,7 @@ fn is_of_device(fault: &FatalFault, Device { gpu, mig }: &Device<'_>) -> bool {
 
 fn describe(fault: &FatalFault, device: std::fmt::Arguments<'_>) -> Problem {
     let cause = format!("{device} has a fatal fault ({})", fault.reason);
-    Problem::new(cause, &fault.remedy)
+    Problem::new(cause, &fault.remedy).with_kind(ErrorKind::FaultyGpu)
 }
 
 /// The warning for a GPU that `all` does not bring.
@@ -125,11 +127,11 @@ pub fn left_out(fault: &Problem) -> String {
 
 /// The error for an `all` that would bring no GPU.
 pub fn none_left(fault: Problem) -> Problem {
-    fault.within("no sound GPU is left")
+    fault.within("no healthy GPU is left")
 }
 
 /// Takes the faulty devices out of `devices`, or refuses if the request has named them.
-pub(super) fn withhold(
+pub(crate) fn withhold(
     devices: &mut Vec<Device<'_>>,
     are_named: bool,
     warnings: &mut Warnings,
@@ -148,30 +150,19 @@ pub(super) fn withhold(
     Ok(())
 }
 
-/// The same for the edits of one device of a spec.
-pub(super) fn withhold_nodes(
+/// Like [`withhold`], for the edits of one device of a CDI spec.
+pub(crate) fn withhold_nodes(
     edits: &mut Edits,
     is_named: bool,
     warnings: &mut Warnings,
 ) -> Result<(), Failure> {
-    let has_gpu = |edits: &Edits| {
-        edits
-            .device_nodes
-            .iter()
-            .any(|node| is_gpu_node(&node.path))
-    };
+    let has_gpu = |edits: &Edits| edits.node_paths().any(is_gpu_node);
     if !has_gpu(edits) {
         return Ok(());
     }
     for device in FaultyDevice::all().map_err(Failure::node)? {
-        if edits
-            .device_nodes
-            .iter()
-            .any(|node| node.path == device.node)
-        {
-            edits
-                .device_nodes
-                .retain(|node| !device.has_node(&node.path));
+        if edits.node_paths().any(|path| path == device.node) {
+            (edits.device_nodes).retain(|node| !device.has_node(&node.path));
             leave_out(device.fault, is_named, !has_gpu(edits), warnings)?;
         }
     }

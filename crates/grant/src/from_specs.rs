@@ -1,10 +1,11 @@
 //! Serves CDI device names: from specs on disk, or live where ours are absent or out of date.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 use std::path::Path;
 
+use gpukit_cdi::specs::{SpecFile, Specs};
+use gpukit_cdi::stale;
 use gpukit_config::{Config, Mode};
-use gpukit_model::Problem;
 use gpukit_model::cdi::{
     DEVICE_PLUGIN_KIND, GPU_KIND, MANAGEMENT_KIND, NODE_SPEC, SpecDevice, is_for_monitoring,
 };
@@ -12,12 +13,13 @@ use gpukit_model::inventory::Inventory;
 use gpukit_model::plan::Plan;
 use gpukit_model::request::Container;
 use gpukit_model::select::Device;
-
-use super::{Failure, Grant, Wants, Warnings, faulty, live};
-use gpukit_cdi::specs::{SpecFile, Specs};
-use gpukit_cdi::stale;
+use gpukit_model::{ErrorKind, Problem};
 use gpukit_node::devices::is_gpu_node;
 use gpukit_node::{devices, extras};
+
+use crate::faulty;
+use crate::live::{self, Request};
+use crate::outcome::{Failure, Grant, Warnings};
 
 /// The kinds of spec that describe NVIDIA GPUs.
 pub const OUR_KINDS: [&str; 3] = [GPU_KIND, DEVICE_PLUGIN_KIND, MANAGEMENT_KIND];
@@ -30,17 +32,15 @@ struct LiveName<'a> {
 }
 
 /// `wanted` holds kinds and names.
-pub(super) fn grant(
+pub(crate) fn grant(
     wanted: &[(&str, &str)],
     container: &Container,
     config: &Config,
     mode: Mode,
     warnings: &mut Warnings,
 ) -> Result<Grant, Failure> {
-    let specs = Specs::load(
-        &config.spec_dirs,
-        &wanted.iter().map(|(kind, _)| *kind).collect::<Vec<_>>(),
-    );
+    let kinds: Vec<_> = wanted.iter().map(|(kind, _)| *kind).collect();
+    let specs = Specs::load(&config.spec_dirs, &kinds);
     let mut live_names = Vec::new();
     let mut found = Vec::new();
     for &(kind, name) in wanted {
@@ -52,70 +52,52 @@ pub(super) fn grant(
                 live_names.push(LiveName { name, stale: None });
             }
             Err(problem) if OUR_KINDS.contains(&kind) && is_absent => {
-                // After a reboot there is no spec until the driver is up: say so, if that is why.
+                // After a reboot there is no spec until the driver is up. If the driver is down,
+                // report that.
                 live::inventory(&[], &config.driver, warnings)?;
                 if kind != GPU_KIND {
                     return Err(Failure::Request(problem));
                 }
                 let remedy = format!("run `nvidia-ctk cdi generate --output={NODE_SPEC}`");
-                return Err(Failure::node(Problem::new(problem.cause, remedy)));
+                return Err(Failure::node(problem.with_remedy(remedy)));
             }
             Err(problem) => return Err(Failure::Request(problem)),
         }
     }
 
+    let is_for_monitoring = (wanted.iter()).any(|(kind, name)| is_for_monitoring(kind, name));
+    let may_have_faulty_gpus = is_for_monitoring || faulty::may_have_faulty_gpus(container);
     let mut grant = Grant {
-        is_for_monitoring: wanted
-            .iter()
-            .any(|(kind, name)| is_for_monitoring(kind, name)),
+        is_for_monitoring,
         ..Grant::default()
     };
-    let may_have_faulty_gpus = grant.is_for_monitoring || faulty::may_have_faulty_gpus(container);
-    let (mut seen, mut current) = (BTreeSet::new(), BTreeSet::new());
-    for &(file, _) in found.iter().filter(|(file, _)| seen.insert(&file.path)) {
-        let listed = found
-            .iter()
-            .filter(|(other, _)| other.path == file.path)
-            .map(|(_, d)| *d);
-        let own_edits = listed.clone().map(|device| &device.container_edits);
-        let edits = std::iter::once(&file.spec.container_edits).chain(own_edits);
-        let outdated = if !OUR_KINDS.contains(&&*file.spec.kind) {
-            None
-        } else if let Some(reason) = stale::why(edits).map_err(Failure::node)? {
-            Some(reason)
-        } else {
-            moved_device(file, listed.clone(), config, warnings)?
-        };
-        match outdated {
-            None => _ = current.insert(&file.path),
-            Some(reason) => {
-                warnings.for_log.push(format!(
+    // In the order of the request, since the later of two edits wins.
+    let mut is_current = BTreeMap::new();
+    for &(file, device) in &found {
+        if !is_current.contains_key(&file.path) {
+            let of_file = found.iter().filter(|(other, _)| other.path == file.path);
+            let listed: Vec<_> = of_file.map(|(_, device)| *device).collect();
+            let reason = why_outdated(file, &listed, config, warnings)?;
+            is_current.insert(&file.path, reason.is_none());
+            match reason {
+                None => grant.from_specs.append(file.spec.container_edits.clone()),
+                Some(reason) => warnings.for_log.push(format!(
                     "{} is out of date ({reason}), so the live inventory is used; \
                      `gpukit doctor` prints the `cdi generate` command that renews it",
                     file.path.display()
-                ));
-                let stale = |device| Some((file, device));
-                live_names.extend(listed.map(|d| LiveName {
-                    name: &d.name,
-                    stale: stale(d),
-                }));
+                )),
             }
         }
-    }
-    // In the order of the request, since the later of two edits wins.
-    seen.clear();
-    for (file, device) in found
-        .iter()
-        .filter(|(file, _)| current.contains(&file.path))
-    {
-        if seen.insert(&file.path) {
-            grant.from_specs.append(file.spec.container_edits.clone());
+        if is_current[&file.path] {
+            let mut edits = device.container_edits.clone();
+            if !may_have_faulty_gpus {
+                faulty::withhold_nodes(&mut edits, device.name != "all", warnings)?;
+            }
+            grant.from_specs.append(edits);
+        } else {
+            let (name, stale) = (&device.name, Some((file, device)));
+            live_names.push(LiveName { name, stale });
         }
-        let mut edits = device.container_edits.clone();
-        if !may_have_faulty_gpus {
-            faulty::withhold_nodes(&mut edits, device.name != "all", warnings)?;
-        }
-        grant.from_specs.append(edits);
     }
     for node in &mut grant.from_specs.device_nodes {
         devices::complete(node).map_err(Failure::Request)?;
@@ -132,27 +114,34 @@ pub(super) fn grant(
     Ok(grant)
 }
 
-/// Minors are handed out each time the driver takes the GPUs, so the node that a spec lists for a
-/// UUID may by now be another tenant's GPU.
-fn moved_device<'a>(
+/// Why the `listed` devices of a spec no longer describe this node. Other vendors' are not checked.
+fn why_outdated(
     file: &SpecFile,
-    listed: impl Iterator<Item = &'a SpecDevice>,
+    listed: &[&SpecDevice],
     config: &Config,
     warnings: &mut Warnings,
 ) -> Result<Option<String>, Failure> {
-    let by_uuid: Vec<_> = listed.filter(|device| has_uuid(device)).collect();
-    if by_uuid.is_empty() {
+    if !OUR_KINDS.contains(&&*file.spec.kind) {
         return Ok(None);
     }
+    let own_edits = listed.iter().map(|device| &device.container_edits);
+    let edits = std::iter::once(&file.spec.container_edits).chain(own_edits);
+    let reason = stale::why(edits).map_err(Failure::node)?;
+    if reason.is_some() || !listed.iter().any(|device| has_uuid(device)) {
+        return Ok(reason);
+    }
+    // The driver assigns minors each time it loads, so the device node that a spec lists for a UUID
+    // may by now be another tenant's GPU.
     let inventory = live::inventory(&[], &config.driver, warnings)?;
-    Ok(why_moved(file, by_uuid, &inventory))
+    Ok(why_moved(file, listed.iter().copied(), &inventory))
 }
 
 fn has_uuid(listed: &SpecDevice) -> bool {
     listed.name.starts_with("GPU-") || listed.name.starts_with("MIG-")
 }
 
-/// Which of these devices of a spec is named by a UUID that now has other nodes, if any.
+/// Names the first of these devices whose UUID now belongs to other device nodes than the spec
+/// lists.
 pub fn why_moved<'a>(
     file: &SpecFile,
     listed: impl IntoIterator<Item = &'a SpecDevice>,
@@ -167,10 +156,8 @@ pub fn why_moved<'a>(
 
 /// The nodes that asking for `listed` brings.
 fn nodes<'a>(file: &'a SpecFile, listed: &'a SpecDevice) -> impl Iterator<Item = &'a Path> {
-    [&file.spec.container_edits, &listed.container_edits]
-        .into_iter()
-        .flat_map(|edits| &edits.device_nodes)
-        .map(|node| &*node.path)
+    let shared = file.spec.container_edits.node_paths();
+    shared.chain(listed.container_edits.node_paths())
 }
 
 fn covers(file: &SpecFile, listed: &SpecDevice, device: &Device<'_>) -> bool {
@@ -193,26 +180,20 @@ fn serve_live(
     for live in names {
         ids.extend(live.ids(&inventory).map_err(Failure::Request)?);
     }
-    let mut wants = Wants::new(ids, container, config, false)?;
-    wants.may_have_faulty_gpus = may_have_faulty_gpus;
-    wants.stands_for_all = plain == ["all"];
-    let files: Vec<_> = names
-        .iter()
-        .filter_map(|live| Some(live.stale?.0))
-        .collect();
-    if !files.is_empty() {
+    let mut request = Request::new(ids, container, config, false)?;
+    request.may_have_faulty_gpus = may_have_faulty_gpus;
+    request.stands_for_all = plain == ["all"];
+    let mut stale_files = names.iter().filter_map(|live| Some(live.stale?.0));
+    if names.iter().any(|live| live.stale.is_some()) {
         // The spec would have given none of these, and no failure may widen access.
-        wants.extras.clear();
-        wants.imex_channels.clear();
+        request.extras.clear();
+        request.imex_channels.clear();
     }
-    let mut plan = live::plan(&wants, &inventory, warnings)?;
-    if files.iter().any(|file| file.spec.kind == MANAGEMENT_KIND) {
+    let mut plan = live::plan(&request, &inventory, warnings)?;
+    if stale_files.any(|file| file.spec.kind == MANAGEMENT_KIND) {
         let roots = &inventory.driver.roots;
-        plan.add_nodes(
-            roots,
-            &extras::management_nodes(&roots.dev_root).map_err(Failure::node)?,
-            &wants.options,
-        );
+        let nodes = extras::management_nodes(&roots.dev_root).map_err(Failure::node)?;
+        plan.add_nodes(roots, &nodes, &request.options);
     }
     Ok(plan)
 }
@@ -223,22 +204,23 @@ impl LiveName<'_> {
             return Ok(vec![self.name.to_owned()]);
         };
         let ids = if self.name == "all" {
-            // A site may have generated its spec for some GPUs only, so `all` stays with those.
+            // The spec may have been generated for some GPUs only, so `all` means those.
             let covered = |device: &Device<'_>| covers(file, listed, device);
             let devices = inventory.usable_devices().filter(covered);
             devices.map(|device| device.index()).collect()
         } else if nodes(file, listed).any(is_gpu_node) {
             vec![self.name.to_owned()]
         } else {
-            // Every mode of `cdi generate` has this kind, so `0` may be an IMEX channel.
+            // Specs of every `--mode` can have this kind, so `0` may be an IMEX channel and not a
+            // GPU.
             Vec::new()
         };
-        // A manager of GPUs must start even if none of them can run a workload.
+        // A management container must start even if no GPU can run a workload.
         if ids.is_empty() && file.spec.kind != MANAGEMENT_KIND {
             let (path, name) = (file.path.display(), self.name);
             let cause = format!("{path} is out of date, and no GPU here is its device {name:?}");
             let remedy = "renew it with the `cdi generate` command that `gpukit doctor` prints";
-            return Err(Problem::new(cause, remedy));
+            return Err(Problem::new(cause, remedy).with_kind(ErrorKind::NotFound));
         }
         Ok(ids)
     }

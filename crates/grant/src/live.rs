@@ -1,24 +1,22 @@
 //! Serves a request from the live inventory.
 
-use gpukit_config::Config;
+use gpukit_config::{Config, options};
 use gpukit_model::capability::Capabilities;
-use gpukit_model::inventory::DriverSettings;
-use gpukit_model::inventory::Inventory;
+use gpukit_model::inventory::{DriverSettings, Inventory};
 use gpukit_model::plan::{Plan, PlanOptions};
 use gpukit_model::request::{Container, Extra, simplify};
 use gpukit_model::select::Device;
 use gpukit_model::{Problem, Result, requirement};
-
-use super::{Failure, Warnings, faulty};
-use crate::cache;
-use gpukit_config::options;
 use gpukit_node::extras;
+
+use crate::outcome::{Failure, Warnings};
+use crate::{cache, faulty};
 
 /// A request, whether it came from a container's config or from a command line.
 #[derive(Debug, Clone, Default)]
-pub struct Wants {
+pub struct Request {
     pub devices: Vec<String>,
-    /// `devices` are those of a spec's `all`, and not the user's choice.
+    /// `devices` were expanded from a spec's `all`, and not named by the user.
     pub stands_for_all: bool,
     pub options: PlanOptions,
     pub requirements: Vec<String>,
@@ -33,14 +31,14 @@ pub struct Wants {
     pub may_have_faulty_gpus: bool,
 }
 
-impl Wants {
+impl Request {
     pub fn new(
         devices: Vec<String>,
         container: &Container,
         config: &Config,
         legacy: bool,
     ) -> Result<Self, Failure> {
-        let mut wants = Self {
+        let mut request = Self {
             devices: simplify(devices),
             options: options::from_config(config, legacy).map_err(Failure::node)?,
             requirements: if config.disable_require {
@@ -56,11 +54,11 @@ impl Wants {
             ..Self::default()
         };
         if legacy {
-            wants
+            request
                 .read_legacy_variables(container, config)
                 .map_err(Failure::Request)?;
         }
-        Ok(wants)
+        Ok(request)
     }
 
     fn read_legacy_variables(&mut self, container: &Container, config: &Config) -> Result<()> {
@@ -78,12 +76,12 @@ impl Wants {
 fn asks_for_mig_control(container: &Container, variable: &str) -> Result<bool> {
     match container.variable(variable).unwrap_or_default() {
         "" => Ok(false),
-        _ if !container.privileged => Err(Problem::new(
+        _ if !container.privileged => Err(Problem::refused(
             format!("cannot set {variable} in an unprivileged container"),
             "add the capability CAP_SYS_ADMIN, or unset the variable",
         )),
         "all" => Ok(true),
-        other => Err(Problem::new(
+        other => Err(Problem::invalid(
             format!("{variable} cannot be {other:?}"),
             "set it to all",
         )),
@@ -91,26 +89,24 @@ fn asks_for_mig_control(container: &Container, variable: &str) -> Result<bool> {
 }
 
 pub fn serve(
-    wants: &Wants,
+    request: &Request,
     settings: &DriverSettings,
     warnings: &mut Warnings,
 ) -> Result<Plan, Failure> {
-    plan(
-        wants,
-        &inventory(&wants.devices, settings, warnings)?,
-        warnings,
-    )
+    let inventory = inventory(&request.devices, settings, warnings)?;
+    plan(request, &inventory, warnings)
 }
 
 /// An inventory in which none of `names` is a lost GPU.
-pub(super) fn inventory(
+pub(crate) fn inventory(
     names: &[String],
     settings: &DriverSettings,
     warnings: &mut Warnings,
 ) -> Result<Inventory, Failure> {
     let lost = |inventory: &Inventory| names.iter().find(|name| inventory.may_be_lost(name));
     let mut found = match cache::current(settings) {
-        // A reset leaves no trace in the fingerprint, and this request would fail anyway.
+        // A GPU reset does not change the fingerprint, so the GPU may be back. Asking NVML delays
+        // only a request that would fail otherwise.
         Some(cached) if lost(&cached.inventory).is_some() => cache::refresh(settings),
         Some(cached) => Ok(cached),
         None => cache::load(settings),
@@ -125,19 +121,22 @@ pub(super) fn inventory(
     Ok(inventory)
 }
 
-pub(super) fn plan(
-    wants: &Wants,
+pub(crate) fn plan(
+    request: &Request,
     inventory: &Inventory,
     warnings: &mut Warnings,
 ) -> Result<Plan, Failure> {
-    let (driver, options) = (&inventory.driver, &wants.options);
-    let mut devices = inventory.select(&wants.devices).map_err(Failure::Request)?;
-    if wants.devices == ["all"] {
-        if wants.legacy {
+    let (driver, options) = (&inventory.driver, &request.options);
+    let mut devices = inventory
+        .select(&request.devices)
+        .map_err(Failure::Request)?;
+    if request.devices == ["all"] {
+        if request.legacy {
             devices = inventory.devices().collect();
         } else {
-            // Leaving MIG mode changes nothing that the cache watches, so a GPU that had no
-            // instances may be whole again. If it is not, its node alone gives nothing to run on.
+            // Leaving MIG mode changes nothing that the cache watches, so a GPU that was cached in
+            // MIG mode with no instances may be usable by now. If it is not, its device node alone
+            // is harmless.
             let undivided =
                 |device: &Device<'_>| device.gpu.mig_enabled && device.gpu.mig_devices.is_empty();
             devices.extend(inventory.devices().filter(undivided));
@@ -147,33 +146,36 @@ pub(super) fn plan(
             .for_user
             .extend(lost.map(|gpu| gpu.warning() + "; once it is back, run `gpukit refresh`"));
     }
-    if !wants.may_have_faulty_gpus {
-        let are_named = wants.devices != ["all"] && !wants.stands_for_all;
+    if !request.may_have_faulty_gpus {
+        let are_named = request.devices != ["all"] && !request.stands_for_all;
         faulty::withhold(&mut devices, are_named, warnings)?;
     }
-    match requirement::check(&wants.requirements, driver, &devices) {
-        Err(problem) if wants.legacy => return Err(Failure::Request(problem)),
+    match requirement::check(&request.requirements, driver, &devices) {
+        Err(problem) if request.legacy => return Err(Failure::Request(problem)),
         Err(problem) => warnings.for_log.push(problem.cause),
         Ok(()) => {}
     }
 
     let mut plan = Plan::new(inventory, &devices, options);
     extras::add_sockets(&mut plan, &driver.roots, options).map_err(Failure::node)?;
-    for extra in &wants.extras {
+    for extra in &request.extras {
         extras::add_extra(&mut plan, *extra, &driver.roots, options).map_err(Failure::node)?;
     }
-    for channel in &wants.imex_channels {
-        let node =
-            extras::imex_channel(&driver.roots.dev_root, channel, wants.create_imex_channels);
+    for channel in &request.imex_channels {
+        let node = extras::imex_channel(
+            &driver.roots.dev_root,
+            channel,
+            request.create_imex_channels,
+        );
         plan.add_nodes(&driver.roots, [&node.map_err(Failure::Request)?], options);
     }
     for (wanted, node) in [
-        (wants.mig_config, &driver.mig_config_node),
-        (wants.mig_monitor, &driver.mig_monitor_node),
+        (request.mig_config, &driver.mig_config_node),
+        (request.mig_monitor, &driver.mig_monitor_node),
     ] {
         plan.add_nodes(&driver.roots, node.iter().filter(|_| wanted), options);
     }
-    if !wants.legacy {
+    if !request.legacy {
         plan.mark_served();
     }
     Ok(plan)

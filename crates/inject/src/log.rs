@@ -60,8 +60,9 @@ impl Log {
         self.write(Level::Warning, &message);
     }
 
-    /// A warning that also goes to the container's standard error, where whoever started it looks.
-    /// Runtimes discard a hook's output, so a hook names the container's process.
+    /// A warning that also goes to the container's standard error, where its user will see it.
+    /// Runtimes discard a hook's output, so a hook passes the PID of the container, whose stream is
+    /// then used.
     pub fn tell_user(&self, message: impl Display, container: Option<u32>) {
         if self.level < Level::Warning {
             return;
@@ -69,7 +70,8 @@ impl Log {
         self.write_to_files(Level::Warning, &message);
         let line = format!("warning: gpukit: {message}\n");
         let stream = container.map(|pid| PathBuf::from(format!("/proc/{pid}/fd/2")));
-        // A file would be opened at an offset of its own, and be overwritten by the container.
+        // Only a pipe will do. A regular file would be opened with an offset of its own, and the
+        // container would overwrite our line.
         let is_pipe = |path: &PathBuf| path.metadata().is_ok_and(|file| file.file_type().is_fifo());
         if !stream
             .filter(is_pipe)
@@ -113,7 +115,7 @@ impl Log {
         }
     }
 
-    /// Tells whether the engine's file has taken the line.
+    /// Tells whether the line was written to the engine's log.
     fn write_to_files(&self, level: Level, message: &dyn Display) -> bool {
         let line = self.format(level, &format!("gpukit: {message}"));
         if let Some(file) = &self.debug_file {

@@ -36,8 +36,9 @@ pub struct Source {
 }
 
 impl Source {
-    /// The kernel binds only from the namespace that it mounts in, so a source is opened in the
-    /// container's. `seen_on_host` makes sure that the path does not lead into the image there.
+    /// The kernel binds a source only within one mount namespace, so it is opened in the
+    /// container's. Comparing it with `seen_on_host` makes sure that the path does not lead into
+    /// the image there.
     pub fn open(path: &Path, seen_on_host: &Stat) -> io::Result<Self> {
         let open = || {
             let fd = rustix::fs::open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
@@ -222,8 +223,8 @@ impl<'a> Mounter<'a> {
         self.find(&directory.path.join(name))
     }
 
-    /// A tmpfs that is mounted nowhere else is the container's own: until the root is switched,
-    /// this namespace also has all mounts of the host.
+    /// Fails if `directory` is in a volume. A tmpfs that is mounted only once is the container's
+    /// own: until the root is switched, this namespace also shows all mounts of the host.
     fn refuse_volume(&self, directory: BorrowedFd<'_>) -> io::Result<()> {
         let id = mount_id(directory)?;
         if self.writer.owns(id) {
@@ -242,7 +243,7 @@ impl<'a> Mounter<'a> {
     }
 }
 
-/// A bind mount starts with its source's flags and peers.
+/// Makes a bind mount private and adds `flags`. It starts with its source's flags and propagation.
 fn restrict(mount: BorrowedFd<'_>, mut flags: MountFlags) -> io::Result<()> {
     let path = by_descriptor(mount);
     let private = MountPropagationFlags::PRIVATE | MountPropagationFlags::REC;
@@ -265,7 +266,7 @@ fn restrict(mount: BorrowedFd<'_>, mut flags: MountFlags) -> io::Result<()> {
     Ok(mount_remount(&path, MountFlags::BIND | flags, "")?)
 }
 
-/// Containers may share a root, and start at once.
+/// Another container may share this root, and may have just made the same file.
 fn unless_raced(made: rustix::io::Result<OwnedFd>) -> io::Result<()> {
     match made {
         Ok(_) | Err(Errno::EXIST) => Ok(()),

@@ -356,7 +356,7 @@ pub(crate) fn mount_id(fd: BorrowedFd<'_>) -> io::Result<u64> {
         return Ok(stat.stx_mnt_id);
     }
     // Before Linux 5.8.
-    let info = file::read_utf8(format!("/proc/self/fdinfo/{}", fd.as_raw_fd()), 64 * KIB)?;
+    let info = file::read_text(format!("/proc/self/fdinfo/{}", fd.as_raw_fd()), 64 * KIB)?;
     let id = info.lines().find_map(|line| line.strip_prefix("mnt_id:"));
     id.and_then(|id| id.trim().parse().ok())
         .ok_or_else(|| io::Error::other("the kernel tells no mount id"))

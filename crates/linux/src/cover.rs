@@ -50,7 +50,7 @@ fn cover_file(writer: &Writer<'_>, old: &OwnedFd, content: &[u8]) -> io::Result<
     let scratch = writer.make_directory(if has_own_dev { SCRATCH_DIRECTORY } else { "/" })?;
     let (name, new) = scratch.new_file(content, MODE)?;
     let mounted = mount_bind(by_descriptor(&new), by_descriptor(old));
-    // On /dev it keeps its name, as nothing could be mounted over a file without one.
+    // On /dev the file keeps its name, since a later hook could not mount over an unlinked file.
     if !has_own_dev {
         scratch.remove(&name)?;
     }

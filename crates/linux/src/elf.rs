@@ -19,9 +19,10 @@ use elf::segment::SegmentTable;
 
 /// The most that is read of one table, section or note.
 const MAX_TABLE: u64 = 256 << 10;
-/// The same for the two tables that are read of every library. It holds 2,000 dependencies.
+/// The limit for the segment table and the dynamic table, which are read for every library. It has
+/// room for 2,000 dependencies.
 const MAX_LOADER_TABLE: u64 = 32 << 10;
-/// The kernel's limit on a file name, which a SONAME must be able to be.
+/// A SONAME must be a valid file name, so this is the kernel's limit for those.
 const MAX_SONAME: u64 = 255;
 /// Holds the program headers of any usual library, so that they cost no second read.
 const FIRST_READ: u64 = 1024;
@@ -100,8 +101,8 @@ pub fn note(file: &File, section: &str, owner: &str) -> io::Result<Option<Vec<u8
     Ok((trim_nuls(name) == owner.as_bytes()).then(|| trim_nuls(description).to_vec()))
 }
 
-/// Writers disagree on the padding after the name, so the description is given with that padding
-/// still around it.
+/// A note's name and description. Tools disagree on the padding after the name, so zero bytes are
+/// skipped there.
 fn split_note(bytes: &[u8], endian: AnyEndian) -> Option<(&[u8], &[u8])> {
     use elf::endian::EndianParse;
     let mut at = 0;

@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::fs::File;
 use std::io::{self, ErrorKind, Read};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use rustix::fs::{Mode, OFlags};
 
@@ -42,6 +42,15 @@ pub fn decode(bytes: &[u8]) -> Cow<'_, str> {
 /// Like [`read`], for text that is edited and written back, and so must keep every byte.
 pub fn read_utf8(path: impl AsRef<Path>, limit: u64) -> io::Result<String> {
     utf8(read(&path, limit)?).cannot("read", path)
+}
+
+/// The paths in a directory, sorted.
+pub fn list(directory: impl AsRef<Path>) -> io::Result<Vec<PathBuf>> {
+    let entries = std::fs::read_dir(&directory).cannot("list", &directory)?;
+    let paths: io::Result<Vec<_>> = entries.map(|entry| Ok(entry?.path())).collect();
+    let mut paths = paths.cannot("list", &directory)?;
+    paths.sort_unstable();
+    Ok(paths)
 }
 
 /// Reads a pipe or an open file to its end.

@@ -20,8 +20,8 @@ pub const MAX_SIZE: u64 = 16 * MIB;
 /// No name or path in a cache can be longer and still be opened.
 const MAX_STRING: usize = 4096;
 const MAX_ENTRIES: usize = 200_000;
-/// Of all names and paths together. Rows may share a string, so a small file could otherwise stand
-/// for gigabytes.
+/// The limit for all names and paths together. Rows may share a string, so a small file could
+/// otherwise stand for gigabytes.
 const MAX_TEXT: usize = 32 << 20;
 /// Directories beneath `glibc-hwcaps`, of which no loader knows more than a few, and their names.
 const MAX_SUBDIRECTORIES: usize = 256;

@@ -1,5 +1,5 @@
-//! This process's mounts. The table is slow to read on a busy node, so callers keep off it if
-//! they can.
+//! This process's mounts. The table is slow to read on a busy node, so callers avoid it if they
+//! can.
 
 use std::io;
 
@@ -23,8 +23,7 @@ pub struct MountLine {
 }
 
 pub fn read() -> io::Result<Vec<MountLine>> {
-    let table = file::read("/proc/self/mountinfo", MAX_SIZE)?;
-    let table = String::from_utf8_lossy(&table);
+    let table = file::read_text("/proc/self/mountinfo", MAX_SIZE)?;
     Ok(table.lines().filter_map(parse).collect())
 }
 

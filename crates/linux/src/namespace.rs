@@ -21,9 +21,10 @@ pub(crate) fn proc_directory(pid: Option<u32>) -> PathBuf {
     pid.map_or_else(|| "/proc/self".into(), |pid| format!("/proc/{pid}").into())
 }
 
-/// As under a rootless engine. The first user namespace maps every id to itself.
+/// True under a rootless engine, for example. Only the initial user namespace maps every id to
+/// itself.
 pub fn we_are_in_a_user_namespace() -> bool {
-    file::read_utf8("/proc/self/uid_map", 64 * KIB)
+    file::read_text("/proc/self/uid_map", 64 * KIB)
         .is_ok_and(|map| !map.split_whitespace().eq(["0", "0", "4294967295"]))
 }
 

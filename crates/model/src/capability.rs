@@ -73,7 +73,7 @@ impl Capabilities {
                 .find(|(name, one)| *name == word && supported.overlaps(*one))
             {
                 Some((_, one)) => Ok(set.with(*one)),
-                None => Err(Problem::new(
+                None => Err(Problem::invalid(
                     format!("unsupported driver capability {word:?}"),
                     format!("set NVIDIA_DRIVER_CAPABILITIES to all, or a part of {supported}"),
                 )),

@@ -1,10 +1,11 @@
 //! Container Device Interface specs, up to version 1.1.0, and the rules that engines load them by.
 
 use std::collections::{BTreeMap, HashSet};
+use std::fmt::Display;
 
 use serde::{Deserialize, Serialize};
 
-use crate::edits::{Edits, NetDevice, or_empty};
+use crate::edits::{Edits, or_empty};
 use crate::{Problem, Result, Version};
 
 /// The kind under which users name GPUs.
@@ -76,6 +77,10 @@ pub fn split_name(qualified: &str) -> Option<(&str, &str)> {
     (is_kind(kind) && is_device_name(name)).then_some((kind, name))
 }
 
+pub fn is_another_vendors(qualified: &str) -> bool {
+    split_name(qualified).is_some_and(|(kind, _)| !kind.contains("nvidia.com/"))
+}
+
 fn is_kind(kind: &str) -> bool {
     let is_part = |part: &str| is_word(part, "_-.") && part.starts_with(char::is_alphabetic);
     kind.split_once('/')
@@ -118,40 +123,27 @@ impl Spec {
             (edits.intel_rdt.as_ref())
                 .is_some_and(|rdt| rdt.schemata.is_some() || rdt.enable_monitoring == Some(true))
         };
-        let annotated = !self.annotations.is_empty()
-            || self
-                .devices
+        let any_device = |test: fn(&SpecDevice) -> bool| self.devices.iter().any(test);
+        let annotated = !self.annotations.is_empty() || any_device(|d| !d.annotations.is_empty());
+        let dotted_class =
+            (self.kind.split_once('/')).is_some_and(|(_, class)| class.contains('.'));
+        let numbered = any_device(|device| device.name.starts_with(char::is_numeric));
+        let host_path = |edits: &Edits| {
+            edits
+                .device_nodes
                 .iter()
-                .any(|device| !device.annotations.is_empty());
-        let dotted_class = self
-            .kind
-            .split_once('/')
-            .is_some_and(|(_, class)| class.contains('.'));
-        let numbered = self
-            .devices
-            .iter()
-            .any(|device| device.name.starts_with(char::is_numeric));
+                .any(|n| n.named_source().is_some())
+        };
+        let mount_type = |edits: &Edits| edits.mounts.iter().any(|m| m.file_system().is_some());
         if uses(|edits| !edits.net_devices.is_empty()) || uses(new_rdt) {
             "1.1.0"
         } else if uses(|edits| !edits.additional_gids.is_empty() || edits.intel_rdt.is_some()) {
             "0.7.0"
         } else if annotated || dotted_class {
             "0.6.0"
-        } else if numbered
-            || uses(|edits| {
-                edits
-                    .device_nodes
-                    .iter()
-                    .any(|n| n.named_source().is_some())
-            })
-        {
+        } else if numbered || uses(host_path) {
             "0.5.0"
-        } else if uses(|edits| {
-            edits
-                .mounts
-                .iter()
-                .any(|mount| mount.file_system().is_some())
-        }) {
+        } else if uses(mount_type) {
             "0.4.0"
         } else {
             "0.3.0"
@@ -163,36 +155,26 @@ impl Spec {
         self.validate_version()?;
         if !is_kind(&self.kind) {
             let cause = format!("{:?} is not a valid kind", self.kind);
-            return Err(Problem::new(cause, "write it as vendor.com/class"));
+            return refuse(cause, "write it as vendor.com/class");
         }
         if self.devices.is_empty() {
-            return Err(Problem::new(
-                "the spec has no devices",
-                "add one, or remove the file",
-            ));
+            return refuse("the spec has no devices", "add one, or remove the file");
         }
         validate_edits(&self.container_edits)?;
         let mut names = HashSet::new();
-        for SpecDevice {
-            name,
-            container_edits,
-            ..
-        } in &self.devices
-        {
+        for device in &self.devices {
+            let name = &device.name;
             let checked = if !is_device_name(name) {
-                Err(Problem::new(
+                refuse(
                     "its name is not valid",
                     "use letters and digits, and _-.: inside",
-                ))
+                )
             } else if !names.insert(name) {
-                Err(Problem::new("it is listed twice", "remove one"))
-            } else if *container_edits == Edits::default() {
-                Err(Problem::new(
-                    "it has no containerEdits",
-                    "add some, or remove the device",
-                ))
+                refuse("it is listed twice", "remove one")
+            } else if device.container_edits == Edits::default() {
+                refuse("it has no containerEdits", "add some, or remove the device")
             } else {
-                validate_edits(container_edits)
+                validate_edits(&device.container_edits)
             };
             checked.map_err(|problem| problem.within(format_args!("device {name:?}")))?;
         }
@@ -204,15 +186,12 @@ impl Spec {
         let mut hooks = self.all_edits().flat_map(|edits| &edits.hooks);
         if let Some(hook) = hooks.find(|hook| hook.path.is_relative()) {
             let cause = format!("the hook {:?} has a relative path", hook.path);
-            return Err(Problem::new(cause, "name it by its absolute path"));
+            return refuse(cause, "name it by its absolute path");
         }
         // A one-letter vendor or class crashes podman, and dockerd at its start.
         if self.kind.split('/').any(|part| part.len() == 1) {
             let cause = format!("the kind {:?} would crash Docker and podman", self.kind);
-            return Err(Problem::new(
-                cause,
-                "give vendor and class two letters or more",
-            ));
+            return refuse(cause, "give vendor and class two letters or more");
         }
         self.validate()
     }
@@ -229,54 +208,42 @@ impl Spec {
         } else {
             return Ok(());
         };
-        Err(Problem::new(cause, format!("set it to {lowest}")))
+        Err(Problem::invalid(cause, format!("set it to {lowest}")))
     }
 }
 
+fn refuse(cause: impl Display, remedy: impl Display) -> Result<()> {
+    Err(Problem::invalid(cause, remedy))
+}
+
 fn validate_edits(edits: &Edits) -> Result<()> {
-    let refuse = |cause: String, remedy: &str| Err(Problem::new(cause, remedy));
-    for entry in edits
-        .env
-        .iter()
-        .chain(edits.hooks.iter().flat_map(|hook| &hook.env))
-    {
+    let hook_env = edits.hooks.iter().flat_map(|hook| &hook.env);
+    for entry in edits.env.iter().chain(hook_env) {
         if entry.find('=').is_none_or(|position| position == 0) {
-            return refuse(
-                format!("{entry:?} is not a variable"),
-                "write it as NAME=value",
-            );
+            let cause = format!("{entry:?} is not a variable");
+            return refuse(cause, "write it as NAME=value");
         }
     }
     for node in &edits.device_nodes {
         let path = node.path.display();
         if !["", "b", "c", "u", "p"].contains(&node.kind.as_deref().unwrap_or_default()) {
-            return refuse(
-                format!("{path} has an unknown type"),
-                "make it b, c, u or p",
-            );
+            let cause = format!("{path} has an unknown type");
+            return refuse(cause, "make it b, c, u or p");
         }
         let permissions = node.permissions.as_deref().unwrap_or_default();
         if permissions != "none" && !permissions.chars().all(|letter| "rwm".contains(letter)) {
-            return refuse(
-                format!("{path} has permissions {permissions:?}"),
-                "use r, w and m",
-            );
+            let cause = format!("{path} has permissions {permissions:?}");
+            return refuse(cause, "use r, w and m");
         }
     }
-    if let Some(hook) = edits
-        .hooks
-        .iter()
-        .find(|hook| !HOOK_STAGES.contains(&&*hook.hook_name))
-    {
+    let mut stages = edits.hooks.iter().map(|hook| &*hook.hook_name);
+    if let Some(stage) = stages.find(|stage| !HOOK_STAGES.contains(stage)) {
         let remedy = format!("make it one of {}", HOOK_STAGES.join(", "));
-        return refuse(format!("{:?} is not a hookName", hook.hook_name), &remedy);
+        return refuse(format!("{stage:?} is not a hookName"), remedy);
     }
     let (mut outside, mut inside) = (HashSet::from([""]), HashSet::from([""]));
-    for NetDevice {
-        host_interface_name: host,
-        name,
-    } in &edits.net_devices
-    {
+    for device in &edits.net_devices {
+        let (host, name) = (&device.host_interface_name, &device.name);
         if !outside.insert(host) || !inside.insert(name) {
             return refuse(
                 format!("the interface {host:?}, as {name:?}, has an empty or repeated name"),
@@ -284,32 +251,19 @@ fn validate_edits(edits: &Edits) -> Result<()> {
             );
         }
     }
-    let class = edits
-        .intel_rdt
-        .as_ref()
-        .and_then(|rdt| rdt.clos_id.as_deref());
+    let class = (edits.intel_rdt.as_ref()).and_then(|rdt| rdt.clos_id.as_deref());
     // A lone slash is the default class.
     if let Some(class) = class.filter(|class| *class != "/")
         && (class.len() >= 4096 || [".", ".."].contains(&class) || class.contains(['/', '\n']))
     {
-        return refuse(
-            format!("{class:?} is not a closID"),
-            "make it a directory's name",
-        );
+        let cause = format!("{class:?} is not a closID");
+        return refuse(cause, "make it a directory's name");
     }
-    let mut paths = (edits.device_nodes.iter().map(|node| &node.path))
-        .chain(edits.hooks.iter().map(|hook| &hook.path))
-        .chain(
-            edits
-                .mounts
-                .iter()
-                .flat_map(|mount| [&mount.host_path, &mount.container_path]),
-        );
+    let hooks = edits.hooks.iter().map(|hook| &*hook.path);
+    let mounts = (edits.mounts.iter()).flat_map(|mount| [&*mount.host_path, &mount.container_path]);
+    let mut paths = edits.node_paths().chain(hooks).chain(mounts);
     if paths.any(|path| path.as_os_str().is_empty()) {
-        return refuse(
-            "a node, hook or mount has an empty path".to_owned(),
-            "fill it in",
-        );
+        return refuse("a node, hook or mount has an empty path", "fill it in");
     }
     Ok(())
 }

@@ -7,8 +7,6 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Deserializer, Serialize};
 
-use crate::inventory::{Node, Roots};
-
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields, default)]
 pub struct Edits {
@@ -25,7 +23,7 @@ pub struct Edits {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub intel_rdt: Option<IntelRdt>,
     #[serde(skip_serializing_if = "Vec::is_empty", deserialize_with = "or_empty")]
-    // CDI's own text spells it so, and Go reads either.
+    // CDI's specification spells it this way, and Go reads either.
     #[serde(alias = "additionalGIDs")]
     pub additional_gids: Vec<u32>,
 }
@@ -168,20 +166,6 @@ fn sort_and_keep_last<T>(items: &mut Vec<T>, path: fn(&T) -> &Path) {
 }
 
 impl DeviceNode {
-    pub fn new(node: &Node, roots: &Roots) -> Self {
-        Self {
-            path: node.path.clone(),
-            host_path: Some(roots.node_on_host(&node.path)).filter(|host| *host != node.path),
-            kind: Some("c".to_owned()),
-            major: Some(node.major),
-            minor: Some(node.minor),
-            file_mode: Some(node.mode),
-            permissions: Some("rwm".to_owned()),
-            uid: None,
-            gid: Some(node.gid).filter(|gid| *gid != 0),
-        }
-    }
-
     pub fn source(&self) -> &Path {
         self.named_source().unwrap_or(&self.path)
     }

@@ -12,7 +12,7 @@ use crate::{Version, beneath};
 /// All that the config says about finding the driver.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct DriverSettings {
-    /// Switches the search for a root off.
+    /// If set, no other driver root is searched for.
     pub root: Option<PathBuf>,
     pub dev_root: Option<PathBuf>,
     /// `root` belongs to a driver container, wherever it is.
@@ -78,7 +78,8 @@ impl Roots {
         beneath(&self.dev_root_on_host, path)
     }
 
-    /// For edits that a runtime in our own mount namespace applies: we are its host.
+    /// The roots for edits that a runtime applies in our own mount namespace, where our paths are
+    /// valid.
     #[must_use]
     pub fn as_seen_here(self) -> Self {
         Self::at(&self.root, &self.dev_root)
@@ -155,7 +156,7 @@ impl Gpu {
         !consumer_brands.contains(&self.brand.as_str()) && !self.name.contains("GeForce")
     }
 
-    /// The small card that drives the screen of a DGX Station. Nobody means it by `all`.
+    /// The small card that drives the screen of a DGX Station. `all` leaves it out.
     pub fn is_dgx_display(&self) -> bool {
         self.name.trim_start_matches("NVIDIA ") == "DGX Display"
     }
@@ -163,7 +164,7 @@ impl Gpu {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Peer {
-    /// The other GPU's.
+    /// The other GPU's index.
     pub index: u32,
     pub pcie: Option<PciePath>,
     /// Active links, direct or through NVSwitches.
@@ -191,7 +192,7 @@ pub struct MigDevice {
     pub profile: String,
     pub gpu_instance: u32,
     pub compute_instance: u32,
-    /// The capabilities of the two instances.
+    /// The device nodes in /dev/nvidia-caps of its GPU instance and its compute instance.
     pub nodes: Vec<Node>,
 }
 
@@ -200,7 +201,7 @@ pub struct MigDevice {
 pub struct LostGpu {
     pub index: u32,
     pub reason: String,
-    /// Nothing need be wrong with it: the process that asked may not open it.
+    /// The process that asked may not open it. The GPU itself may be healthy.
     #[serde(default)]
     pub forbidden: bool,
 }
@@ -208,7 +209,7 @@ pub struct LostGpu {
 impl LostGpu {
     pub const FORBIDDEN_REMEDY: &str = "run as a user, and in a cgroup, that may open /dev/nvidia*";
 
-    /// For a list of GPUs that lacks it.
+    /// The warning to print beside a list of GPUs that lacks this one.
     pub fn warning(&self) -> String {
         format!("leaving out GPU {}: {}", self.index, self.reason)
     }

@@ -69,7 +69,7 @@ impl PlanOptions {
         match name {
             "disable-ipc-discoverer" => self.sockets = false,
             "no-additional-gids-for-device-nodes" => self.additional_gids = false,
-            // The rest switch off what gpukit never does.
+            // The others switch off features that gpukit does not have.
             _ if KNOWN.contains(&name) => {}
             _ => return Err(unsupported("feature flag", name, &KNOWN)),
         }
@@ -118,7 +118,7 @@ fn unsupported(what: &str, name: &str, known: &[&str]) -> Problem {
         Some(meant) => format!("write {meant}"),
         None => format!("remove it; the supported ones are {}", known.join(", ")),
     };
-    Problem::new(format!("the {what} {name:?} is not supported"), remedy)
+    Problem::invalid(format!("the {what} {name:?} is not supported"), remedy)
 }
 
 impl Plan {
@@ -198,7 +198,7 @@ impl Plan {
         options: &PlanOptions,
     ) {
         for node in nodes {
-            let node = DeviceNode::new(node, roots);
+            let node = device_node(node, roots);
             if options.additional_gids {
                 self.edits.additional_gids.extend(node.needed_group());
             }
@@ -206,12 +206,13 @@ impl Plan {
         }
     }
 
-    /// Keeps a second NVIDIA runtime further down from reading the request again.
+    /// Stops another NVIDIA runtime, to which we may hand over, from serving the request again.
     pub fn mark_served(&mut self) {
         self.edits.env.push(format!("{VISIBLE_DEVICES}=void"));
     }
 
-    /// Everything as edits, with `hook`, the path of `gpukit-runtime`, for the work in the root.
+    /// The whole plan as edits. The work inside the root becomes a call of `hook`, the path of
+    /// `gpukit-runtime`.
     pub fn into_edits(self, hook: PathBuf, extra_args: &[String]) -> Edits {
         let Self {
             mut edits,
@@ -244,18 +245,28 @@ impl Plan {
             file.kind,
             FileKind::Library | FileKind::Library32 | FileKind::PlatformLibrary
         );
-        if let Some(directory) = file
-            .path
-            .parent()
-            .filter(|_| is_library && steps.linker_cache)
-            && self
-                .rootfs
-                .library_directories
-                .iter()
-                .all(|known| known != directory)
+        let directories = &mut self.rootfs.library_directories;
+        if let Some(directory) = file.path.parent()
+            && is_library
+            && steps.linker_cache
+            && !directories.iter().any(|known| known == directory)
         {
-            self.rootfs.library_directories.push(directory.to_owned());
+            directories.push(directory.to_owned());
         }
+    }
+}
+
+fn device_node(node: &Node, roots: &Roots) -> DeviceNode {
+    DeviceNode {
+        path: node.path.clone(),
+        host_path: Some(roots.node_on_host(&node.path)).filter(|host| *host != node.path),
+        kind: Some("c".to_owned()),
+        major: Some(node.major),
+        minor: Some(node.minor),
+        file_mode: Some(node.mode),
+        permissions: Some("rwm".to_owned()),
+        uid: None,
+        gid: Some(node.gid).filter(|gid| *gid != 0),
     }
 }
 

@@ -77,6 +77,11 @@ impl Problem {
         Self::new(cause, remedy).with_kind(ErrorKind::InvalidInput)
     }
 
+    /// For something that a rule of the node forbids.
+    pub fn refused(cause: impl Display, remedy: impl Display) -> Self {
+        Self::new(cause, remedy).with_kind(ErrorKind::Refused)
+    }
+
     /// For an I/O error that already names its subject. The kind follows the error's.
     pub fn io(error: &io::Error, remedy: impl Display) -> Self {
         Self::new(error, remedy).with_kind(error.kind().into())

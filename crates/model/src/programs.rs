@@ -1,7 +1,7 @@
 //! The names by which engines and configs know the small executable.
 
 pub const OUR_RUNTIME: &str = "gpukit-runtime";
-/// Its other names for the shim start with this.
+/// The shim's other names start with this.
 pub const RUNTIME: &str = "nvidia-container-runtime";
 /// Docker adds one of these to a container for `--gpus`.
 pub const PRESTART_HOOKS: [&str; 2] = ["nvidia-container-runtime-hook", "nvidia-container-toolkit"];

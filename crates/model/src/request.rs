@@ -64,7 +64,7 @@ pub struct Container {
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Asked {
     Nothing,
-    /// The environment asks, but the site's rules do not let it.
+    /// The environment asks for GPUs, but the config does not accept that from this container.
     Ignored,
     /// Not empty, and without repeats. `all` and `none` stand alone.
     Devices(Vec<String>),
@@ -250,7 +250,7 @@ impl Container {
     }
 }
 
-/// A version that cannot be read stays as it is, so that checking it names the fault.
+/// A version that cannot be parsed stays as it is, so that the requirement check reports it.
 fn legacy_requirement(cuda_version: &str) -> String {
     let numbers = cuda_version
         .trim_start_matches('v')
@@ -277,7 +277,7 @@ fn mounted_device(name: &str) -> Option<String> {
     }
 }
 
-/// The earlier of `all` and `none` stands for the whole list.
+/// Removes repeats. If the list has `all` or `none`, the first of those replaces it.
 pub fn simplify(mut names: Vec<String>) -> Vec<String> {
     if let Some(word) = names.iter().find(|name| *name == "all" || *name == "none") {
         return vec![word.clone()];

@@ -4,7 +4,7 @@ use std::cmp::Ordering;
 
 use crate::inventory::{Driver, Gpu};
 use crate::select::Device;
-use crate::{Problem, Result, Version};
+use crate::{ErrorKind, Problem, Result, Version};
 
 /// Each expression must hold for each of the devices.
 pub fn check(expressions: &[String], driver: &Driver, devices: &[Device<'_>]) -> Result<()> {
@@ -50,17 +50,19 @@ fn check_one(expression: &str, driver: &Driver, gpu: Option<&Gpu>) -> Result<()>
     Err(Problem::new(
         format!("requirement error: unsatisfied condition: {first} (this node has {facts})"),
         format!("upgrade the driver, use an image built for this node, or {SKIP}"),
-    ))
+    )
+    .with_kind(ErrorKind::Unsupported))
 }
 
 fn invalid(term: &str) -> Problem {
-    Problem::new(
+    Problem::invalid(
         format!("requirement error: invalid expression {term:?}"),
         format!("compare cuda, driver, arch or brand, as in cuda>=12.4, or {SKIP}"),
     )
 }
 
-/// `None` for a term that cannot be read. A fact that we lack does not stop a container.
+/// `None` for a term that cannot be parsed. A term about something that we do not know, such as the
+/// CUDA version, holds.
 fn holds(term: &str, driver: &Driver, gpu: Option<&Gpu>) -> Option<bool> {
     let is_operator = |character| "<>=!".contains(character);
     let (name, rest) = term.split_at(term.find(is_operator)?);

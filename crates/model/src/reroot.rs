@@ -43,7 +43,8 @@ impl Reroot<'_> {
             }
         }
         for hook in &mut edits.hooks {
-            // These two run inside the container, but the first is still the host's program.
+            // `createContainer` and `startContainer` hooks run in the container's namespaces, but
+            // the program of the former is still a path on the host.
             let (program, arguments) = match hook.hook_name.as_str() {
                 "createContainer" => (Side::Host, Side::Container),
                 "startContainer" => (Side::Container, Side::Container),

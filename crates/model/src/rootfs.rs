@@ -14,13 +14,14 @@ pub const HOOK_COMMAND: &str = "prepare-rootfs";
 /// Where NVIDIA's images keep the forward-compatible `libcuda`.
 pub const CUDA_COMPAT_DIRECTORY: &str = "/usr/local/cuda/compat";
 
-/// The hooks by which a CDI device says what becomes of its GPUs that have a fatal fault. With
-/// neither, the container is refused.
+/// The hooks by which a CDI device says what to do with a GPU that has a fatal fault. A container
+/// that has such a GPU and neither hook is refused.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum FaultyGpus {
     /// For `all`.
     LeaveOut,
-    /// For monitoring. The hook does nothing; unlike a variable, an image cannot bring it.
+    /// For monitoring. The hook does nothing and is only a marker, which an image cannot forge as
+    /// it could a variable.
     Keep,
 }
 

@@ -2,7 +2,7 @@
 
 use crate::inventory::{Gpu, Inventory, LostGpu, MigDevice, normal_bus_id};
 use crate::version::parse_number;
-use crate::{Problem, Result};
+use crate::{ErrorKind, Problem, Result};
 
 /// A whole GPU, or one MIG device of it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -22,11 +22,8 @@ impl<'a> Device<'a> {
 
     /// `gpu0`, or `mig0:1`.
     pub fn typed_index(&self) -> String {
-        format!(
-            "{}{}",
-            if self.mig.is_some() { "mig" } else { "gpu" },
-            self.index()
-        )
+        let kind = if self.mig.is_some() { "mig" } else { "gpu" };
+        format!("{kind}{}", self.index())
     }
 
     pub fn uuid(&self) -> &'a str {
@@ -125,7 +122,7 @@ impl Inventory {
         if self.lost_gpus.iter().any(|lost| !lost.forbidden) {
             remedy.push_str("; a lost GPU needs a reset or a reboot (see `dmesg | grep Xid`)");
         }
-        Problem::new(cause, remedy)
+        Problem::new(cause, remedy).with_kind(ErrorKind::NotFound)
     }
 }
 

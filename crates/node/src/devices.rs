@@ -48,7 +48,8 @@ pub fn matching(dev_root: &Path, directory: &str, prefix: &str) -> io::Result<Ve
         .collect()
 }
 
-/// The node as it is, if it has the numbers of `wanted`. Its mode and group are the site's affair.
+/// The existing device node, if it has the numbers of `wanted`. Its mode and group are left to the
+/// administrator.
 pub fn present(dev_root: &Path, wanted: &Node) -> io::Result<Option<Node>> {
     let node = existing(dev_root, &wanted.path)?;
     Ok(node.filter(|node| (node.major, node.minor) == (wanted.major, wanted.minor)))
@@ -64,13 +65,8 @@ pub fn ensure(dev_root: &Path, wanted: &Node) -> io::Result<Node> {
     let _ = fs::remove_dir(&path);
     atomic::place(&path, |temporary| {
         let number = makedev(wanted.major, wanted.minor);
-        mknodat(
-            CWD,
-            temporary,
-            FileType::CharacterDevice,
-            Mode::empty(),
-            number,
-        )?;
+        let kind = FileType::CharacterDevice;
+        mknodat(CWD, temporary, kind, Mode::empty(), number)?;
         chown(temporary, None, Some(wanted.gid))?;
         fs::set_permissions(temporary, Permissions::from_mode(wanted.mode))
     })
@@ -114,17 +110,11 @@ pub fn complete(node: &mut DeviceNode) -> Result<()> {
         FileType::Fifo => "p",
         _ => "",
     };
-    if kind.is_empty()
-        || node
-            .kind
-            .as_deref()
-            .is_some_and(|listed| listed.replace('u', "c") != kind)
-    {
-        let cause = format!(
-            "{} is not the kind of device that its spec says",
-            node.source().display()
-        );
-        return Err(Problem::new(cause, remedy));
+    let differs = (node.kind.as_deref()).is_some_and(|listed| listed.replace('u', "c") != kind);
+    if kind.is_empty() || differs {
+        let path = node.source().display();
+        let cause = format!("{path} is not the kind of device that its spec says");
+        return Err(Problem::invalid(cause, remedy));
     }
     node.kind = Some(kind.to_owned());
     if !numbered {

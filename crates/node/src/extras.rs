@@ -1,4 +1,5 @@
-//! What comes and goes while the driver stays, and so is looked up at each start.
+//! Sockets and device nodes that come and go while the driver stays loaded. They are not in the
+//! inventory, and are looked up at each start.
 
 use std::io;
 use std::os::unix::fs::MetadataExt;
@@ -12,7 +13,7 @@ use gpukit_model::inventory::{Node, Roots};
 use gpukit_model::plan::{Plan, PlanOptions};
 use gpukit_model::request::Extra;
 use gpukit_model::version::parse_number;
-use gpukit_model::{Problem, Remedy, Result, beneath};
+use gpukit_model::{ErrorKind, Problem, Remedy, Result, beneath};
 use rustix::fs::FileType;
 use rustix::process::geteuid;
 
@@ -54,8 +55,8 @@ fn sockets(roots: &Roots, capabilities: Capabilities) -> io::Result<Vec<(Entry, 
         }
     }
     if capabilities.overlaps(Capabilities::COMPUTE) {
-        // Any user can put a link in /tmp, or swap a directory of theirs for one after we have looked,
-        // and this mount is writable.
+        // This mount is writable, and any user can put a link in /tmp, or replace a directory of
+        // theirs by one after we have checked. So it must belong to root or to us.
         let pipes = beneath(&roots.root, MPS_PIPES);
         let file = lookup::found(pipes.symlink_metadata().cannot("look at", &pipes))?;
         if file
@@ -114,7 +115,7 @@ pub fn imex_channel(dev_root: &Path, channel: &str, create: bool) -> Result<Node
     let number = parse_number(channel).filter(|number| *number < IMEX_CHANNEL_LIMIT);
     let minor = number.ok_or_else(|| {
         let remedy = format!("give a number below {IMEX_CHANNEL_LIMIT}");
-        Problem::new(format!("{channel:?} is not an IMEX channel"), remedy)
+        Problem::invalid(format!("{channel:?} is not an IMEX channel"), remedy)
     })?;
     let path = format!("{IMEX_DIRECTORY}/channel{minor}");
     let remedy = format!("make it with `nvidia-modprobe -i {minor}:1`");
@@ -123,25 +124,19 @@ pub fn imex_channel(dev_root: &Path, channel: &str, create: bool) -> Result<Node
     }
     let majors = Majors::read().map_err(lookup::problem)?;
     let params = Params::read().map_err(lookup::problem)?;
-    match majors
-        .get("nvidia-caps-imex-channels")
-        .filter(|_| create && params.allow_making_nodes())
-    {
-        Some(major) => {
-            let wanted = Node {
-                path: path.into(),
-                major,
-                minor,
-                mode: 0o666,
-                gid: 0,
-            };
-            devices::ensure(dev_root, &wanted).remedy(remedy)
-        }
-        None => Err(Problem::new(
-            format!("{} does not exist", beneath(dev_root, path).display()),
-            remedy,
-        )),
-    }
+    let may_create = create && params.allow_making_nodes();
+    let Some(major) = (majors.get("nvidia-caps-imex-channels")).filter(|_| may_create) else {
+        let cause = format!("{} does not exist", beneath(dev_root, path).display());
+        return Err(Problem::new(cause, remedy).with_kind(ErrorKind::NotFound));
+    };
+    let wanted = Node {
+        path: path.into(),
+        major,
+        minor,
+        mode: 0o666,
+        gid: 0,
+    };
+    devices::ensure(dev_root, &wanted).remedy(remedy)
 }
 
 /// Every node of the driver but those of GDS and the switches, for containers that manage GPUs.

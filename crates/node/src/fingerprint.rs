@@ -1,6 +1,7 @@
 //! A cheap way to tell that nothing has changed since an inventory was made.
 //!
-//! Discovery notes what it depends on as it goes, and a start only looks at those places again.
+//! Discovery records a stamp of each place that it depends on, and a container's start compares
+//! only those.
 
 use std::fs::{self, Metadata};
 use std::io;
@@ -40,7 +41,8 @@ impl Fingerprint {
     /// Call it before reading `path`, so that a change in between is noticed at the next start.
     pub fn watch(&mut self, aspect: Aspect, path: impl AsRef<Path>) {
         let path = path.as_ref();
-        // Most places are absent, and many for the same reason. None can appear before its directory.
+        // Most places are absent, often because the same directory is. Watching that directory
+        // covers them all.
         let is_absent = |place: &&Path| {
             aspect == Aspect::Identity
                 && place.has_root()
@@ -68,7 +70,7 @@ impl Fingerprint {
     }
 }
 
-/// A rootless engine cannot see the groups of nodes, which is no reason to spurn root's inventory.
+/// A rootless engine cannot see the groups of device nodes, and may still use root's inventory.
 fn is_same(old: &str, new: &str) -> bool {
     let without_group = old.rsplit_once(':').map(|(rest, _)| rest);
     old == new || without_group.is_some_and(|rest| new.strip_suffix(UNMAPPED_GROUP) == Some(rest))
@@ -90,7 +92,7 @@ fn stamp(aspect: Aspect, path: &Path) -> io::Result<String> {
 
 fn identity(path: &Path, file: &Metadata) -> String {
     if file.file_type().is_char_device() {
-        // Its times move when it is used.
+        // A device node's times change whenever it is used.
         format!("{}:{:o}:{}", file.rdev(), file.mode(), file.gid())
     } else if path.starts_with("/proc") || path.starts_with("/sys") {
         // There the times are those of the lookup, and move when the kernel trims its caches.
@@ -127,8 +129,9 @@ fn describe_tree(directory: &Path, depth: usize, description: &mut String) -> io
         } else if name != b"mig" {
             description.push_str(&path.to_string_lossy());
         }
-        // A MIG instance that is destroyed and made again has its old name, and only its time
-        // tells. A time that moved for the kernel's own reasons costs one needless discovery.
+        // A MIG instance that is destroyed and made again has its old name, and only its ctime
+        // differs. If the kernel changes that time for another reason, it costs one needless
+        // discovery.
         if name.starts_with(b"ci")
             && let Some(file) = lookup::found(entry.metadata())?
         {

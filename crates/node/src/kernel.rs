@@ -1,10 +1,9 @@
 //! What the kernel driver tells through /proc and /sys. None of this wakes a GPU.
 
+use std::io;
 use std::path::{Path, PathBuf};
-use std::{fs, io};
 
-use gpukit_linux::Context;
-use gpukit_linux::file::{self, MIB};
+use gpukit_linux::file;
 use gpukit_model::Version;
 use gpukit_model::version::parse_number;
 
@@ -22,25 +21,14 @@ pub const PROC_GPUS: &str = "/proc/driver/nvidia/gpus";
 pub const PROC_CAPABILITIES: &str = "/proc/driver/nvidia/capabilities";
 pub const MIG_MINORS: &str = "/proc/driver/nvidia-caps/mig-minors";
 
-/// The largest of these files, mig-minors, has 110 KB.
-const MAX_SIZE: u64 = 4 * MIB;
-
 /// `None` if the file is absent, as the driver's files are while its module is not loaded.
 pub fn read(path: impl AsRef<Path>) -> io::Result<Option<String>> {
-    let bytes = file::optional(file::read(path, MAX_SIZE))?;
-    Ok(bytes.map(|bytes| String::from_utf8_lossy(&bytes).into_owned()))
+    file::optional(file::read_text(path, lookup::MAX_TEXT_SIZE))
 }
 
 /// The paths in a directory, sorted; none if it is absent.
 pub fn list(directory: impl AsRef<Path>) -> io::Result<Vec<PathBuf>> {
-    let list = || -> io::Result<Vec<_>> {
-        fs::read_dir(&directory)?
-            .map(|entry| Ok(entry?.path()))
-            .collect()
-    };
-    let mut paths = file::optional(list().cannot("list", &directory))?.unwrap_or_default();
-    paths.sort_unstable();
-    Ok(paths)
+    Ok(file::optional(file::list(directory))?.unwrap_or_default())
 }
 
 /// The value on the line `name: value`.
@@ -67,7 +55,8 @@ pub struct Params(Option<String>);
 
 impl Params {
     pub fn read() -> io::Result<Self> {
-        // A user who may not read them gets no number and no permission from them.
+        // For a user who may not read them they are empty, which does not allow making device
+        // nodes.
         let text = lookup::found(read(PROC_PARAMS))?;
         Ok(Self(text.unwrap_or(Some(String::new()))))
     }
@@ -136,11 +125,8 @@ impl MigMinors {
 
     /// Whether `minor` is listed for an instance that does not exist now.
     pub fn is_gone(&self, minor: u32) -> io::Result<bool> {
-        let name = self
-            .all()
-            .find(|(_, listed)| *listed == minor)
-            .map(|(name, _)| name);
-        let Some((gpu, rest)) = name.and_then(|name| name.split_once('/')) else {
+        let listed = self.all().find(|(_, listed)| *listed == minor);
+        let Some((gpu, rest)) = listed.and_then(|(name, _)| name.split_once('/')) else {
             return Ok(false);
         };
         let root = Path::new(PROC_CAPABILITIES);

@@ -1,7 +1,7 @@
 //! Looks for files that a node may or may not have, and tells their absence from a failure.
 //!
-//! Besides what does not exist, only what an unprivileged user may not read counts as absent, since
-//! a rootless engine could not give that to a container either.
+//! A file that an unprivileged user may not read counts as absent too, since a rootless engine
+//! could not give it to a container either. For root, that is a failure.
 
 use std::fs::{self, Metadata};
 use std::io::{self, ErrorKind};
@@ -9,13 +9,13 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use gpukit_linux::Context;
-use gpukit_linux::file::optional;
+use gpukit_linux::file::{self, MIB, optional};
 use gpukit_model::Problem;
 use rustix::io::Errno;
 use rustix::thread::{CapabilitySet, capabilities};
 
-use crate::kernel;
-
+/// The largest file of the driver in /proc, mig-minors, has 110 KB.
+pub(crate) const MAX_TEXT_SIZE: u64 = 4 * MIB;
 /// The kernel gives the initial user namespace this inode number.
 const INITIAL_USER_NAMESPACE: u64 = 0xEFFF_FFFD;
 
@@ -44,12 +44,12 @@ pub fn has_name(path: impl AsRef<Path>) -> io::Result<bool> {
 
 /// A file of /proc or /sys. It is empty if it is absent.
 pub fn text(path: impl AsRef<Path>) -> io::Result<String> {
-    Ok(found(kernel::read(path))?.flatten().unwrap_or_default())
+    Ok(found(file::read_text(path, MAX_TEXT_SIZE))?.unwrap_or_default())
 }
 
 /// The paths in a directory, sorted. There are none if it is absent.
 pub fn list(directory: impl AsRef<Path>) -> io::Result<Vec<PathBuf>> {
-    Ok(found(kernel::list(directory))?.unwrap_or_default())
+    Ok(found(file::list(directory))?.unwrap_or_default())
 }
 
 /// Adds the remedy to a failure of one of the functions above.
@@ -72,7 +72,7 @@ fn means_absent(error: &io::Error) -> bool {
     }
 }
 
-/// The user id does not tell: a rootless engine runs us as 0 in its own user namespace.
+/// The user id is no guide: a rootless engine runs us as 0 in its own user namespace.
 fn may_read_everything() -> bool {
     let overriding = CapabilitySet::DAC_OVERRIDE | CapabilitySet::DAC_READ_SEARCH;
     let lacks_capability =

@@ -31,7 +31,8 @@ impl Directories {
         }
     }
 
-    /// The directories to read, best first. Whoever may write the system's trusts no user's.
+    /// The directories to read, best first. A process that may write the system's directory, such
+    /// as root, never trusts a user's.
     pub fn readable(&self) -> Vec<&Path> {
         let system = Path::new(self.system);
         let user = self.user.as_deref().filter(|_| !may_write(system));
@@ -45,7 +46,8 @@ impl Directories {
     }
 }
 
-/// Reads a file that may name a sandbox. No caller can wait, but a transient error gets a second try.
+/// Reads a file that may name a sandboxed runtime, which must not be bypassed because of one failed
+/// read. The caller cannot wait, so there is one retry, at once.
 pub fn read_with_retry(path: &Path, limit: u64) -> io::Result<Vec<u8>> {
     match file::read(path, limit) {
         Err(error) if error.kind() != ErrorKind::NotFound => file::read(path, limit),
@@ -66,7 +68,7 @@ pub fn problem(error: store::Error, without_it: &str) -> Problem {
     Problem::new(error, format!("{first}, or move it away to {without_it}")).with_kind(kind)
 }
 
-/// The user id does not tell: a rootless engine runs us as 0 in its user namespace.
+/// The user id is no guide: a rootless engine runs us as 0 in its own user namespace.
 fn may_write(directory: &Path) -> bool {
     let mut answers = directory
         .ancestors()

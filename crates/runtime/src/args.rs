@@ -4,6 +4,8 @@ use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
+use gpukit_model::parse_bool;
+
 /// Global flags of runc, crun and youki whose value may be the next word.
 const GLOBAL_FLAGS_WITH_VALUE: [&str; 8] = [
     "root",
@@ -25,8 +27,8 @@ const CREATE_FLAGS_WITH_VALUE: [&str; 7] = [
     "preserve-fds",
     "user-log",
 ];
-/// Another runtime may have flags that we do not know, so a word that is none of these is taken as
-/// such a flag's value.
+/// runc's commands. Another runtime may have flags that we do not know, so any other word after a
+/// flag is taken as that flag's value.
 const COMMANDS: [&str; 19] = [
     "checkpoint",
     "create",
@@ -51,7 +53,7 @@ const COMMANDS: [&str; 19] = [
 
 #[derive(Debug, Default, PartialEq, Eq)]
 pub(crate) struct Call {
-    /// The bundle of a `create` or `run`. No other command is ours to touch.
+    /// The bundle of a `create` or `run`. We change nothing for any other command.
     pub(crate) bundle: Option<PathBuf>,
     pub(crate) log: Option<PathBuf>,
     pub(crate) json_log: bool,
@@ -70,7 +72,9 @@ impl Call {
                     call.log = value.filter(|v| !v.is_empty()).map(PathBuf::from)
                 }
                 Some(("log-format", value)) => call.json_log = value.is_some_and(|v| v == "json"),
-                Some(("debug", value)) => call.debug = value.is_none_or(|v| v != "false"),
+                Some(("debug", value)) => {
+                    call.debug = value.and_then(|v| parse_bool(v.to_str()?)).unwrap_or(true)
+                }
                 Some(("version" | "v", _)) => call.version = true,
                 Some(_) => {}
                 None if word == "create" || word == "run" => {

@@ -25,7 +25,8 @@ fn main() -> ExitCode {
         Some(name) if PRESTART_HOOKS.contains(&name) => prestart::main(args),
         Some("nvidia-container-runtime.cdi") => shim::main(&args, Some(Mode::Cdi)),
         Some("nvidia-container-runtime.legacy") => shim::main(&args, Some(Mode::Legacy)),
-        // A hook's config may give it any argv[0], and no runtime has this command.
+        // An OCI config may give a hook any argv[0]. No low-level runtime has this command, so it
+        // is ours.
         _ if args == ["prestart"] => prestart::main(args),
         _ => shim::main(&args, None),
     }

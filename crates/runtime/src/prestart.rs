@@ -119,14 +119,13 @@ fn log_for(call: &Call, loaded: &Loaded) -> Log {
 
 fn prestart(loaded: &Loaded, log: &Log) -> Result<()> {
     let as_a_hook = "run this as an OCI prestart hook";
-    let state = (State::from_stdin().remedy(as_a_hook))
-        .map_err(|problem| problem.within("cannot read the container's state"))?;
+    let state = State::from_stdin().map_err(|problem| problem.with_remedy(as_a_hook))?;
     let pid = state.pid();
     let bundle = Bundle::read(&state.bundle)?;
     remember(loaded, log);
 
     let mut container = bundle.container();
-    // These variables have no gate of their own, and NVIDIA's hook grants nothing for them.
+    // No key of the config restricts these variables, and NVIDIA's hook grants nothing for them.
     (container.env).retain(|entry| !Extra::is_variable(entry));
     check_mode(&container, loaded)?;
     let mut warnings = Warnings::default();
@@ -142,7 +141,10 @@ fn prestart(loaded: &Loaded, log: &Log) -> Result<()> {
         return Ok(());
     };
     if pid.is_none() {
-        return Err(Problem::new("the container's state has no pid", as_a_hook));
+        return Err(Problem::invalid(
+            "the container's state has no pid",
+            as_a_hook,
+        ));
     }
     let target = Target {
         pid,
@@ -154,8 +156,8 @@ fn prestart(loaded: &Loaded, log: &Log) -> Result<()> {
     live::apply(plan, &target, log)
 }
 
-/// Docker adds this hook only for `--gpus`. podman and CRI-O, which sign their containers, add what
-/// hooks.d names to all of them, and so does NVIDIA's runtime under a kubelet.
+/// Docker adds this hook only for `--gpus`. podman and CRI-O, which set `io.container.manager`, add
+/// the hooks of hooks.d to every container, and so does NVIDIA's runtime under a kubelet.
 fn route(container: &Container) -> Route {
     if container.annotations.contains_key("io.container.manager")
         || PodContainer::of(container).is_some()
@@ -172,7 +174,7 @@ fn remember(loaded: &Loaded, log: &Log) {
     }
 }
 
-/// A site that chose another mode, such as `cdi`, may rely on it to limit what is given.
+/// An administrator who chose another mode, such as `cdi`, may rely on it to limit what is given.
 fn check_mode(container: &Container, loaded: &Loaded) -> Result<()> {
     let Ok(config) = loaded.intact() else {
         return Ok(());
@@ -186,7 +188,7 @@ fn check_mode(container: &Container, loaded: &Loaded) -> Result<()> {
     {
         return Ok(());
     }
-    Err(Problem::new(
+    Err(Problem::refused(
         format!(
             "invoking the NVIDIA Container Runtime Hook directly, as `docker run --gpus` does, \
              is not supported in the mode that {} sets",

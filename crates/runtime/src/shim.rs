@@ -73,7 +73,8 @@ fn remember(loaded: &Loaded, runtime: &str, log: &Log) {
 }
 
 fn prepare(directory: &Path, loaded: &Loaded, mode: Mode, log: &Log) -> Result<()> {
-    // After a transient error the low-level runtime would start the container without its GPUs.
+    // One retry: after a transient read error, the low-level runtime would start the container
+    // without its GPUs.
     let bundle = match Bundle::read(directory).or_else(|_| Bundle::read(directory)) {
         Ok(bundle) => bundle,
         // Whether a bundle is valid is for the low-level runtime to say.
@@ -124,7 +125,8 @@ fn edit(bundle: &Bundle, grant: Grant, log: &Log, warnings: &mut Vec<String>) ->
         .filter(|node| node.kind.as_deref() == Some("c"))
     {
         let (major, minor) = (node.major.unwrap_or(0), node.minor.unwrap_or(0));
-        // Only root can, and only root's containers are put under systemd's device rules.
+        // Only root can make this link, and only root's containers are under systemd's device
+        // rules.
         if let Err(error) =
             devices::link_by_number(Path::new(CHAR_LINKS), major, minor, node.source())
         {

@@ -3,7 +3,7 @@
 use gpukit_config::location::{MAX_SIZE, State};
 use gpukit_config::low_level::LowLevel;
 use gpukit_config::{Config, Mode, keys};
-use gpukit_grant::{Failure, Wants};
+use gpukit_grant::{Failure, Request};
 use gpukit_linux::{file, program};
 use gpukit_model::programs::is_gpu_runtime;
 use gpukit_settings::keys::MODE;
@@ -54,7 +54,8 @@ fn config_toml(facts: &Facts) -> Findings {
     }
     // Some values are only judged when a request is served.
     let legacy = config.mode == Mode::Legacy;
-    if let Err(Failure::Node(refusal)) = Wants::new(Vec::new(), &Default::default(), config, legacy)
+    if let Err(Failure::Node(refusal)) =
+        Request::new(Vec::new(), &Default::default(), config, legacy)
     {
         faults.push(Finding::of(true, &refusal.problem));
     }

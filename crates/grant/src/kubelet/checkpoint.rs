@@ -1,12 +1,13 @@
 //! The file in which the kubelet's device manager keeps its allocations.
 
 use std::collections::BTreeMap;
+use std::fmt::Display;
 use std::path::Path;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use gpukit_linux::file::{self, MIB};
 use gpukit_model::edits::or_empty;
-use gpukit_model::{Problem, Remedy, Result};
+use gpukit_model::{ErrorKind, Problem, Remedy, Result};
 use prost::Message;
 use serde::Deserialize;
 
@@ -20,7 +21,7 @@ const REMEDY: &str = "make the file readable; if it is damaged, drain the node, 
 
 #[derive(Debug, Deserialize)]
 pub struct Checkpoint {
-    /// Those of finished pods stay until the kubelet next allocates something.
+    /// The entries of finished pods stay until the kubelet next allocates something.
     #[serde(rename = "PodDeviceEntries", deserialize_with = "or_empty")]
     pub entries: Vec<PodDevicesEntry>,
     #[serde(rename = "RegisteredDevices", deserialize_with = "or_empty")]
@@ -36,19 +37,12 @@ pub struct PodDevicesEntry {
     pub container_name: String,
     #[serde(rename = "ResourceName")]
     pub resource_name: String,
+    /// By NUMA node.
     #[serde(rename = "DeviceIDs")]
-    device_ids: Option<DeviceIds>,
+    device_ids: Option<BTreeMap<String, Vec<String>>>,
     /// A [`ContainerAllocateResponse`] in base64.
     #[serde(rename = "AllocResp", deserialize_with = "or_empty")]
     response: String,
-}
-
-#[derive(Debug, Deserialize)]
-#[serde(untagged)]
-enum DeviceIds {
-    ByNumaNode(BTreeMap<String, Vec<String>>),
-    /// Before Kubernetes 1.20.
-    Plain(Vec<String>),
 }
 
 /// What a device plugin told the kubelet to give a container, as far as a runtime acts on it.
@@ -85,7 +79,7 @@ impl Checkpoint {
             #[serde(rename = "Data")]
             data: Checkpoint,
         }
-        Ok(serde_json::from_slice::<File>(bytes).remedy(REMEDY)?.data)
+        Ok(serde_json::from_slice::<File>(bytes).map_err(damaged)?.data)
     }
 
     /// Whether a plugin offers NVIDIA GPUs, or a pod holds one. The kubelet forgets a resource
@@ -96,6 +90,10 @@ impl Checkpoint {
             || (self.entries.iter())
                 .any(|entry| is_nvidia_gpu(&entry.resource_name, &entry.device_ids()))
     }
+}
+
+fn damaged(cause: impl Display) -> Problem {
+    Problem::new(cause, REMEDY).with_kind(ErrorKind::Damaged)
 }
 
 /// A GPU resource can be renamed, and NVIDIA's network cards are under `nvidia.com` too, so the ids
@@ -110,19 +108,14 @@ fn is_nvidia_gpu(resource: &str, ids: &[impl AsRef<str>]) -> bool {
 
 impl PodDevicesEntry {
     pub fn device_ids(&self) -> Vec<&str> {
-        match &self.device_ids {
-            Some(DeviceIds::ByNumaNode(ids)) => {
-                ids.values().flatten().map(String::as_str).collect()
-            }
-            Some(DeviceIds::Plain(ids)) => ids.iter().map(String::as_str).collect(),
-            None => Vec::new(),
-        }
+        let ids = self.device_ids.iter().flat_map(BTreeMap::values);
+        ids.flatten().map(String::as_str).collect()
     }
 
     pub fn response(&self) -> Result<ContainerAllocateResponse> {
         let decode = || {
-            let bytes = BASE64_STANDARD.decode(&self.response).remedy(REMEDY)?;
-            ContainerAllocateResponse::decode(&*bytes).remedy(REMEDY)
+            let bytes = BASE64_STANDARD.decode(&self.response).map_err(damaged)?;
+            ContainerAllocateResponse::decode(&*bytes).map_err(damaged)
         };
         decode().map_err(|problem: Problem| {
             let (resource, pod) = (&self.resource_name, &self.pod_uid);
@@ -150,12 +143,10 @@ mod tests {
     }
 
     #[test]
-    fn reads_the_ids_of_every_kubelet() {
-        for ids in [json!(["a", "b"]), json!({"-1": ["a"], "0": ["b"]})] {
-            let read = Checkpoint::parse(&checkpoint(ids, b"")).unwrap();
-            assert_eq!(read.entries[0].device_ids(), ["a", "b"]);
-            assert!(read.has_nvidia_gpus());
-        }
+    fn reads_the_ids_of_every_numa_node() {
+        let read = Checkpoint::parse(&checkpoint(json!({"-1": ["a"], "0": ["b"]}), b"")).unwrap();
+        assert_eq!(read.entries[0].device_ids(), ["a", "b"]);
+        assert!(read.has_nvidia_gpus());
         let idle = br#"{"Data":{"PodDeviceEntries":null,"RegisteredDevices":{}},"Checksum":1}"#;
         assert!(!Checkpoint::parse(idle).unwrap().has_nvidia_gpus());
     }

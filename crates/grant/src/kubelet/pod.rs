@@ -6,7 +6,7 @@ use std::path::Path;
 use gpukit_linux::program;
 use gpukit_model::request::Container;
 
-use super::PodDevicesEntry;
+use super::checkpoint::PodDevicesEntry;
 
 /// The annotations for a pod's UID and a container's name: containerd's, then CRI-O's.
 const ANNOTATIONS: [[&str; 2]; 2] = [
@@ -17,11 +17,12 @@ const ANNOTATIONS: [[&str; 2]; 2] = [
     ["io.kubernetes.pod.uid", "io.kubernetes.container.name"],
 ];
 const USUAL_ROOT: &str = "/var/lib/kubelet";
-/// In the kubelet's root. Whoever may mount one of them can already offer or see every device.
+/// Directories in the kubelet's root. A pod that may mount one can already offer or see every
+/// device.
 const AGENT_DIRECTORIES: [&str; 2] = ["device-plugins", "pod-resources"];
 
-/// Each engine overwrites its own annotations, but may pass on the other's from a pod's author.
-/// So every claim is kept, and they must agree.
+/// An engine sets its own annotations, but a pod's author can forge those of the other engine. So
+/// every UID and name that is found is kept, and [`Self::holds`] requires them to agree.
 #[derive(Debug, Default)]
 pub struct PodContainer<'a> {
     pod_uids: BTreeSet<&'a str>,
@@ -42,7 +43,8 @@ impl<'a> PodContainer<'a> {
             found.pod_uids.extend(annotation(pod_uid));
             found.names.extend(annotation(name));
         }
-        // This is all that cri-dockerd gives, and containerd before 1.7 may lack the UID.
+        // cri-dockerd sets no annotations, and containerd before 1.7 may omit the UID. The path of
+        // the termination log tells both.
         for (root, pod_uid, name) in
             (container.mount_sources.iter()).filter_map(|path| termination_log(path))
         {
@@ -71,20 +73,15 @@ impl<'a> PodContainer<'a> {
     }
 }
 
-/// The kubelet mounts `ROOT/pods/UID/containers/NAME/ID` into each container, for its last words.
+/// The kubelet mounts `ROOT/pods/UID/containers/NAME/ID` into each container as its termination
+/// log. Returns ROOT, UID and NAME.
 fn termination_log(source: &Path) -> Option<(&Path, &str, &str)> {
-    let name = source.parent()?;
-    let pod = name
-        .parent()
-        .filter(|path| path.ends_with("containers"))?
-        .parent()?;
-    let root = pod
-        .parent()
-        .filter(|path| path.ends_with("pods"))?
-        .parent()?;
-    Some((
-        root,
-        pod.file_name()?.to_str()?,
-        name.file_name()?.to_str()?,
-    ))
+    let [name, containers, pod, pods, root] =
+        std::array::from_fn(|up| source.ancestors().nth(up + 1));
+    let found = (
+        root?,
+        pod?.file_name()?.to_str()?,
+        name?.file_name()?.to_str()?,
+    );
+    (containers?.ends_with("containers") && pods?.ends_with("pods")).then_some(found)
 }

@@ -42,11 +42,11 @@ pub(super) enum Request {
     Help,
     Version,
     Unknown(Option<OsString>),
-    Run(Hook, Box<Options>),
+    Run(Hook, Box<HookFlags>),
 }
 
 #[derive(Debug, Default, PartialEq, Eq)]
-pub(super) struct Options {
+pub(super) struct HookFlags {
     pub edits: RootfsEdits,
     pub state_file: Option<PathBuf>,
     pub mode: Option<u32>,
@@ -61,13 +61,15 @@ pub(super) fn parse(args: Vec<OsString>, log: &mut Log) -> Result<Request> {
         debug: variable_is_true(["NVIDIA_CTK_DEBUG", "NVIDIA_CDI_DEBUG"]),
         quiet: variable_is_true(["NVIDIA_CTK_QUIET", "NVIDIA_CDI_QUIET"]),
         hook: None,
-        options: Options::default(),
+        flags: HookFlags::default(),
         compat_directory: None,
         cuda_version: None,
     };
     reader.set_level();
     let remedy = "correct the hook's arguments in the CDI spec; --help lists them";
-    reader.read().map_err(|error| Problem::new(error, remedy))
+    reader
+        .read()
+        .map_err(|error| Problem::invalid(error, remedy))
 }
 
 /// Go reads `-link` as `--link`.
@@ -93,7 +95,7 @@ struct Reader<'a> {
     debug: bool,
     quiet: bool,
     hook: Option<Hook>,
-    options: Options,
+    flags: HookFlags,
     compat_directory: Option<PathBuf>,
     cuda_version: Option<Version>,
 }
@@ -133,18 +135,18 @@ impl Reader<'_> {
         if let Some(error) = stray {
             return Err(error);
         }
-        if hook == Hook::Chmod && self.options.mode.is_none() {
+        if hook == Hook::Chmod && self.flags.mode.is_none() {
             return Err("chmod needs --mode".into());
         }
         let default = (hook == Hook::CudaCompat).then(|| CUDA_COMPAT_DIRECTORY.into());
-        self.options.edits.cuda_compat =
+        self.flags.edits.cuda_compat =
             self.compat_directory
                 .or(default)
                 .map(|directory| CudaCompat {
                     directory,
                     host_cuda_version: self.cuda_version,
                 });
-        Ok(Request::Run(hook, Box::new(self.options)))
+        Ok(Request::Run(hook, Box::new(self.flags)))
     }
 
     /// Tells whether the flag is one that every hook has.
@@ -154,9 +156,9 @@ impl Reader<'_> {
             "quiet" => self.quiet = self.switch(flag)?,
             "container-spec" => {
                 let file = self.parser.value()?;
-                self.options.state_file = (!file.is_empty() && file != "-").then(|| file.into());
+                self.flags.state_file = (!file.is_empty() && file != "-").then(|| file.into());
             }
-            // A relative one would be opened in the container's root, which is where runc runs us.
+            // A relative path would be opened in the container's root, which is where runc runs us.
             "log" => {
                 let file = PathBuf::from(self.parser.value()?);
                 self.log.engine_file = file.is_absolute().then_some(file);
@@ -177,7 +179,7 @@ impl Reader<'_> {
         match (flag, hook) {
             ("link", PrepareRootfs | Symlinks) => {
                 for link in self.list()? {
-                    self.options.edits.links.push(parse_link(&link)?);
+                    self.flags.edits.links.push(parse_link(&link)?);
                 }
             }
             ("folder", PrepareRootfs | Ldcache) => {
@@ -186,12 +188,12 @@ impl Reader<'_> {
                     .iter()
                     .filter(|directory| !directory.is_empty())
                 {
-                    (self.options.edits.library_directories).push(parse_directory(directory)?);
+                    (self.flags.edits.library_directories).push(parse_directory(directory)?);
                 }
             }
             ("ldconfig-path", PrepareRootfs | Ldcache) => drop(self.parser.value()?),
             ("host-driver-version", PrepareRootfs | CudaCompat) => {
-                self.options.edits.driver_version = self.version()?;
+                self.flags.edits.driver_version = self.version()?;
             }
             ("host-cuda-version", PrepareRootfs | CudaCompat) => {
                 self.cuda_version = self.version()?;
@@ -200,24 +202,24 @@ impl Reader<'_> {
                 self.compat_directory = Some(parse_directory(&self.parser.value()?.string()?)?);
             }
             ("disable-device-node-modification", PrepareRootfs) => {
-                self.options.edits.freeze_device_nodes = self.switch(flag)?;
+                self.flags.edits.freeze_device_nodes = self.switch(flag)?;
             }
             ("update-application-profile", PrepareRootfs) => {
-                self.options.edits.application_profile = self.switch(flag)?;
+                self.flags.edits.application_profile = self.switch(flag)?;
             }
             ("mode", Chmod) => {
                 let text = self.parser.value()?.string()?;
                 let mode = u32::from_str_radix(&text, 8);
                 let mode = mode.map_err(|_| format!("--mode {text:?} is not an octal number"))?;
                 // Like NVIDIA's hook, it never makes a file set-user-ID.
-                self.options.mode = Some(mode & 0o777);
+                self.flags.mode = Some(mode & 0o777);
             }
             ("path", Chmod) => {
                 for path in self.list()? {
                     if path.trim().is_empty() {
                         return Err("--path is empty".into());
                     }
-                    self.options.paths.push(path.into());
+                    self.flags.paths.push(path.into());
                 }
             }
             _ => return Ok(false),
@@ -250,7 +252,7 @@ impl Reader<'_> {
         Ok(value.split(',').map(String::from).collect())
     }
 
-    /// An odd version only costs the container its cuda-compat.
+    /// A version that cannot be parsed is only a warning: the container merely gets no cuda-compat.
     fn version(&mut self) -> Parsed<Option<Version>> {
         let text = self.parser.value()?.string()?;
         let version = (!text.is_empty()).then(|| text.parse::<Version>());
@@ -327,8 +329,8 @@ mod tests {
         #[test]
         fn the_hook_reads_back_the_edits_that_were_planned(edits in edits()) {
             let request = parsed(&edits.hook_args()[1..]).unwrap();
-            let options = Box::new(Options { edits, ..Options::default() });
-            prop_assert_eq!(request, Request::Run(Hook::PrepareRootfs, options));
+            let flags = Box::new(HookFlags { edits, ..HookFlags::default() });
+            prop_assert_eq!(request, Request::Run(Hook::PrepareRootfs, flags));
         }
     }
 

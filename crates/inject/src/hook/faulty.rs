@@ -1,8 +1,8 @@
 //! Keeps faulty GPUs from a container whose engine has applied a CDI spec by itself.
 //!
-//! A spec cannot know of a fault that came after it was written, so its hooks look at each start.
-//! The device `all` brings a hook that takes faulty GPUs away again. Without that one, the
-//! container has named them, and the hook that every device brings refuses it.
+//! A spec cannot know of a fault that came after it was written, so its hooks check at each start.
+//! The device `all` brings the hook `leave-out-faulty-gpus`, which removes them. A container
+//! without that hook has named its GPUs, so the hook that every device brings refuses it.
 
 use std::path::{Path, PathBuf};
 
@@ -22,7 +22,7 @@ use crate::live::access::own_cgroup;
 use crate::log::Log;
 use crate::oci::Bundle;
 
-const NAME_THEM: &str = "ask for the sound GPUs by index or UUID instead of `all`";
+const NAME_THEM: &str = "ask for the healthy GPUs by index or UUID instead of `all`";
 
 /// Refuses a container that has named a faulty GPU.
 pub(super) fn refuse_named(invocation: &Invocation<'_>) -> Result<()> {
@@ -35,21 +35,20 @@ pub(super) fn refuse_named(invocation: &Invocation<'_>) -> Result<()> {
     let held = match bundle {
         Ok(bundle) if bundle.has_hook(FaultyGpus::LeaveOut) => return Ok(()),
         Ok(bundle) => held(&bundle)?,
-        // In a user namespace the bundle may be closed to us. There the nodes tell what it has.
+        // In a user namespace we may not be able to read the bundle. The device nodes in the root
+        // then show which GPUs the container has.
         Err(_) => with_nodes_in(&invocation.open_root()?)?,
     };
-    held.into_iter()
-        .next()
-        .map_or(Ok(()), |FaultyDevice { fault, .. }| {
-            let remedy = format!(
-                "{}; if this is `all` of an older spec, generate the spec again",
-                fault.remedy
-            );
-            Err(Problem::new(fault.cause, remedy))
-        })
+    let Some(FaultyDevice { fault, .. }) = held.into_iter().next() else {
+        return Ok(());
+    };
+    let older = "if this is `all` of an older spec, generate the spec again";
+    let remedy = format!("{}; {older}", fault.remedy);
+    Err(fault.with_remedy(remedy))
 }
 
-/// An error is reported later, unless the container may have faulty GPUs anyway.
+/// False if the record of faults cannot be read. [`held`] then reports that, unless the container
+/// may have faulty GPUs anyway.
 fn has_no_faults() -> bool {
     faults::fatal().is_ok_and(|faults| faults.is_empty())
 }
@@ -98,15 +97,17 @@ pub(super) fn leave_out(invocation: &Invocation<'_>, log: &Log) -> Result<()> {
     }
     // A sandboxed runtime has no process of the container on the host.
     let Some(pid) = state.pid() else {
-        return Err(Problem::new(first.cause, NAME_THEM));
+        return Err(first.with_remedy(NAME_THEM));
     };
     for device in &held {
         log.tell_user(left_out(&device.fault), Some(pid));
     }
     let paths = bundle.device_paths().filter(|path| is_faulty(path));
     let paths: Vec<_> = paths.map(Path::to_owned).collect();
-    take_away(pid, &bundle, &paths)
-        .map_err(|error| Problem::new(format!("{}, and {error}", first.cause), NAME_THEM))
+    take_away(pid, &bundle, &paths).map_err(|error| Problem {
+        cause: format!("{}, and {error}", first.cause),
+        ..first.with_remedy(NAME_THEM)
+    })
 }
 
 fn take_away(pid: u32, bundle: &Bundle, paths: &[PathBuf]) -> std::io::Result<()> {

@@ -13,7 +13,7 @@ use gpukit_config::location::Location;
 use gpukit_model::version::TOOLKIT_VERSION;
 use gpukit_model::{Remedy, Result};
 
-use self::args::{Hook, Options, Request};
+use self::args::{Hook, HookFlags, Request};
 use self::state::Invocation;
 pub use self::state::State;
 use crate::log::Log;
@@ -35,7 +35,7 @@ pub fn main(args: Vec<OsString>) -> ExitCode {
             ));
             Ok(())
         }
-        Request::Run(hook, options) => run(hook, *options, &log),
+        Request::Run(hook, flags) => run(hook, *flags, &log),
     });
     match outcome {
         Ok(()) => ExitCode::SUCCESS,
@@ -53,18 +53,18 @@ pub fn print(text: &str) -> Result<()> {
     }
 }
 
-fn run(hook: Hook, mut options: Options, log: &Log) -> Result<()> {
-    let invocation = Invocation::new(options.state_file.as_deref());
+fn run(hook: Hook, mut flags: HookFlags, log: &Log) -> Result<()> {
+    let invocation = Invocation::new(flags.state_file.as_deref());
     match hook {
         Hook::Noop => return Ok(()),
         Hook::LeaveOutFaultyGpus => return faulty::leave_out(&invocation, log),
-        // Each of our specs has the first, and each of NVIDIA's the second.
+        // Every spec of ours calls the first hook, and every spec of NVIDIA's the second.
         Hook::PrepareRootfs | Hook::Ldcache => faulty::refuse_named(&invocation)?,
         _ => {}
     }
-    // The spec may be older than the config.
-    (options.edits.cuda_compat).take_if(|_| !Location::find(None).load().config.cuda_compat);
-    let edits = &options.edits;
+    // config.toml may have switched cuda-compat off since the spec was generated.
+    (flags.edits.cuda_compat).take_if(|_| !Location::find(None).load().config.cuda_compat);
+    let edits = &flags.edits;
     let version = edits.driver_version.as_ref();
     let compat = edits.cuda_compat.as_ref();
     let cuda = compat.and_then(|compat| compat.host_cuda_version.as_ref());
@@ -93,18 +93,18 @@ fn run(hook: Hook, mut options: Options, log: &Log) -> Result<()> {
         }
         Hook::FreezeNodes => devices::freeze_nodes(container),
         Hook::Profile => devices::write_profile(container),
-        Hook::Chmod => chmod(container, &options)?,
+        Hook::Chmod => chmod(container, &flags)?,
         Hook::Noop | Hook::LeaveOutFaultyGpus => {}
     }
     container.check_reads()
 }
 
 /// Specs use it on directories in /dev, which may be absent, or the host's.
-fn chmod(container: &Container<'_>, options: &Options) -> Result<()> {
-    let Some(mode) = options.mode else {
+fn chmod(container: &Container<'_>, flags: &HookFlags) -> Result<()> {
+    let Some(mode) = flags.mode else {
         return Ok(());
     };
-    for path in &options.paths {
+    for path in &flags.paths {
         match container.writer.set_mode(path, mode) {
             Err(error) if error.kind() == ErrorKind::NotFound => container.log.debug(error),
             Err(error)

@@ -43,9 +43,14 @@ impl State {
     }
 
     /// Only one value is read, so a runtime that keeps the pipe open cannot hang us.
-    pub fn from_stdin() -> serde_json::Result<Self> {
-        let input = std::io::stdin().lock().take(MAX_SIZE);
-        Self::deserialize(&mut serde_json::Deserializer::from_reader(input))
+    pub fn from_stdin() -> Result<Self> {
+        Self::parse(std::io::stdin().lock().take(MAX_SIZE))
+    }
+
+    fn parse(input: impl Read) -> Result<Self> {
+        Self::deserialize(&mut serde_json::Deserializer::from_reader(input)).map_err(|error| {
+            Problem::invalid(error, REMEDY).within("cannot read the container's state")
+        })
     }
 }
 
@@ -62,27 +67,22 @@ impl<'a> Invocation<'a> {
     }
 
     pub(super) fn state(&self) -> Result<&State> {
-        let read = || {
-            let state = match self.state_file {
-                Some(file) => serde_json::from_slice(&file::read(file, MAX_SIZE).remedy(REMEDY)?),
-                None => State::from_stdin(),
-            };
-            (state.remedy(REMEDY))
-                .map_err(|problem| problem.within("cannot read the container's state"))
-        };
-        self.state
-            .get_or_init(read)
-            .as_ref()
-            .map_err(Problem::clone)
+        let state = self.state.get_or_init(|| match self.state_file {
+            Some(file) => State::parse(&*file::read(file, MAX_SIZE).remedy(REMEDY)?),
+            None => State::from_stdin(),
+        });
+        state.as_ref().map_err(Problem::clone)
     }
 
     pub(super) fn open_root(&self) -> Result<Root> {
-        // runc can take 10 ms to write the state: its one Go processor is busy waiting for us.
-        // Between a container's mounts and its switch of roots, /proc is still the runtime's.
+        // runc can take 10 ms to write the state, but it starts the hook in the container's root.
+        // So the working directory is used where it is sure to be that root. One sign is that our
+        // /proc is still the runtime's, as it is until the root is switched.
         if self.state_file.is_none()
             && !is_of_our_pid_namespace(CWD, "/proc/self")
             && let Some(root) = working_directory()
-            // crun runs hooks in the bundle, which may be the root, and can die of an unread state.
+            // crun runs hooks in the bundle, which may also be the root. It can die of SIGPIPE if
+            // the state is not read.
             && root.find("/config.json").is_err()
         {
             return Ok(root);
@@ -96,7 +96,7 @@ fn open(state: &State) -> Result<Root> {
     let mut path = state.root.clone();
     if path.as_os_str().is_empty() {
         if state.bundle.as_os_str().is_empty() {
-            return Err(Problem::new(
+            return Err(Problem::invalid(
                 "the container's state names no bundle",
                 REMEDY,
             ));
@@ -110,10 +110,11 @@ fn open(state: &State) -> Result<Root> {
     Root::open_image(state.bundle.join(path)).remedy(remedy)
 }
 
-/// runc runs hooks in the container's root, which is known by having a /proc of its own, and of
-/// our PID namespace. In a user namespace the bundle may be closed to us, and this is the only way.
+/// The working directory, if it is the container's root: it then has a /proc of its own, of our PID
+/// namespace. In a user namespace we may not be able to read the bundle, and this is the only way.
 fn working_directory() -> Option<Root> {
-    // By its path if we may, as runc will: an earlier hook may have mounted something over it.
+    // Open it by its path if we may, as runc will, since an earlier hook may have mounted something
+    // over it.
     let root = std::env::current_dir().and_then(Root::open_image);
     let root = root.or_else(|_| Root::open_image(".")).ok()?;
     let proc = root.find("/proc").ok()?;
@@ -123,7 +124,8 @@ fn working_directory() -> Option<Root> {
     is_the_containers.then_some(root)
 }
 
-/// `link` is the `self` of a /proc. That of an outer namespace knows us by another number.
+/// `link` is the link `self` in a /proc. The /proc of an outer PID namespace shows another PID
+/// there.
 fn is_of_our_pid_namespace(directory: impl AsFd, link: &str) -> bool {
     let pid = std::process::id().to_string();
     readlinkat(directory, link, Vec::new()).is_ok_and(|target| target.as_bytes() == pid.as_bytes())

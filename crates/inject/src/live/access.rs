@@ -1,4 +1,4 @@
-//! Opens the container's device cgroup, where that is possible and needed.
+//! Allows the GPUs in the container's device cgroup, where that is possible and needed.
 
 use std::io;
 use std::path::Path;
@@ -43,7 +43,7 @@ pub(super) fn allow(pid: Option<u32>, nodes: &[DeviceNode], log: &Log) -> Result
     }
     log.debug(format_args!("allowing {numbers:?} in {cgroup:?}"));
     if let Err(error) = cgroup.allow(&numbers).remedy(REMEDY)? {
-        let problem = Problem::new(error, "use --runtime=nvidia or a CDI device");
+        let problem = Problem::io(&error, "use --runtime=nvidia or a CDI device");
         log.warn(problem.within("`systemctl daemon-reload` may take this container's GPUs away"));
     }
     Ok(())

@@ -21,7 +21,8 @@ pub(super) fn mount_all(
 ) -> Result<()> {
     let mut done = HashSet::new();
     let mut failure: Option<io::Error> = None;
-    // Trying a place tells more surely than a config whether it is free.
+    // Here we can try each mount, which tells more surely than the OCI config whether its place is
+    // free.
     let mut place = |mount: &Mount| {
         if done.contains(&mount.container_path) {
             return Place::Free;

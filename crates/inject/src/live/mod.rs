@@ -68,7 +68,7 @@ pub fn apply(mut plan: Plan, target: &Target, log: &Log) -> Result<()> {
     }
     let is_chosen = |name: &_| plan.bus_ids.iter().any(|id| name == id.as_str());
     if let Err(error) = mounter.show_only(Path::new(PROC_GPUS), is_chosen) {
-        let problem = Problem::new(error, "give the container a /proc of its own");
+        let problem = Problem::io(&error, "give the container a /proc of its own");
         log.warn(problem.within("the container will see GPUs that it cannot open"));
     }
     plan.rootfs.links.sort_unstable();

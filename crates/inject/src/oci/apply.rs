@@ -137,7 +137,8 @@ fn is_superseded(old: &Json<'_>, new: &[Hook]) -> bool {
         .field("args")
         .and_then(|args| serde_json::from_value(args).ok())
         .unwrap_or_default();
-    // After us, a prestart hook would inject the driver a second time.
+    // NVIDIA's prestart hook would inject the driver a second time, and so would our hook from an
+    // earlier edit of this config.
     PRESTART_HOOKS.iter().any(|name| path.ends_with(name))
         || (args.starts_with(&ours) && new.iter().any(|hook| hook.args.starts_with(&ours)))
 }

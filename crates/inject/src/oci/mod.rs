@@ -136,12 +136,13 @@ impl Bundle {
         let remedy = "check the bundle that the engine made";
         let text = file::read_utf8(&path, MAX_SIZE).remedy(remedy)?;
         Self::parse(directory, text)
-            .map_err(|error| Problem::new(error, remedy).within(path.display()))
+            .map_err(|error| Problem::invalid(error, remedy).within(path.display()))
     }
 
     fn parse(directory: &Path, text: String) -> serde_json::Result<Self> {
         let mut spec: Spec = serde_json::from_str(&text)?;
-        // A destination may be relative to the container's root, and what is bound to the bundle.
+        // A relative destination is beneath the container's root, and a relative source beneath the
+        // bundle.
         for mount in &mut spec.mounts {
             if mount.destination.is_relative() {
                 mount.destination = Path::new("/").join(&mount.destination);
@@ -223,7 +224,8 @@ impl Bundle {
         (user.uid, user.gid)
     }
 
-    /// There the runtime cannot make device nodes, and host groups mean nothing.
+    /// In a user namespace the runtime cannot make device nodes, and the host's groups mean
+    /// nothing.
     pub(crate) fn in_user_namespace(&self) -> bool {
         self.spec
             .linux

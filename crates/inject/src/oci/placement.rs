@@ -1,8 +1,9 @@
 //! Keeps driver files from being mounted where that would fail, or would change the host.
 //!
-//! To mount a file, the runtime makes an empty one to mount it on. It cannot on a read-only file
-//! system. In a volume, that file is the host's, and an image can steer us there with a link. In a
-//! volume with shared propagation, the mount itself reaches the host and outlives the container.
+//! To mount a file, the runtime makes an empty one to mount it on. That fails on a read-only file
+//! system. In a volume, the empty file lands on the host, and an image can steer it there with a
+//! link. In a volume with shared propagation, the mount itself reaches the host and outlives the
+//! container.
 
 use std::collections::HashMap;
 use std::ffi::OsString;
@@ -19,25 +20,25 @@ use rustix::fs::{StatVfsMountFlags, statvfs};
 
 use super::{Bundle, MountSpec};
 
-/// The most bytes of paths that the image's links may lead through.
-const MAX_DETOUR: usize = 16 << 20;
-/// What lies beneath a path this long counts as well, since a link may have led there.
+/// Limits the work that an image's links can cause, in bytes of the paths that they lead through.
+const BUDGET: usize = 16 << 20;
+/// Steps beneath a path this long count against the budget too, since a link may have led there.
 const LONG_PATH: usize = 1024;
 
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) enum Place {
     Free,
-    /// A volume shows the very same file there.
+    /// A volume already provides the very same file there.
     Served,
     Blocked,
 }
 
 /// Moves libraries and programs whose place is blocked, drops other such files, and says which.
 pub fn fit(plan: &mut Plan, bundle: &Bundle, warnings: &mut Vec<String>) -> Result<()> {
-    let mut survey = Survey::new(bundle);
-    let program_directories = fit_by(plan, |mount| survey.place(mount), warnings);
-    if survey.image.is_exhausted() {
-        return Err(Problem::new(
+    let mut layout = Layout::new(bundle);
+    let program_directories = fit_by(plan, |mount| layout.place(mount), warnings);
+    if layout.image.is_exhausted() {
+        return Err(Problem::invalid(
             "the image's links on the way to its mounts and the driver's are too long to follow",
             "make /usr, /etc and the directories in them plain directories in the image",
         ));
@@ -105,56 +106,37 @@ pub(crate) fn fit_by(
 /// The libraries of a directory move together, because their links are relative.
 fn move_library_directory(plan: &mut Plan, from: &Path, to: &Path) {
     let in_directory = |path: &Path| path.parent() == Some(from);
-    for mount in plan
-        .edits
-        .mounts
-        .iter_mut()
-        .filter(|mount| in_directory(&mount.container_path))
-    {
-        mount.container_path = beneath(SCRATCH_DIRECTORY, &mount.container_path);
-    }
+    let mounts = (plan.edits.mounts.iter_mut()).map(|mount| &mut mount.container_path);
+    let links = plan.rootfs.links.iter_mut().map(|link| &mut link.path);
     let is_its_link = |path: &Path| in_directory(path) || path.parent() == Some(&from.join("gbm"));
-    for link in plan
-        .rootfs
-        .links
-        .iter_mut()
-        .filter(|link| is_its_link(&link.path))
-    {
-        link.path = beneath(SCRATCH_DIRECTORY, &link.path);
+    let mounts = mounts.filter(|path| in_directory(path));
+    for path in mounts.chain(links.filter(|path| is_its_link(path))) {
+        *path = beneath(SCRATCH_DIRECTORY, &path);
     }
-    for directory in plan
-        .rootfs
-        .library_directories
-        .iter_mut()
-        .filter(|directory| *directory == from)
-    {
+    let directories = plan.rootfs.library_directories.iter_mut();
+    for directory in directories.filter(|directory| *directory == from) {
         *directory = to.to_owned();
     }
-    let libcuda_directory =
-        |directory: &Path| format!("NVIDIA_CTK_LIBCUDA_DIR={}", directory.display());
-    for entry in plan
-        .edits
-        .env
-        .iter_mut()
-        .filter(|entry| **entry == libcuda_directory(from))
-    {
-        *entry = libcuda_directory(to);
+    let [old, new] = [from, to].map(|path| format!("NVIDIA_CTK_LIBCUDA_DIR={}", path.display()));
+    for entry in plan.edits.env.iter_mut().filter(|entry| **entry == old) {
+        entry.clone_from(&new);
     }
 }
 
-struct Survey<'a> {
+/// The image and the container's own mounts, which together decide whether a place is free.
+struct Layout<'a> {
     image: Image,
     read_only: bool,
     /// The container's own mounts by where they really land, with their position in the list.
     mounts: HashMap<PathBuf, (usize, &'a MountSpec)>,
 }
 
-impl<'a> Survey<'a> {
+impl<'a> Layout<'a> {
     fn new(bundle: &'a Bundle) -> Self {
         let mut image = Image {
             rootfs: bundle.rootfs(),
             resolved: HashMap::new(),
-            detour: 0,
+            spent: 0,
         };
         let read_only =
             statvfs(&image.rootfs).is_ok_and(|fs| fs.f_flag.contains(StatVfsMountFlags::RDONLY));
@@ -208,15 +190,15 @@ impl<'a> Survey<'a> {
 /// Works out where a path will lead once the runtime has made what is missing. It only reads links.
 struct Image {
     rootfs: PathBuf,
-    /// The keys have one spelling each, and text is quicker to hash than a path.
+    /// Keyed by text, which is quicker to hash than a path. Each path has only one spelling here.
     resolved: HashMap<OsString, PathBuf>,
-    detour: usize,
+    spent: usize,
 }
 
 impl Image {
-    /// From then on, no answer is right.
+    /// Once this is true, the results of `resolve` are wrong.
     fn is_exhausted(&self) -> bool {
-        self.detour > MAX_DETOUR
+        self.spent > BUDGET
     }
 
     fn resolve(&mut self, path: &Path) -> PathBuf {
@@ -228,7 +210,7 @@ impl Image {
         for component in path.components() {
             let length = place.as_os_str().len();
             if is_in_a_link || length > LONG_PATH {
-                self.detour += length + size_of::<[PathBuf; 4]>();
+                self.spent += length + size_of::<[PathBuf; 4]>();
             }
             if self.is_exhausted() {
                 return PathBuf::from("/");
@@ -273,7 +255,7 @@ mod tests {
             "mounts": [{"destination": "/usr/bin", "source": "tools", "options": ["bind", "ro"]}]}"#;
         let bundle = Bundle::parse(directory.path(), config.into()).unwrap();
         let places = ["/usr/bin/smi", "/usr/bin/other"]
-            .map(|path| Survey::new(&bundle).place(&Mount::read_only(path.into(), path.into())));
+            .map(|path| Layout::new(&bundle).place(&Mount::read_only(path.into(), path.into())));
         assert_eq!(places, [Place::Free, Place::Blocked]);
     }
 }

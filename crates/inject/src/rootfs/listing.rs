@@ -263,14 +263,14 @@ impl<'a> Listing<'a> {
     }
 }
 
-/// The file `libfoo.so.1.*` for the link `libfoo.so.1`, if there is exactly one. With none, the
-/// link could point to any file. `later` are the sorted names that follow the link's.
+/// The file `libfoo.so.1.*` for the link `libfoo.so.1`, if nothing else has such a name. With no
+/// such name, the link could point to any file. `later` are the sorted names after the link's.
 fn only_file_for<'a>(link: &[u8], later: &'a [(OsString, FileType)]) -> Option<&'a OsStr> {
-    let longer = &later[..later.partition_point(|(name, _)| name.as_bytes().starts_with(link))];
-    let mut files = (longer.iter())
-        .filter(|(name, kind)| kind.is_file() && name.as_bytes()[link.len()..].starts_with(b"."));
-    let (file, _) = files.next()?;
-    files.next().is_none().then_some(file)
+    let mut fitting = (later.iter())
+        .take_while(|(name, _)| name.as_bytes().starts_with(link))
+        .filter(|(name, _)| name.as_bytes()[link.len()..].starts_with(b"."));
+    let (file, kind) = fitting.next()?;
+    (kind.is_file() && fitting.next().is_none()).then_some(file)
 }
 
 /// The names that ldconfig looks at, without package managers' half-written files.

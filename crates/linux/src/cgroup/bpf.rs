@@ -147,7 +147,8 @@ impl Program {
     }
 
     pub(super) fn load(instructions: &[Instruction]) -> io::Result<Self> {
-        // Before Linux 5.11, programs count against this limit, which all of root's share.
+        // Before Linux 5.11, programs count against this limit, together with all other programs of
+        // root.
         let (current, maximum) = (None, None);
         let _ = setrlimit(Resource::Memlock, Rlimit { current, maximum });
         let mut load = Load {
@@ -223,7 +224,7 @@ impl Program {
         }
     }
 
-    /// Beside the programs that are there. A device must pass all of them.
+    /// Attaches it beside the programs that are there. A device must pass all of them.
     pub(super) fn attach(&self, cgroup: &File) -> io::Result<()> {
         self.change(PROG_ATTACH, cgroup, ALLOW_MULTI, None)
     }

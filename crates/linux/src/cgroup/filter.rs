@@ -60,7 +60,8 @@ pub(super) fn widen(old: &[Instruction], devices: &[CharDevice]) -> io::Result<V
         let cause = "the kernel does not show its program, as with net.core.bpf_jit_harden=2";
         return Err(io::Error::other(cause));
     }
-    // The kernel shows these with other operands than it takes.
+    // The kernel rewrites the operands of these instructions when it loads them, so a dump cannot
+    // be loaded again.
     if (old.iter()).any(|step| [CALL, LOAD_ADDRESS].contains(&step.code)) {
         return Err(io::Error::other(
             "its program uses maps or calls, and cannot be copied",

@@ -1,6 +1,6 @@
 //! Changes which character devices a running container may open, on cgroup v1 and v2.
 //!
-//! At no moment may it open anything but what it could before, and the devices that are allowed.
+//! At every moment, the container can open only what it could before and the devices being allowed.
 
 mod bpf;
 mod filter;
@@ -36,14 +36,14 @@ pub struct DeviceCgroup {
     directories: Vec<PathBuf>,
     /// The systemd scope that was made for this container, if there is one.
     scope: Option<String>,
-    /// The process has no cgroup of its own.
+    /// The process is in the same cgroup as we are, and so has none of its own.
     pub is_ours_too: bool,
 }
 
 impl DeviceCgroup {
     /// Of `pid`, or else of this process. `None` where no cgroup governs devices.
     pub fn of(pid: Option<u32>) -> io::Result<Option<Self>> {
-        let read = |pid| file::read_utf8(proc_directory(pid).join("cgroup"), MIB);
+        let read = |pid| file::read_text(proc_directory(pid).join("cgroup"), MIB);
         let (theirs, ours) = (read(pid)?, read(None)?);
         for is_v1 in [true, false] {
             if let (Some(path), Some(ours)) = (membership(&theirs, is_v1), membership(&ours, is_v1))
@@ -93,15 +93,16 @@ impl DeviceCgroup {
 
     /// The inner error says that systemd was not told, and so may take the devices away again.
     pub fn allow(&self, devices: &[CharDevice]) -> io::Result<io::Result<()>> {
-        // When told, systemd applies its own list, which can lack devices that the runtime allowed.
-        // So each version notes the rules first, and restores them along with ours.
+        // When we tell systemd, it applies its own list, which can lack devices that the runtime
+        // allowed. So for both cgroup versions we read the rules first, and restore them along with
+        // ours.
         let tell_systemd = || match &self.scope {
             Some(name) => Scope(name).allow(devices),
             None => Ok(Vec::new()),
         };
         if self.is_v1 {
             let lists = self.directories.iter().map(|directory| {
-                let list = file::read_utf8(directory.join("devices.list"), MIB)?;
+                let list = file::read_text(directory.join("devices.list"), MIB)?;
                 Ok((directory, list))
             });
             let lists = lists.collect::<io::Result<Vec<_>>>()?;
@@ -150,7 +151,7 @@ fn has_devices(options: &str) -> bool {
 fn locate(is_v1: bool, path: &Path, pid: u32) -> io::Result<Option<PathBuf>> {
     let holding = |point: &str, root: &str| {
         let directory = Path::new(point).join(path.strip_prefix(root).ok()?);
-        let members = file::read_utf8(directory.join("cgroup.procs"), 16 * MIB).ok()?;
+        let members = file::read_text(directory.join("cgroup.procs"), 16 * MIB).ok()?;
         let is_member = members.lines().any(|line| line.parse() == Ok(pid));
         is_member.then_some(directory)
     };
@@ -173,8 +174,9 @@ fn locate(is_v1: bool, path: &Path, pid: u32) -> io::Result<Option<PathBuf>> {
 
 fn allow_v1(directory: &Path, list: &str, devices: &[CharDevice]) -> io::Result<()> {
     let path = directory.join("devices.allow");
-    let now = file::read_utf8(directory.join("devices.list"), MIB)?;
-    // "Allow all" is also what a cgroup with some denials shows, and writing it would lift them.
+    let now = file::read_text(directory.join("devices.list"), MIB)?;
+    // A cgroup that denies only some devices also lists "a" for all, and writing that would lift
+    // the denials.
     let lost = (list.lines())
         .filter(|rule| !rule.starts_with('a') && !now.lines().any(|kept| kept == *rule));
     let rules = (lost.map(str::to_owned)).chain(devices.iter().map(CharDevice::rule));
@@ -195,7 +197,8 @@ fn allow_v2(
     devices: &[CharDevice],
 ) -> io::Result<()> {
     let now = bpf::attached(cgroup)?;
-    // runc detaches systemd's program in favour of its own. If it has just come back, that holds.
+    // runc replaces systemd's program by its own. If telling systemd has brought its program back
+    // beside runc's, it is detached again.
     let is_runtimes_alone =
         !before.ids.is_empty() && before.ids.iter().all(|id| now.ids.contains(id));
     for &id in &now.ids {

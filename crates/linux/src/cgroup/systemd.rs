@@ -14,7 +14,7 @@ const TIMEOUT: Duration = Duration::from_secs(30);
 pub(super) struct Scope<'a>(pub(super) &'a str);
 
 impl Scope<'_> {
-    /// Returns the pinned device programs that systemd attaches besides, as newer crun asks it to.
+    /// Returns the pinned device programs that systemd also attaches, as newer crun asks it to.
     pub(super) fn allow(&self, devices: &[CharDevice]) -> io::Result<Vec<PathBuf>> {
         if !systemd::is_running("/") || devices.is_empty() {
             return Ok(Vec::new());
@@ -49,7 +49,8 @@ impl Scope<'_> {
     }
 }
 
-/// Without one, as for a privileged container, a first entry would deny every other device.
+/// Whether systemd restricts the scope's devices. If it does not, as for a privileged container, a
+/// first `DeviceAllow` would deny every other device.
 fn has_a_list(properties: &str) -> bool {
     properties.lines().any(|line| match line.split_once('=') {
         Some(("DevicePolicy", policy)) => policy != "auto",

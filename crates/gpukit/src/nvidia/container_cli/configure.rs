@@ -62,20 +62,20 @@ pub(super) struct Command {
 impl Command {
     pub(super) fn run(self, global: &Global) -> Result<()> {
         if !self.rootfs.is_absolute() || self.rootfs.parent().is_none() {
-            return Err(Problem::new(
+            return Err(Problem::invalid(
                 format!("invalid rootfs directory {}", self.rootfs.display()),
                 "give the absolute path of the container's root, which cannot be /",
             ));
         }
-        let mut wants = self.selection.wants(global)?;
+        let mut request = self.selection.request(global)?;
         if !global.config.disable_require {
-            wants.requirements.clone_from(&self.require);
+            request.requirements.clone_from(&self.require);
         }
-        wants.options.capabilities = self.capabilities(global);
-        wants.options.firmware = !self.no_gsp_firmware;
-        wants.options.steps.cuda_compat &=
+        request.options.capabilities = self.capabilities(global);
+        request.options.firmware = !self.no_gsp_firmware;
+        request.options.steps.cuda_compat &=
             !self.no_cntlibs && self.cuda_compat_mode.as_deref() != Some("disabled");
-        let plan = self.selection.plan(&wants, global)?;
+        let plan = self.selection.plan(&request, global)?;
         let target = Target {
             pid: self.pid,
             rootfs: self.rootfs,

@@ -30,7 +30,7 @@ impl Command {
     pub(super) fn run(self, global: &Global) -> Result<()> {
         let inventory = driver::inventory_of(cache::load(&global.settings))?;
         for gpu in &inventory.lost_gpus {
-            output::warn(gpu.warning());
+            tracing::warn!("{}", gpu.warning());
         }
         let driver = &inventory.driver;
         let driver = [

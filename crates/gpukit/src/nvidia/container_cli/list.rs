@@ -41,7 +41,7 @@ impl Command {
         let selection = &self.selection;
         let driver = driver::inventory_of(cache::load(&global.settings))?.driver;
         let roots = driver.roots.clone().as_seen_here();
-        let edits = selection.plan(&selection.wants(global)?, global)?.edits;
+        let edits = selection.plan(&selection.request(global)?, global)?.edits;
         let files = |is_wanted: bool, kinds: &[FileKind]| -> Vec<PathBuf> {
             let files = driver.files.iter();
             let files = files.filter(|file| is_wanted && kinds.contains(&file.kind));

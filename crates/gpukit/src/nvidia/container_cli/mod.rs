@@ -12,7 +12,7 @@ use clap::{CommandFactory, Parser, Subcommand};
 use gpukit_config::Config;
 use gpukit_config::location::Location;
 use gpukit_config::options;
-use gpukit_grant::{self as grant, Failure, Wants, Warnings};
+use gpukit_grant::{self as grant, Failure, Request, Warnings};
 use gpukit_inject::log::{Level, Log};
 use gpukit_model::inventory::DriverSettings;
 use gpukit_model::plan::Plan;
@@ -124,7 +124,7 @@ pub(crate) fn main() -> Result<ExitCode> {
         return Ok(ExitCode::SUCCESS);
     }
     let Some(command) = cli.command else {
-        output::note(Cli::command().render_help());
+        tracing::info!("{}", Cli::command().render_help());
         return Ok(ExitCode::FAILURE);
     };
     let roots = RootArgs {
@@ -171,8 +171,8 @@ fn with_user_spelled_out(args: impl Iterator<Item = OsString>) -> impl Iterator<
 }
 
 impl Selection {
-    fn wants(&self, global: &Global) -> Result<Wants> {
-        Ok(Wants {
+    fn request(&self, global: &Global) -> Result<Request> {
+        Ok(Request {
             devices: simplify(words(&self.device)),
             legacy: true,
             options: options::from_config(&global.config, true)?,
@@ -183,13 +183,13 @@ impl Selection {
             create_imex_channels: global.create_imex_channels,
             mig_config: is_all("--mig-config", &self.mig_config)?,
             mig_monitor: is_all("--mig-monitor", &self.mig_monitor)?,
-            ..Wants::default()
+            ..Request::default()
         })
     }
 
-    fn plan(&self, wants: &Wants, global: &Global) -> Result<Plan> {
+    fn plan(&self, request: &Request, global: &Global) -> Result<Plan> {
         let mut warnings = Warnings::default();
-        let served = grant::serve(wants, &global.settings, &mut warnings);
+        let served = grant::serve(request, &global.settings, &mut warnings);
         global.log.warn_of(&warnings, None);
         let mut plan = served.map_err(Failure::into_problem)?;
         for (is_unwanted, socket) in [
@@ -217,7 +217,7 @@ fn words(lists: &[String]) -> Vec<String> {
 fn is_all(flag: &str, lists: &[String]) -> Result<bool> {
     let words = words(lists);
     match words.iter().find(|word| *word != "all") {
-        Some(other) => Err(Problem::new(
+        Some(other) => Err(Problem::invalid(
             format!("{flag} cannot be {other:?}"),
             format!("write {flag}=all"),
         )),

@@ -12,10 +12,11 @@ use clap::{Parser, Subcommand};
 use gpukit_config::location::Location;
 use gpukit_model::Result;
 use gpukit_model::version::TOOLKIT_VERSION;
+use tracing::{Level, info};
 
 use super::switch;
 use crate::driver::any_path;
-use crate::{cdi, output};
+use crate::{cdi, log};
 
 pub(crate) use self::config::default_text as default_config;
 
@@ -70,7 +71,7 @@ pub(crate) fn command() -> clap::Command {
 pub(crate) fn main() -> Result<ExitCode> {
     let ctk = Ctk::parse_from(switch::go_arguments());
     if ctk.quiet {
-        output::silence_notes();
+        log::set_level(Level::ERROR);
     }
     let config = Location::find(
         ctk.config
@@ -78,12 +79,12 @@ pub(crate) fn main() -> Result<ExitCode> {
             .filter(|path| !path.as_os_str().is_empty()),
     );
     if ctk.debug {
-        output::note(format_args!("The config is {}", config.path.display()));
+        info!("The config is {}", config.path.display());
     }
     match ctk.command {
         Command::Cdi(command) => command.run(config)?,
         Command::System(command) => command.run()?,
-        Command::Info => output::note("`gpukit info` shows the driver and the GPUs"),
+        Command::Info => info!("`gpukit info` shows the driver and the GPUs"),
         Command::Config(command) => command.run(config)?,
         Command::Hook { args } => return Ok(gpukit_inject::hook::main(args)),
         Command::Runtime(command) => command.run()?,

@@ -8,15 +8,15 @@ use gpukit_discover::modules;
 use gpukit_discover::nodes::Nodes;
 use gpukit_linux::host::Host;
 use gpukit_model::inventory::{Node, Roots};
-use gpukit_model::{Problem, Remedy, Result, beneath};
+use gpukit_model::{ErrorKind, Problem, Remedy, Result, beneath};
 use gpukit_node::devices::{self, CHAR_LINKS};
 use gpukit_node::extras::CAPS_DIRECTORY;
 use gpukit_node::kernel::Majors;
 use gpukit_node::lookup;
+use tracing::{info, warn};
 
 use crate::driver::any_path;
 use crate::nvidia::switch;
-use crate::output;
 
 #[derive(Subcommand)]
 pub(super) enum Command {
@@ -101,7 +101,7 @@ impl ControlNodes {
         if self.control_devices {
             make_control_nodes(&dev_root, self.dry_run)?;
         } else if !self.load_kernel_modules {
-            output::warn("nothing to do without --control-devices or --load-kernel-modules");
+            warn!("nothing to do without --control-devices or --load-kernel-modules");
         }
         Ok(())
     }
@@ -125,10 +125,10 @@ impl Links {
             nodes.extend(wanted_nodes(&root, Nodes::all_possible)?);
         }
         if nodes.is_empty() {
-            output::warn(format_args!(
+            warn!(
                 "there is no NVIDIA node in {}",
                 beneath(&root, "dev").display()
-            ));
+            );
         }
         for Node {
             path, major, minor, ..
@@ -137,10 +137,10 @@ impl Links {
             let node = beneath(&root, path);
             if self.dry_run {
                 let directory = self.dev_char_path.display();
-                output::note(format_args!(
+                info!(
                     "Would link {directory}/{major}:{minor} to {}",
                     node.display()
-                ));
+                );
             } else {
                 devices::link_by_number(&self.dev_char_path, major, minor, &node)
                     .remedy("run as root")?;
@@ -156,17 +156,14 @@ fn load_modules(root: &Path, dry_run: bool) -> Result<()> {
         view: root.to_owned(),
     };
     if dry_run {
-        output::note(format_args!(
-            "Would load the NVIDIA modules of {}",
-            root.display()
-        ));
+        info!("Would load the NVIDIA modules of {}", root.display());
         return Ok(());
     }
     modules::load(&host, "nvidia")?;
     modules::load(&host, "nvidia-uvm")?;
     // Drivers for servers often come without it.
     if let Err(problem) = modules::load(&host, "nvidia-modeset") {
-        output::warn(problem.cause);
+        warn!("{}", problem.cause);
     }
     Ok(())
 }
@@ -184,10 +181,7 @@ fn make_control_nodes(dev_root: &Path, dry_run: bool) -> Result<()> {
             devices::ensure(dev_root, &node).remedy("run as root")?;
         }
         let verb = if dry_run { "Would make" } else { "Made" };
-        output::note(format_args!(
-            "{verb} {}",
-            beneath(dev_root, node.path).display()
-        ));
+        info!("{verb} {}", beneath(dev_root, node.path).display());
     }
     Ok(())
 }
@@ -195,10 +189,8 @@ fn make_control_nodes(dev_root: &Path, dry_run: bool) -> Result<()> {
 fn wanted_nodes(dev_root: &Path, list: fn(&Nodes) -> io::Result<Vec<Node>>) -> Result<Vec<Node>> {
     if Majors::read().map_err(lookup::problem)?.gpus().is_none() {
         let remedy = "add --load-kernel-modules, or run `modprobe nvidia`";
-        return Err(Problem::new(
-            "the NVIDIA kernel module is not loaded",
-            remedy,
-        ));
+        let problem = Problem::new("the NVIDIA kernel module is not loaded", remedy);
+        return Err(problem.with_kind(ErrorKind::DriverUnavailable));
     }
     let nodes = Nodes::new(&Roots::at(dev_root, dev_root), &Host::here(), false);
     nodes
