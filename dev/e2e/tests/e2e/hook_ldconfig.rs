@@ -90,6 +90,24 @@ fn stir(mut image: Image, random: &mut Random, steps: usize, names: &mut Vec<Str
     image
 }
 
+/// Removes each cached link that does not point to the only file named for it. The hook trusts such
+/// a link where ldconfig fixes it, which has a test of its own.
+fn remove_stale_cached_links(root: &Path) {
+    let cache = fs::read(root.join("etc/ld.so.cache")).unwrap_or_default();
+    let cache = String::from_utf8_lossy(&cache);
+    let names = run("find", &[root.to_str().unwrap(), "-name", "lib*.so*"]).ok();
+    for link in names.lines().filter(|name| Path::new(name).is_symlink()) {
+        let mut fitting = (names.lines()).filter(|name| name.starts_with(&format!("{link}.")));
+        if let (Some(file), None) = (fitting.next(), fitting.next())
+            && cache.contains(&format!("/{}\0", link.rsplit('/').next().unwrap()))
+            && !Path::new(file).is_symlink()
+            && fs::canonicalize(link).ok() != fs::canonicalize(file).ok()
+        {
+            fs::remove_file(link).unwrap();
+        }
+    }
+}
+
 /// The entries as glibc prints them, without the line that names their writer.
 fn listed(root: &Path) -> Vec<String> {
     let cache = root.join("etc/ld.so.cache");
@@ -127,6 +145,7 @@ fn the_cache_and_the_links_are_those_of_ldconfig() {
             let late = random.pick(&["0.conf", "z.conf"]);
             let image = image.file(&format!("/etc/ld.so.conf.d/{late}"), "/opt/alias\n/opt/b\n");
             let image = stir(image, random, 30, &mut names);
+            remove_stale_cached_links(image.root());
 
             let ours = Bundle::new(&image).rootfs();
             assert_eq!(run_hook(&[], &ours, &["update-ldcache"]).stderr, "");
