@@ -10,7 +10,7 @@ use gpukit_model::{Problem, Remedy, Result, beneath};
 use gpukit_node::faults::Uptime;
 use gpukit_node::fingerprint::Fingerprint;
 use gpukit_node::kernel;
-use gpukit_nvml::{ListKernelGpus, ReadSensors, Reading, Worker};
+use gpukit_nvml::{KernelGpu, ListKernelGpus, ReadSensors, Reading, Worker};
 use rustix::fs::{Access, access};
 
 /// The part of a timeout that is kept for killing a worker that hangs.
@@ -26,20 +26,11 @@ pub(crate) struct Probe {
     pub(crate) at: Uptime,
     pub(crate) inventory: Result<Inventory>,
     /// The GPUs that the kernel driver has and the inventory lacks.
-    pub(crate) unlisted: Vec<Unlisted>,
+    pub(crate) unlisted: Vec<KernelGpu>,
     pub(crate) has_nvswitch: bool,
     /// `None` while the driver is released, or there is none.
     pub(crate) sensors: Option<Result<Vec<Reading>>>,
     pub(crate) released: bool,
-}
-
-#[derive(Debug, Clone)]
-pub(crate) struct Unlisted {
-    pub(crate) address: String,
-    pub(crate) uuid: Option<String>,
-    pub(crate) name: String,
-    /// This process may open its device node, so nothing hides it from NVML.
-    pub(crate) may_open: bool,
 }
 
 impl Probe {
@@ -131,34 +122,30 @@ pub(crate) fn unlisted(
     inventory: &Inventory,
     worker: &mut Worker,
     deadline: Instant,
-) -> Result<Vec<Unlisted>> {
+) -> Result<Vec<KernelGpu>> {
     let except = listed(inventory).collect();
-    let gpus = worker.ask(ListKernelGpus { except }, deadline)?;
-    // Unlike `open`, `access` does not wake the GPU, but it does consult the device cgroup.
-    let may_open = |minor| {
-        let dev_root = &inventory.driver.roots.dev_root;
-        let node = beneath(dev_root, format!("/dev/nvidia{minor}"));
-        access(node, Access::READ_OK | Access::WRITE_OK).is_ok()
-    };
+    let mut gpus = worker.ask(ListKernelGpus { except }, deadline)?;
     // A GPU whose description cannot be read is still listed and probed, under its address.
-    let gpus = gpus.into_iter().filter(|gpu| !gpu.is_excluded);
-    let gpus = gpus.map(|gpu| Unlisted {
-        address: gpu.pci_bus_id,
-        uuid: gpu.uuid,
-        name: gpu.model,
-        may_open: gpu.minor.is_some_and(may_open),
-    });
-    Ok(gpus.collect())
+    gpus.retain(|gpu| !gpu.is_excluded);
+    Ok(gpus)
+}
+
+/// Whether this process may open the GPU's device node, so that nothing hides it from NVML. Unlike
+/// `open`, `access` does not wake the GPU, but it does consult the device cgroup.
+pub(crate) fn may_open(gpu: &KernelGpu, inventory: &Inventory) -> bool {
+    let dev_root = &inventory.driver.roots.dev_root;
+    let node = (gpu.minor).map(|minor| beneath(dev_root, format!("/dev/nvidia{minor}")));
+    node.is_some_and(|node| access(node, Access::READ_OK | Access::WRITE_OK).is_ok())
 }
 
 /// Unlisted GPUs are read too, to notice when a lost one is back.
 pub(crate) fn read_sensors(
     inventory: &Inventory,
-    unlisted: &[Unlisted],
+    unlisted: &[KernelGpu],
     worker: &mut Worker,
     deadline: Instant,
 ) -> Result<Vec<Reading>> {
-    let unlisted = unlisted.iter().map(|gpu| gpu.address.clone());
+    let unlisted = unlisted.iter().map(|gpu| gpu.pci_bus_id.clone());
     let pci_bus_ids = listed(inventory).chain(unlisted).collect();
     worker.ask(ReadSensors { pci_bus_ids }, deadline)
 }

@@ -2,7 +2,7 @@
 
 use std::any::type_name;
 use std::io::ErrorKind::{InvalidData, WouldBlock};
-use std::io::{self, BufReader};
+use std::io::{self, BufReader, Read};
 use std::net::Shutdown;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
@@ -26,7 +26,7 @@ const KILL_WAIT: Duration = Duration::from_millis(200);
 /// A child process that loads NVML. It is killed when this is dropped, or when this process ends.
 pub struct Worker {
     process: Child,
-    socket: BufReader<UnixStream>,
+    socket: UnixStream,
 }
 
 impl Worker {
@@ -34,7 +34,7 @@ impl Worker {
     /// at the first request that needs it.
     pub fn start(library: &Path) -> Result<Self> {
         let start = || -> io::Result<Self> {
-            let (ours, theirs) = UnixStream::pair()?;
+            let (socket, theirs) = UnixStream::pair()?;
             // This path leads to the running release, even after an upgrade has replaced its file.
             let process = Command::new("/proc/self/exe")
                 .arg0("gpukit")
@@ -47,7 +47,6 @@ impl Worker {
                 .stdout(Stdio::piped())
                 .stderr(Stdio::null())
                 .spawn()?;
-            let socket = BufReader::new(ours);
             Ok(Self { process, socket })
         };
         (start().remedy(RAISE_LIMITS)).map_err(|why| why.within("cannot start a process for NVML"))
@@ -55,7 +54,12 @@ impl Worker {
 
     /// Without an answer by `deadline` the worker is killed, and every later request fails.
     pub fn ask<R: Request>(&mut self, request: R, deadline: Instant) -> Result<R::Reply> {
-        self.exchange(&request, deadline).unwrap_or_else(|error| {
+        let socket = &self.socket;
+        let reply = time_left(deadline)
+            .and_then(|left| socket.set_write_timeout(Some(left)))
+            .and_then(|()| protocol::send(socket, &(type_name::<R>(), request)))
+            .and_then(|()| protocol::receive(BufReader::new(Until { socket, deadline })));
+        reply.unwrap_or_else(|error| {
             self.stop(Instant::now());
             Err(match error.kind() {
                 WouldBlock => hung(),
@@ -65,22 +69,6 @@ impl Worker {
                 ),
             })
         })
-    }
-
-    fn exchange<R: Request>(
-        &mut self,
-        request: &R,
-        deadline: Instant,
-    ) -> io::Result<Result<R::Reply>> {
-        let left = deadline.saturating_duration_since(Instant::now());
-        if left.is_zero() {
-            return Err(WouldBlock.into());
-        }
-        let socket = self.socket.get_ref();
-        socket.set_write_timeout(Some(left))?;
-        socket.set_read_timeout(Some(left))?;
-        protocol::send(socket, &(type_name::<R>(), request))?;
-        protocol::receive(&mut self.socket)
     }
 
     /// The events that follow a [`WatchXids`](crate::WatchXids), until the worker ends. Only the
@@ -106,7 +94,7 @@ impl Worker {
     /// seconds to close the GPUs.
     pub fn stop(&mut self, deadline: Instant) -> bool {
         // A late answer must not be taken for that of another request.
-        let _ = self.socket.get_ref().shutdown(Shutdown::Both);
+        let _ = self.socket.shutdown(Shutdown::Both);
         let _ = self.process.kill();
         while !self.has_ended() && Instant::now() < deadline {
             std::thread::sleep(Duration::from_millis(1));
@@ -119,6 +107,26 @@ impl Drop for Worker {
     fn drop(&mut self) {
         self.stop(Instant::now() + KILL_WAIT);
     }
+}
+
+/// Reads until a deadline. A socket's own timeout starts again whenever a signal interrupts a read.
+struct Until<'a> {
+    socket: &'a UnixStream,
+    deadline: Instant,
+}
+
+impl Read for Until<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let left = time_left(self.deadline)?;
+        self.socket.set_read_timeout(Some(left))?;
+        self.socket.read(buffer)
+    }
+}
+
+/// Fails as a socket does when its timeout has passed.
+fn time_left(deadline: Instant) -> io::Result<Duration> {
+    let left = deadline.checked_duration_since(Instant::now());
+    left.filter(|left| !left.is_zero()).ok_or(WouldBlock.into())
 }
 
 /// The error of a request that has missed its deadline.

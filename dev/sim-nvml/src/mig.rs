@@ -35,7 +35,7 @@ struct ComputeInstanceInfo {
     placement: [u32; 2],
 }
 
-/// How both kinds of profile end.
+/// The last fields of both kinds of profile.
 #[repr(C)]
 struct Profile {
     slices: u32,

@@ -82,7 +82,7 @@ impl State {
         }
     }
 
-    /// What the state does not mention, the hardware does not support.
+    /// A key that the state lacks is a feature that the hardware does not support.
     pub(crate) fn get<T: FromStr>(&self, key: &str) -> Result<T> {
         let (_, rest) = self
             .0

@@ -7,7 +7,7 @@ use crate::state::{Handle, State, call};
 const SAME_SWITCH: u32 = 10;
 const SAME_NUMA_NODE: u32 = 40;
 const SAME_SYSTEM: u32 = 50;
-/// A driver knows of more if it has a GPU with more.
+/// The limit is higher on a GPU that has more links than this.
 const MAX_LINKS: u32 = 18;
 
 fn common_ancestor(state: &State, a: Handle, b: Handle) -> Result<u32> {

@@ -33,30 +33,23 @@ pub(super) fn run(args: &Args) -> Result<()> {
 }
 
 fn as_text(attempts: &[Attempt], inventory: Option<&Inventory>) -> String {
-    let roots = attempts.iter().map(
-        |Attempt {
-             root,
-             origin,
-             verdict,
-         }| {
-            let origin = match origin {
-                Origin::Configured => "configured",
-                Origin::Host => "the host",
-                Origin::DriverReady => "driver-ready",
-                Origin::Operator => "GPU Operator",
-            };
-            let outcome = if matches!(verdict, Verdict::Matches(_)) {
-                "chosen"
-            } else {
-                "skipped"
-            };
-            [
-                root.display().to_string(),
-                origin.to_owned(),
-                format!("{outcome}: it {verdict}"),
-            ]
-        },
-    );
+    let roots = attempts.iter().map(|attempt| {
+        let origin = match attempt.origin {
+            Origin::Configured => "configured",
+            Origin::Host => "the host",
+            Origin::DriverReady => "driver-ready",
+            Origin::Operator => "GPU Operator",
+        };
+        let outcome = match attempt.verdict {
+            Verdict::Matches(_) => "chosen",
+            _ => "skipped",
+        };
+        [
+            attempt.root.display().to_string(),
+            origin.to_owned(),
+            format!("{outcome}: it {}", attempt.verdict),
+        ]
+    });
     let roots = table(["ROOT TRIED", "FROM", "RESULT"], roots);
     let Some(inventory) = inventory else {
         return roots;

@@ -1,4 +1,4 @@
-//! Both ends of renewing the cached inventory.
+//! `gpukit refresh`, and the hidden subcommand by which it and the shim renew the cached inventory.
 
 use gpukit_config::location::Location;
 use gpukit_discover::Search;
@@ -29,7 +29,7 @@ pub(super) fn run(args: &Args) -> Result<()> {
     ))
 }
 
-/// What the shim runs on a miss. A driver that is not there is a reply too, not a failure.
+/// Prints the reply as JSON. A missing driver is a reply too, so the command succeeds.
 pub(super) fn discover_for_cache(settings: &str) -> Result<()> {
     let remedy = "install gpukit and gpukit-runtime of the same release side by side";
     let search = Search::new(serde_json::from_str(settings).remedy(remedy)?);

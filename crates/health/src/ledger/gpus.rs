@@ -5,7 +5,7 @@ use gpukit_node::faults::{Action, Cause, Ends, Fault, KnownGpu, State};
 
 use super::state::Ledger;
 use crate::catalogue::OFF_THE_BUS;
-use crate::probe::{Probe, has_another_driver};
+use crate::probe::{Probe, has_another_driver, may_open};
 
 /// Whether this is the fault of a GPU that has been missing since a reboot. It has no cause of its
 /// own, because an older release would take a ledger with a new cause for damaged.
@@ -55,13 +55,16 @@ impl Ledger {
     /// Enters the GPUs that NVML does not describe because they have failed. In a container the
     /// kernel also lists sound GPUs, which NVML may not open.
     fn enter_failed_gpus(&mut self, inventory: &Inventory, probe: &Probe) {
-        let unlisted = probe.unlisted.iter();
-        for gpu in unlisted.filter(|gpu| !inventory.withheld_gpus.contains(&gpu.address)) {
-            let has_failed = (self.faults.iter())
-                .any(|fault| fault.address == gpu.address && fault.state == State::Unhealthy);
-            let fails_probe = (probe.reading(&gpu.address)).is_some_and(|it| it.failure.is_some());
-            if has_failed || !inventory.lost_gpus.is_empty() || (gpu.may_open && fails_probe) {
-                self.enter_gpu(&gpu.address, gpu.uuid.as_deref(), &gpu.name);
+        for gpu in &probe.unlisted {
+            let address = &gpu.pci_bus_id;
+            let has_fault = (self.faults.iter())
+                .any(|fault| fault.address == *address && fault.state == State::Unhealthy);
+            let fails_probe = (probe.reading(address)).is_some_and(|it| it.failure.is_some());
+            let has_failed = has_fault
+                || !inventory.lost_gpus.is_empty()
+                || (fails_probe && may_open(gpu, inventory));
+            if has_failed && !inventory.withheld_gpus.contains(address) {
+                self.enter_gpu(address, gpu.uuid.as_deref(), &gpu.model);
             }
         }
         // A GPU that failed while the driver was loading is in the kernel log and nowhere else.
@@ -80,7 +83,7 @@ impl Ledger {
         let all_replaced = self.gpus.iter().filter(|gpu| gpu.present).count() >= known_before;
         let mut missing = Vec::new();
         for gpu in self.gpus.iter_mut().filter(|gpu| gpu.expected) {
-            if (probe.unlisted.iter()).any(|hidden| hidden.address == gpu.address) {
+            if (probe.unlisted.iter()).any(|hidden| hidden.pci_bus_id == gpu.address) {
                 continue;
             }
             gpu.expected = false;

@@ -38,7 +38,7 @@ pub struct Monitor {
 impl Monitor {
     /// Blocks for at most about two seconds. Until the driver has answered or failed, snapshots
     /// list no device; the first that does holds the stored faults, the XIDs that were already in
-    /// the kernel log, and a probe. A missing driver is no error: snapshots tell of it.
+    /// the kernel log, and a probe. A missing driver is no error: snapshots report it.
     pub fn start(config: HealthConfig) -> Result<Self> {
         let (snapshots_in, snapshots) = watch::channel(Snapshot::starting());
         let (measurements_in, measurements) = watch::channel(Measurements::default());

@@ -12,12 +12,12 @@ use gpukit_model::inventory::DriverSettings;
 use gpukit_model::{ErrorKind, Problem, Result};
 use gpukit_node::faults::Uptime;
 use gpukit_node::fingerprint::Fingerprint;
-use gpukit_nvml::{Reading, WatchXids, Worker};
+use gpukit_nvml::{KernelGpu, Reading, WatchXids, Worker};
 
 use super::input::{Input, spawn};
 use crate::config::HealthConfig;
 use crate::kernel_log::{Source, Xid};
-use crate::probe::{self, Probe, Unlisted};
+use crate::probe::{self, Probe};
 use crate::release;
 
 /// How often to check the driver's fingerprint, which wakes no GPU.
@@ -33,7 +33,7 @@ pub(super) enum Command {
 struct Driver {
     library: PathBuf,
     discovery: Discovery,
-    unlisted: Vec<Unlisted>,
+    unlisted: Vec<KernelGpu>,
     /// The GPUs that did not answer when the inventory was last compared with a probe.
     silent: Vec<String>,
 }
@@ -152,7 +152,7 @@ impl Prober {
         Ok(Driver {
             library,
             discovery,
-            silent: unlisted.iter().map(|gpu| gpu.address.clone()).collect(),
+            silent: unlisted.iter().map(|gpu| gpu.pci_bus_id.clone()).collect(),
             unlisted,
         })
     }
@@ -190,7 +190,7 @@ impl Prober {
             )
         })?;
         // A GPU in the inventory that only this process may not open stays there, for the shim.
-        let is_unlisted = |address: &str| driver.unlisted.iter().any(|gpu| gpu.address == *address);
+        let is_unlisted = |at: &str| driver.unlisted.iter().any(|gpu| gpu.pci_bus_id == at);
         let silent = readings.iter().filter(|reading| {
             reading.failure.is_some() || (reading.forbidden && is_unlisted(&reading.pci_bus_id))
         });

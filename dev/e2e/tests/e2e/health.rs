@@ -317,7 +317,7 @@ fn a_transient_xid_clears_although_the_logs_clock_is_ahead() {
 }
 
 #[test]
-fn without_an_agent_a_look_changes_nothing() {
+fn without_an_agent_a_check_changes_nothing() {
     sandboxed(Sandbox::plain(), || {
         let node = Node::default().with_gpus(2).install();
         node.raise_xid(1, 119, None);

@@ -44,7 +44,7 @@ impl Agent {
             process: Background(command.spawn().unwrap()),
             socket: socket.into(),
         };
-        eventually("the agent has looked at the driver", || {
+        eventually("the agent has probed the driver", || {
             let outcome = run("gpukit", &["raw", "-s", socket, "-u", "/health"]);
             outcome.succeeded() && !outcome.stdout.contains("not answered yet")
         });

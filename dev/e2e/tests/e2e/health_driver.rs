@@ -162,7 +162,7 @@ fn a_sound_node_is_healthy_in_every_layout_and_from_a_container() {
         write("/.dockerenv", "");
         let agent = Agent::start("");
         is_sound(agent.report());
-        eventually("the duty has run", || {
+        eventually("the agent has logged the driver", || {
             read("/run/agent.log").matches("GPUs: 2").count() > Layout::ALL.len()
         });
         is_sound(health());
@@ -171,7 +171,7 @@ fn a_sound_node_is_healthy_in_every_layout_and_from_a_container() {
 }
 
 #[test]
-fn a_spec_that_the_site_has_narrowed_is_left_alone() {
+fn a_spec_that_the_administrator_has_narrowed_is_left_alone() {
     sandboxed(Sandbox::plain(), || {
         let node = Node::default().with_gpus(2).install();
         let settings = "/etc/nvidia-container-toolkit/nvidia-cdi-refresh.env";

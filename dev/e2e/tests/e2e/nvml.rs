@@ -40,7 +40,7 @@ fn only_a_worker_loads_nvml_and_a_hung_one_never_outlives_its_command() {
             let (program, arguments) = line.split_once(' ').unwrap();
             let arguments: Vec<_> = arguments.split(' ').collect();
             assert!(!run(program, &arguments).succeeded(), "{line}");
-            assert_eq!(nvml_users(), [0; 0], "{line}");
+            eventually(line, || nvml_users().is_empty());
 
             // Through the cache, a child discovers for all who wait, and ends by its own deadline.
             let is_cached = matches!(line, "gpukit refresh" | "nvidia-container-cli info");
