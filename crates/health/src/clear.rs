@@ -11,15 +11,15 @@ use crate::store::Store;
 /// Ends the faults of the device with this index, UUID or PCI address, or those of `all`. A fault
 /// that a probe still shows stays. Monitors notice at their next probe. The inner error means that
 /// there is no such device.
-pub fn probe_and_clear(config: &HealthConfig, device: &str) -> Result<Result<Cleared>> {
+pub fn clear(config: &HealthConfig, device: &str) -> Result<Result<Cleared>> {
     let probe = Probe::once(&config.driver, config.driver.timeout);
     clear_after(Some(&probe), config, device)
 }
 
 /// For a monitor, which keeps its own ledger current, so that only the other one needs a probe.
-pub fn clear(config: &HealthConfig, device: &str) -> Result<Result<Cleared>> {
+pub(crate) fn clear_for_monitor(config: &HealthConfig, device: &str) -> Result<Result<Cleared>> {
     match config.directories.other_if_writable() {
-        Some(_) => probe_and_clear(config, device),
+        Some(_) => clear(config, device),
         None => clear_after(None, config, device),
     }
 }

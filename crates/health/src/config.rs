@@ -14,9 +14,9 @@ const PERIODS: RangeInclusive<Duration> = Duration::from_millis(100)..=Duration:
 #[derive(Debug, Clone)]
 pub struct HealthConfig {
     pub driver: DriverSettings,
-    pub directories: Directories,
+    pub(crate) directories: Directories,
     /// The name under which a monitor stores `xids` in the ledger.
-    pub program: String,
+    pub(crate) program: String,
     pub xids: XidFilter,
     /// How long a transient fault must stay away before it clears.
     pub quiet_period: Duration,

@@ -9,7 +9,7 @@ use rustix::fs::{Access, AtFlags, CWD, StatxAttributes, StatxFlags, access, stat
 
 /// A node can have two ledgers, because the GPU Operator's plugin pod cannot write the host's.
 #[derive(Debug, Clone)]
-pub struct Directories {
+pub(crate) struct Directories {
     /// Where this process records faults. Monitors that share it share their faults.
     pub(crate) own: PathBuf,
     /// Where the other ledger would be. Its fatal faults count here too.
@@ -17,7 +17,7 @@ pub struct Directories {
 }
 
 impl Directories {
-    pub fn find() -> Self {
+    pub(crate) fn find() -> Self {
         let (host, pod) = (Path::new(DIRECTORY), Path::new(POD_DIRECTORY));
         let in_plugin_pod = pod.parent().is_some_and(|plugins| {
             is_mount_point(plugins)

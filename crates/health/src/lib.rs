@@ -28,9 +28,8 @@ mod store;
 mod view;
 
 pub use check::{check, measure};
-pub use clear::probe_and_clear;
+pub use clear::clear;
 pub use config::{HealthConfig, parse_period};
-pub use directories::Directories;
 pub use gpukit_node::faults::{Action, State, Time, XidFilter};
 pub use gpukit_nvml::Reading;
 pub use ledger::{Cleared, ErrorCount, Event};
@@ -39,8 +38,3 @@ pub use probe::needs_fabric_manager;
 pub use release::{DEFAULT_RELEASE, release, resume};
 pub use report::Report;
 pub use snapshot::{Device, Snapshot};
-
-// FORWARDER
-pub use clear::clear;
-// FORWARDER
-pub type Options = HealthConfig;

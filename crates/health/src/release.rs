@@ -33,9 +33,14 @@ struct Release {
     until: Uptime,
 }
 
-/// Returns once no monitor uses the driver. `notify` is called before the wait, so that a monitor
-/// in this process reacts at once.
-pub fn release(directories: &Directories, period: Duration, notify: impl FnOnce()) -> Result<()> {
+/// Returns once no monitor uses the driver.
+pub fn release(period: Duration) -> Result<()> {
+    release_and_notify(period, || {})
+}
+
+/// `notify` is called before the wait, so that a monitor in this process reacts at once.
+pub(crate) fn release_and_notify(period: Duration, notify: impl FnOnce()) -> Result<()> {
+    let directories = &Directories::find();
     let release = Release {
         boot: boot_id()?,
         until: Uptime::now().plus(period),
@@ -59,8 +64,8 @@ pub fn release(directories: &Directories, period: Duration, notify: impl FnOnce(
     })
 }
 
-pub fn resume(directories: &Directories) -> Result<()> {
-    for path in writable(directories).map(|directory| directory.join(FILE)) {
+pub fn resume() -> Result<()> {
+    for path in writable(&Directories::find()).map(|directory| directory.join(FILE)) {
         if let Err(newer @ store::Error::Newer { .. }) = FORMAT.load::<Release>(&path) {
             return Err(problem(newer));
         }

@@ -7,9 +7,7 @@ use std::time::Duration;
 use gpukit_agent::api::DEFAULT_SOCKET;
 use gpukit_agent::api::client::{self, Method, Request};
 use gpukit_config::location::Location;
-use gpukit_health::{
-    Cleared, DEFAULT_RELEASE, Device, Directories, HealthConfig, Report, parse_period,
-};
+use gpukit_health::{Cleared, DEFAULT_RELEASE, Device, HealthConfig, Report, parse_period};
 use gpukit_model::{Problem, Remedy, Result};
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::de::DeserializeOwned;
@@ -26,7 +24,7 @@ pub(super) struct Args {
     /// Print JSON, with all stored events
     #[arg(long, global = true)]
     json: bool,
-    /// Insist on the agent at this socket [default: /run/gpukit/api.sock, if an agent runs]
+    /// Use the agent at this socket, and fail if it does not answer [default: /run/gpukit/api.sock, if an agent runs]
     #[arg(long, short, value_name = "PATH", global = true)]
     socket_path: Option<PathBuf>,
     #[command(subcommand)]
@@ -53,21 +51,20 @@ enum Command {
 
 impl Args {
     pub(super) fn run(&self) -> Result<ExitCode> {
-        let directories = &Directories::find();
         match &self.command {
             None => return self.show(),
             Some(Command::Clear { device }) => return self.clear(device),
             Some(Command::Release { period }) => {
                 let uri = format!("/health/release?for={}ms", period.as_millis());
                 if self.ask(Method::POST, &uri)?.is_none() {
-                    gpukit_health::release(directories, *period, || {})?;
+                    gpukit_health::release(*period)?;
                 }
                 let period = humantime::format_duration(*period);
                 tracing::info!("released for {period}, or until `gpukit health resume`");
             }
             Some(Command::Resume) => {
                 if self.ask(Method::POST, "/health/resume")?.is_none() {
-                    gpukit_health::resume(directories)?;
+                    gpukit_health::resume()?;
                 }
             }
         }
@@ -128,10 +125,11 @@ impl Args {
         );
         let outcome: Cleared = match self.ask(Method::POST, &uri)? {
             Some(body) => parse(&body)?,
-            None => gpukit_health::probe_and_clear(
-                &HealthConfig::new(Location::find(None).load().config.driver),
-                device,
-            )??,
+            None => {
+                // A damaged config must not keep a repaired GPU out of use.
+                let config = HealthConfig::new(Location::find(None).load().config.driver);
+                gpukit_health::clear(&config, device)??
+            }
         };
         let Cleared { cleared, remaining } = &outcome;
         if self.json {
@@ -165,25 +163,19 @@ fn parse<T: DeserializeOwned>(body: &str) -> Result<T> {
 
 fn as_text(report: &Report) -> String {
     let short = |device: &Device| {
-        device
-            .index
-            .clone()
-            .unwrap_or_else(|| device.pci_bus_id.clone())
+        let name = device.index.as_ref();
+        name.unwrap_or(&device.pci_bus_id).clone()
     };
     let mut sections = Vec::new();
     if !report.devices.is_empty() {
         let rows = report.devices.iter().map(|device| {
-            let since = device
-                .since
-                .map(|time| time.to_string())
-                .unwrap_or_default();
-            let reason = device.reason.clone().unwrap_or_default();
+            let since = device.since.map(|time| time.to_string());
             [
                 short(device),
                 device.uuid.clone(),
                 device.state.to_string(),
-                since,
-                reason,
+                since.unwrap_or_default(),
+                device.reason.clone().unwrap_or_default(),
             ]
         });
         sections.push(table(["GPU", "UUID", "STATE", "SINCE", "REASON"], rows));

@@ -16,10 +16,11 @@ pub use recorder::Measurements;
 use recorder::Recorder;
 use tokio::sync::watch;
 
+use crate::clear::clear_for_monitor;
 use crate::config::HealthConfig;
 use crate::ledger::Cleared;
+use crate::release;
 use crate::snapshot::Snapshot;
-use crate::{clear, release};
 
 /// How long a start waits for the first probe. A driver that hangs must not hold up the caller.
 const START_WAIT: Duration = Duration::from_secs(2);
@@ -89,24 +90,24 @@ impl Monitor {
         let _ = self.commands.send(Command::Follow(settings));
     }
 
-    /// Like [`crate::probe_and_clear`]. This and the next two block.
+    /// Like [`crate::clear()`]. This and the next two block.
     pub fn clear(&self, device: &str) -> Result<Result<Cleared>> {
-        let cleared = clear::clear(&self.config, device);
+        let cleared = clear_for_monitor(&self.config, device);
         self.refresh();
         cleared
     }
 
     /// Has every monitor on the node let go of the driver for `period`.
     pub fn release(&self, period: Duration) -> Result<()> {
-        release::release(&self.config.directories, period, || self.refresh())
+        release::release_and_notify(period, || self.refresh())
     }
 
     pub fn resume(&self) -> Result<()> {
-        release::resume(&self.config.directories).map(|()| self.refresh())
+        release::resume().map(|()| self.refresh())
     }
 
     /// Starts a probe, and blocks until what others have stored is published.
-    pub fn refresh(&self) {
+    fn refresh(&self) {
         let _ = self.commands.send(Command::ProbeNow);
         let (sender, flushed) = mpsc::channel();
         let _ = self.inputs.send(Input::Flush(sender));

@@ -53,7 +53,7 @@ pub(super) struct Prober {
     worker: Option<Worker>,
     /// A worker that was killed and has not ended. While there is one, no other is started.
     stuck: Option<Worker>,
-    /// Held while there is a worker. See [`release`].
+    /// Held while there is a worker. See [`mod@release`].
     driver_lock: Option<File>,
     released: bool,
     is_first_probe: bool,
