@@ -129,8 +129,3 @@ impl TransformRoot {
         OutputFile::new(self.output.as_deref(), None)?.emit(&spec, None)
     }
 }
-
-// FORWARDER
-pub(crate) fn report(outcome: &gpukit_cdi::refresh::Outcome) {
-    info!("{outcome}");
-}

@@ -104,6 +104,8 @@ fn remove_stale_cached_links(root: &Path) {
             && fs::canonicalize(link).ok() != fs::canonicalize(file).ok()
         {
             fs::remove_file(link).unwrap();
+            // That may leave only one name for `libfoo.so`.
+            return remove_stale_cached_links(root);
         }
     }
 }
