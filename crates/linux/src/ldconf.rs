@@ -7,7 +7,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
 
 use crate::Root;
-use crate::file::{KIB, without_bom};
+use crate::file::KIB;
 
 pub const PATH: &str = "/etc/ld.so.conf";
 /// A larger file is skipped.
@@ -52,6 +52,12 @@ pub fn directories_and_errors(root: &Root, file: &Path) -> (Vec<PathBuf>, Vec<io
     };
     reader.read(file, 0);
     (reader.directories, reader.errors)
+}
+
+/// Drops a byte order mark. These files are not decoded as text, since a directory's name must keep
+/// its bytes.
+pub fn without_bom(bytes: &[u8]) -> &[u8] {
+    bytes.strip_prefix(b"\xef\xbb\xbf").unwrap_or(bytes)
 }
 
 struct Reader<'a> {

@@ -31,9 +31,6 @@ pub enum Aspect {
     Tree,
 }
 
-// FORWARDER
-pub type Look = Aspect;
-
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Fingerprint(Vec<(Aspect, PathBuf, String)>);
 

@@ -37,7 +37,8 @@ fn words(input: &[u8]) -> Vec<OsString> {
     words.map(|word| OsStr::from_bytes(word).into()).collect()
 }
 
-/// Only `create` and `run` have a bundle, which is the one named, and no value passes for a command.
+/// Only `create` and `run` have a bundle, which is the one named, and no flag's value is taken for
+/// a command.
 fn runc(input: &[u8]) -> bool {
     let words = words(input);
     let call = Call::parse(&words);

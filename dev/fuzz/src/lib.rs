@@ -1,6 +1,6 @@
 //! What must hold for each parser, whatever its input. `cargo xtask fuzz` searches for inputs that
 //! break it, and `cargo test` checks it on the seeds.
-// The tests of the two files that it includes run where those belong.
+// The unit tests of the two included files run in their own crates.
 #![cfg(not(test))]
 #![allow(
     clippy::unwrap_used,
@@ -34,7 +34,7 @@ pub struct Target {
     pub name: &'static str,
     /// Panics on a fault. Returns whether the input got as far as the properties.
     pub check: fn(&[u8]) -> bool,
-    /// Each gets that far.
+    /// Each seed must get as far as the properties.
     pub seeds: fn() -> Vec<Vec<u8>>,
 }
 

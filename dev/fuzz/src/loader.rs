@@ -71,7 +71,7 @@ fn cache_seeds() -> Vec<Vec<u8>> {
     vec![new.unwrap(), old, both]
 }
 
-/// What is read can be sorted and written, at a like size, and reads back the same.
+/// What is read can be sorted and written at a similar size, and reads back the same.
 fn cache(input: &[u8]) -> bool {
     let Some(mut entries) = ldcache::parse(input) else {
         return false;

@@ -67,7 +67,8 @@ fn is_named(device: &Device<'_>, name: &str) -> bool {
         || (device.mig.is_none() && normal_bus_id(name).as_ref() == Some(&device.gpu.pci_bus_id))
 }
 
-/// A source that the site has shut asks for nothing, and only named devices are chosen.
+/// A source of requests that the config has switched off asks for nothing, and only named devices
+/// are chosen.
 fn device_list(input: &[u8]) -> bool {
     static DEFAULTS: LazyLock<RequestRules> = LazyLock::new(|| Config::default().requests);
     let [env, mounts, annotation] = parts(input);

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use gpukit_cdi::specs::{SpecFile, Specs};
 use gpukit_cdi::stale;
-use gpukit_discover::cdi::{Existing, Header};
+use gpukit_cdi::{Existing, Header};
 use gpukit_grant::{OUR_KINDS, why_moved};
 use gpukit_linux::program;
 use gpukit_model::cdi::{DEVICE_PLUGIN_KIND, GPU_KIND};

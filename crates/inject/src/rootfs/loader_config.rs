@@ -7,7 +7,7 @@ use std::io::{self, ErrorKind};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use gpukit_linux::file::{optional, without_bom};
+use gpukit_linux::file::optional;
 use gpukit_linux::{Root, ldcache, ldconf};
 use rustix::fs::{StatVfsMountFlags, fstatvfs};
 
@@ -122,7 +122,7 @@ pub(super) fn put_first(container: &Container<'_>, directories: &[PathBuf]) -> i
     }
     let mut text = format!("include {PINS_FILE}\n").into_bytes();
     let old = read_config(container.root, ldconf::PATH)?.unwrap_or_default();
-    text.extend(without_bom(&old));
+    text.extend(ldconf::without_bom(&old));
     container.writer.write(ldconf::PATH, &text, FILE_MODE)
 }
 

@@ -6,7 +6,8 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use super::CharDevice;
-use crate::{program, systemd};
+use crate::host::Host;
+use crate::{file, program};
 
 /// A reload keeps systemd from answering, and takes seconds on a large node.
 const TIMEOUT: Duration = Duration::from_secs(30);
@@ -16,14 +17,14 @@ pub(super) struct Scope<'a>(pub(super) &'a str);
 impl Scope<'_> {
     /// Returns the pinned device programs that systemd also attaches, as newer crun asks it to.
     pub(super) fn allow(&self, devices: &[CharDevice]) -> io::Result<Vec<PathBuf>> {
-        if !systemd::is_running("/") || devices.is_empty() {
+        if !Host::here().has_systemd() || devices.is_empty() {
             return Ok(Vec::new());
         }
         let shown = self.systemctl(
             &["show", "--property=DevicePolicy,DeviceAllow,BPFProgram"],
             &[],
         )?;
-        let shown = String::from_utf8_lossy(&shown);
+        let shown = file::decode(&shown);
         let pins = shown
             .lines()
             .filter_map(|line| line.strip_prefix("BPFProgram=device:"));
@@ -43,7 +44,9 @@ impl Scope<'_> {
     }
 
     fn systemctl(&self, verb: &[&str], values: &[String]) -> io::Result<Vec<u8>> {
-        let mut command = systemd::systemctl("/");
+        // Not `Host::systemctl`: a hook may have been given the container's environment, and
+        // LD_PRELOAD must not reach a program that we run.
+        let mut command = Host::here().command("systemctl");
         command.env_clear().arg("--no-ask-password").args(verb);
         program::run(command.args(["--", self.0]).args(values), TIMEOUT)
     }
