@@ -183,6 +183,7 @@ fn a_damaged_checkpoint_grants_nothing_and_stops_only_pods_that_name_a_gpu() {
 fn under_a_real_kubelet_the_envvar_strategy_gives_each_container_its_allocation() {
     sandboxed(Sandbox::plain().kubernetes(Part::Forky), || {
         let _node = Node::default().install();
+        install_product("/usr/bin");
         let cluster =
             Cluster::start("nvidia-ctk runtime configure --runtime=containerd --set-as-default");
         let plugin = json!({"deviceListStrategy": "envvar"});
