@@ -5,7 +5,8 @@ info:
   description: >-
     HTTP on the Unix socket /run/gpukit/api.sock. Whoever can open the socket may use every route.
     The settings and transaction routes are Bottlerocket's. An error is one line of plain text with
-    the cause and the remedy. A connection that is idle for 10 seconds is closed.
+    the cause and the remedy. With `Accept: application/json` it is a Problem instead, except for an
+    unknown method, or a query or body that cannot be decoded. A connection that is idle for 10 seconds is closed.
 paths:
   /:
     get:
@@ -69,10 +70,10 @@ paths:
         "429": { $ref: "#/components/responses/TooMany" }
   /readyz:
     get:
-      summary: Whether the device plugin and the NRI plugin serve, if they are switched on
+      summary: Whether every service that is switched on is ready
       responses:
-        "200": { description: "What each offers, and its warnings, as text." }
-        "503": { description: "Why one does not serve, and the remedy, as text." }
+        "200": { description: "A line for each service, and its warnings, as text." }
+        "503": { description: "A service is starting or has failed. The cause has a line for each service." }
   /tx:
     parameters:
       - $ref: "#/components/parameters/tx"
@@ -109,7 +110,7 @@ paths:
   /tx/apply:
     post:
       summary: Make every file and service follow the stored settings
-      description: "`keys` is checked, and narrows nothing. After a failure the store stays as it is."
+      description: "`keys` is only validated: all settings are applied. After a failure the store stays as it is."
       parameters:
         - $ref: "#/components/parameters/keys"
       responses:
@@ -156,7 +157,7 @@ paths:
         "500": { description: The health state cannot be read or written. }
   /health/release:
     post:
-      summary: Let go of the driver, so that it can be unloaded or a GPU reset
+      summary: Stop using the driver, so that it can be unloaded or a GPU reset
       parameters:
         - { name: for, in: query, description: From 100ms to 24h., schema: { type: string, default: 15m } }
       responses:
@@ -226,6 +227,9 @@ components:
     Problem:
       type: object
       properties:
+        kind:
+          description: For programs. A later release may add kinds.
+          enum: [invalid-input, damaged, newer-release, not-found, permission-denied, not-writable, timed-out, busy, driver-unavailable, faulty-gpu, refused, unsupported, other]
         cause: { type: string }
         remedy: { type: string }
   parameters:

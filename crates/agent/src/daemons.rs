@@ -6,6 +6,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use gpukit_health::{HealthConfig, Monitor};
+use gpukit_install::pid_file::PidFile;
+use gpukit_install::reconcile::withdraw;
+use gpukit_install::{Desired, Outcome, Pass, reconcile};
+use gpukit_kube::nri::{NriPlugin, Rules};
 use gpukit_kube::plugin::{ConfigFile, PluginOptions};
 use gpukit_linux::host::Host;
 use gpukit_model::Result;
@@ -16,8 +20,8 @@ use tokio::sync::watch;
 use crate::api::socket::Socket;
 use crate::services::nri::NriFlags;
 use crate::services::{
-    api, cdi_refresh, device_plugin, driver_config, health, metrics, nri, settings,
-    settings_recovery,
+    api, cdi_refresh, device_plugin, driver_config, health, install_repair, metrics, nri,
+    ready_file, settings, settings_recovery,
 };
 use crate::supervisor::{Shutdown, supervise};
 
@@ -48,7 +52,7 @@ pub fn agent(flags: AgentFlags) -> Result<()> {
     supervise(shutdown, |all| {
         let listener = flags.metrics_address.map(metrics::listen).transpose()?;
         // A damaged config must not stop the agent, through which it can be fixed.
-        let mut config = HealthConfig::new(crate::forward::effective(&Host::here()).config.driver);
+        let mut config = HealthConfig::new(gpukit_config::effective(&Host::here()).config.driver);
         config.quiet_period = flags.quiet_period.unwrap_or(config.quiet_period);
         config.probe_interval = flags.probe_interval.unwrap_or(config.probe_interval);
         let interval = config.probe_interval;
@@ -113,4 +117,51 @@ pub fn device_plugin(
         });
         Ok(())
     })
+}
+
+/// What `nvidia-ctk-installer` does besides installing.
+pub struct InstallerFlags {
+    pub pid_file: PathBuf,
+    pub is_daemon: bool,
+    pub cleanup_on_exit: bool,
+    pub nri: Option<(NriPlugin, Rules)>,
+}
+
+/// `nvidia-ctk-installer`. `installed` is called once the install has succeeded.
+pub fn installer(
+    desired: Desired,
+    flags: InstallerFlags,
+    installed: impl FnOnce(&Desired, Outcome) -> Result<()>,
+) -> Result<()> {
+    // A repair may be restarting the engine, and must not be cut short.
+    let shutdown = Shutdown {
+        on_hangup: true,
+        grace: None,
+    };
+    let desired = Arc::new(desired);
+    // No other installer may start until the cleanup is over.
+    let mut _locks = None;
+    supervise(shutdown, |all| {
+        let pid_file = Arc::new(PidFile::acquire(flags.pid_file)?);
+        _locks = Some((desired.toolkit.own()?, pid_file.clone()));
+        let outcome = reconcile(&desired, Pass::Install)?;
+        installed(&desired, outcome)?;
+        if !flags.is_daemon {
+            return Ok(());
+        }
+        all.spawn_graceful("the installer", |it| {
+            install_repair::run(it, desired.clone(), outcome)
+        });
+        if let Some((plugin, rules)) = flags.nri {
+            all.spawn("the NRI plugin", |it| {
+                nri::run(it, plugin, move || rules.clone())
+            });
+        }
+        all.spawn("the ready file", |it| ready_file::run(it, pid_file));
+        Ok(())
+    })?;
+    match flags.is_daemon && flags.cleanup_on_exit {
+        true => withdraw(&desired),
+        false => Ok(()),
+    }
 }

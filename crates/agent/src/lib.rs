@@ -2,7 +2,6 @@
 
 pub mod api;
 pub mod daemons;
-mod forward;
 mod services;
 mod supervisor;
 

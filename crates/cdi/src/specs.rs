@@ -9,8 +9,7 @@ use gpukit_model::cdi::{Spec, SpecDevice, split_name};
 use gpukit_model::{ErrorKind, Problem, Result};
 use gpukit_node::kernel;
 
-// FORWARDER: make this private; the names are at the top of the crate.
-pub use crate::format::{Format, MAX_SIZE, parse};
+use crate::format::{Format, MAX_SIZE, parse};
 
 #[derive(Debug)]
 pub struct SpecFile {

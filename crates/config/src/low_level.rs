@@ -3,9 +3,10 @@
 use std::path::{Path, PathBuf};
 
 use gpukit_linux::program;
-use gpukit_model::{Problem, Result};
+use gpukit_model::{ErrorKind, Problem, Result};
 
-use crate::location::{Loaded, State};
+use crate::effective::{Effective, State};
+use crate::keys::RUNTIMES;
 
 #[derive(Debug)]
 pub struct LowLevel {
@@ -16,8 +17,8 @@ pub struct LowLevel {
 
 impl LowLevel {
     /// The first of the config's `runtimes` that is installed.
-    pub fn find(loaded: &Loaded) -> Result<Self> {
-        let runtimes = &loaded.config.runtimes;
+    pub fn find(effective: &Effective) -> Result<Self> {
+        let runtimes = &effective.config.runtimes;
         Self::first(runtimes).ok_or_else(|| {
             let cause = match runtimes.is_empty() {
                 true => "cannot tell which low-level runtime to use".to_owned(),
@@ -26,18 +27,19 @@ impl LowLevel {
                     runtimes.join(", ")
                 ),
             };
-            match &loaded.state {
+            match &effective.state {
                 State::Damaged(problem) => problem.clone().within(format!("{cause}; besides")),
                 State::Good | State::Absent => {
-                    let (key, file) = ("nvidia-container-runtime.runtimes", loaded.path.display());
+                    let (key, file) = (RUNTIMES.name, effective.path.display());
                     Problem::new(cause, format!("install one, or set {key} in {file}"))
+                        .with_kind(ErrorKind::NotFound)
                 }
             }
         })
     }
 
     pub fn first(runtimes: &[String]) -> Option<Self> {
-        // Handing over to ourselves, under whatever name, would never end.
+        // Running this program again, under any of its names, would loop for ever.
         let ourselves = Path::new("/proc/self/exe");
         runtimes.iter().find_map(|name| {
             let path = program::find_all(name).find(|path| !program::is_same(path, ourselves))?;

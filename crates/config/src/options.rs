@@ -1,16 +1,18 @@
 //! What config.toml says to the planner. Every route starts from this.
 
-use crate::Config;
-use gpukit_model::plan::{Options, Steps};
+use gpukit_model::plan::{PlanOptions, Steps};
 use gpukit_model::{Problem, Result};
 
+use crate::keys::Config;
+
 /// The legacy routes obey the keys of `modes.legacy`, and all others those of `modes.jit-cdi`.
-pub fn from_config(config: &Config, legacy: bool) -> Result<Options> {
-    let mut options = Options {
+pub fn from_config(config: &Config, legacy: bool) -> Result<PlanOptions> {
+    let mut options = PlanOptions {
         additional_gids: config.additional_gids,
-        ..Options::default()
+        ..PlanOptions::default()
     };
-    options.steps.cuda_compat = config.cuda_compat && (!legacy || config.legacy_cuda_compat);
+    let in_legacy = config.legacy_cuda_compat && config.legacy_compat_hook;
+    options.steps.cuda_compat = config.cuda_compat && (in_legacy || !legacy);
     if !legacy {
         let in_config = |problem: Problem| problem.within("modes.jit-cdi in config.toml");
         for name in &config.disabled_hooks {
@@ -24,9 +26,9 @@ pub fn from_config(config: &Config, legacy: bool) -> Result<Options> {
 }
 
 /// `options`, without what `flags` switch off.
-pub fn restricted(options: Options, flags: Options) -> Options {
+pub fn restricted(options: PlanOptions, flags: PlanOptions) -> PlanOptions {
     let (steps, allowed) = (options.steps, flags.steps);
-    Options {
+    PlanOptions {
         capabilities: options.capabilities,
         steps: Steps {
             links: steps.links && allowed.links,

@@ -1,21 +1,30 @@
-//! What must outlive a damaged config. It never grants a GPU.
+//! The record of a config: what must stay known after the file is damaged. It never grants a GPU.
+//!
+//! Container starts and commands keep one record for each config, under /var/lib/gpukit/records. An
+//! installer also leaves one in its toolkit, for damage that comes before the first start.
+//!
+//! Records do not go through `gpukit_linux::store`, which refuses to read a newer format. A record
+//! may name a sandbox, so later formats only add fields and this release still reads them.
 
 use std::io::{self, ErrorKind};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use crate::{Config, KeyValues, OnGpuFailure, UnprivilegedEnv, keys};
 use gpukit_linux::file::MIB;
 use gpukit_linux::{Context, atomic};
+use gpukit_node::storage::{Directories, hash, read_with_retry};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::location::{Loaded, State, toolkit_of};
-use gpukit_node::storage::{Directories, hash, read_with_retry};
+use crate::keys::{
+    ACCEPT_UNPRIVILEGED_ENV, ACCEPT_VOLUME_MOUNTS, Config, ON_GPU_FAILURE, RUNTIMES,
+};
+use crate::paths::toolkit_of;
+use crate::schema::{Key, KeyValues};
+use crate::types::OnGpuFailure;
 
 /// The installer's record, within a toolkit. It is outside `.config`, so as to outlive that directory.
 pub const INSTALLED_NAME: &str = ".record.json";
-/// Later formats may only add fields, so that an older runtime can still fall back on them.
 const FORMAT: u32 = 1;
 /// The keys of the largest config fit, also with JSON's escapes and indentation.
 const MAX_SIZE: u64 = 8 * MIB;
@@ -23,13 +32,14 @@ const MAX_SIZE: u64 = 8 * MIB;
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Record {
     format: u32,
-    /// The one entry of `runtimes` that was in use. It may be a sandbox, so no other will do.
+    /// The entry of `runtimes` that was in use. It may be a sandbox, so no other may replace it.
     runtime: String,
-    /// The rest of `runtimes`, where the one in use is not known: the installer cannot see the
-    /// engine's `PATH`.
+    /// The rest of `runtimes`, if the one in use is not known. An installer does not know it, because
+    /// it cannot see the engine's `PATH`.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     other_runtimes: Vec<String>,
-    /// A hash of the installer's record that this one refines. After another install it is void.
+    /// The hash of the installer's record at the time. After another install the two differ, and the
+    /// installer's record counts instead of this one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     refines: Option<String>,
     on_gpu_failure: OnGpuFailure,
@@ -38,15 +48,23 @@ pub struct Record {
     /// The keys that differed from their defaults. The first release did not record them.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     keys: Option<KeyValues>,
-    /// In an installer's record: the toolkit has no config of its own.
+    /// In an installer's record: the toolkit reads the system config, and has none of its own.
+    #[serde(rename = "follows_site")]
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    pub(crate) follows_site: bool,
+    pub(crate) follows_system: bool,
 }
 
 impl Record {
     /// What the installer leaves in a toolkit, as [`INSTALLED_NAME`].
-    pub fn at_install(config: &Config, follows_site: bool) -> Self {
-        let mut runtimes = config.runtimes.iter().cloned();
+    pub fn at_install(config: &Config, follows_system: bool) -> Self {
+        Self {
+            follows_system,
+            ..Self::new(config, config.runtimes.clone())
+        }
+    }
+
+    fn new(config: &Config, runtimes: Vec<String>) -> Self {
+        let mut runtimes = runtimes.into_iter();
         Self {
             format: FORMAT,
             runtime: runtimes.next().unwrap_or_default(),
@@ -56,26 +74,51 @@ impl Record {
             accept_unprivileged_env: !config.requests.unprivileged_env.is_ignored(),
             accept_volume_mounts: config.requests.accept_volume_mounts,
             keys: None,
-            follows_site,
+            follows_system: false,
         }
     }
 
-    /// Records a good config, and the entry of its `runtimes` that the shim chose.
-    pub fn keep(loaded: &Loaded, runtime: &str) -> io::Result<()> {
-        Self::update(loaded, |_| vec![runtime.to_owned()])
-    }
-
-    /// Like [`Self::keep`], for a program whose `PATH` is not the shim's. The shim's choice stays
-    /// while the config lists the same runtimes. Otherwise the choice is left to the shim.
-    pub fn keep_without_runtime(loaded: &Loaded) -> io::Result<()> {
-        let (listed, name) = (&loaded.config.runtimes, keys::RUNTIMES.name);
-        let still_holds = |stored: &&Self| {
-            let same_list = |keys: &KeyValues| keys.get(name) == loaded.chosen.get(name);
-            listed.contains(&stored.runtime) && stored.keys.as_ref().is_none_or(same_list)
+    /// Records the config at `path`, unless the stored record says the same. Without a `runtime`, the
+    /// one that the shim last chose stays for as long as the config lists the same runtimes.
+    pub(crate) fn save(
+        path: &Path,
+        config: &Config,
+        chosen: KeyValues,
+        runtime: Option<&str>,
+    ) -> io::Result<()> {
+        let stored = match Self::stored(path) {
+            Err(error) if error.kind() == ErrorKind::InvalidData => None,
+            stored => stored?,
         };
-        Self::update(loaded, |stored| {
-            (stored.filter(still_holds)).map_or_else(|| listed.clone(), Self::runtimes)
-        })
+        if stored.as_ref().is_some_and(|stored| stored.format > FORMAT) {
+            return Err(io::Error::other("the one there is from a newer release"));
+        }
+        let installers = toolkit_of(path).map_or(Ok(None), Self::installed)?;
+        let refines = installers.as_ref().map(Self::hash);
+        let lists_the_same =
+            |keys: &KeyValues| keys.get(RUNTIMES.name) == chosen.get(RUNTIMES.name);
+        let still_holds = |stored: &Self| {
+            stored.refines == refines
+                && config.runtimes.contains(&stored.runtime)
+                && stored.keys.as_ref().is_none_or(lists_the_same)
+        };
+        let runtimes = match (runtime, &stored) {
+            (Some(runtime), _) => vec![runtime.to_owned()],
+            (None, Some(stored)) if still_holds(stored) => stored.runtimes(),
+            (None, _) => config.runtimes.clone(),
+        };
+        let record = Self {
+            keys: Some(chosen),
+            refines,
+            ..Self::new(config, runtimes)
+        };
+        if stored.as_ref() == Some(&record) {
+            return Ok(());
+        }
+        let directories = Directories::records();
+        let directory =
+            (directories.writable()).ok_or_else(|| io::Error::other("no directory is writable"))?;
+        atomic::write(directory.join(file_name(path)), &record.to_json(), 0o644).map(drop)
     }
 
     /// Makes the absence of the config mean the defaults again, after it was removed on purpose.
@@ -86,49 +129,12 @@ impl Record {
         }
     }
 
-    /// Writes only if the stored record differs.
-    fn update(
-        loaded: &Loaded,
-        choose: impl FnOnce(Option<&Self>) -> Vec<String>,
-    ) -> io::Result<()> {
-        if loaded.state != State::Good {
-            return Ok(());
-        }
-        let stored = match Self::stored(&loaded.path) {
-            Err(error) if error.kind() == ErrorKind::InvalidData => None,
-            stored => stored?,
-        };
-        if stored.as_ref().is_some_and(|stored| stored.format > FORMAT) {
-            return Err(io::Error::other("the one there is from a newer release"));
-        }
-        let base = toolkit_of(&loaded.path).map_or(Ok(None), Self::installed)?;
-        let refines = base.as_ref().map(Self::hash);
-        let config = Config {
-            runtimes: choose(stored.as_ref().filter(|stored| stored.refines == refines)),
-            ..loaded.config.clone()
-        };
-        let record = Self {
-            keys: Some(loaded.chosen.clone()),
-            refines,
-            ..Self::at_install(&config, false)
-        };
-        if stored.as_ref() == Some(&record) {
-            return Ok(());
-        }
-        let directories = Directories::records();
-        let directory = directories
-            .writable()
-            .ok_or_else(|| io::Error::other("no directory is writable"))?;
-        let path = directory.join(file_name(&loaded.path));
-        atomic::write(path, &record.to_json(), 0o644).map(drop)
-    }
-
     /// The record for the config at `config_path`. A corrupt one is an error of kind `InvalidData`.
     pub fn load(config_path: &Path) -> io::Result<Option<Self>> {
-        let installed = toolkit_of(config_path).map_or(Ok(None), Self::installed);
-        match (Self::stored(config_path), installed) {
-            (Ok(Some(stored)), Ok(Some(base))) if stored.refines != Some(base.hash()) => {
-                Ok(Some(base))
+        let installers = toolkit_of(config_path).map_or(Ok(None), Self::installed);
+        match (Self::stored(config_path), installers) {
+            (Ok(Some(stored)), Ok(Some(newer))) if stored.refines != Some(newer.hash()) => {
+                Ok(Some(newer))
             }
             (Ok(Some(record)), _) | (_, Ok(Some(record))) => Ok(Some(record)),
             (Err(error), _) | (_, Err(error)) => Err(error),
@@ -147,35 +153,33 @@ impl Record {
         Self::read(&toolkit.join(INSTALLED_NAME))
     }
 
-    fn hash(&self) -> String {
-        hash(&self.to_json())
-    }
-
     fn read(path: &Path) -> io::Result<Option<Self>> {
         use ErrorKind::{
             FileTooLarge, InvalidData, InvalidInput, IsADirectory, NotADirectory, NotFound,
             PermissionDenied,
         };
-        // Unlike `open`, this needs no descriptor. A directory that is closed to this user holds no
-        // record of theirs.
+        // Unlike `open`, this works when no descriptor is left. A directory that this user may not
+        // enter holds no record of theirs.
         if let Err(error) = path.symlink_metadata()
             && matches!(error.kind(), NotFound | NotADirectory | PermissionDenied)
         {
             return Ok(None);
         }
+        let corrupt = |error| io::Error::new(InvalidData, error);
         let bytes = read_with_retry(path, MAX_SIZE).map_err(|error| match error.kind() {
-            FileTooLarge | InvalidInput | IsADirectory | NotFound => {
-                io::Error::new(InvalidData, error)
-            }
+            FileTooLarge | InvalidInput | IsADirectory | NotFound => corrupt(error),
             _ => error,
         })?;
-        (serde_json::from_slice(&bytes))
-            .map_err(|error| io::Error::new(InvalidData, error))
-            .cannot("read", path)
+        let record = serde_json::from_slice(&bytes).map_err(|error| corrupt(error.into()));
+        record.cannot("read", path)
     }
 
     pub fn to_json(&self) -> Vec<u8> {
         serde_json::to_vec_pretty(self).unwrap_or_default()
+    }
+
+    fn hash(&self) -> String {
+        hash(&self.to_json())
     }
 
     pub(crate) fn runtimes(&self) -> Vec<String> {
@@ -183,32 +187,38 @@ impl Record {
     }
 
     /// The keys that the config set to other values than their defaults. `None` if the record does
-    /// not show that the file had any content: the first release recorded an empty one too.
+    /// not show that the file had any content, since the first release recorded an empty file too.
     pub fn keys(&self) -> Option<KeyValues> {
         if self.keys.is_some() {
             return self.keys.clone();
         }
         let keys = [
             (!Config::default().runtimes.contains(&self.runtime))
-                .then(|| (keys::RUNTIMES, json!(self.runtimes()))),
+                .then(|| (RUNTIMES, json!(self.runtimes()))),
             (self.on_gpu_failure != OnGpuFailure::Refuse)
-                .then(|| (keys::ON_GPU_FAILURE, json!(self.on_gpu_failure))),
-            (!self.accept_unprivileged_env)
-                .then_some((keys::ACCEPT_UNPRIVILEGED_ENV, json!(false))),
-            (self.accept_volume_mounts).then_some((keys::ACCEPT_VOLUME_MOUNTS, json!(true))),
+                .then(|| (ON_GPU_FAILURE, json!(self.on_gpu_failure))),
+            (!self.accept_unprivileged_env).then_some((ACCEPT_UNPRIVILEGED_ENV, json!(false))),
+            (self.accept_volume_mounts).then_some((ACCEPT_VOLUME_MOUNTS, json!(true))),
         ];
-        let named = |(key, value): (keys::Key, Value)| (key.name.to_owned(), value);
-        Some(keys.into_iter().flatten().map(named).collect())
-            .filter(|keys: &KeyValues| !keys.is_empty())
+        let named = |(key, value): (Key, Value)| (key.name.to_owned(), value);
+        let keys: KeyValues = keys.into_iter().flatten().map(named).collect();
+        (!keys.is_empty()).then_some(keys)
     }
 
-    pub(crate) fn restore(self, config: &mut Config) {
-        let accepted = (self.keys().as_ref())
-            .and_then(|keys| keys.get(keys::ACCEPT_UNPRIVILEGED_ENV.name)?.as_bool());
-        config.runtimes = self.runtimes();
-        config.on_gpu_failure = self.on_gpu_failure;
-        config.requests.unprivileged_env = UnprivilegedEnv::from_key(accepted);
-        config.requests.accept_volume_mounts = self.accept_volume_mounts;
+    pub(crate) fn has_key(&self, key: Key) -> bool {
+        self.keys().is_some_and(|keys| keys.contains_key(key.name))
+    }
+
+    /// The values that replace those of a damaged file. `None` means that the key was unset.
+    pub(crate) fn values(&self) -> [(Key, Option<Value>); 4] {
+        let accepted =
+            (self.keys()).and_then(|keys| keys.get(ACCEPT_UNPRIVILEGED_ENV.name)?.as_bool());
+        [
+            (RUNTIMES, Some(json!(self.runtimes()))),
+            (ON_GPU_FAILURE, Some(json!(self.on_gpu_failure))),
+            (ACCEPT_UNPRIVILEGED_ENV, accepted.map(Value::from)),
+            (ACCEPT_VOLUME_MOUNTS, Some(json!(self.accept_volume_mounts))),
+        ]
     }
 }
 

@@ -3,7 +3,6 @@
 //! Each platform is one source of an inventory. [`linux`] is the only one so far.
 
 mod catalog;
-pub mod cdi;
 pub mod driver_ready;
 mod files;
 mod layout;

@@ -1,11 +1,11 @@
 //! What more than one check needs. Each fact is found once, by the first check that asks.
 
 use std::sync::OnceLock;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use gpukit_discover::Search;
 use gpukit_discover::roots::{self, Attempt, Located};
-use gpukit_health::{HealthConfig, Reading, Snapshot};
+use gpukit_health::{HealthConfig, Measurement};
 use gpukit_model::Result;
 use gpukit_model::inventory::{Inventory, Node};
 use gpukit_node::fingerprint::Fingerprint;
@@ -23,20 +23,13 @@ pub(crate) const REFRESH: &str = "run `sudo gpukit refresh`";
 pub(crate) struct Facts {
     setup: OnceLock<Setup>,
     driver: OnceLock<Driver>,
-    gpus: OnceLock<Result<Gpus, Finding>>,
+    gpus: OnceLock<Result<Measurement, Finding>>,
 }
 
 pub(crate) struct Driver {
     pub(crate) search: Search,
     pub(crate) attempts: Vec<Attempt>,
     pub(crate) located: Result<Located>,
-}
-
-/// What one start of NVML gave.
-pub(crate) struct Gpus {
-    pub(crate) snapshot: Snapshot,
-    pub(crate) readings: Vec<Reading>,
-    pub(crate) timed_out: bool,
 }
 
 impl Facts {
@@ -67,7 +60,7 @@ impl Facts {
         })
     }
 
-    pub(crate) fn gpus(&self) -> Result<&Gpus, Finding> {
+    pub(crate) fn gpus(&self) -> Result<&Measurement, Finding> {
         let ask = || {
             let located = self.located()?;
             if devices::existing(&located.roots.dev_root, CONTROL_NODE)
@@ -79,14 +72,7 @@ impl Facts {
                 return Err(Finding::skip(detail));
             }
             let config = HealthConfig::new(self.driver().search.settings.clone());
-            let began = Instant::now();
-            let (snapshot, readings) = gpukit_health::measure(&config, NVML_DEADLINE);
-            let timed_out = began.elapsed() + Duration::from_secs(1) > NVML_DEADLINE;
-            Ok(Gpus {
-                snapshot,
-                readings,
-                timed_out,
-            })
+            Ok(gpukit_health::measure(&config, NVML_DEADLINE))
         };
         self.gpus.get_or_init(ask).as_ref().map_err(Clone::clone)
     }

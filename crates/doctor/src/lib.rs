@@ -34,9 +34,9 @@ pub fn examine(smoke: bool) -> Report {
 /// Even a read of /proc can hang in the driver, so each check has a thread that can be left behind.
 fn run(checks: &[Check], facts: &Arc<Facts>, limit: Duration) -> Vec<Outcome> {
     let deadline = Instant::now() + limit;
-    let start = |&Check { name, look }: &Check| {
+    let start = |&Check { name, inspect }: &Check| {
         let (facts, (sender, receiver)) = (Arc::clone(facts), mpsc::channel());
-        let thread = std::thread::Builder::new().spawn(move || sender.send(look(&facts)));
+        let thread = std::thread::Builder::new().spawn(move || sender.send(inspect(&facts)));
         (name, thread.map(|_| receiver))
     };
     let started: Vec<_> = checks.iter().map(start).collect();
@@ -66,7 +66,7 @@ mod tests {
     fn a_check_that_hangs_holds_up_no_other() {
         let hangs = Check {
             name: "hangs",
-            look: |_| {
+            inspect: |_| {
                 loop {
                     std::thread::park();
                 }
@@ -74,7 +74,7 @@ mod tests {
         };
         let sound = Check {
             name: "sound",
-            look: |_| vec![Finding::ok("fine")],
+            inspect: |_| vec![Finding::ok("fine")],
         };
         let outcomes = run(&[hangs, sound], &Arc::default(), Duration::from_secs(2));
         let statuses: Vec<_> = outcomes.iter().map(Outcome::status).collect();

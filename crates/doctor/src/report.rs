@@ -2,7 +2,7 @@
 
 use std::fmt::{self, Display};
 
-use gpukit_model::Problem;
+use gpukit_model::{ErrorKind, Problem};
 use serde_json::{Value, json};
 
 /// In rising order: a check has the highest status among its findings.
@@ -71,7 +71,7 @@ impl Finding {
 
     /// Like [`Self::fault`], but what only this user may not read is no fault of the node.
     pub(crate) fn of(breaks: bool, problem: &Problem) -> Self {
-        if is_denial(&problem.cause) {
+        if is_denial(problem.kind) {
             Self::skip(&problem.cause).remedy(AS_ROOT)
         } else {
             Self::fault(breaks, &problem.cause, &problem.remedy)
@@ -86,10 +86,9 @@ impl Finding {
 
 pub(crate) const AS_ROOT: &str = "run `sudo gpukit doctor`";
 
-/// Whether `cause` quotes `EACCES` or `EPERM`, and root might have got further.
-pub(crate) fn is_denial(cause: &str) -> bool {
-    let quotes = |code| cause.contains(&format!("(os error {code})"));
-    !rustix::process::geteuid().is_root() && (quotes(13) || quotes(1))
+/// Whether root might have got further.
+pub(crate) fn is_denial(kind: ErrorKind) -> bool {
+    kind == ErrorKind::PermissionDenied && !rustix::process::geteuid().is_root()
 }
 
 impl Outcome {

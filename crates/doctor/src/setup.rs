@@ -2,12 +2,13 @@
 
 use std::path::{Path, PathBuf};
 
-use gpukit_config::location::{Loaded, Location, default_toolkit};
+use gpukit_config::Effective;
+use gpukit_config::location::{Location, default_toolkit};
 use gpukit_install::engine::State;
 use gpukit_install::target::Target;
 use gpukit_install::toolkit::Toolkit;
 use gpukit_linux::host::Host;
-use gpukit_linux::{installed, program};
+use gpukit_linux::program;
 use gpukit_model::Result;
 use gpukit_model::programs::{OUR_RUNTIME, RUNTIME, is_gpu_runtime};
 
@@ -17,7 +18,7 @@ pub(crate) struct Setup {
     pub(crate) toolkits: Vec<Toolkit>,
     /// By the host's name for it.
     pub(crate) runtime: Option<PathBuf>,
-    pub(crate) config: Loaded,
+    pub(crate) config: Effective,
 }
 
 impl Setup {
@@ -27,13 +28,10 @@ impl Setup {
             let state = target.state();
             (target, state)
         };
-        let engines: Vec<_> = Target::detect(&host.view)
-            .into_iter()
-            .map(with_state)
-            .collect();
-        let toolkits = Toolkit::all(&host.view);
+        let engines: Vec<_> = Target::detect(&host).into_iter().map(with_state).collect();
+        let toolkits = Toolkit::all(&host);
         let runtime = runtime(&host, &engines, &toolkits);
-        let config = config_of(&host, runtime.as_deref()).load();
+        let config = Location::of_runtime(&host, runtime.as_deref()).load();
         Self {
             host,
             engines,
@@ -88,25 +86,4 @@ fn runtime(
     candidates.push(RUNTIME.into());
     candidates.extend(program::beside_this_one(OUR_RUNTIME).filter(|_| host.is_here()));
     candidates.iter().find_map(|name| host_program(host, name))
-}
-
-/// The file that `runtime` reads.
-fn config_of(host: &Host, runtime: Option<&Path>) -> Location {
-    let toolkit = runtime.and_then(|runtime| {
-        let resolved = host.resolve(runtime)?;
-        // NVIDIA's installer lays its toolkit out alike, and its wrappers name the same file.
-        let theirs = resolved
-            .parent()
-            .filter(|directory| directory.ends_with(installed::LINK));
-        installed::toolkit_of(&resolved).or(theirs.map(Path::to_owned))
-    });
-    if let Some(toolkit) = toolkit {
-        return Location::of_toolkit_on_host(&toolkit, |path| host.reach(path));
-    }
-    let own = Location::find(None);
-    if own.required || host.is_here() {
-        return own;
-    }
-    let path = host.reach(&own.path);
-    own.at(path)
 }

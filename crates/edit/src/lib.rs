@@ -5,6 +5,7 @@
 //! [`transaction::Transaction`] writes several changes, and recovers from a crash between them.
 
 pub mod change;
+pub mod config_file;
 pub mod document;
 pub mod draft;
 pub mod json;

@@ -340,7 +340,7 @@ fn starts_with(key: &[String], prefix: &[&str]) -> bool {
     shared(key, prefix) == prefix.len()
 }
 
-pub fn tree(item: &Item) -> Value {
+fn tree(item: &Item) -> Value {
     use toml_edit::Value as Toml;
     if let Some(table) = item.as_table_like() {
         return table

@@ -6,10 +6,7 @@ use gpukit_config::Config;
 use gpukit_config::location::Location;
 use gpukit_grant::cache::Reply;
 use gpukit_model::Result;
-use gpukit_model::inventory::DriverSettings;
-use gpukit_model::inventory::Inventory;
-
-use crate::output;
+use gpukit_model::inventory::{DriverSettings, Inventory};
 
 /// Flags that override config.toml.
 #[derive(Debug, Default, clap::Args)]
@@ -40,23 +37,15 @@ impl RootArgs {
 
     pub(crate) fn over(&self, config: &Config) -> DriverSettings {
         let [root, dev_root] = self.absolute();
-        let mut settings = config.driver.clone();
-        if let Some(root) = root {
-            settings = DriverSettings {
-                root: Some(root),
-                dev_root: None,
-                driver_container: false,
-                ..settings
-            };
-        }
-        settings.dev_root = dev_root.or(settings.dev_root);
-        settings
+        config.driver_with(root, dev_root)
     }
 }
 
-/// Shows the warnings on the way.
+/// Also logs the warnings of the discovery.
 pub(crate) fn inventory_of(reply: Reply) -> Result<Inventory> {
     let discovery = reply.map_err(|unavailable| unavailable.problem)?;
-    discovery.warnings.iter().for_each(output::warn);
+    for warning in &discovery.warnings {
+        tracing::warn!("{warning}");
+    }
     Ok(discovery.inventory)
 }

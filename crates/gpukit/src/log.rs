@@ -42,7 +42,8 @@ pub(crate) fn set_level(level: Level) {
     style().level = level;
 }
 
-/// For commands such as `gpukit install`, whose steps are their result.
+/// For commands such as `gpukit install`, whose steps are their result. Errors stay on standard
+/// error.
 pub(crate) fn to_stdout() {
     style().to_stdout = true;
 }
@@ -79,12 +80,12 @@ impl<S: Subscriber> Layer<S> for Printer {
     }
 
     fn on_event(&self, event: &Event, _: Context<S>) {
-        let style = *style();
+        let (style, level) = (*style(), *event.metadata().level());
         let mut line = String::new();
         if style.is_daemon {
             line = format!("{} ", humantime::format_rfc3339_millis(SystemTime::now()));
         }
-        line += match *event.metadata().level() {
+        line += match level {
             Level::ERROR => "error: ",
             Level::WARN => "warning: ",
             _ if !style.is_daemon => "",
@@ -100,7 +101,7 @@ impl<S: Subscriber> Layer<S> for Printer {
         });
         line.push('\n');
         // A closed pipe must not stop the work.
-        let _ = match style.to_stdout {
+        let _ = match style.to_stdout && level != Level::ERROR {
             true => std::io::stdout().write_all(line.as_bytes()),
             false => std::io::stderr().write_all(line.as_bytes()),
         };

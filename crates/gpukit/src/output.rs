@@ -17,21 +17,6 @@ pub(crate) fn print(text: impl Display) -> Result<()> {
     }
 }
 
-// FORWARDER
-pub(crate) fn note(message: impl Display) {
-    tracing::info!("{message}");
-}
-
-// FORWARDER
-pub(crate) fn silence_notes() {
-    crate::log::set_level(tracing::Level::ERROR);
-}
-
-// FORWARDER
-pub(crate) fn warn(message: impl Display) {
-    tracing::warn!("{message}");
-}
-
 pub(crate) fn error(problem: &Problem) {
     let Problem { cause, remedy, .. } = problem;
     let _ = writeln!(std::io::stderr(), "error: {cause}\nTo fix: {remedy}");

@@ -1,6 +1,6 @@
 //! The failure table: whether a container gets its GPUs, starts without them, or is refused.
 
-use gpukit_config::location::Loaded;
+use gpukit_config::Effective;
 use gpukit_config::{Config, Mode, OnGpuFailure, keys};
 use gpukit_model::cdi::{GPU_KIND, LIVE_KIND, is_another_vendors, split_name};
 use gpukit_model::request::{Asked, Container, VISIBLE_DEVICES};
@@ -22,15 +22,15 @@ pub enum Route {
 /// `None` leaves the container as it is. An error refuses it.
 pub fn decide(
     container: &Container,
-    loaded: &Loaded,
+    effective: &Effective,
     mode: Mode,
     route: Route,
     warnings: &mut Warnings,
 ) -> Result<Option<Grant>> {
-    match try_to_grant(container, loaded, mode, route, warnings) {
+    match try_to_grant(container, effective, mode, route, warnings) {
         Err(Failure::Node(node))
             if node.driver_container_down
-                || loaded.config.on_gpu_failure == OnGpuFailure::StartWithoutGpu =>
+                || effective.config.on_gpu_failure == OnGpuFailure::StartWithoutGpu =>
         {
             let warning = format!("starting the container without a GPU: {}", node.problem);
             warnings.for_log.push(warning);
@@ -42,44 +42,44 @@ pub fn decide(
 
 fn try_to_grant(
     container: &Container,
-    loaded: &Loaded,
+    effective: &Effective,
     mode: Mode,
     route: Route,
     warnings: &mut Warnings,
 ) -> Result<Option<Grant>, Failure> {
-    let container = &*allocation::confine(container, &loaded.config.requests, warnings)?;
-    let names = match asked(container, &loaded.config, mode) {
+    let container = &*allocation::confine(container, &effective.config.requests, warnings)?;
+    let names = match asked(container, &effective.config, mode) {
         Asked::Nothing => return Ok(None),
-        Asked::Ignored => return ignore(container, loaded, route, warnings).map(|()| None),
+        Asked::Ignored => return ignore(container, effective, route, warnings).map(|()| None),
         Asked::Devices(names) => names,
     };
     // A damaged config does not tell which annotations count. The engine may serve other vendors'
     // devices by itself.
-    if loaded.intact().is_err() && names.iter().all(|name| is_another_vendors(name)) {
+    if effective.intact().is_err() && names.iter().all(|name| is_another_vendors(name)) {
         warnings.for_log.push(format!(
             "leaving {} to the engine, because {} is damaged",
             names.join(","),
-            loaded.path.display()
+            effective.path.display()
         ));
         return Ok(None);
     }
     // The defaults may allow more than the administrator's rules, so a damaged config grants
     // nothing.
-    let config = loaded.intact().map_err(Failure::node)?;
+    let config = effective.intact().map_err(Failure::node)?;
     grant(names, container, config, mode, warnings).map(Some)
 }
 
 /// Handles a request by variable from an unprivileged container, where the config forbids that.
 fn ignore(
     container: &Container,
-    loaded: &Loaded,
+    effective: &Effective,
     route: Route,
     warnings: &mut Warnings,
 ) -> Result<(), Failure> {
-    let (key, file) = (keys::ACCEPT_UNPRIVILEGED_ENV.name, loaded.path.display());
+    let (key, file) = (keys::ACCEPT_UNPRIVILEGED_ENV.name, effective.path.display());
     let why = format!("{VISIBLE_DEVICES} in an unprivileged container, because {key} is false");
     if route == Route::Requested {
-        loaded.intact().map_err(Failure::Request)?;
+        effective.intact().map_err(Failure::Request)?;
         let cause = format!("cannot give the GPUs of --gpus: {file} does not allow {why}");
         let remedy = format!(
             "ask for a CDI device, as in --device {GPU_KIND}=0, or have the administrator unset that key"

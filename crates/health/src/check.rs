@@ -13,23 +13,29 @@ use crate::probe::Probe;
 use crate::snapshot::Snapshot;
 use crate::view::View;
 
+/// What one start of NVML gave.
+pub struct Measurement {
+    pub snapshot: Snapshot,
+    pub readings: Vec<Reading>,
+    pub timed_out: bool,
+}
+
 /// Reads the stored faults and the kernel log, and probes once. NVML gets at most `timeout`.
 ///
 /// Container starts obey only the stored faults, so there is a warning wherever the result differs
 /// from those.
 pub fn check(config: &HealthConfig, timeout: Duration) -> Snapshot {
-    let (mut snapshot, _, differences) = examine(config, timeout);
+    let (Measurement { mut snapshot, .. }, differences) = examine(config, timeout);
     snapshot.warnings.extend(differences);
     snapshot
 }
 
 /// Like [`check`], with the sensors' readings and without those warnings.
-pub fn measure(config: &HealthConfig, timeout: Duration) -> (Snapshot, Vec<Reading>) {
-    let (snapshot, readings, _) = examine(config, timeout);
-    (snapshot, readings)
+pub fn measure(config: &HealthConfig, timeout: Duration) -> Measurement {
+    examine(config, timeout).0
 }
 
-fn examine(config: &HealthConfig, timeout: Duration) -> (Snapshot, Vec<Reading>, Vec<Problem>) {
+fn examine(config: &HealthConfig, timeout: Duration) -> (Measurement, Vec<Problem>) {
     let probe = Probe::once(&config.driver, timeout);
     let mut ledgers = Ledgers::new(&config.directories);
     ledgers.read();
@@ -56,8 +62,12 @@ fn examine(config: &HealthConfig, timeout: Duration) -> (Snapshot, Vec<Reading>,
         None => differences(&stored, &blocked(&ledgers)),
         Some(_) => Vec::new(),
     };
-    let readings = probe.readings().to_vec();
-    (view.snapshot(warnings), readings, differences)
+    let measurement = Measurement {
+        snapshot: view.snapshot(warnings),
+        readings: probe.readings().to_vec(),
+        timed_out: (probe.problem()).is_some_and(|problem| problem.kind == ErrorKind::TimedOut),
+    };
+    (measurement, differences)
 }
 
 fn differences(stored: &BTreeSet<String>, found: &BTreeSet<String>) -> Vec<Problem> {

@@ -27,11 +27,11 @@ pub struct Record {
     /// The kernel counts its records from 0 in each boot.
     pub number: u64,
     pub(crate) at: Uptime,
-    pub report: Report,
+    pub message: Message,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub enum Report {
+pub enum Message {
     Xid(Xid),
     Sxid {
         address: String,
@@ -144,12 +144,12 @@ pub fn parse(line: &str) -> Option<Record> {
     Some(Record {
         number: fields.next()??,
         at: Uptime(Duration::from_micros(fields.next()??)),
-        report: parse_message(message.trim_end())?,
+        message: parse_message(message.trim_end())?,
     })
 }
 
 /// Matches only at the start: other messages may quote the driver, or hold names that users choose.
-fn parse_message(message: &str) -> Option<Report> {
+fn parse_message(message: &str) -> Option<Message> {
     if let Some(rest) = message.strip_prefix("nvidia-nvswitch") {
         let (place, code, text) = split_error(rest.split_once(": SXid (")?.1)?;
         // The other lines with the same code are register dumps.
@@ -160,7 +160,7 @@ fn parse_message(message: &str) -> Option<Report> {
             _ => return None,
         };
         let address = address(place)?;
-        return Some(Report::Sxid {
+        return Some(Message::Sxid {
             address,
             code,
             severity,
@@ -170,7 +170,7 @@ fn parse_message(message: &str) -> Option<Report> {
     if let Some(rest) = message.strip_prefix("Xid (") {
         let (place, code, text) = split_error(rest)?;
         let mut words = place.split(' ');
-        return Some(Report::Xid(Xid {
+        return Some(Message::Xid(Xid {
             address: address(words.next()?)?,
             instance: words.find_map(|word| word.strip_prefix("GPU-I:")?.parse().ok()),
             code,
@@ -179,21 +179,21 @@ fn parse_message(message: &str) -> Option<Report> {
         }));
     }
     if message.starts_with("loading NVIDIA UNIX") {
-        return Some(Report::DriverLoaded);
+        return Some(Message::DriverLoaded);
     }
     if let Some((place, text)) = message
         .strip_prefix("GPU ")
         .and_then(|rest| rest.split_once(": "))
         && text.starts_with("RmInitAdapter failed")
     {
-        return address(place).map(|address| Report::StartFailed { address });
+        return address(place).map(|address| Message::StartFailed { address });
     }
     // The kernel writes the line breaks of the longer form as `\x0a`.
     let rest = (message.strip_prefix("GPU at "))
         .or_else(|| message.strip_prefix("GPU "))
         .or_else(|| message.strip_prefix("The NVIDIA GPU "))
         .filter(|rest| rest.contains("fallen off the bus"))?;
-    Some(Report::Xid(Xid {
+    Some(Message::Xid(Xid {
         address: address(rest.split([' ', '\\']).next()?.trim_end_matches(':'))?,
         instance: None,
         code: OFF_THE_BUS,
@@ -224,17 +224,17 @@ mod tests {
     use super::*;
 
     fn summary(message: &str) -> String {
-        match parse(&format!("4,7,1500000,-,caller=T1;{message}\n")).map(|record| record.report) {
-            Some(Report::Xid(xid)) => format!("{} {:?} {}", xid.address, xid.instance, xid.code),
-            Some(Report::Sxid {
+        match parse(&format!("4,7,1500000,-,caller=T1;{message}\n")).map(|record| record.message) {
+            Some(Message::Xid(xid)) => format!("{} {:?} {}", xid.address, xid.instance, xid.code),
+            Some(Message::Sxid {
                 address,
                 code,
                 severity,
             }) => {
                 format!("switch {address} {code} {severity:?}")
             }
-            Some(Report::StartFailed { address }) => format!("{address} did not start"),
-            Some(Report::DriverLoaded) => "loaded".into(),
+            Some(Message::StartFailed { address }) => format!("{address} did not start"),
+            Some(Message::DriverLoaded) => "loaded".into(),
             None => String::new(),
         }
     }

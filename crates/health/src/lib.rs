@@ -27,7 +27,7 @@ mod snapshot;
 mod store;
 mod view;
 
-pub use check::{check, measure};
+pub use check::{Measurement, check, measure};
 pub use clear::clear;
 pub use config::{HealthConfig, parse_period};
 pub use gpukit_node::faults::{Action, State, Time, XidFilter};

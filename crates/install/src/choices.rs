@@ -1,12 +1,7 @@
-//! What `gpukit install` was asked for. Running it again is how a node is upgraded and repaired, so
-//! a choice holds until it is changed or uninstalled.
+//! The flags of `gpukit install` that hold until they are changed. They are remembered because
+//! running the command again is how a node is upgraded and repaired.
 
-use gpukit_model::Result;
 use serde::{Deserialize, Serialize};
-
-use crate::Run;
-use crate::journal::Journal;
-use crate::toolkit::Toolkit;
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
@@ -16,27 +11,28 @@ pub struct Choices {
     pub no_runtime_config: bool,
     pub set_as_default: bool,
     pub enable_cdi: bool,
-    /// `None` leaves it to the site's config.
+    /// `None` leaves it to config.toml.
     pub on_gpu_failure: Option<String>,
 }
 
 impl Choices {
-    pub fn load(toolkit: &Toolkit) -> Result<Self> {
-        Ok(Journal::load(toolkit)?.choices)
-    }
-
-    /// Hold the toolkit's lock.
-    pub fn store(&self, toolkit: &Toolkit, run: Run<'_>) -> Result<()> {
-        let mut journal = Journal::load(toolkit)?;
-        if journal.choices == *self || run.dry {
-            return Ok(());
+    /// These, with whatever `earlier` has that they do not contradict.
+    #[must_use]
+    pub(crate) fn over(&self, earlier: &Self) -> Self {
+        let is_for_engines = !self.engines.is_empty() || self.set_as_default || self.enable_cdi;
+        let named = Some(&self.engines).filter(|names| !names.is_empty());
+        Self {
+            engines: named.unwrap_or(&earlier.engines).clone(),
+            no_runtime_config: self.no_runtime_config
+                || (earlier.no_runtime_config && !is_for_engines),
+            set_as_default: self.set_as_default || earlier.set_as_default,
+            enable_cdi: self.enable_cdi || earlier.enable_cdi,
+            on_gpu_failure: (self.on_gpu_failure.clone()).or(earlier.on_gpu_failure.clone()),
         }
-        journal.choices = self.clone();
-        journal.store(toolkit)
     }
 
     /// As they would be typed.
-    pub fn flags(&self) -> Vec<String> {
+    pub(crate) fn flags(&self) -> Vec<String> {
         let switch = |on: bool, flag: &str| on.then(|| flag.to_owned());
         let policy = self.on_gpu_failure.as_ref();
         let flags = [

@@ -1,5 +1,5 @@
-//! The running containers, and the runtime that started each. An engine stops and deletes a
-//! container with that program, and restarts a pod's containers by the handler that the pod names.
+//! The running containers, and the runtime that started each. An engine needs that same program to
+//! stop and delete a container, and restarts a pod's containers by the handler that the pod names.
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
@@ -14,9 +14,9 @@ use serde_json::Value;
 use crate::UNREADABLE;
 use crate::engine::Kind;
 use crate::processes;
+use crate::search::{files, text_of};
 use crate::service::SHORT_ID;
 use crate::toolkit::Toolkit;
-use crate::uninstall::{files, text_of};
 
 struct Running {
     runtime: String,

@@ -1,17 +1,20 @@
 //! What an install has changed outside its directory, and what it has yet to finish.
 //!
-//! An entry is stored before the change that it describes, so that the next run can finish or undo
-//! whatever a crash left.
+//! An entry is stored before the files that it describes are written. Storing it commits the
+//! transaction, so the next run finishes whatever a crash left.
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
-use gpukit_linux::file::{self, MIB};
+use gpukit_edit::change::FileChange;
+use gpukit_linux::file::MIB;
 use gpukit_linux::host::Host;
+use gpukit_linux::store::{self, Format};
 use gpukit_linux::{Context, atomic};
-use gpukit_model::{Problem, Remedy, Result};
+use gpukit_model::{ErrorKind, Remedy, Result};
+use gpukit_node::storage;
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
+use tracing::warn;
 
 use crate::choices::Choices;
 use crate::engine::{Replaced, Request};
@@ -20,46 +23,37 @@ use crate::service::{self, Instance};
 use crate::target::Target;
 use crate::toolkit::Toolkit;
 use crate::{NO_PROC, NOT_WRITABLE, Run};
-use gpukit_edit::change::FileChange;
 
-const SIZE_LIMIT: u64 = 64 * MIB;
-
-/// A file of a later format fails to load.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) enum Format {
-    #[default]
-    #[serde(rename = "1")]
-    One,
-}
+/// Only root may read it, because an engine's config can hold the passwords of registries.
+const FORMAT: Format = Format::new(64 * MIB, 0o600).with_quoted_version();
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
-pub struct Journal {
-    format: Format,
+pub(crate) struct Journal {
     pub engines: Vec<Entry>,
     /// Files and links that are ours alone, by the host's paths.
     pub files: BTreeSet<PathBuf>,
     #[serde(default)]
-    pub(crate) choices: Choices,
-    /// The engines that named the package's runtime before `gpukit install` came to them.
-    #[serde(default)]
-    pub(crate) set_up_by_site: BTreeSet<String>,
+    pub choices: Choices,
+    /// The engines that named the package's runtime before `gpukit install` first ran.
+    #[serde(default, rename = "set_up_by_site")]
+    pub preconfigured: BTreeSet<String>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Entry {
+pub(crate) struct Entry {
     /// By the host's paths.
     pub target: Target,
     /// With every handler that was ever added.
     pub request: Request,
-    pub(crate) undo: Replaced,
-    pub(crate) pending: Option<Pending>,
+    pub undo: Replaced,
+    pub pending: Option<Pending>,
     /// A restart did not make the engine find our programs, so another would not either.
-    pub(crate) restarted_in_vain: bool,
+    pub restarted_in_vain: bool,
     #[serde(default)]
-    pub(crate) predecessor: Option<Predecessor>,
+    pub predecessor: Option<Predecessor>,
 }
 
-/// Edits that the engine is not yet known to have taken up.
+/// A transaction that the engine is not yet known to have taken up.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub(crate) struct Pending {
     /// In order. Their paths are those of the installer that saw the main config at `seen_at`.
@@ -67,9 +61,9 @@ pub(crate) struct Pending {
     pub seen_at: PathBuf,
     pub undo_before: Replaced,
     pub request_before: Request,
-    /// The engine's process once all edits were on disk. Any other has read them.
+    /// The engine's process at the time when all changes were on disk. A later one has read them.
     pub stale: Option<Instance>,
-    /// The engine served Kubernetes before the edits, so it must afterwards.
+    /// The engine served Kubernetes before the changes, so it must do so afterwards.
     pub served_cri: bool,
 }
 
@@ -89,73 +83,62 @@ impl Entry {
 impl Journal {
     /// A damaged journal is an error: without the flags that it remembers, an install would edit
     /// engines that it was told to leave alone.
-    pub fn load(toolkit: &Toolkit) -> Result<Self> {
-        Self::read(toolkit)?.map_err(|error| {
-            Problem::new(
-                format!(
-                    "{} is damaged ({error}), so the flags and the edits of earlier installs are \
-                     not known",
-                    path(toolkit).display()
-                ),
-                "restore it from a backup, or run `sudo gpukit install --reset` with the flags that \
-                 you want; under the GPU Operator, delete it",
-            )
-        })
+    pub(crate) fn load(toolkit: &Toolkit) -> Result<Self> {
+        let journal = FORMAT.load(path(toolkit)).map_err(problem)?;
+        Ok(journal.unwrap_or_default())
+    }
+
+    pub(crate) fn store(&self, toolkit: &Toolkit) -> Result<()> {
+        FORMAT.save(path(toolkit), self).map(drop).map_err(problem)
+    }
+
+    /// Stores the journal if `change` says that it has changed. Hold the toolkit's lock.
+    pub(crate) fn update(
+        toolkit: &Toolkit,
+        run: Run,
+        change: impl FnOnce(&mut Self) -> bool,
+    ) -> Result<()> {
+        let mut journal = Self::load(toolkit)?;
+        match change(&mut journal) && !run.dry {
+            true => journal.store(toolkit),
+            false => Ok(()),
+        }
+    }
+
+    pub(crate) fn delete(toolkit: &Toolkit) -> Result<()> {
+        atomic::remove(path(toolkit)).map(drop).remedy(NOT_WRITABLE)
     }
 
     /// Moves a damaged journal out of the way, and tells whether there was one. Hold the lock.
-    pub fn set_aside_if_damaged(toolkit: &Toolkit, run: Run<'_>) -> Result<bool> {
-        let is_damaged = Self::read(toolkit)?.is_err();
+    pub(crate) fn set_aside_if_damaged(toolkit: &Toolkit, run: Run) -> Result<bool> {
+        match Self::load(toolkit) {
+            Err(problem) if problem.kind == ErrorKind::Damaged => {}
+            loaded => return loaded.map(|_| false),
+        }
         let (path, aside) = (path(toolkit), path(toolkit).with_extension("json.damaged"));
-        if is_damaged
-            && run.step(format_args!(
-                "move the damaged journal to {}",
-                aside.display()
-            ))
-        {
+        if run.step(format_args!(
+            "move the damaged journal to {}",
+            aside.display()
+        )) {
             let moved = std::fs::rename(&path, aside);
             moved.cannot("move", &path).remedy(NOT_WRITABLE)?;
-            run.warn("an uninstall will not know what earlier installs replaced");
+            warn!("an uninstall will not know what earlier installs replaced");
         }
-        Ok(is_damaged)
+        Ok(true)
     }
 
-    /// The inner error is damage. A later format is none, and must never be set aside.
-    fn read(toolkit: &Toolkit) -> Result<serde_json::Result<Self>> {
-        let path = path(toolkit);
-        let Some(bytes) = file::optional(file::read(&path, SIZE_LIMIT)).remedy("run as root")?
-        else {
-            return Ok(Ok(Self::default()));
-        };
-        let tree: Value = serde_json::from_slice(&bytes).unwrap_or_default();
-        if tree["format"].as_str().is_some_and(|format| format != "1") {
-            let cause = format!("{} is from a newer release of gpukit", path.display());
-            return Err(Problem::new(cause, "use that release"));
-        }
-        Ok(serde_json::from_slice(&bytes))
+    /// Records a file that is about to be created, for an uninstall to remove.
+    pub(crate) fn claim(toolkit: &Toolkit, host: &Host, file: &Path, run: Run) -> Result<()> {
+        let file = host.source_of(file).remedy(NO_PROC)?;
+        Self::update(toolkit, run, |journal| journal.files.insert(file))
     }
 
-    /// Only root may read it: an engine's config can hold the passwords of registries.
-    pub(crate) fn store(&self, toolkit: &Toolkit) -> Result<()> {
-        store(&path(toolkit), self, 0o600)
+    pub(crate) fn release(toolkit: &Toolkit, host: &Host, file: &Path, run: Run) -> Result<()> {
+        let file = host.source_of(file).remedy(NO_PROC)?;
+        Self::update(toolkit, run, |journal| journal.files.remove(&file))
     }
 
-    /// Notes a file that is about to be made, for an uninstall to remove.
-    pub fn claim(toolkit: &Toolkit, host: &Host, file: &Path, run: Run<'_>) -> Result<()> {
-        let mut journal = Self::load(toolkit)?;
-        if journal.files.insert(host.source_of(file).remedy(NO_PROC)?) && !run.dry {
-            journal.store(toolkit)?;
-        }
-        Ok(())
-    }
-
-    pub(crate) fn release(toolkit: &Toolkit, host: &Host, file: &Path) -> Result<()> {
-        let mut journal = Self::load(toolkit)?;
-        journal.files.remove(&host.source_of(file).remedy(NO_PROC)?);
-        journal.store(toolkit)
-    }
-
-    /// Whether an install has come to this engine.
+    /// Whether an install has configured this engine.
     pub(crate) fn knows(&self, target: &Target) -> bool {
         (self.engines.iter()).any(|entry| entry.target.is_same(target))
     }
@@ -179,13 +162,17 @@ impl Journal {
     }
 }
 
-pub(crate) fn path(toolkit: &Toolkit) -> PathBuf {
+fn path(toolkit: &Toolkit) -> PathBuf {
     toolkit.state().join("journal.json")
 }
 
-pub(crate) fn store(path: &Path, value: &impl Serialize, mode: u32) -> Result<()> {
-    let json = serde_json::to_vec_pretty(value).remedy("use paths that are UTF-8")?;
-    atomic::write(path, &json, mode)
-        .map(drop)
-        .remedy(NOT_WRITABLE)
+fn problem(error: store::Error) -> gpukit_model::Problem {
+    let mut problem = storage::problem(error, "forget what earlier installs replaced");
+    if problem.kind == ErrorKind::Damaged {
+        problem.cause += ", so the flags and the edits of earlier installs are not known";
+        problem.remedy = "restore it from a backup, or run `sudo gpukit install --reset` with the \
+                          flags that you want; under the GPU Operator, delete it"
+            .to_owned();
+    }
+    problem
 }

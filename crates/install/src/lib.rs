@@ -1,56 +1,63 @@
-//! Toolkit generations and engine configs.
+//! Installs the toolkit on a node, and registers it with the node's engines.
 //!
-//! [`toolkit`] puts the programs and their config in place. [`register`] then makes an engine use
-//! them, and [`uninstall`] undoes both, in the opposite order. Where a deb or an rpm has put the
-//! programs in place, [`package`] does the rest.
+//! A front end describes the node as a [`Desired`] value, and [`reconcile`] makes it so. The same
+//! function serves a dry run and the daemon's [`repair`] passes. [`uninstall`] undoes it all, and
+//! [`status`] reports on it.
 
-// FORWARDER
-pub use gpukit_edit::change;
 pub mod choices;
+pub mod desired;
 pub mod engine;
+mod hook_file;
+pub mod host_install;
 mod in_use;
-pub mod journal;
-pub mod links;
+mod job;
+mod journal;
+mod links;
 pub mod lock;
+mod low_level;
 pub mod package;
+pub mod pid_file;
 mod predecessor;
 mod processes;
-pub mod register;
-pub mod service;
+pub mod reconcile;
+mod register;
+pub mod repair;
+mod search;
+mod service;
+mod settings;
+mod socket;
+pub mod spec;
 pub mod status;
 pub mod target;
 pub mod toolkit;
 pub mod uninstall;
+mod unregister;
 
 use std::fmt::Display;
 
 use gpukit_edit::NOT_WRITABLE;
 
+pub use self::desired::Desired;
+pub use self::reconcile::{Outcome, Pass, reconcile};
+pub use self::settings::{SETTINGS, roll_back};
+
 const UNREADABLE: &str = "run as root, and check that the path can be read";
 const NO_PROC: &str = "check that /proc is mounted";
+/// Where the toolkit's programs are linked. In systemd's `PATH` it precedes the packages' directories.
+const LINK_DIRECTORY: &str = "/usr/local/bin";
 
-/// How a job is done, and where it tells what it does.
-#[derive(Clone, Copy)]
-pub struct Run<'a> {
-    /// Only tell what would be done.
+/// Whether a command takes its steps, or only prints them.
+#[derive(Debug, Clone, Copy)]
+pub struct Run {
     pub dry: bool,
-    /// Takes a line, or a diff.
-    pub tell: &'a dyn Fn(&str),
 }
 
-impl Run<'_> {
-    pub fn say(self, message: impl Display) {
-        (self.tell)(message.to_string().trim_end());
-    }
+impl Run {
+    pub const APPLY: Self = Self { dry: false };
 
-    pub fn warn(self, message: impl Display) {
-        self.say(format_args!("warning: {message}"));
-    }
-
-    /// Announces a step, given as an imperative in lower case, and tells whether to take it.
+    /// Logs a step, given as an imperative in lower case, and tells whether to take it.
     pub fn step(self, step: impl Display) -> bool {
-        let mark = if self.dry { "would" } else { "->" };
-        self.say(format_args!("{mark} {step}"));
+        tracing::info!("{} {step}", if self.dry { "would" } else { "->" });
         !self.dry
     }
 }

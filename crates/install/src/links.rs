@@ -5,28 +5,29 @@ use std::path::Path;
 use gpukit_linux::host::Host;
 use gpukit_linux::{atomic, program};
 use gpukit_model::{Remedy, Result};
+use tracing::info;
 
 use crate::journal::Journal;
 use crate::toolkit::{HOOK, RUNTIME, Toolkit};
-use crate::{NOT_WRITABLE, Run};
-
-/// In systemd's `PATH` it comes before the directories of packages.
-pub(crate) const DIRECTORY: &str = "/usr/local/bin";
+use crate::{LINK_DIRECTORY, NOT_WRITABLE, Run};
 
 /// Links the hook, and the other programs where no package provides them. Replaces no file.
-pub fn add(toolkit: &Toolkit, run: Run<'_>) -> Result<bool> {
+pub(crate) fn add(toolkit: &Toolkit, run: Run) -> Result<bool> {
     let mut changed = false;
     for name in [HOOK, RUNTIME, "nvidia-ctk", "gpukit"] {
-        let (link, target) = (Path::new(DIRECTORY).join(name), toolkit.path().join(name));
+        let (link, target) = (
+            Path::new(LINK_DIRECTORY).join(name),
+            toolkit.path().join(name),
+        );
         let mut directories = program::SYSTEM_DIRECTORIES.iter();
         let is_provided = directories.any(|directory| Path::new(directory).join(name).exists());
         if link.read_link().is_ok_and(|is| is == target) {
             Journal::claim(toolkit, &Host::here(), &link, run)?;
         } else if name == HOOK && link.exists() {
-            run.say(format_args!(
+            info!(
                 "note: `docker run --gpus` keeps using {}, which is not this toolkit's",
                 link.display()
-            ));
+            );
         } else if name == HOOK || !is_provided {
             changed = true;
             if run.step(format_args!(

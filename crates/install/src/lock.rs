@@ -9,12 +9,12 @@ use gpukit_linux::atomic;
 pub use gpukit_linux::lock::Lock;
 use gpukit_model::{Problem, Result};
 
-/// Long enough for a predecessor that is exiting, short enough that a rival is soon refused.
-const RIVAL_WAIT: Duration = Duration::from_secs(3);
+/// Long enough for an installer that is exiting, and short enough to refuse a second one soon.
+const INSTALLER_WAIT: Duration = Duration::from_secs(3);
 
 /// Takes a lock that an installer holds for as long as it runs.
 pub fn exclude_rivals(path: &Path) -> Result<Lock> {
-    acquire(path, RIVAL_WAIT)
+    acquire(path, INSTALLER_WAIT)
 }
 
 pub(crate) fn acquire(path: &Path, wait: Duration) -> Result<Lock> {
@@ -34,7 +34,8 @@ pub(crate) fn acquire(path: &Path, wait: Duration) -> Result<Lock> {
         ErrorKind::TimedOut => Problem::new(
             format!("another installer is running: {error}"),
             "wait for it, or stop it; under the GPU Operator it is the toolkit's pod",
-        ),
-        _ => Problem::new(error, crate::NOT_WRITABLE),
+        )
+        .with_kind(gpukit_model::ErrorKind::Busy),
+        _ => Problem::io(&error, crate::NOT_WRITABLE),
     })
 }

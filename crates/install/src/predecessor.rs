@@ -35,7 +35,7 @@ impl Predecessor {
         }))
     }
 
-    /// Notes a plan's edit of the drop-in, unless the site has edited that since our last.
+    /// Notes a plan's edit of the drop-in, unless the administrator has edited it since our last edit.
     pub(crate) fn follow(&mut self, target: &Target, plan: &Plan) {
         for change in &plan.changes {
             if Some(&change.path) == target.engine.drop_in.as_ref() && change.old == self.ours {
@@ -44,8 +44,8 @@ impl Predecessor {
         }
     }
 
-    /// Makes a revert end with the old text, unless that would lose an edit of the site's or name
-    /// a program that has gone since.
+    /// Makes a revert end with the old text, unless that would lose an administrator's edit or
+    /// name a program that has been removed.
     pub(crate) fn restore(&self, target: &Target, plan: &mut Plan) -> Result<()> {
         let Some(path) = &target.engine.drop_in else {
             return Ok(());

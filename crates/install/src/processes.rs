@@ -1,4 +1,4 @@
-//! The host's processes, among which are those that look after containers.
+//! The host's processes, which include the shims and monitors of containers.
 
 use std::io;
 use std::path::{Path, PathBuf};

@@ -2,6 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
+use gpukit_config::location::REINSTALL;
 use gpukit_linux::host::Host;
 use gpukit_model::{Problem, Result};
 use serde::Serialize;
@@ -9,12 +10,13 @@ use serde::Serialize;
 use crate::Run;
 use crate::engine::Kind;
 use crate::journal::{Entry, Journal};
-use crate::service::PendingRestart;
 use crate::service::pending::Missing;
+pub use crate::service::pending::PendingRestart;
 use crate::target::Target;
-use crate::toolkit::{Status, Toolkit};
+use crate::toolkit::{Fault, Status, Toolkit};
 
-pub const RESTART_DUE: &str = "it has yet to be restarted";
+const REINSTALL_PACKAGE: &str = "reinstall the gpukit package, then run `sudo gpukit install`";
+const RESTART_DUE: &str = "it has yet to be restarted";
 /// A call on Docker's socket would have systemd start a Docker that is stopped.
 const DOCKER_PID_FILE: &str = "/run/docker.pid";
 
@@ -26,7 +28,7 @@ pub struct Report {
     pub engines: Vec<EngineReport>,
     /// Why the journal cannot be used. Its cause is among the toolkit's faults.
     #[serde(skip)]
-    pub journal_problem: Option<Problem>,
+    journal_problem: Option<Problem>,
 }
 
 #[derive(Debug, Clone, Serialize)]
@@ -39,6 +41,26 @@ pub struct EngineReport {
     pub default: Option<String>,
     pub faults: Vec<String>,
     pub pending_restart: Option<PendingRestart>,
+}
+
+impl Report {
+    /// What the administrator should do about its faults.
+    pub fn remedies(&self) -> Vec<&str> {
+        let is_whole = self.toolkit.faults.is_empty();
+        let mut of_engines = self.engines.iter().flat_map(|engine| &engine.faults);
+        let repair = match (&self.journal_problem, self.toolkit.packaged) {
+            (Some(problem), _) => Some(&*problem.remedy),
+            _ if is_whole && of_engines.all(|fault| fault == RESTART_DUE) => None,
+            (None, true) if is_whole => Some("run `sudo gpukit install`"),
+            (None, true) => Some(REINSTALL_PACKAGE),
+            (None, false) => Some(REINSTALL),
+        };
+        let restarts = self.engines.iter().flat_map(|one| &one.pending_restart);
+        repair
+            .into_iter()
+            .chain(restarts.map(|one| &*one.remedy))
+            .collect()
+    }
 }
 
 /// Only root can read what was asked of each engine. Others get what the configs say.
@@ -55,14 +77,9 @@ pub fn report(toolkit: &Toolkit) -> Report {
     let others = others.iter().map(|target| engine(toolkit, target, None));
     let engines: Vec<_> = configured.chain(others).collect();
     let mut toolkit = toolkit.status();
-    let lost = journal
-        .files
-        .iter()
-        .filter(|path| path.symlink_metadata().is_err());
-    toolkit
-        .faults
-        .extend(lost.map(|path| format!("{} is missing", path.display())));
-    (toolkit.faults).extend(journal_problem.iter().map(|problem| problem.cause.clone()));
+    let lost = (journal.files.iter()).filter(|path| path.symlink_metadata().is_err());
+    let lost = lost.map(|path| Fault::damage(format_args!("{} is missing", path.display())));
+    (toolkit.faults).extend(lost.chain(journal_problem.clone()).map(Fault::from));
     Report {
         intact: toolkit.faults.is_empty() && engines.iter().all(|engine| engine.faults.is_empty()),
         toolkit,
@@ -88,11 +105,7 @@ pub fn pending_restart(toolkits: &[Toolkit], target: &Target) -> Result<Option<P
 }
 
 fn restart_of(target: &Target, has_new_config: bool) -> Option<PendingRestart> {
-    let quiet = Run {
-        dry: false,
-        tell: &|_| {},
-    };
-    let lacks_gpus = target.needs_restart_for_gpus(quiet);
+    let lacks_gpus = matches!(target.lacks_gpus(Run::APPLY), Ok(true));
     let missing = match (has_new_config, lacks_gpus) {
         (true, _) => Missing::Config,
         (false, true) => Missing::Gpus {

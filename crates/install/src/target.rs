@@ -2,6 +2,7 @@
 
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use gpukit_edit::{change, toml};
 use gpukit_linux::host::Host;
@@ -11,7 +12,9 @@ use gpukit_model::{Remedy, Result};
 use serde::{Deserialize, Serialize};
 
 use crate::engine::{Engine, Kind, Replaced, Source, State};
-use crate::service::{Restart, Service};
+
+/// containerd reloads the state of every container before it answers.
+const DEFAULT_TIMEOUT_SECONDS: u32 = 120;
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Target {
@@ -19,6 +22,64 @@ pub struct Target {
     pub name: String,
     pub engine: Engine,
     pub service: Service,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Restart {
+    /// The administrator restarts the engine.
+    None,
+    /// SIGHUP. Docker reloads; containerd exits, for its supervisor to start it again.
+    Signal,
+    Systemd,
+    /// A reload if that is enough, else systemd, and nothing if the engine is not running.
+    Auto,
+    /// Not now, but remember that it is due.
+    Later,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Service {
+    pub socket: PathBuf,
+    /// Its systemd unit is the first of these that is active, or else the first.
+    pub units: Vec<String>,
+    pub restart: Restart,
+    /// How long it may take to come back.
+    pub timeout_seconds: u32,
+    /// The administrator has allowed a restart that stops containers. That holds for one command,
+    /// so it is never stored.
+    #[serde(skip)]
+    pub may_stop_containers: bool,
+    #[serde(skip)]
+    pub caller: Caller,
+}
+
+/// The command that is running. Advice on how to finish a restart names its flags.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub enum Caller {
+    #[default]
+    Install,
+    Uninstall,
+    /// `nvidia-ctk-installer`.
+    Installer,
+    PackageRemoval,
+}
+
+impl Service {
+    fn new(paths: &EnginePaths) -> Self {
+        Self {
+            socket: paths.socket.into(),
+            units: paths.units.iter().map(|unit| (*unit).to_owned()).collect(),
+            restart: Restart::Auto,
+            timeout_seconds: DEFAULT_TIMEOUT_SECONDS,
+            may_stop_containers: false,
+            caller: Caller::default(),
+        }
+    }
+
+    pub(crate) fn timeout(&self) -> Duration {
+        Duration::from_secs(self.timeout_seconds.into())
+    }
 }
 
 impl Target {
@@ -32,9 +93,8 @@ impl Target {
     }
 
     /// The host's engines, running or not. It is for reports, and skips any that it cannot look up.
-    pub fn detect(host: impl Into<Host>) -> Vec<Self> {
-        let host = host.into();
-        let found = ENGINES.iter().map(|paths| Self::find(&host, paths));
+    pub fn detect(host: &Host) -> Vec<Self> {
+        let found = ENGINES.iter().map(|paths| Self::find(host, paths));
         found.filter_map(|target| target.ok()?).collect()
     }
 
@@ -71,8 +131,8 @@ impl Target {
         Ok(Some(target))
     }
 
-    /// For an engine that was given by its paths: takes the name and the units of the distribution
-    /// that they belong to. None of those reads the usual drop-in.
+    /// If an engine that was given by its paths is bundled with k3s or the like, this takes that
+    /// distribution's name and units. No such distribution reads the usual drop-in.
     pub fn identified(mut self) -> Result<Self> {
         self.engine.socket = Some(self.service.socket.clone());
         let directory = self.engine.config.parent().unwrap_or(Path::new("/"));

@@ -1,21 +1,20 @@
 //! Takes a toolkit off the node: first whatever names it, and its files last.
 
-use std::io::ErrorKind;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
-use gpukit_config::Config;
-use gpukit_linux::file::{self, MIB};
 use gpukit_linux::host::Host;
 use gpukit_linux::{atomic, program};
-use gpukit_model::{Problem, Remedy, Result};
-use gpukit_node::kernel;
+use gpukit_model::{ErrorKind, Problem, Remedy, Result};
+use tracing::{info, warn};
 
 use crate::engine::Kind;
 use crate::journal::Journal;
-use crate::service::{Caller, Restart, docker_users, pending};
-use crate::target::Target;
+use crate::search::{specs, text_of};
+use crate::service::docker_users::{self, Container};
+use crate::service::pending;
+use crate::target::{Caller, Restart, Target};
 use crate::toolkit::{HOOK, RUNTIME, Toolkit};
-use crate::{NOT_WRITABLE, Run, UNREADABLE, in_use, links, register};
+use crate::{LINK_DIRECTORY, NOT_WRITABLE, Run, in_use, unregister};
 
 /// Which restarts the administrator allows.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -26,20 +25,34 @@ pub enum Restarts {
     Any,
 }
 
-/// Runs on the host. The programs stay for as long as an engine or a container needs them, and the
-/// result tells whether they are gone.
-pub fn uninstall(toolkit: &Toolkit, restarts: Restarts, run: Run<'_>) -> Result<bool> {
-    // After a rollback to it, the engines are that toolkit's too.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Uninstalled {
+    Fully,
+    /// An engine or a container still needs the programs, and a warning has said which.
+    Partly,
+    /// The package's programs were taken out of the engines' configs, and stay.
+    FromEngines,
+    NothingFound,
+}
+
+/// Runs on the host.
+pub fn uninstall(toolkit: &Toolkit, restarts: Restarts, run: Run) -> Result<Uninstalled> {
+    if !toolkit.has_traces() {
+        return Ok(Uninstalled::NothingFound);
+    }
+    let _locks = toolkit.lock_exclusively(run)?;
+    if toolkit.is_packaged() {
+        return unregister_package(toolkit, restarts, run).map(|()| Uninstalled::FromEngines);
+    }
+    toolkit.check_format()?;
+    // After a rollback to another installer's toolkit, the engines use that one.
     if toolkit.is_foreign() {
         let (state, path) = (toolkit.state(), toolkit.path());
-        run.say(format_args!(
-            "note: {} is another installer's, and stays",
-            path.display()
-        ));
+        info!("note: {} is another installer's, and stays", path.display());
         if run.step(format_args!("remove {}", state.display())) {
             toolkit.remove()?;
         }
-        return Ok(true);
+        return Ok(Uninstalled::Fully);
     }
     let journal = Journal::load(toolkit)?;
     let targets = targets(toolkit, &journal, restarts, Caller::Uninstall)?;
@@ -56,7 +69,7 @@ pub fn uninstall(toolkit: &Toolkit, restarts: Restarts, run: Run<'_>) -> Result<
     // One failure must not keep the others' configs from being put back.
     let (mut problems, mut needs) = (Vec::new(), Vec::new());
     for target in edited {
-        match register::remove(toolkit, target, run) {
+        match unregister::remove(toolkit, target, run) {
             Ok(conditions) => needs.extend(conditions),
             Err(problem) => problems.push(problem),
         }
@@ -66,11 +79,7 @@ pub fn uninstall(toolkit: &Toolkit, restarts: Restarts, run: Run<'_>) -> Result<
     for path in files {
         problems.extend(remove_file(toolkit, path, run).err());
     }
-    if let Some(first) = problems.first() {
-        let causes: Vec<_> = problems.iter().map(|problem| &*problem.cause).collect();
-        let cause = format!("{}; so the toolkit's programs stay", causes.join("; "));
-        return Err(Problem::new(cause, &first.remedy));
-    }
+    fail_with_all(problems, "; so the toolkit's programs stay")?;
     let containers = (in_use::runtimes()?.iter())
         .filter(|runtime| toolkit.holds(runtime))
         .count();
@@ -91,13 +100,13 @@ pub fn uninstall(toolkit: &Toolkit, restarts: Restarts, run: Run<'_>) -> Result<
     }
     let path = toolkit.path();
     if !needs.is_empty() {
-        run.warn(format_args!(
+        warn!(
             "{} stays until {}; then run `gpukit uninstall --root={}`",
             path.display(),
             needs.join(" and "),
             toolkit.directory.display()
-        ));
-        return Ok(false);
+        );
+        return Ok(Uninstalled::Partly);
     }
     let mut to_restart = Vec::new();
     for target in finders {
@@ -110,10 +119,10 @@ pub fn uninstall(toolkit: &Toolkit, restarts: Restarts, run: Run<'_>) -> Result<
         toolkit.unlink()?;
     }
     for spec in left_behind {
-        run.warn(format_args!(
+        warn!(
             "{} names the toolkit's hook; remove it, or generate it again with the toolkit that follows",
             spec.display()
-        ));
+        );
     }
     // These drop their handlers only once they no longer find the programs.
     for target in to_restart {
@@ -122,44 +131,78 @@ pub fn uninstall(toolkit: &Toolkit, restarts: Restarts, run: Run<'_>) -> Result<
     if !run.dry {
         toolkit.remove()?;
     }
-    Ok(true)
+    Ok(Uninstalled::Fully)
+}
+
+/// Takes the package's runtime out of every engine's config, whoever put it there.
+fn unregister_package(toolkit: &Toolkit, restarts: Restarts, run: Run) -> Result<()> {
+    let mut problems = Vec::new();
+    for target in targets(
+        toolkit,
+        &Journal::load(toolkit)?,
+        restarts,
+        Caller::Uninstall,
+    )? {
+        match unregister::remove(toolkit, &target, run) {
+            Ok(needs) if needs.is_empty() => {}
+            Ok(needs) => warn!(
+                "{} has the GPU runtime until {}; then run `gpukit uninstall` again",
+                target.name,
+                needs.join(" and ")
+            ),
+            Err(problem) => problems.push(problem),
+        }
+    }
+    fail_with_all(problems, "")?;
+    Journal::update(toolkit, run, |journal| {
+        journal.preconfigured.clear();
+        journal.choices = Default::default();
+        true
+    })
+}
+
+/// One error with every cause, and the first one's remedy.
+fn fail_with_all(problems: Vec<Problem>, consequence: &str) -> Result<()> {
+    let causes: Vec<_> = problems.iter().map(|problem| &*problem.cause).collect();
+    let cause = causes.join("; ") + consequence;
+    (problems.into_iter().next()).map_or(Ok(()), |first| Err(Problem { cause, ..first }))
 }
 
 /// Docker runs the hook at each start of a container that was created with `--gpus`.
 fn users_of_the_hook(toolkit: &Toolkit, targets: &[Target]) -> Result<Option<String>> {
-    let link = Path::new(links::DIRECTORY).join(HOOK);
     let is_ours = |hook: &Path| program::is_same(hook, &toolkit.path().join(HOOK));
-    let docker = (targets.iter()).find(|target| target.engine.kind == Kind::Docker);
-    let is_the_only_hook = is_ours(&link) && program::find_all(HOOK).all(|hook| is_ours(&hook));
-    let Some(docker) = docker.filter(|_| is_the_only_hook) else {
+    let link = Path::new(LINK_DIRECTORY).join(HOOK);
+    if !is_ours(&link) || !program::find_all(HOOK).all(|hook| is_ours(&hook)) {
         return Ok(None);
-    };
-    let containers = docker_users::containers(docker)?.into_iter();
-    let names: Vec<_> = containers
-        .filter(|one| one.requests_gpus)
-        .map(|one| one.name)
-        .collect();
-    let users = pending::containers(&names);
-    Ok((!names.is_empty()).then(|| format!("you have removed {users}, made with --gpus")))
+    }
+    let names = docker_containers(targets, |one| one.requests_gpus)?;
+    Ok(until_removed(&names, "--gpus"))
 }
 
 /// An engine reads the spec again at each start of a container, and runs the hook that it names.
 fn users_of_specs(toolkit: &Toolkit, targets: &[Target]) -> Result<Option<String>> {
-    let mut names = Vec::new();
-    for docker in (targets.iter()).filter(|target| target.engine.kind == Kind::Docker) {
-        let containers = docker_users::containers(docker)?.into_iter();
-        names.extend(
-            containers
-                .filter(|one| one.requests_cdi_devices)
-                .map(|one| one.name),
-        );
-    }
-    // Docker's running containers are among these too, so they are listed only once it has none.
+    let mut names = docker_containers(targets, |one| one.requests_cdi_devices)?;
+    // The second list includes Docker's running containers, which must not be named twice.
     if names.is_empty() {
         names = in_use::users_of_the_cdi_hook(toolkit)?;
     }
-    let users = pending::containers(&names);
-    Ok((!names.is_empty()).then(|| format!("you have removed {users}, made with CDI devices")))
+    Ok(until_removed(&names, "CDI devices"))
+}
+
+fn docker_containers(targets: &[Target], is_user: fn(&Container) -> bool) -> Result<Vec<String>> {
+    let mut names = Vec::new();
+    for docker in (targets.iter()).filter(|target| target.engine.kind == Kind::Docker) {
+        let users = docker_users::containers(docker)?
+            .into_iter()
+            .filter(is_user);
+        names.extend(users.map(|one| one.name));
+    }
+    Ok(names)
+}
+
+fn until_removed(names: &[String], feature: &str) -> Option<String> {
+    let users = pending::containers(names);
+    (!names.is_empty()).then(|| format!("you have removed {users}, made with {feature}"))
 }
 
 /// The engines that were configured, and any other that names the toolkit.
@@ -180,7 +223,7 @@ pub(crate) fn targets(
         }
     }
     for target in &mut targets {
-        // Docker reloads. That the installer was to signal containerd shows that it is supervised.
+        // Docker reloads on a signal. A containerd that the installer signalled must have a supervisor.
         let takes_a_signal =
             target.engine.kind == Kind::Docker || target.service.restart == Restart::Signal;
         target.service.restart = match restarts {
@@ -197,8 +240,7 @@ pub(crate) fn targets(
 /// A config that cannot be parsed may still be the one that the engine runs on.
 fn names(toolkit: &Toolkit, target: &Target) -> Result<bool> {
     if let Ok(state) = target.state() {
-        let mut programs = state.handlers.values().flatten();
-        return Ok(programs.any(|program| toolkit.holds(program)));
+        return Ok(state.programs().any(|program| toolkit.holds(program)));
     }
     let paths = target.watched();
     (paths.iter()).try_fold(false, |named, path| Ok(named || mentions(toolkit, path)?))
@@ -216,61 +258,24 @@ fn mentions(toolkit: &Toolkit, path: &Path) -> Result<bool> {
     })
 }
 
-/// For searching. It is empty where there is no regular file, or one too large to be a config.
-pub(crate) fn text_of(path: &Path) -> Result<String> {
-    use ErrorKind::{FileTooLarge, InvalidInput, IsADirectory, NotADirectory, NotFound};
-    match file::read(path, 64 * MIB) {
-        Ok(bytes) => Ok(String::from_utf8_lossy(&bytes).into_owned()),
-        Err(error) => match error.kind() {
-            NotFound | NotADirectory | IsADirectory | InvalidInput | FileTooLarge => {
-                Ok(String::new())
-            }
-            _ => Err(Problem::new(error, UNREADABLE)),
-        },
-    }
-}
-
 fn check_not_default(toolkit: &Toolkit, target: &Target) -> Result<()> {
-    let state = target.state()?;
-    let program = state
-        .default
-        .and_then(|name| state.handlers.get(&name)?.clone());
-    if program.is_some_and(|program| toolkit.holds(&program)) {
+    if (target.state()?.default_program()).is_some_and(|program| toolkit.holds(program)) {
         let name = &target.name;
         return Err(Problem::new(
             format!(
                 "the toolkit is the default runtime of {name}, which would not start without it"
             ),
             format!("take default-runtime out of {name}'s options, restart it, and run this again"),
-        ));
+        )
+        .with_kind(ErrorKind::Busy));
     }
     Ok(())
 }
 
-/// Removes a link, hook file or CDI spec, unless it has since become another's.
-fn remove_file(toolkit: &Toolkit, path: &Path, run: Run<'_>) -> Result<()> {
+/// Removes a link, hook file or CDI spec, unless it no longer refers to the toolkit.
+fn remove_file(toolkit: &Toolkit, path: &Path, run: Run) -> Result<()> {
     if mentions(toolkit, path)? && run.step(format_args!("remove {}", path.display())) {
         atomic::remove(path).remedy(NOT_WRITABLE)?;
     }
     Ok(())
-}
-
-pub(crate) fn files(patterns: impl IntoIterator<Item = impl AsRef<str>>) -> Result<Vec<PathBuf>> {
-    let matches = patterns
-        .into_iter()
-        .flat_map(|pattern| glob::glob(pattern.as_ref()))
-        .flatten();
-    // A container's directory goes when the container ends.
-    let has_gone = |error: &glob::GlobError| error.error().kind() == ErrorKind::NotFound;
-    let present = matches.filter(|found| !found.as_ref().is_err_and(has_gone));
-    present.collect::<Result<_, _>>().remedy(UNREADABLE)
-}
-
-/// The files in the usual directories for CDI specs.
-pub(crate) fn specs() -> Result<Vec<PathBuf>> {
-    let mut specs = Vec::new();
-    for directory in Config::default().spec_dirs {
-        specs.extend(kernel::list(directory).remedy(UNREADABLE)?);
-    }
-    Ok(specs)
 }

@@ -3,7 +3,7 @@
 use std::hint::black_box;
 use std::time::{Duration, Instant};
 
-use gpukit_kube::config::Policy;
+use gpukit_config::plugin::Policy;
 use gpukit_kube::prefer::prefer;
 use gpukit_kube::resources::Device;
 use gpukit_model::Result;

@@ -1,6 +1,5 @@
 //! Gives GPUs to Kubernetes pods: the kubelet's device plugin, and an NRI plugin for the engine.
 
-pub mod config;
 pub mod cri;
 pub mod nri;
 pub mod plugin;

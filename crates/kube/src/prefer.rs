@@ -4,9 +4,9 @@ use std::collections::{HashSet, VecDeque};
 
 use gpukit_model::{Problem, Result};
 
-use crate::config::Policy;
 use crate::resources::{Device, find};
 use crate::topology;
+use gpukit_config::plugin::Policy;
 
 /// The position of a device in the resource, and one of its ids.
 type Placed<'a> = (usize, &'a str);

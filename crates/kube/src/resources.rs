@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashSet};
 use gpukit_model::inventory::{Gpu, Inventory, MigDevice, Node, Peer};
 use gpukit_model::{MAX_DEVICE_IDS, Problem, Result};
 
-use crate::config::{Config, IdStrategy, MigStrategy, ResourceName, Selection, Share};
+use gpukit_config::plugin::{Config, IdStrategy, MigStrategy, ResourceName, Selection, Share};
 
 /// A GPU or a MIG device.
 #[derive(Debug, Clone, PartialEq, Eq)]

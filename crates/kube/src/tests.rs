@@ -1,10 +1,10 @@
 use proptest::prelude::*;
 
-use crate::config::Policy;
 use crate::cri::Engine;
 use crate::prefer::prefer;
 use crate::resources::Device;
 use crate::topology::choose;
+use gpukit_config::plugin::Policy;
 
 fn worth(scores: &[Vec<u32>], group: &[usize]) -> u32 {
     let pairs = group

@@ -97,7 +97,7 @@ pub fn sync_directory(path: impl AsRef<Path>) -> io::Result<()> {
 pub fn remove_leftovers(directory: impl AsRef<Path>) {
     for entry in fs::read_dir(directory).into_iter().flatten().flatten() {
         if entry.file_name().to_string_lossy().contains(TEMPORARY_MARK) {
-            // One that stays is clutter, not a fault.
+            // A leftover that cannot be removed does no harm.
             let _ = fs::remove_file(entry.path());
         }
     }
@@ -136,7 +136,8 @@ fn replace(path: &Path, content: &[u8], mode: u32, durable: bool) -> io::Result<
         }
         if durable { new.sync_all() } else { Ok(()) }
     };
-    // Even a new file comes by a rename: engines that watch a CDI directory do not notice a link.
+    // Even a new file is renamed into place, because engines that watch a CDI directory get no
+    // event for a hard link.
     put_in_place(path, |temporary| {
         if durable && link_when_whole(temporary, fill)? {
             return Ok(());
@@ -159,7 +160,7 @@ fn link_when_whole(path: &Path, fill: impl Fn(&File) -> io::Result<()>) -> io::R
     if linkat(CWD, by_descriptor(&new), CWD, path, AtFlags::SYMLINK_FOLLOW).is_err() {
         return Ok(false);
     }
-    // The count of its names has changed, and btrfs may not have logged a file that had none.
+    // Sync again: its link count has changed, and btrfs may not log a file that has no links.
     new.sync_all().map(|()| true)
 }
 

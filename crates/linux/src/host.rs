@@ -30,7 +30,8 @@ impl Host {
         Self::at("/")
     }
 
-    /// The views to try, likeliest first. No sign of a container is certain, so both are tried.
+    /// The views to try, likeliest first. There is no sure way to detect a container, so if /host
+    /// exists, both are tried.
     pub fn candidates() -> Vec<Self> {
         let mounted = Self::at(HOST_MOUNT);
         match mounted.view.metadata() {
@@ -83,7 +84,7 @@ impl Host {
         Ok(Root::open(&self.view)?.find(path)?.path)
     }
 
-    /// For a path that does not exist: `..` must still not lead out of the host's view.
+    /// Resolves `..` by text, so that a path that does not exist cannot lead out of the host's view.
     pub fn normal(path: &Path) -> PathBuf {
         let mut normal = PathBuf::from("/");
         for component in path.components() {
@@ -116,7 +117,7 @@ impl Host {
         self.resolve(path).map(|path| self.seen(path))
     }
 
-    /// Like [`Host::find`], for a file that may not exist. Our own paths stay as they are written.
+    /// Like [`Host::find`], for a file that may not exist. On the host itself, links stay unresolved.
     pub fn reach(&self, path: impl AsRef<Path>) -> PathBuf {
         let found = (!self.is_here()).then(|| self.find(path.as_ref()));
         found.flatten().unwrap_or_else(|| self.seen(path))
@@ -179,26 +180,5 @@ impl Host {
         command.arg(&self.view).arg(name);
         command.env("PATH", program::SYSTEM_DIRECTORIES.join(":"));
         command
-    }
-}
-
-// FORWARDER
-impl From<&Host> for Host {
-    fn from(host: &Host) -> Self {
-        host.clone()
-    }
-}
-
-// FORWARDER
-impl From<&PathBuf> for Host {
-    fn from(view: &PathBuf) -> Self {
-        Self::at(view)
-    }
-}
-
-// FORWARDER
-impl From<&Path> for Host {
-    fn from(view: &Path) -> Self {
-        Self::at(view)
     }
 }

@@ -1,8 +1,6 @@
 //! The host's systemd, through `systemctl`.
 
 use std::io;
-use std::path::Path;
-use std::process::Command;
 use std::time::Duration;
 
 use crate::host::Host;
@@ -20,7 +18,11 @@ impl Host {
 
     /// Returns its standard output.
     pub fn systemctl(&self, arguments: &[&str], timeout: Duration) -> io::Result<String> {
-        let mut command = systemctl(&self.view);
+        let mut command = self.command("systemctl");
+        // A pod's view of the host is a chroot, in which systemctl would do nothing and succeed.
+        command.env("SYSTEMD_IGNORE_CHROOT", "1");
+        // With a service's socket, systemctl would report its own exit as that service's.
+        command.env_remove("NOTIFY_SOCKET");
         let output = program::run(command.args(arguments), timeout)?;
         Ok(file::decode(&output).into_owned())
     }
@@ -47,19 +49,4 @@ impl Properties {
     pub fn all<'a>(&'a self, name: &'a str) -> impl Iterator<Item = &'a str> {
         (self.0.lines()).filter_map(move |line| line.strip_prefix(name)?.strip_prefix('='))
     }
-}
-
-// FORWARDER
-pub fn is_running(root: impl AsRef<Path>) -> bool {
-    Host::at(root.as_ref()).has_systemd()
-}
-
-// FORWARDER
-pub fn systemctl(root: impl AsRef<Path>) -> Command {
-    let mut command = Host::at(root.as_ref()).command("systemctl");
-    // A pod's view of the host is a chroot, in which systemctl would do nothing and succeed.
-    command.env("SYSTEMD_IGNORE_CHROOT", "1");
-    // With a service's socket, systemctl would report its own exit as that service's.
-    command.env_remove("NOTIFY_SOCKET");
-    command
 }

@@ -42,9 +42,6 @@ pub struct Steps {
     pub application_profile: bool,
 }
 
-// FORWARDER
-pub type Options = PlanOptions;
-
 impl Default for PlanOptions {
     fn default() -> Self {
         Self {

@@ -5,9 +5,9 @@ use std::io::Write;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
+use gpukit_config::Effective;
 use gpukit_config::Mode;
-use gpukit_config::location::{Loaded, Location};
-use gpukit_config::record::Record;
+use gpukit_config::location::Location;
 use gpukit_grant::kubelet::PodContainer;
 use gpukit_grant::{self as grant, Route, Warnings};
 use gpukit_inject::hook::{State, print};
@@ -54,9 +54,9 @@ pub(crate) fn main(args: Vec<OsString>) -> ExitCode {
             "NVIDIA Container Runtime Hook version {TOOLKIT_VERSION}\n"
         )),
         "prestart" => {
-            let loaded = Location::find(call.config.as_deref()).load();
-            log = log_for(&call, &loaded);
-            prestart(&loaded, &log)
+            let effective = Location::find(call.config.as_deref()).load();
+            log = log_for(&call, &effective);
+            prestart(&effective, &log)
         }
         "poststart" | "poststop" => Ok(()),
         "" => return bad_usage("no command was named"),
@@ -102,8 +102,8 @@ fn parse(args: Vec<OsString>) -> Result<Call, String> {
     Ok(call)
 }
 
-fn log_for(call: &Call, loaded: &Loaded) -> Log {
-    let config = &loaded.config;
+fn log_for(call: &Call, effective: &Effective) -> Log {
+    let config = &effective.config;
     let is_verbose = call.debug || config.cli_debug_file.is_some();
     Log {
         engine_file: call.debug.then(|| "/dev/stderr".into()),
@@ -117,21 +117,21 @@ fn log_for(call: &Call, loaded: &Loaded) -> Log {
     }
 }
 
-fn prestart(loaded: &Loaded, log: &Log) -> Result<()> {
+fn prestart(effective: &Effective, log: &Log) -> Result<()> {
     let as_a_hook = "run this as an OCI prestart hook";
     let state = State::from_stdin().map_err(|problem| problem.with_remedy(as_a_hook))?;
     let pid = state.pid();
     let bundle = Bundle::read(&state.bundle)?;
-    remember(loaded, log);
+    remember(effective, log);
 
     let mut container = bundle.container();
     // No key of the config restricts these variables, and NVIDIA's hook grants nothing for them.
     (container.env).retain(|entry| !Extra::is_variable(entry));
-    check_mode(&container, loaded)?;
+    check_mode(&container, effective)?;
     let mut warnings = Warnings::default();
     let decided = grant::decide(
         &container,
-        loaded,
+        effective,
         Mode::Legacy,
         route(&container),
         &mut warnings,
@@ -150,7 +150,7 @@ fn prestart(loaded: &Loaded, log: &Log) -> Result<()> {
         pid,
         rootfs: std::path::absolute(bundle.rootfs()).remedy(as_a_hook)?,
         user: bundle.user(),
-        device_rules: !loaded.config.no_cgroups,
+        device_rules: !effective.config.no_cgroups,
         device_nodes: true,
     };
     live::apply(plan, &target, log)
@@ -168,15 +168,15 @@ fn route(container: &Container) -> Route {
     }
 }
 
-fn remember(loaded: &Loaded, log: &Log) {
-    if let Err(error) = Record::keep_without_runtime(loaded) {
+fn remember(effective: &Effective, log: &Log) {
+    if let Err(error) = effective.keep_record(None) {
         log.debug(format_args!("cannot keep a record of the config: {error}"));
     }
 }
 
 /// An administrator who chose another mode, such as `cdi`, may rely on it to limit what is given.
-fn check_mode(container: &Container, loaded: &Loaded) -> Result<()> {
-    let Ok(config) = loaded.intact() else {
+fn check_mode(container: &Container, effective: &Effective) -> Result<()> {
+    let Ok(config) = effective.intact() else {
         return Ok(());
     };
     if config.skip_mode_detection
@@ -192,7 +192,7 @@ fn check_mode(container: &Container, loaded: &Loaded) -> Result<()> {
         format!(
             "invoking the NVIDIA Container Runtime Hook directly, as `docker run --gpus` does, \
              is not supported in the mode that {} sets",
-            loaded.path.display()
+            effective.path.display()
         ),
         "add --runtime=nvidia, or set nvidia-container-runtime.mode to \"auto\"",
     ))

@@ -7,9 +7,9 @@ use std::path::Path;
 use std::process::{Command, ExitCode};
 
 use gpukit_config::Mode;
-use gpukit_config::location::{Loaded, Location, State};
+use gpukit_config::location::Location;
 use gpukit_config::low_level::LowLevel;
-use gpukit_config::record::Record;
+use gpukit_config::{Effective, State};
 use gpukit_grant::{self as grant, Grant, Route, Warnings};
 use gpukit_inject::log::{Level, Log};
 use gpukit_inject::oci::{self, Bundle};
@@ -25,28 +25,28 @@ use crate::args::Call;
 /// Returns only on failure.
 pub(crate) fn main(args: &[OsString], forced_mode: Option<Mode>) -> ExitCode {
     let call = Call::parse(args);
-    let loaded = Location::find(None).load();
+    let effective = Location::find(None).load();
     let log = Log {
         engine_file: call.log.clone(),
-        debug_file: loaded.config.debug_file.clone(),
+        debug_file: effective.config.debug_file.clone(),
         json: call.json_log,
         level: if call.debug {
             Level::Debug
         } else {
-            Level::from_name(&loaded.config.log_level)
+            Level::from_name(&effective.config.log_level)
         },
     };
     if call.version {
         let text = format!("NVIDIA Container Runtime version {TOOLKIT_VERSION}\nspec: 1.3.0\n\n");
         let _ = std::io::stdout().write_all(text.as_bytes());
     }
-    let handed_over = LowLevel::find(&loaded).and_then(|runtime| {
+    let handed_over = LowLevel::find(&effective).and_then(|runtime| {
         if let Some(bundle) = &call.bundle {
-            remember(&loaded, &runtime.name, &log);
+            remember(&effective, &runtime.name, &log);
             prepare(
                 bundle,
-                &loaded,
-                forced_mode.unwrap_or(loaded.config.mode),
+                &effective,
+                forced_mode.unwrap_or(effective.config.mode),
                 &log,
             )?;
         }
@@ -63,16 +63,16 @@ pub(crate) fn main(args: &[OsString], forced_mode: Option<Mode>) -> ExitCode {
     ExitCode::FAILURE
 }
 
-fn remember(loaded: &Loaded, runtime: &str, log: &Log) {
-    if let Err(error) = Record::keep(loaded, runtime) {
+fn remember(effective: &Effective, runtime: &str, log: &Log) {
+    if let Err(error) = effective.keep_record(Some(runtime)) {
         log.debug(format_args!(
             "cannot keep a record of {}: {error}",
-            loaded.path.display()
+            effective.path.display()
         ));
     }
 }
 
-fn prepare(directory: &Path, loaded: &Loaded, mode: Mode, log: &Log) -> Result<()> {
+fn prepare(directory: &Path, effective: &Effective, mode: Mode, log: &Log) -> Result<()> {
     // One retry: after a transient read error, the low-level runtime would start the container
     // without its GPUs.
     let bundle = match Bundle::read(directory).or_else(|_| Bundle::read(directory)) {
@@ -89,13 +89,14 @@ fn prepare(directory: &Path, loaded: &Loaded, mode: Mode, log: &Log) -> Result<(
     let mut warnings = Warnings::default();
     let decided = grant::decide(
         &bundle.container(),
-        loaded,
+        effective,
         mode,
         Route::Shared,
         &mut warnings,
     );
     let for_log = &mut warnings.for_log;
-    if let (State::Damaged(problem), Ok(None), true) = (&loaded.state, &decided, for_log.is_empty())
+    if let (State::Damaged(problem), Ok(None), true) =
+        (&effective.state, &decided, for_log.is_empty())
     {
         for_log.push(format!("GPU containers cannot be served: {problem}"));
     }

@@ -1,41 +1,64 @@
-//! The keys as a listing, a JSON Schema and a reference page.
+//! The table of keys as listings, a JSON Schema and a reference page.
 
+use gpukit_config::{Effective, File, Key, keys};
 use serde_json::{Value, json};
 
-use crate::Settings;
-use crate::keys::{EARLIER_PLUGIN_GROUP, KEYS, Key, PLUGIN_GROUP, ROOT, Target, UNSUPPORTED};
+use crate::names::{self, EARLIER_PLUGIN_GROUP, PLUGIN_GROUP, ROOT, UNSUPPORTED, full, short};
+use crate::{Settings, forms};
 
-/// For people: every key with its meaning, type, default and value.
+/// For people: every setting with its meaning, type, default and value.
 pub fn listing(settings: &Settings) -> String {
-    let entry = |key: &&Key| {
+    let entry = |key| {
         let value = match (settings.get(key), settings.in_force(key)) {
             (Some(value), _) => value.to_string(),
             (None, Some(default)) => format!("not set; the default, {default}, is in force"),
             (None, None) => "not set".to_owned(),
         };
-        let default = match key.default {
+        let default = match key.setting.and_then(|setting| setting.default) {
             Some(default) => format!("{default}, once any device plugin key is set"),
             None => "none; the file is left alone".to_owned(),
         };
-        let Key { meaning, kind, .. } = key;
-        format!("{key}\n  {meaning}\n  Type:    {kind}\n  Default: {default}\n  Value:   {value}\n")
+        let (name, meaning, kind) = (full(key), key.meaning, forms::kind(key));
+        format!(
+            "{name}\n  {meaning}\n  Type:    {kind}\n  Default: {default}\n  Value:   {value}\n"
+        )
     };
-    KEYS.iter().map(entry).collect::<Vec<_>>().join("\n")
+    Vec::from_iter(names::all().map(entry)).join("\n")
 }
 
 /// The same for programs.
 pub fn listing_json(settings: &Settings) -> Value {
-    let entry = |key: &&Key| {
+    let entry = |key| {
         json!({
-            "key": key.to_string(),
-            "schema": key.kind.schema(),
-            "default": key.default_value(),
+            "key": full(key),
+            "schema": forms::schema(forms::kind(key)),
+            "default": forms::default(key),
             "value": settings.get(key),
             "in_force": settings.in_force(key),
             "meaning": key.meaning,
         })
     };
-    KEYS.iter().map(entry).collect()
+    names::all().map(entry).collect()
+}
+
+/// For people: each key of config.toml with its value and that value's origin.
+pub fn effective(effective: &Effective) -> String {
+    let line = |key: Key| {
+        let origin = format!("{:?}", effective.origin(key)).to_lowercase();
+        format!("{origin:10} {} = {}\n", key.name, effective.value(key))
+    };
+    let lines: String = keys::of(File::Toml).map(line).collect();
+    format!("In force: {}\n{lines}", effective.path.display())
+}
+
+/// The same for programs.
+pub fn effective_json(effective: &Effective) -> Value {
+    let entry = |key: Key| json!({"key": key.name, "value": effective.value(key), "origin": effective.origin(key)});
+    json!({
+        "file": effective.path.to_string_lossy(),
+        "keys": Value::from_iter(keys::of(File::Toml).map(entry)),
+        "error": effective.intact().err(),
+    })
 }
 
 /// Describes the documents that `gpukit apply` takes.
@@ -49,11 +72,11 @@ pub fn schema() -> Value {
         "$defs": {"settings": {}},
     });
     let groups = &mut schema["$defs"]["settings"];
-    for key in KEYS {
-        let described = member(groups, key.name);
-        *described = key.kind.schema();
+    for key in names::all() {
+        let described = member(groups, short(key));
+        *described = forms::schema(forms::kind(key));
         described["description"] = key.meaning.into();
-        if let Some(default) = key.default_value() {
+        if let Some(default) = forms::default(key) {
             described["default"] = default;
         }
     }
@@ -80,32 +103,35 @@ fn member<'a>(schema: &'a mut Value, name: &str) -> &'a mut Value {
 pub fn reference() -> String {
     let mut page = format!(
         "# Settings reference\n\n\
-         This page is generated from `crates/settings/src/keys.rs`. [Settings](settings.md) has the \
-         commands.\n\n\
-         A default is in force only while some key under `{ROOT}{PLUGIN_GROUP}` is set. Those keys \
-         can also be spelled `{ROOT}{EARLIER_PLUGIN_GROUP}`.\n"
+         This page lists every key of `gpukit set`, of config.toml and of the device plugin's file. \
+         It is generated from `crates/config/src/keys.rs`.\n\n\
+         ## Settings\n\n\
+         [Settings](settings.md) has the commands. Each name may start with `{ROOT}`. A default is in \
+         force only while some key under `{PLUGIN_GROUP}` is set. That group can also be spelled \
+         `{EARLIER_PLUGIN_GROUP}`.\n\n\
+         | Key | Values | Default | Meaning | Written as |\n|---|---|---|---|---|\n"
     );
-    let split = |key: &Key| match key.name.strip_prefix(PLUGIN_GROUP) {
-        Some(rest) => (PLUGIN_GROUP.trim_end_matches('.'), rest),
-        None => key.name.split_once('.').unwrap_or_default(),
-    };
-    for keys in KEYS.chunk_by(|one, other| split(one).0 == split(other).0) {
-        page += &format!("\n## `{ROOT}{}`\n\n", split(keys[0]).0);
-        page += "| Key | Values | Default | Meaning | Rendered as |\n|---|---|---|---|---|\n";
-        for key in keys {
-            let default = key
-                .default
-                .map_or("none".to_owned(), |text| format!("`{text}`"));
-            let target = match key.target {
-                Target::Config(name) => format!("`{name}` in config.toml"),
-                Target::Plugin(path) => format!("`{path}` in settings.yaml"),
-                Target::TimeSlicing(path) => {
-                    format!("`sharing.timeSlicing.{path}` in settings.yaml")
-                }
-                Target::Decides(what) => what.to_owned(),
-            };
-            let (name, kind, meaning) = (split(key).1, key.kind, key.meaning);
-            page += &format!("| `{name}` | {kind} | {default} | {meaning} | {target} |\n");
+    for key in names::all() {
+        let default = key.setting.and_then(|setting| setting.default);
+        let default = default.map_or("none".to_owned(), |text| format!("`{text}`"));
+        let written = match key.file {
+            File::Toml => format!("`{}` in config.toml", key.name),
+            File::Plugin => format!("`{}` in settings.yaml", key.name),
+            File::Settings => String::new(),
+        };
+        let (name, kind, meaning) = (short(key), forms::kind(key), key.meaning);
+        page += &format!("| `{name}` | {kind} | {default} | {meaning} | {written} |\n");
+    }
+    for (file, title) in [
+        (File::Toml, "config.toml"),
+        (File::Plugin, "The device plugin's file"),
+    ] {
+        page +=
+            &format!("\n## {title}\n\n| Key | Values | Default | Meaning |\n|---|---|---|---|\n");
+        for key in keys::of(file) {
+            let (name, kind, meaning) = (key.name, key.kind, key.meaning);
+            let default = kind.default_value();
+            page += &format!("| `{name}` | {kind} | `{default}` | {meaning} |\n");
         }
     }
     page += "\n## Bottlerocket's keys that are refused\n\n";

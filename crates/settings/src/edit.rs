@@ -2,22 +2,24 @@
 
 use std::collections::BTreeMap;
 
+use gpukit_config::Key;
 use gpukit_edit::toml::Editor;
 use gpukit_linux::file::MIB;
-use gpukit_model::{Problem, Result, without_bom};
+use gpukit_model::{Problem, Result};
 use serde_json::{Map, Value};
 
-use crate::Settings;
-use crate::keys::{self, KEYS, Key};
+use crate::names::{self, short};
+use crate::{Settings, forms};
 
 /// The limit on a document. All settings together take about 1 KiB.
 pub const MAX_INPUT: u64 = MIB;
-/// Bottlerocket's limit on a key. A longer name is not copied for each of its members.
+/// Bottlerocket's limit on a key. A group with a longer name is refused without a look inside, which
+/// would copy the name for each member.
 const MAX_NAME: usize = 255;
-/// Beside `settings`: what an editor adds, and what Bottlerocket's `get` prints.
+/// Top-level keys that are ignored: the one that editors add, and one that Bottlerocket's `get` prints.
 const IGNORED: [&str; 2] = ["$schema", "os"];
 
-/// Keys to set, and with `None` to unset.
+/// Keys to set, and with `None` to unset. Text for it must have been through `file::decode`.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Edit {
     values: BTreeMap<&'static str, Option<Value>>,
@@ -31,15 +33,15 @@ impl Edit {
         let mut edit = Self::default();
         for pair in pairs.iter().map(AsRef::as_ref) {
             let (name, text) = pair.split_once('=').ok_or_else(|| {
-                Problem::new(
+                Problem::invalid(
                     format!("{pair:?} has no value"),
                     "write KEY=VALUE, with no spaces",
                 )
             })?;
-            let key = Key::find(name)?;
-            let value = key.kind.read(text);
-            key.check(&value)?;
-            edit.values.insert(key.name, Some(value));
+            let key = names::find(name)?;
+            let value = forms::read(key, text);
+            forms::check(key, &value)?;
+            edit.values.insert(short(key), Some(value));
         }
         Ok(edit)
     }
@@ -52,7 +54,7 @@ impl Edit {
     /// From a TOML or JSON file, which must have an outer `settings`.
     pub fn from_document(text: &str) -> Result<Self> {
         // No TOML document starts with a brace, so each format can have its own errors.
-        let is_json = without_bom(text).trim_start().starts_with('{');
+        let is_json = text.trim_start().starts_with('{');
         let toml = (!is_json).then(|| Editor::parse(text)).transpose()?;
         let mut document = match &toml {
             Some(toml) => toml.values().as_object().cloned().unwrap_or_default(),
@@ -65,7 +67,7 @@ impl Edit {
                 format!("{name:?} is not under a top-level `settings`")
             });
             let remedy = "put every key under it, as in [settings.nvidia-container-runtime]";
-            return Err(Problem::new(cause, remedy));
+            return Err(Problem::invalid(cause, remedy));
         }
         Self::from_object(&document, &|path| toml.as_ref()?.line(path))
     }
@@ -74,22 +76,26 @@ impl Edit {
     pub fn unsetting(names: &[impl AsRef<str>]) -> Result<Self> {
         let mut edit = Self::default();
         for name in names.iter().map(AsRef::as_ref) {
-            let mut keys: Vec<_> = keys::members(&keys::normal(name)).collect();
+            let mut keys: Vec<_> = names::members(&names::normal(name)).collect();
             // An empty variable in a script must not unset everything.
             if keys.is_empty() || !name.contains(char::is_alphabetic) {
-                keys = vec![Key::find(name)?];
+                keys = vec![names::find(name)?];
             }
-            edit.values.extend(keys.iter().map(|key| (key.name, None)));
+            edit.values
+                .extend(keys.iter().map(|key| (short(*key), None)));
         }
         Ok(edit)
     }
 
     /// Like [`Self::unsetting`], but also takes the keys that a newer release has put in `stored`.
     pub fn unsetting_from(stored: &Settings, names: &[String]) -> Result<Self> {
-        let is_unknown = |name: &&String| stored.unknown.contains_key(&keys::normal(name));
+        let is_unknown = |name: &&String| stored.unknown.contains_key(&names::normal(name));
         let (unknown, known): (Vec<_>, Vec<_>) = names.iter().partition(is_unknown);
         Ok(Self {
-            unknown: unknown.into_iter().map(|name| keys::normal(name)).collect(),
+            unknown: unknown
+                .into_iter()
+                .map(|name| names::normal(name))
+                .collect(),
             ..Self::unsetting(&known)?
         })
     }
@@ -104,9 +110,13 @@ impl Edit {
         self.values.is_empty() && self.unknown.is_empty()
     }
 
-    pub fn keys(&self) -> impl Iterator<Item = &'static Key> {
-        let keys = KEYS.iter().copied();
-        keys.filter(|key| self.values.contains_key(key.name))
+    pub fn keys(&self) -> impl Iterator<Item = Key> {
+        names::all().filter(|key| self.names(*key))
+    }
+
+    /// Whether it sets or unsets `key`.
+    pub(crate) fn names(&self, key: Key) -> bool {
+        self.values.contains_key(short(key))
     }
 
     pub fn applied_to(&self, mut settings: Settings) -> Settings {
@@ -138,14 +148,17 @@ impl Edit {
     }
 
     fn add(&mut self, name: &str, value: &Value) -> Result<()> {
-        let key = Key::find(name)?;
+        let key = names::find(name)?;
         if value.is_null() {
             return Ok(());
         }
-        key.check(value)?;
-        match self.values.insert(key.name, Some(value.clone())) {
-            Some(Some(other)) if other != *value => Err(Problem::new(
-                format!("{key} is given twice, as {other} and as {value}"),
+        forms::check(key, value)?;
+        match self.values.insert(short(key), Some(value.clone())) {
+            Some(Some(other)) if other != *value => Err(Problem::invalid(
+                format!(
+                    "{} is given twice, as {other} and as {value}",
+                    names::full(key)
+                ),
                 "keep one of its spellings",
             )),
             _ => Ok(()),
@@ -161,9 +174,9 @@ fn leaves(object: &Map<String, Value>) -> Vec<(Vec<&str>, &Value)> {
         .collect();
     while let Some((path, value)) = left.pop() {
         let name = path.join(".");
-        let is_group = || keys::members(&keys::normal(&name)).next().is_some();
+        let is_group = || names::members(&names::normal(&name)).next().is_some();
         match value {
-            Value::Object(group) if name.len() <= MAX_NAME && Key::find(&name).is_err() => {
+            Value::Object(group) if name.len() <= MAX_NAME && names::find(&name).is_err() => {
                 let members = group.iter().rev();
                 left.extend(members.map(|(name, value)| ([&path[..], &[name]].concat(), value)));
             }
@@ -175,8 +188,8 @@ fn leaves(object: &Map<String, Value>) -> Vec<(Vec<&str>, &Value)> {
 }
 
 fn json_object(text: &str) -> Result<Map<String, Value>> {
-    serde_json::from_str(without_bom(text)).map_err(|error| {
-        Problem::new(
+    serde_json::from_str(text).map_err(|error| {
+        Problem::invalid(
             format!("this is not a JSON object: {error}"),
             r#"write it like {"settings": {"nvidia-container-runtime": {"mode": "cdi"}}}"#,
         )

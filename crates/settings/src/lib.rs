@@ -1,24 +1,26 @@
-//! Typed settings, in the names of Bottlerocket's, and the files and services that follow them.
+//! Bottlerocket's names and forms for the keys of [`gpukit_config`], and the files that follow them.
 //!
-//! [`keys`] defines them, [`Edit`] is checked input, a plan is what an edit would do to the node,
-//! and [`transaction`] does that whole or not at all.
+//! An [`Edit`] is checked input. A plan is what an edit would do to the node, and [`transaction`]
+//! does all of that or none of it.
 
 pub mod describe;
 mod edit;
+mod forms;
 mod journal;
-pub mod keys;
-mod kind;
+pub mod names;
 mod plan;
+mod plugin_config;
 mod render;
 mod service;
 mod settings;
 mod store;
 pub mod transaction;
+mod warnings;
 
 pub use edit::{Edit, MAX_INPUT};
-pub use kind::Kind;
-pub use plan::{Report, Scope, without_settings};
+pub use gpukit_config::plugin::PATH as PLUGIN_CONFIG;
+pub use plan::{Scope, without_settings};
+pub use plugin_config::{PluginConfig, plugin_config};
 pub use render::drop_in::render as plugin_drop_in;
-pub use render::plugin::PATH as PLUGIN_CONFIG;
 pub use service::unit_text as plugin_unit;
 pub use settings::Settings;

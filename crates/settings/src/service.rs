@@ -5,8 +5,10 @@ use std::ffi::OsStr;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use gpukit_install::change;
-use gpukit_linux::{Context, file, program, systemd};
+use gpukit_edit::change;
+use gpukit_linux::host::Host;
+use gpukit_linux::systemd::Properties;
+use gpukit_linux::{Context, file};
 use gpukit_model::{Problem, Remedy, Result};
 use gpukit_node::kernel;
 
@@ -22,6 +24,7 @@ const UNIT_DIRECTORIES: [&str; 6] = [
     "/usr/lib/systemd/system",
     "/lib/systemd/system",
 ];
+const NO_ANSWER: &str = "check that `systemctl status` answers, and try again";
 const TRY_AGAIN: &str = "try again, as root";
 /// Above systemd's default limits on a stop and a start together.
 const TIMEOUT: Duration = Duration::from_secs(200);
@@ -29,7 +32,7 @@ const TIMEOUT: Duration = Duration::from_secs(200);
 const QUERY_TIMEOUT: Duration = Duration::from_secs(30);
 /// systemd calls a simple service started once it has forked, before it has read its config.
 const PROBATION: Duration = Duration::from_secs(2);
-const LOOK_EVERY: Duration = Duration::from_millis(250);
+const POLL: Duration = Duration::from_millis(250);
 
 /// The text of the unit, unless there is none or it is masked.
 pub fn unit_text() -> Result<Option<String>> {
@@ -68,16 +71,19 @@ pub(crate) fn earlier_drop_ins() -> Result<String> {
 
 /// A unit that waits to be started again after a crash counts as running.
 pub(crate) fn is_running() -> Result<bool> {
-    let state = property("ActiveState")?;
+    let unit = show(&["ActiveState"])?;
     Ok(matches!(
-        state.as_str(),
+        unit.get("ActiveState"),
         "active" | "activating" | "reloading"
     ))
 }
 
-/// A drop-in of the site's that sorts after ours, as `systemctl edit` makes, has the last word.
+/// An administrator's drop-in that sorts after ours, as `systemctl edit` makes, overrides ours.
 pub(crate) fn ignores(config: &str) -> Option<String> {
-    let command = systemd::is_running("/").then(|| property("ExecStart").ok())??;
+    let unit = Host::here()
+        .has_systemd()
+        .then(|| show(&["ExecStart"]).ok())??;
+    let command: String = unit.all("ExecStart").collect();
     (!command.is_empty() && !command.contains(config)).then(|| {
         format!(
             "{UNIT} does not read {config}, as another drop-in sets its command. To fix: remove \
@@ -87,52 +93,41 @@ pub(crate) fn ignores(config: &str) -> Option<String> {
 }
 
 pub(crate) fn reload_units() -> Result<()> {
-    systemctl(&["daemon-reload"]).map(drop)
+    let reloaded = Host::here().systemctl(&["daemon-reload"], TIMEOUT);
+    reloaded.map(drop).remedy(NO_ANSWER)
 }
 
 /// Returns once the new process has stayed up for a while.
 pub(crate) fn restart() -> Result<()> {
     // Quick changes, or the crashes that are being rolled back, must not use up its start limit.
     // This fails for a unit that is not loaded, which then has no count to reset.
-    let _ = systemctl(&["reset-failed", UNIT]);
-    systemctl(&["restart", UNIT])?;
+    let _ = Host::here().systemctl(&["reset-failed", UNIT], QUERY_TIMEOUT);
+    let remedy =
+        format!("read `journalctl -u {UNIT}`; to make the change regardless, stop that unit first");
+    Host::here()
+        .systemctl(&["restart", UNIT], TIMEOUT)
+        .remedy(&remedy)?;
     let end = Instant::now() + PROBATION;
     loop {
-        let last_look = Instant::now() >= end;
-        let state = systemctl(&["show", "--property=ActiveState,NRestarts,Result", UNIT])?;
-        let has = |wanted| state.lines().any(|line| line == wanted);
+        let is_last = Instant::now() >= end;
+        let unit = show(&["ActiveState", "NRestarts", "Result"])?;
         // systemd before 235 does not count restarts.
-        if !has("ActiveState=active") || (state.contains("NRestarts") && !has("NRestarts=0")) {
-            let state = state.trim().replace('\n', ", ");
+        if unit.get("ActiveState") != "active" || !matches!(unit.get("NRestarts"), "0" | "") {
+            let state = unit.0.trim().replace('\n', ", ");
             return Err(Problem::new(
                 format!("{UNIT} did not stay up ({state})"),
-                remedy(),
+                remedy,
             ));
         }
-        if last_look {
+        if is_last {
             return Ok(());
         }
-        std::thread::sleep(LOOK_EVERY);
+        std::thread::sleep(POLL);
     }
 }
 
-fn property(name: &str) -> Result<String> {
-    let value = systemctl(&["show", "--value", "--property", name, UNIT])?;
-    Ok(value.trim().to_owned())
-}
-
-fn systemctl(arguments: &[&str]) -> Result<String> {
-    let mut command = systemd::systemctl("/");
-    command.args(arguments);
-    let unwell = "check that `systemctl status` answers, and try again";
-    let output = match arguments {
-        ["restart", ..] => program::run(&mut command, TIMEOUT).remedy(remedy()),
-        ["daemon-reload"] => program::run(&mut command, TIMEOUT).remedy(unwell),
-        _ => program::run(&mut command, QUERY_TIMEOUT).remedy(unwell),
-    }?;
-    Ok(String::from_utf8_lossy(&output).into_owned())
-}
-
-fn remedy() -> String {
-    format!("read `journalctl -u {UNIT}`; to make the change regardless, stop that unit first")
+fn show(properties: &[&str]) -> Result<Properties> {
+    Host::here()
+        .show_unit(UNIT, properties, QUERY_TIMEOUT)
+        .remedy(NO_ANSWER)
 }

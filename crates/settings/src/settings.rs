@@ -2,19 +2,26 @@
 
 use std::collections::BTreeMap;
 
-use gpukit_model::Problem;
+use gpukit_config::keys::{ACCEPT_UNPRIVILEGED_ENV, LIST_STRATEGY, PLUGIN_ENABLED};
+use gpukit_config::{AgentConfig, File, Key, KeyValues};
+use gpukit_model::{ErrorKind, Problem};
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use crate::keys::{ENABLED, KEYS, Key, LIST_STRATEGY, ROOT, UNPRIVILEGED_ENV};
-use crate::store::SETTINGS;
+use crate::forms;
+use crate::names::{self, EARLIER_PLUGIN_GROUP, PLUGIN_GROUP, short};
 
-/// What the user set. Defaults are never among it, so a later release can tell them from choices.
+/// The file that holds the node's [`Settings`].
+pub(crate) const STORE: &str = "/var/lib/gpukit/settings/settings.json";
+
+/// What the administrator set. Defaults are never among it, so that a later release can tell them
+/// from choices.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize)]
 pub struct Settings {
+    /// By their short names.
     #[serde(flatten)]
     pub(crate) values: BTreeMap<&'static str, Value>,
-    /// Stored by a newer release. They are kept for it.
+    /// Stored by a newer release, and kept for it.
     #[serde(flatten)]
     pub(crate) unknown: BTreeMap<String, Value>,
     /// From the administrator's own config of the device plugin. They outrank the defaults.
@@ -23,8 +30,8 @@ pub struct Settings {
 }
 
 impl Settings {
-    pub fn get(&self, key: &Key) -> Option<&Value> {
-        self.values.get(key.name)
+    pub fn get(&self, key: Key) -> Option<&Value> {
+        self.values.get(short(key))
     }
 
     pub fn is_empty(&self) -> bool {
@@ -33,72 +40,78 @@ impl Settings {
 
     /// Says which stored keys this release cannot apply, if there are any.
     pub fn unapplied(&self) -> Option<Problem> {
-        let names: Vec<_> = self
-            .unknown
-            .keys()
-            .map(|name| format!("{name:?}"))
-            .collect();
-        (!names.is_empty()).then(|| {
-            Problem::new(
-                format!(
-                    "{} has keys of a newer release, which have no effect: {}",
-                    SETTINGS.path().display(),
-                    names.join(", ")
-                ),
-                "use that release, or remove each with `gpukit unset KEY`",
-            )
-        })
+        let names = Vec::from_iter(self.unknown.keys().map(|name| format!("{name:?}"))).join(", ");
+        let cause = format!("{STORE} has keys of a newer release, which have no effect: {names}");
+        let remedy = "use that release, or remove each with `gpukit unset KEY`";
+        (!names.is_empty()).then(|| Problem::new(cause, remedy).with_kind(ErrorKind::NewerRelease))
     }
 
-    /// Whether the node's device plugin is ours to configure, which brings in the defaults.
+    /// Whether any setting of the device plugin is set, which brings in Bottlerocket's defaults.
     pub(crate) fn drives_plugin(&self) -> bool {
-        self.iter().any(|(key, _)| key.is_for_plugin())
+        (self.values.keys()).any(|name| name.starts_with(PLUGIN_GROUP))
     }
 
-    /// Whether that plugin is to serve.
+    /// Whether the device plugin is to serve.
     pub fn runs_plugin(&self) -> bool {
-        self.has(ENABLED, true)
+        self.has(PLUGIN_ENABLED, true)
+    }
+
+    pub fn agent(&self) -> AgentConfig {
+        AgentConfig::new(&self.values_in(File::Settings))
+    }
+
+    /// The values in force for the keys of one file, by their names in that file.
+    pub fn values_in(&self, file: File) -> KeyValues {
+        let keys = names::all().filter(|key| key.file == file);
+        let values = keys.filter_map(|key| Some((key.name.to_owned(), self.in_force(key)?)));
+        values.collect()
     }
 
     /// The value that is rendered. With `None` the key's file is left alone.
-    pub fn in_force(&self, key: &Key) -> Option<Value> {
-        // The strict default would take the driver from the pods of a plugin that already works.
+    pub fn in_force(&self, key: Key) -> Option<Value> {
+        if let Some(value) = self.get(key) {
+            return Some(value.clone());
+        }
+        if !self.drives_plugin() || (key == ACCEPT_UNPRIVILEGED_ENV && self.inherits_envvar()) {
+            return None;
+        }
+        (self.inherited.get(short(key)).cloned()).or_else(|| forms::default(key))
+    }
+
+    /// Whether the administrator's plugin already lists GPUs by `envvar`, and goes on doing so.
+    /// Bottlerocket's strict default would then take the driver from its pods.
+    fn inherits_envvar(&self) -> bool {
         let is_envvar = |list: &Value| *list == json!("envvar") || *list == json!(["envvar"]);
-        let keeps_envvar = key == UNPRIVILEGED_ENV
-            && self.get(LIST_STRATEGY).is_none_or(is_envvar)
-            && self
-                .inherited
-                .get(LIST_STRATEGY.name)
-                .is_some_and(is_envvar);
-        let default = || (self.inherited.get(key.name).cloned()).or_else(|| key.default_value());
-        let default = || default().filter(|_| self.drives_plugin() && !keeps_envvar);
-        self.get(key).cloned().or_else(default)
+        self.get(LIST_STRATEGY).is_none_or(is_envvar)
+            && (self.inherited.get(short(LIST_STRATEGY))).is_some_and(is_envvar)
     }
 
     /// Whether the value in force is `value`, or a list that holds it.
-    pub(crate) fn has(&self, key: &Key, value: impl Into<Value>) -> bool {
+    pub(crate) fn has(&self, key: Key, value: impl Into<Value>) -> bool {
         match self.in_force(key) {
             Some(Value::Array(items)) => items.contains(&value.into()),
             one => one == Some(value.into()),
         }
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = (&'static Key, &Value)> {
-        KEYS.iter().filter_map(|&key| Some((key, self.get(key)?)))
+    pub fn iter(&self) -> impl Iterator<Item = (Key, &Value)> {
+        names::all().filter_map(|key| Some((key, self.get(key)?)))
     }
 
-    /// The values whose full name is `wanted`, nested from the root, which `settings` is a member
-    /// of. A value has its earlier name if only that one is wanted.
+    /// The values whose full name is `wanted`, as nested objects under `settings`. A value of the
+    /// plugin's group has its earlier name if only that one is wanted.
     pub fn tree(&self, wanted: impl Fn(&str) -> bool) -> Value {
         let mut tree = json!({});
         for (key, value) in self.iter() {
-            let earlier = key.earlier_name().map(|name| format!("{ROOT}{name}"));
-            let mut names = std::iter::once(key.to_string()).chain(earlier);
-            if let Some(name) = names.find(|name| wanted(name)) {
-                *place(&mut tree, &name) = value.clone();
+            let name = names::full(key);
+            let earlier = name.replace(PLUGIN_GROUP, EARLIER_PLUGIN_GROUP);
+            if let Some(name) = [name, earlier].iter().find(|name| wanted(name)) {
+                *name
+                    .split('.')
+                    .fold(&mut tree, |tree, part| &mut tree[part]) = value.clone();
             }
         }
-        // The order in which apiclient prints.
+        // apiclient prints in this order.
         tree.sort_all_objects();
         tree
     }
@@ -108,9 +121,4 @@ impl Settings {
         let mut tree = self.tree(wanted);
         tree.get_mut("settings").map_or(json!({}), Value::take)
     }
-}
-
-/// Where a dotted name leads, with objects made on the way.
-fn place<'a>(tree: &'a mut Value, name: &str) -> &'a mut Value {
-    name.split('.').fold(tree, |tree, part| &mut tree[part])
 }

@@ -2,19 +2,21 @@
 
 use std::path::Path;
 
-use gpukit_linux::file::{self, MIB};
-use gpukit_model::{Problem, Remedy, Result, without_bom};
+use gpukit_linux::file::MIB;
+use gpukit_linux::store::{self, Format};
+use gpukit_model::{ErrorKind, Remedy, Result};
+use gpukit_node::storage;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
-use crate::keys::Key;
-use crate::{Edit, Settings};
+use crate::settings::STORE;
+use crate::{Edit, Settings, names};
 
 pub(crate) const DIRECTORY: &str = "/var/lib/gpukit/settings";
 pub(crate) const LOCK: &str = "/var/lib/gpukit/settings/lock";
 pub(crate) const SETTINGS: Stored = Stored {
-    path: "/var/lib/gpukit/settings/settings.json",
+    path: STORE,
     without_it: "start again from no settings",
 };
 pub(crate) const DISPLACED: Stored = Stored {
@@ -26,13 +28,12 @@ pub(crate) const JOURNAL: Stored = Stored {
     without_it: "leave the files as they are, and run the last command again",
 };
 
-const FORMAT: u64 = 1;
-/// The journal holds two copies of each file that changes.
-const MAX_SIZE: u64 = 64 * MIB;
+/// The journal holds two copies of each file that changes, and their modes may be strict.
+const FORMAT: Format = Format::new(64 * MIB, 0o600);
 
-/// A JSON object with a `format`.
 pub(crate) struct Stored {
     path: &'static str,
+    /// What moving the file away does.
     without_it: &'static str,
 }
 
@@ -48,58 +49,29 @@ impl Stored {
     }
 
     pub(crate) fn load<T: DeserializeOwned>(&self) -> Result<Option<T>> {
-        let text = file::optional(file::read_utf8(self.path, MAX_SIZE))
-            .remedy(format!("run as root; if it is damaged, {}", self.remedy()))?;
-        text.map(|text| self.parse(&text)).transpose()
+        let load = || {
+            let Some(mut fields) = FORMAT.load::<Map<String, Value>>(self.path)? else {
+                return Ok(None);
+            };
+            // The stored types deny unknown fields.
+            fields.shift_remove("format");
+            serde_json::from_value(fields.into()).map_err(|error| store::Error::Damaged {
+                path: self.path.into(),
+                cause: error.to_string(),
+            })
+        };
+        load().map_err(|error| storage::problem(error, self.without_it))
     }
 
-    fn parse<T: DeserializeOwned>(&self, text: &str) -> Result<T> {
-        let mut fields: Map<String, Value> =
-            serde_json::from_str(without_bom(text)).map_err(|error| self.damaged(error))?;
-        match fields
-            .shift_remove("format")
-            .and_then(|format| format.as_u64())
-        {
-            Some(FORMAT) => {
-                serde_json::from_value(fields.into()).map_err(|error| self.damaged(error))
-            }
-            Some(format) if format > FORMAT => Err(Problem::new(
-                format!(
-                    "{} is from a newer release of gpukit: it has format {format}, not {FORMAT}",
-                    self.path
-                ),
-                format!(
-                    "use that release, or move the file away to {}",
-                    self.without_it
-                ),
-            )),
-            _ => Err(self.damaged("it names no format")),
-        }
-    }
-
-    fn damaged(&self, cause: impl std::fmt::Display) -> Problem {
-        Problem::new(format!("{} is damaged: {cause}", self.path), self.remedy())
-    }
-
-    fn remedy(&self) -> String {
-        format!("restore the file, or move it away to {}", self.without_it)
+    pub(crate) fn save(&self, fields: &impl Serialize) -> Result<()> {
+        let saved = FORMAT.save(self.path, fields).map(drop);
+        saved.map_err(|error| storage::problem(error, self.without_it))
     }
 }
 
 /// `fields` must be a struct or a map.
 pub(crate) fn text(fields: &impl Serialize) -> Result<String> {
-    #[derive(Serialize)]
-    struct Versioned<T> {
-        format: u64,
-        #[serde(flatten)]
-        fields: T,
-    }
-    let versioned = Versioned {
-        format: FORMAT,
-        fields,
-    };
-    let json = serde_json::to_string_pretty(&versioned).remedy("use paths that are UTF-8")?;
-    Ok(json + "\n")
+    FORMAT.encode(fields).remedy("use paths that are UTF-8")
 }
 
 pub(crate) fn load_settings() -> Result<Settings> {
@@ -107,12 +79,15 @@ pub(crate) fn load_settings() -> Result<Settings> {
     // Every release stores dotted names, so a name without a dot is damage.
     let (unknown, known): (Map<_, _>, Map<_, _>) =
         (store.settings.into_iter()).partition(|(name, value)| {
-            name.contains('.') && !value.is_null() && Key::find(name).is_err()
+            name.contains('.') && !value.is_null() && names::find(name).is_err()
         });
     let edit = Edit::from_object(&known, &|_| None).map_err(|problem| {
         let cause = format!("{} is damaged, or from a newer release", SETTINGS.path);
-        let remedy = format!("use that release, {}", SETTINGS.remedy());
-        Problem::new(problem.cause, remedy).within(cause)
+        let remedy = format!(
+            "use that release, restore the file, or move it away to {}",
+            SETTINGS.without_it
+        );
+        (problem.within(cause).with_remedy(remedy)).with_kind(ErrorKind::Damaged)
     })?;
     Ok(edit.applied_to(Settings {
         unknown: unknown.into_iter().collect(),

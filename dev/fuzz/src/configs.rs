@@ -180,7 +180,7 @@ fn plugin_config(input: &[u8]) -> bool {
     let [text] = parts(input);
     let scratch = Scratch::new();
     let load = |text: &str| {
-        let loaded = gpukit_kube::config::Config::load(&scratch.write("plugin.yaml", text));
+        let loaded = gpukit_config::plugin::Config::load(&scratch.write("plugin.yaml", text));
         accepted(loaded.inspect_err(|problem| assert!(problem.cause.contains("plugin.yaml"))))
     };
     let Some(loaded) = load(&text) else {

@@ -47,7 +47,7 @@ const NAME: &str = "gpukit-fuzzed";
 const PROGRAM: &str = "/opt/gpukit-fuzzed/runtime";
 
 /// The engine then has our handler as its default, a second run changes nothing, and a revert gives
-/// back the site's bytes. The input's second part, if it has one, asks for a drop-in file.
+/// back the administrator's bytes. The input's second part, if it has one, asks for a drop-in file.
 fn configure(kind: Kind, input: &[u8]) -> bool {
     let [text, with_drop_in] = parts(input);
     let scratch = Scratch::new();
@@ -69,7 +69,7 @@ fn configure(kind: Kind, input: &[u8]) -> bool {
         enable_cdi: true,
         ..Request::default()
     };
-    // A revert also takes out a handler of that name that the site has added.
+    // A revert also takes out a handler of that name that the administrator has added.
     if text.contains(NAME) || text.contains("..") {
         return false;
     }

@@ -3,7 +3,7 @@
 use gpukit_cdi::{Header, service_settings};
 use gpukit_discover::driver_ready::DriverReady;
 use gpukit_grant::kubelet::Checkpoint;
-use gpukit_health::kernel_log::{self, Report};
+use gpukit_health::kernel_log::{self, Message};
 use gpukit_linux::mount_table;
 use gpukit_model::inventory::normal_bus_id;
 use gpukit_node::kernel::{self, Majors, MigMinors};
@@ -118,10 +118,10 @@ fn kernel_line(input: &[u8]) -> bool {
     assert_eq!(head.split(',').nth(1).unwrap().parse(), Ok(record.number));
     assert_eq!(kernel_log::parse(&format!("{head};a[1]: {message}")), None);
     assert_eq!(kernel_log::parse(&format!("{head};a[1]: {line}")), None);
-    let address = match &record.report {
-        Report::Xid(xid) => Some(&xid.address),
-        Report::Sxid { address, .. } | Report::StartFailed { address } => Some(address),
-        Report::DriverLoaded => None,
+    let address = match &record.message {
+        Message::Xid(xid) => Some(&xid.address),
+        Message::Sxid { address, .. } | Message::StartFailed { address } => Some(address),
+        Message::DriverLoaded => None,
     };
     assert!(address.is_none_or(|address| normal_bus_id(address).as_ref() == Some(address)));
     assert_eq!(kernel_log::parse(&format!("{line}\n")), Some(record));

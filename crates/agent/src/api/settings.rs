@@ -9,9 +9,10 @@ use axum::extract::{Query, State};
 use axum::http::StatusCode;
 use axum::response::Response;
 use axum::routing::{get, patch, post};
+use gpukit_install::SETTINGS;
 use gpukit_model::{ErrorKind, Problem, Result};
-use gpukit_settings::keys::{Key, ROOT, has_prefix};
-use gpukit_settings::{Edit, Report, Scope, Settings, transaction};
+use gpukit_settings::names::{self, ROOT, has_prefix};
+use gpukit_settings::{Edit, Scope, Settings, transaction};
 use serde::Deserialize;
 use tokio::sync::Mutex;
 
@@ -131,7 +132,7 @@ async fn list_transactions(State(api): Shared) -> Response {
 }
 
 async fn drop_transaction(State(api): Shared, Query(query): Query<Parameters>) -> Reply {
-    Ok(names(&api.take(&query).await?))
+    Ok(key_names(&api.take(&query).await?))
 }
 
 /// The transaction ends even if this fails: clients do not clean up after a failed commit.
@@ -145,7 +146,7 @@ async fn commit(State(api): Shared, Query(query): Query<Parameters>, scope: Scop
         let problem = Problem::invalid(cause, "send PATCH /settings with the same `tx` first");
         return Err(ApiError(StatusCode::UNPROCESSABLE_ENTITY, problem));
     }
-    let reply = names(&edit);
+    let reply = key_names(&edit);
     api.commit(edit, scope).await?;
     Ok(reply)
 }
@@ -156,7 +157,7 @@ async fn apply(State(api): Shared, Query(query): Query<Parameters>) -> Reply {
         .iter()
         .flat_map(|keys| keys.split(','))
     {
-        Key::find(key).map_err(ApiError::bad_request)?;
+        names::find(key).map_err(ApiError::bad_request)?;
     }
     api.commit(Edit::default(), Scope::Node).await?;
     Ok(no_content())
@@ -198,12 +199,11 @@ impl Api {
 
     async fn commit(&self, edit: Edit, scope: Scope) -> Result<()> {
         let turn = self.turn.clone().lock_owned().await;
-        logged(move |report| {
+        let committed = blocking(move || {
             let _turn = turn;
-            transaction::commit(&edit, scope, report)
-                .inspect_err(|problem| tracing::error!("{problem}"))
-        })
-        .await
+            (SETTINGS.commit(&edit, scope)).inspect_err(|problem| tracing::error!("{problem}"))
+        });
+        committed.await?
     }
 }
 
@@ -220,21 +220,7 @@ impl Parameters {
 }
 
 async fn live() -> Result<Settings> {
-    logged(transaction::read).await
-}
-
-/// Runs `work` on another thread, and logs the notes and warnings that it reports.
-pub(crate) async fn logged<T: Send + 'static>(
-    work: impl FnOnce(&mut Report) -> Result<T> + Send + 'static,
-) -> Result<T> {
-    let done = blocking(|| {
-        let mut report = Report::default();
-        let result = work(&mut report);
-        (report.notes.iter()).for_each(|note| tracing::info!("{note}"));
-        (report.warnings.iter()).for_each(|warning| tracing::warn!("{warning}"));
-        result
-    });
-    done.await?
+    blocking(|| SETTINGS.read()).await?
 }
 
 fn filled<'a>(name: &str, value: &'a Option<String>) -> Result<Option<&'a str>, ApiError> {
@@ -247,6 +233,6 @@ fn filled<'a>(name: &str, value: &'a Option<String>) -> Result<Option<&'a str>, 
     }
 }
 
-fn names(edit: &Edit) -> Response {
-    json(Vec::from_iter(edit.keys().map(ToString::to_string)))
+fn key_names(edit: &Edit) -> Response {
+    json(Vec::from_iter(edit.keys().map(names::full)))
 }

@@ -20,23 +20,24 @@ pub(crate) async fn run(
     interval: Duration,
 ) -> Result<()> {
     loop {
-        let inventory = snapshots.borrow().inventory.clone();
-        match inventory.clone() {
+        let snapshot = snapshots.borrow().clone();
+        match snapshot.inventory.clone() {
             Ok(inventory) => match blocking(move || refresh(&inventory)).await? {
                 Ok(outcomes) => report(&service, &outcomes),
                 Err(problem) => service.report(State::Failed(problem)),
             },
+            Err(_) if snapshot.is_starting() => {}
             Err(_) => service.report(State::Ready("waiting for the driver".to_owned())),
         }
         tokio::select! {
-            Ok(_) = snapshots.wait_for(|snapshot| snapshot.inventory != inventory) => {}
+            Ok(_) = snapshots.wait_for(|new| new.inventory != snapshot.inventory) => {}
             goes_on = service.pause(interval) => if !goes_on { return Ok(()) },
         }
     }
 }
 
 fn refresh(inventory: &Inventory) -> Result<Vec<Outcome>> {
-    let effective = crate::forward::effective(&Host::here());
+    let effective = gpukit_config::effective(&Host::here());
     refresh::node_spec(inventory, effective.intact()?)
 }
 

@@ -102,7 +102,7 @@ impl FromSettings {
         if self.has_own_unit {
             self.config = None;
         } else if inputs != self.inputs || !matches!(self.config, Some(Ok(_))) {
-            let derived = crate::forward::plugin_config(&inputs.0);
+            let derived = gpukit_settings::plugin_config(&inputs.0);
             self.config = Some(derived.map(|derived| LoadedConfig {
                 config: derived.config,
                 warnings: derived.warnings,

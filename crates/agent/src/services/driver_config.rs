@@ -11,7 +11,7 @@ use crate::supervisor::{Service, blocking};
 
 pub(crate) async fn run(service: Service, monitor: Arc<Monitor>, interval: Duration) -> Result<()> {
     loop {
-        let effective = blocking(|| crate::forward::effective(&Host::here())).await?;
+        let effective = blocking(|| gpukit_config::effective(&Host::here())).await?;
         // While the file is damaged, the monitor keeps the driver that it has.
         let followed = effective
             .intact()

@@ -24,7 +24,7 @@ pub struct NriFlags {
 impl NriFlags {
     /// `None` if the plugin is switched off.
     fn rules(&self, settings: &Option<Settings>) -> Option<Rules> {
-        let config = crate::forward::agent(settings.as_ref()?);
+        let config = settings.as_ref()?.agent();
         (self.enabled || config.nri).then(|| Rules {
             namespaces: self.namespaces.clone().unwrap_or(config.nri_namespaces),
             management_namespaces: (self.management_namespaces.clone())

@@ -1,12 +1,11 @@
 //! config.toml, the stored settings, and the low-level runtime.
 
-use gpukit_config::location::{MAX_SIZE, State};
+use gpukit_config::location::MAX_SIZE;
 use gpukit_config::low_level::LowLevel;
-use gpukit_config::{Config, Mode, keys};
+use gpukit_config::{Config, Mode, State, keys};
 use gpukit_grant::{Failure, Request};
 use gpukit_linux::{file, program};
 use gpukit_model::programs::is_gpu_runtime;
-use gpukit_settings::keys::MODE;
 use gpukit_settings::transaction;
 
 use super::{Findings, or_ok, set};
@@ -35,7 +34,7 @@ fn config_toml(facts: &Facts) -> Findings {
         }
         State::Good => {}
     }
-    let text = file::read_utf8(&loaded.path, MAX_SIZE)
+    let text = file::read_text(&loaded.path, MAX_SIZE)
         .map_err(|error| Finding::fail(error.to_string(), "run `gpukit doctor` again"))?;
     let unknown = Config::unknown_keys(&text).into_iter().map(|key| {
         let detail = format!(
@@ -50,7 +49,7 @@ fn config_toml(facts: &Facts) -> Findings {
     let mut faults: Vec<_> = unknown.collect();
     if config.mode == Mode::Csv {
         let detail = format!("{path}: the mode csv is for Tegra, which gpukit does not support");
-        faults.push(Finding::fail(detail, set(MODE, "auto")));
+        faults.push(Finding::fail(detail, set(keys::MODE, "auto")));
     }
     // Some values are only judged when a request is served.
     let legacy = config.mode == Mode::Legacy;
@@ -67,7 +66,7 @@ pub(super) fn low_level_runtime(facts: &Facts) -> Findings {
     if setup
         .config
         .intact()
-        .is_err_and(|problem| is_denial(&problem.cause))
+        .is_err_and(|problem| is_denial(problem.kind))
     {
         return Err(Finding::skip("the config cannot be read"));
     }
@@ -90,7 +89,7 @@ pub(super) fn low_level_runtime(facts: &Facts) -> Findings {
     });
     if let Some(hidden) = paths.find(|path| {
         path.try_exists()
-            .is_err_and(|error| is_denial(&error.to_string()))
+            .is_err_and(|error| is_denial(error.kind().into()))
     }) {
         return Err(
             Finding::skip(format!("this user cannot see {}", hidden.display())).remedy(AS_ROOT),

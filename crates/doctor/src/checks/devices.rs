@@ -4,7 +4,6 @@
 use std::path::Path;
 
 use gpukit_discover::nodes::{MAKE_CONTROL_NODES, Nodes};
-use gpukit_linux::systemd;
 use gpukit_model::inventory::Node;
 use gpukit_node::devices::{self, CHAR_LINKS};
 use gpukit_node::kernel::Params;
@@ -87,7 +86,7 @@ fn managed_nodes(facts: &Facts, given: &[Node]) -> Findings {
 
 pub(super) fn links(facts: &Facts) -> Findings {
     let (host, roots) = (&facts.setup().host, &facts.located()?.roots);
-    if !systemd::is_running(&host.view) {
+    if !host.has_systemd() {
         return Err(Finding::skip(
             "only systemd needs them, and it is not running",
         ));

@@ -5,7 +5,7 @@ use gpukit_install::engine::{Kind, State};
 use gpukit_install::package;
 use gpukit_install::status::pending_restart;
 use gpukit_install::target::Target;
-use gpukit_install::toolkit::{HOOK, RUNTIME};
+use gpukit_install::toolkit::{Fault, HOOK, RUNTIME};
 use gpukit_model::cdi::{DEVICE_PLUGIN_KIND, GPU_KIND};
 use gpukit_model::programs::{OUR_RUNTIME, is_gpu_runtime};
 
@@ -44,15 +44,13 @@ pub(super) fn toolkit(facts: &Facts) -> Findings {
             )),
             _ => {
                 let detail = format!("{}: {}", path.display(), listed(&status.faults));
-                if status.faults.iter().all(|fault| is_denial(fault)) {
+                if status.faults.iter().all(|fault| is_denial(fault.problem.kind)) {
                     return Finding::skip(detail);
                 }
                 // The rest is for other routes, or has a check of its own.
-                let is_needed = |fault: &String| {
-                    fault
-                        .split(' ')
-                        .next()
-                        .is_some_and(|name| [RUNTIME, OUR_RUNTIME, "gpukit"].contains(&name))
+                let is_needed = |fault: &Fault| {
+                    let file = fault.file.as_deref();
+                    file.is_some_and(|name| [RUNTIME, OUR_RUNTIME, "gpukit"].contains(&name))
                 };
                 let breaks = status.faults.iter().any(is_needed) || !status.path.is_dir();
                 Finding::fault(breaks, detail, REINSTALL)

@@ -3,10 +3,10 @@
 use std::fs::File;
 use std::io::ErrorKind;
 
-use gpukit_health::{Action, Device, State};
+use gpukit_health::{Action, Device, Measurement, State};
 
 use super::Findings;
-use crate::facts::{CONTROL_NODE, Facts, Gpus};
+use crate::facts::{CONTROL_NODE, Facts};
 use crate::report::{Finding, counted, listed};
 
 const ASK_THE_KERNEL: &str = "see `sudo dmesg | grep NVRM`, and reset the GPUs or reboot";
@@ -40,7 +40,7 @@ pub(super) fn persistence(facts: &Facts) -> Findings {
 }
 
 pub(super) fn gpus(facts: &Facts) -> Findings {
-    let Gpus {
+    let Measurement {
         snapshot,
         timed_out,
         ..

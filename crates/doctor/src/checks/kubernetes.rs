@@ -1,12 +1,11 @@
 //! Whether pods get the GPUs that they were allocated, and no others.
 
 use gpukit_config::keys::ACCEPT_UNPRIVILEGED_ENV;
+use gpukit_config::plugin::{Config, ListStrategy};
 use gpukit_grant::kubelet::{Checkpoint, DEVICE_PLUGINS};
-use gpukit_kube::config::{Config, ListStrategy};
 use gpukit_model::request::UnprivilegedEnv;
 use gpukit_model::request::VISIBLE_DEVICES;
 use gpukit_settings::PLUGIN_CONFIG;
-use gpukit_settings::keys::{UNPRIVILEGED_ENV, VOLUME_MOUNTS};
 
 use super::{Findings, or_ok, set};
 use crate::facts::Facts;
@@ -37,7 +36,7 @@ pub(super) fn device_plugin(facts: &Facts) -> Findings {
                 key.name
             ),
             match strategy {
-                ListStrategy::VolumeMounts => set(VOLUME_MOUNTS, "true"),
+                ListStrategy::VolumeMounts => set(key, "true"),
                 _ => format!(
                     "{USE_CDI}, or unless a setting holds it, remove that key from {}",
                     setup.config.path.display()
@@ -91,7 +90,7 @@ pub(super) fn isolation(facts: &Facts) -> Findings {
             format!("the kubelet manages no GPUs, so {is_open}"),
             format!(
                 "start a device plugin, or {}",
-                set(UNPRIVILEGED_ENV, "false")
+                set(ACCEPT_UNPRIVILEGED_ENV, "false")
             ),
         ),
         Err(_) if !rustix::process::geteuid().is_root() => {

@@ -10,7 +10,8 @@ mod health;
 mod kubernetes;
 mod selinux;
 
-use gpukit_settings::keys::Key;
+use gpukit_config::Key;
+use gpukit_settings::names;
 
 use crate::facts::Facts;
 use crate::report::Finding;
@@ -18,17 +19,17 @@ use crate::report::Finding;
 pub(crate) struct Check {
     /// Part of the JSON output.
     pub(crate) name: &'static str,
-    pub(crate) look: fn(&Facts) -> Vec<Finding>,
+    pub(crate) inspect: fn(&Facts) -> Vec<Finding>,
 }
 
 /// The error is the one finding of a check that cannot go on.
 type Findings = Result<Vec<Finding>, Finding>;
 
 macro_rules! checks {
-    ($($name:literal => $look:path,)*) => {
+    ($($name:literal => $inspect:path,)*) => {
         pub(crate) const CHECKS: &[Check] = &[$(Check {
             name: $name,
-            look: |facts| $look(facts).unwrap_or_else(|finding| vec![finding]),
+            inspect: |facts| $inspect(facts).unwrap_or_else(|finding| vec![finding]),
         }),*];
     };
 }
@@ -62,6 +63,6 @@ fn or_ok(mut faults: Vec<Finding>, detail: impl std::fmt::Display) -> Findings {
 }
 
 /// A remedy. Unlike an edit of config.toml, a setting also holds under the GPU Operator.
-fn set(key: &Key, value: &str) -> String {
-    format!("run `sudo gpukit set {}={value}`", key.name)
+fn set(key: Key, value: &str) -> String {
+    format!("run `sudo gpukit set {}={value}`", names::short(key))
 }

@@ -150,7 +150,7 @@ fn config(
             .map(|(destination, source)| bind(destination, source)),
     );
 
-    // The request is made in a way that the site's rules accept, and with the least privilege.
+    // The request is made in a way that the administrator's rules accept, and with the least privilege.
     let capabilities = ["CAP_MKNOD"];
     let mut bounding = capabilities.to_vec();
     let mut env = vec![

@@ -6,10 +6,11 @@ use std::time::Duration;
 
 use gpukit_agent::api::DEFAULT_SOCKET;
 use gpukit_agent::api::client::{self, Method, Request};
+use gpukit_install::SETTINGS;
 use gpukit_model::Result;
-use gpukit_settings::Report;
+use gpukit_settings::transaction::Writer;
 
-use crate::output;
+use crate::{log, output};
 
 /// A commit waits for services to restart, and for the commits before it.
 const TIMEOUT: Duration = Duration::from_secs(900);
@@ -27,7 +28,7 @@ pub(super) struct Common {
     verbose: bool,
 }
 
-#[derive(Clone, Copy, PartialEq, PartialOrd, clap::ValueEnum)]
+#[derive(Clone, Copy, clap::ValueEnum)]
 enum Level {
     #[value(alias = "off")]
     Error,
@@ -76,22 +77,19 @@ impl Common {
         };
         let reply = (request.send(socket)?).ok_or_else(|| client::no_agent(socket))?;
         if self.verbose {
-            output::note(reply.status);
+            tracing::info!("{}", reply.status);
         }
         Ok(reply.body)
     }
 
-    /// Does `work`, and says what it reports even if it fails.
-    pub(super) fn reporting<T>(&self, work: impl FnOnce(&mut Report) -> Result<T>) -> Result<T> {
-        let mut report = Report::default();
-        let result = work(&mut report);
-        if self.log_level >= Level::Info {
-            report.notes.iter().for_each(output::note);
-        }
-        if self.log_level >= Level::Warn {
-            report.warnings.iter().for_each(output::warn);
-        }
-        result
+    /// The node's settings, for a command that does not go through the agent.
+    pub(super) fn settings(&self) -> &'static Writer {
+        log::set_level(match self.log_level {
+            Level::Error => tracing::Level::ERROR,
+            Level::Warn => tracing::Level::WARN,
+            Level::Info => tracing::Level::INFO,
+        });
+        &SETTINGS
     }
 }
 

@@ -5,13 +5,10 @@ mod doctor;
 mod health;
 mod info;
 mod install;
-mod install_config;
 mod manual;
 mod refresh;
-mod rollback;
 mod settings;
 mod status;
-mod uninstall;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -32,13 +29,13 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     /// Install the toolkit, and make this node's engines use it
-    Install(install::Args),
+    Install(install::InstallArgs),
     /// Show what is installed, and whether it is intact
     Status(status::Args),
     /// Go back to the toolkit that was in use before the last install
-    Rollback(install::Job),
+    Rollback(install::CommonArgs),
     /// Put the engines' configs back, and remove the toolkit
-    Uninstall(uninstall::Args),
+    Uninstall(install::UninstallArgs),
     /// Find out why a container would get no GPU, and how to fix it
     Doctor(doctor::Args),
     /// Show the driver, where it was looked for, and the GPUs
@@ -81,10 +78,10 @@ enum Command {
 pub(crate) fn main() -> Result<ExitCode> {
     let arguments = apiclient::command_first(std::env::args_os().collect());
     match Cli::parse_from(arguments).command {
-        Command::Install(args) => install::run(&args)?,
+        Command::Install(args) => install::install(&args)?,
         Command::Status(args) => return status::run(&args),
-        Command::Rollback(args) => rollback::run(&args)?,
-        Command::Uninstall(args) => uninstall::run(&args)?,
+        Command::Rollback(args) => install::rollback(&args)?,
+        Command::Uninstall(args) => install::uninstall(&args)?,
         Command::Doctor(args) => return doctor::run(&args),
         Command::SmokeProbe { question } => doctor::probe(&question)?,
         Command::Info(args) => info::run(&args)?,
@@ -101,7 +98,7 @@ pub(crate) fn main() -> Result<ExitCode> {
         Command::Cdi(command) => command.run(Location::find(None))?,
         Command::Completions { shell } => manual::print_completions(shell)?,
         Command::WriteManuals { share } => manual::write_all(&share)?,
-        Command::BeforePackageRemoval => uninstall::before_package_removal()?,
+        Command::BeforePackageRemoval => install::before_package_removal()?,
         Command::DiscoverForCache { settings } => refresh::discover_for_cache(&settings)?,
     }
     Ok(ExitCode::SUCCESS)

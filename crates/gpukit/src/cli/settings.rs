@@ -5,13 +5,16 @@ use std::os::unix::ffi::OsStrExt;
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use axum::http::Method;
+use gpukit_config::File;
+use gpukit_linux::host::Host;
 use gpukit_linux::{Context, file};
 use gpukit_model::{Problem, Remedy, Result};
-use gpukit_settings::keys::{ROOT, has_prefix};
+use gpukit_settings::names::{ROOT, has_prefix};
 use gpukit_settings::{Edit, MAX_INPUT, Scope, Settings, describe, transaction};
 use serde_json::Value;
 
 use super::apiclient::Common;
+use crate::driver::RootArgs;
 use crate::output;
 
 #[derive(clap::Args)]
@@ -73,8 +76,13 @@ pub(super) struct List {
     /// Print the JSON Schema of what `apply` takes
     #[arg(long, conflicts_with = "json")]
     schema: bool,
+    /// Print each value of the config.toml in force, and where it comes from
+    #[arg(long, conflicts_with_all = ["schema", "socket_path"])]
+    effective: bool,
     #[command(flatten)]
     common: Common,
+    #[command(flatten, next_help_heading = "With --effective")]
+    roots: RootArgs,
 }
 
 impl Set {
@@ -90,7 +98,10 @@ impl Unset {
     pub(super) fn run(&self) -> Result<()> {
         if self.change.common.socket_path.is_some() {
             let remedy = "leave out --socket-path, and run as root";
-            return Err(Problem::new("the agent has no route that unsets", remedy));
+            return Err(Problem::invalid(
+                "the agent has no route that unsets",
+                remedy,
+            ));
         }
         self.change
             .make(&Edit::unsetting_from(&transaction::stored()?, &self.keys)?)
@@ -125,27 +136,29 @@ fn read(source: &str, name: &str) -> Result<String> {
             from_file(OsStr::from_bytes(&path))
         }
         Some(_) => {
-            return Err(Problem::new(
+            return Err(Problem::invalid(
                 format!("cannot read {source}: gpukit does not download"),
                 "pipe it in: curl -fsS URL | gpukit apply",
             ));
         }
     };
-    (bytes.and_then(file::utf8).cannot("read", name))
-        .remedy("give a TOML or JSON file, saved as UTF-8")
+    let bytes = bytes
+        .cannot("read", name)
+        .remedy("give a TOML or JSON file")?;
+    Ok(file::decode(&bytes).into_owned())
 }
 
 impl Change {
     fn make(&self, edit: &Edit) -> Result<()> {
         let common = &self.common;
         if self.dry_run {
-            output::print(common.reporting(|report| transaction::preview(edit, report))?)
+            output::print(common.settings().preview(edit)?)
         } else if common.socket_path.is_none() {
-            common.reporting(|report| transaction::commit(edit, Scope::Node, report))
+            common.settings().commit(edit, Scope::Node)
         } else if edit.is_empty() {
             common.request(Method::POST, "/tx/apply", "").map(drop)
         } else {
-            // Process ids repeat between containers.
+            // The time makes the name unique, since containers can have the same process ids.
             let now = SystemTime::now()
                 .duration_since(UNIX_EPOCH)
                 .unwrap_or_default();
@@ -174,7 +187,10 @@ impl Get {
             }
             prefixes if prefixes.iter().any(|prefix| prefix.starts_with('/')) => {
                 let remedy = "give either prefixes or one URI";
-                return Err(Problem::new("a URI cannot be combined with more", remedy));
+                return Err(Problem::invalid(
+                    "a URI cannot be combined with more",
+                    remedy,
+                ));
             }
             prefixes => {
                 let settings = current(&self.common)?;
@@ -188,21 +204,30 @@ impl Get {
 impl List {
     pub(super) fn run(&self) -> Result<()> {
         if self.schema {
-            output::print(format_args!("{:#}\n", describe::schema()))
-        } else if self.json {
-            output::print(format_args!(
-                "{:#}\n",
-                describe::listing_json(&current(&self.common)?)
-            ))
-        } else {
-            output::print(describe::listing(&current(&self.common)?))
+            return output::print(format_args!("{:#}\n", describe::schema()));
         }
+        let settings = current(&self.common)?;
+        if !self.effective {
+            return output::print(match self.json {
+                true => format!("{:#}\n", describe::listing_json(&settings)),
+                false => describe::listing(&settings),
+            });
+        }
+        let mut effective = gpukit_config::effective(&Host::likeliest());
+        effective.credit_settings(&settings.values_in(File::Toml));
+        let [root, dev_root] = self.roots.absolute();
+        effective.apply_flags(root, dev_root);
+        output::print(match self.json {
+            true => format!("{:#}\n", describe::effective_json(&effective)),
+            false => describe::effective(&effective),
+        })?;
+        effective.intact().map(drop)
     }
 }
 
 fn current(common: &Common) -> Result<Settings> {
     if common.socket_path.is_none() {
-        return common.reporting(transaction::read);
+        return common.settings().read();
     }
     let reply = common.request(Method::GET, &format!("/?prefix={ROOT}"), "")?;
     let edit = Edit::from_json(&reply).map_err(|problem| problem.within("the agent's reply"))?;

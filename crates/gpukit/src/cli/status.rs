@@ -2,20 +2,18 @@
 
 use std::process::ExitCode;
 
-use gpukit_config::location::REINSTALL;
-use gpukit_install::package;
-use gpukit_install::status::{RESTART_DUE, Report, report};
+use gpukit_install::status::{Report, report};
 use gpukit_install::toolkit::{Release, Toolkit};
 use gpukit_model::Result;
 use serde_json::json;
 
-use super::install::Place;
+use super::install::DirectoryArg;
 use crate::output;
 
 #[derive(clap::Args)]
 pub(super) struct Args {
     #[command(flatten)]
-    place: Place,
+    directory: DirectoryArg,
     /// Print JSON
     #[arg(long)]
     json: bool,
@@ -23,11 +21,8 @@ pub(super) struct Args {
 
 /// Fails unless something is installed and all of it is intact.
 pub(super) fn run(args: &Args) -> Result<ExitCode> {
-    let toolkits = args
-        .place
-        .toolkits()
-        .into_iter()
-        .filter(Toolkit::is_installed);
+    let toolkits = Toolkit::select(args.directory.toolkit_install_dir.as_deref());
+    let toolkits = toolkits.into_iter().filter(Toolkit::is_installed);
     let reports: Vec<_> = toolkits.map(|toolkit| report(&toolkit)).collect();
     let intact = !reports.is_empty() && reports.iter().all(|report| report.intact);
     output::print(if args.json {
@@ -62,7 +57,7 @@ fn describe(report: &Report) -> String {
         "damaged"
     };
     let mut rows = vec![("Toolkit", format!("{}: {verdict}", toolkit.path.display()))];
-    rows.extend(toolkit.faults.iter().map(|fault| ("", fault.clone())));
+    rows.extend(toolkit.faults.iter().map(|fault| ("", fault.to_string())));
     rows.push(("In use", release(&toolkit.current)));
     rows.extend((!toolkit.packaged).then(|| ("Previous", release(&toolkit.previous))));
     rows.push(("Config", toolkit.config.display().to_string()));
@@ -81,22 +76,7 @@ fn describe(report: &Report) -> String {
         rows.extend(engine.faults.iter().map(|fault| ("", fault.clone())));
         rows.extend((engine.pending_restart.iter()).map(|restart| ("", restart.cause.clone())));
     }
-    let mut faults = report.engines.iter().flat_map(|engine| &engine.faults);
-    if let Some(problem) = &report.journal_problem {
-        rows.push(("To fix", problem.remedy.clone()));
-    } else if !toolkit.faults.is_empty() || faults.any(|fault| fault != RESTART_DUE) {
-        let remedy = match toolkit.packaged {
-            true if toolkit.faults.is_empty() => "run `sudo gpukit install`",
-            true => package::REINSTALL,
-            false => REINSTALL,
-        };
-        rows.push(("To fix", remedy.to_owned()));
-    }
-    let restarts = report
-        .engines
-        .iter()
-        .flat_map(|engine| &engine.pending_restart);
-    rows.extend(restarts.map(|restart| ("To fix", restart.remedy.clone())));
+    rows.extend((report.remedies().into_iter()).map(|remedy| ("To fix", remedy.to_owned())));
     rows.iter()
         .map(|(label, text)| format!("{label:10}{text}\n"))
         .collect()

@@ -6,7 +6,7 @@ use std::str::FromStr;
 
 use clap::Parser;
 use gpukit_config::location::Location;
-use gpukit_kube::config::{
+use gpukit_config::plugin::{
     Config, DiscoveryStrategy, IdStrategy, ListStrategy, MigStrategy, Policy,
 };
 use gpukit_kube::plugin::{ConfigFile, PluginOptions};

@@ -6,7 +6,7 @@ use gpukit_node::faults::{Action, Ends, State, Uptime, format};
 use proptest::prelude::*;
 
 use super::*;
-use crate::kernel_log::{Record, Report, Source, Xid};
+use crate::kernel_log::{Message, Record, Source, Xid};
 
 const GPU: &str = "0000:1a:00.0";
 const QUIET: Duration = Duration::from_secs(300);
@@ -102,7 +102,7 @@ fn loading_the_driver_cures_only_what_came_before() {
     let loaded = |number, seconds| Record {
         number,
         at: at(seconds),
-        report: Report::DriverLoaded,
+        message: Message::DriverLoaded,
     };
     for seconds in [100, 300] {
         ledger.enter_xid(&xid(48, Source::Listener(1), ""), at(seconds), QUIET);
@@ -132,7 +132,7 @@ proptest! {
 
     #[test]
     fn storing_the_ledger_and_reading_the_log_again_changes_nothing(codes in prop::collection::vec(0..180u32, 0..40)) {
-        let record = |(number, code)| Record { number, at: at(number * 100), report: Report::Xid(xid(code, Source::Log, "")) };
+        let record = |(number, code)| Record { number, at: at(number * 100), message: Message::Xid(xid(code, Source::Log, "")) };
         let records: Vec<_> = (0..).zip(codes).map(record).collect();
         let mut ledger = Ledger::default();
         records.iter().for_each(|record| ledger.enter_record(record, QUIET));

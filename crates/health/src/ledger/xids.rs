@@ -7,7 +7,7 @@ use gpukit_node::faults::{Action, Cause, DOUBLE_BIT_ERROR, Ends, Fault, State, U
 
 use super::state::{Ledger, MAX_ENTRIES, Tally, new_fault, push_bounded};
 use crate::catalogue::{self, Class, RECOVERY_ACTION};
-use crate::kernel_log::{KernelLog, Record, Report, Source, Xid};
+use crate::kernel_log::{KernelLog, Message, Record, Source, Xid};
 
 /// The reports of one error by several sources come within this of each other.
 const ECHO_WITHIN: Duration = Duration::from_secs(2);
@@ -41,9 +41,9 @@ impl Ledger {
             return;
         }
         self.next_record = record.number.saturating_add(1);
-        match record.report {
-            Report::Xid(ref xid) => self.enter_xid(xid, record.at, quiet),
-            Report::Sxid {
+        match record.message {
+            Message::Xid(ref xid) => self.enter_xid(xid, record.at, quiet),
+            Message::Sxid {
                 ref address,
                 code,
                 severity,
@@ -56,13 +56,13 @@ impl Ledger {
                 self.raise(fault);
             }
             // The driver tries again whenever the GPU is opened, so a probe can end this fault.
-            Report::StartFailed { ref address } => {
+            Message::StartFailed { ref address } => {
                 let reason = "the driver could not start the GPU: RmInitAdapter failed".to_owned();
                 let finding = (Cause::NoAnswer, State::Unhealthy, Action::Reboot, reason);
                 self.enter_fault(address, finding, Ends::WhenGone, record.at);
             }
             // A monitor that cannot read the log may have stored faults that came after this.
-            Report::DriverLoaded => {
+            Message::DriverLoaded => {
                 self.end("loading the driver", |fault| {
                     fault.ends == Ends::OnReset && fault.raised <= record.at
                 });

@@ -1,7 +1,7 @@
-//! Has an engine's own parser read a config.
+//! Checks a config with the engine's own parser.
 //!
-//! A parser may be absent, too old for the flag, or of another release than the engine. So its
-//! verdict counts only where it accepts what was there before.
+//! A parser may be absent, too old for the flag, or of another release than the engine. So a
+//! rejection counts only if the same parser accepts the old config.
 
 use std::ffi::OsStr;
 use std::io;

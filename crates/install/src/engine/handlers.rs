@@ -1,4 +1,4 @@
-//! An engine's runtime handlers: which is the site's own, and adding and removing ours.
+//! An engine's runtime handlers: telling the administrator's from ours, and adding and removing ours.
 
 use gpukit_model::Result;
 use serde_json::{Map, Value};
@@ -48,7 +48,7 @@ impl Layout {
             .any(|handler| file.get(&self.handler_key(&handler.name)).is_some())
     }
 
-    /// Records what of the site's the request is about to replace in `file`.
+    /// Records the default and the handlers that the request is about to replace in `file`.
     pub(super) fn remember<D: Document>(
         &self,
         file: &EngineFile<D>,
@@ -73,7 +73,7 @@ impl Layout {
         }
     }
 
-    /// Sets the default, or withdraws ours. In a file of our own, any of our handlers is that.
+    /// Sets the default, or withdraws ours. In our drop-in, a default that names our handler is ours.
     pub(super) fn set_default<D: Document>(
         &self,
         file: &mut EngineFile<D>,
@@ -93,7 +93,7 @@ impl Layout {
     }
 
     /// Removes the request's handlers, and a default that would then name nothing. One of the same
-    /// name that the site pointed at another program stays.
+    /// name that the administrator pointed at another program stays.
     pub(super) fn remove<D: Document>(
         &self,
         file: &mut EngineFile<D>,
@@ -128,9 +128,12 @@ pub(super) struct Handlers {
 impl Handlers {
     /// Adds what only the engine's own dump knows. The files win, since the dump may be stale.
     pub(super) fn fill_from(&mut self, dump: Self) {
-        let sites = |name: &String| !dump.is_ours(name, &Request::default());
-        self.default = self.default.take().or(dump.default.clone().filter(sites));
-        for (name, entry) in dump.all.iter().filter(|(name, _)| sites(name)) {
+        let is_theirs = |name: &String| !dump.is_ours(name, &Request::default());
+        self.default = self
+            .default
+            .take()
+            .or(dump.default.clone().filter(is_theirs));
+        for (name, entry) in dump.all.iter().filter(|(name, _)| is_theirs(name)) {
             let mut settings = Value::Object(Map::new());
             for (key, value) in leaves(entry)
                 .into_iter()
@@ -167,8 +170,8 @@ impl Handlers {
         request: &Request,
         undo: &Replaced,
     ) -> Vec<(Vec<&str>, &Value)> {
-        // Once ours is the default and nothing recalls the site's, a choice among several would be
-        // a guess, and could undo what the handler rightly inherited before.
+        // If ours is the default and the former one is not recorded, a choice among several handlers
+        // would be a guess. It could overwrite settings that were correctly inherited earlier.
         let forgotten = self.default_is_ours(request) && undo.former_default.is_none();
         let choices = self
             .all
@@ -188,7 +191,7 @@ impl Handlers {
     /// `by_name`: a handler without a program runs the one of its own name, as in CRI-O.
     pub(super) fn state(&self, undo: &Replaced, by_name: bool) -> State {
         let request = Request::default();
-        let default = self.site_default(&request, undo);
+        let default = self.administrators_default(&request, undo);
         let programs = self.low_level(&request, undo).filter_map(|name| {
             // The default must come first even where it relies on `PATH`.
             let unnamed = if by_name {
@@ -234,7 +237,11 @@ impl Handlers {
         text_at(self.all.get(name)?, self.program)
     }
 
-    fn site_default<'a>(&'a self, request: &Request, undo: &'a Replaced) -> Option<&'a str> {
+    fn administrators_default<'a>(
+        &'a self,
+        request: &Request,
+        undo: &'a Replaced,
+    ) -> Option<&'a str> {
         if self.default_is_ours(request) {
             &undo.former_default
         } else {
@@ -243,7 +250,8 @@ impl Handlers {
         .as_deref()
     }
 
-    /// Kata's, gVisor's and other shims take no runc-like program, so theirs is no model for ours.
+    /// Kata's, gVisor's and other shims take no runc-like program, so ours must not inherit from
+    /// them.
     fn is_low_level(&self, name: &str, request: &Request) -> bool {
         let field = |field| text_at(self.all.get(name)?, &[field]);
         let shim = field("runtime_type").or_else(|| field("runtimeType"));
@@ -254,14 +262,14 @@ impl Handlers {
         !self.is_ours(name, request) && !shim.is_some_and(other_shim)
     }
 
-    /// The names of the site's handlers, best first.
+    /// The names of the administrator's handlers, best first.
     fn low_level<'a>(
         &'a self,
         request: &'a Request,
         undo: &'a Replaced,
     ) -> impl Iterator<Item = &'a str> {
         let names = self
-            .site_default(request, undo)
+            .administrators_default(request, undo)
             .into_iter()
             .chain(USUAL_RUNTIMES);
         names.filter(|name| self.is_low_level(name, request))

@@ -36,16 +36,8 @@ pub fn text(program: &str) -> Result<String> {
 
 /// Engines watch their hook directories, so this needs no restart.
 pub fn configure(file: &Path, program: &str) -> Result<Plan> {
-    plan(file, Some(text(program)?))
-}
-
-pub fn revert(file: &Path) -> Result<Plan> {
-    plan(file, None)
-}
-
-fn plan(file: &Path, text: Option<String>) -> Result<Plan> {
     Ok(Plan {
-        changes: FileChange::to(file, text)?.into_iter().collect(),
+        changes: Vec::from_iter(FileChange::to(file, Some(text(program)?))?),
         ..Plan::default()
     })
 }

@@ -30,7 +30,7 @@ pub struct Engine {
     pub kind: Kind,
     /// The main config file, as this process sees it.
     pub config: PathBuf,
-    /// Our own file, as this process sees it. With `None` the site's file is edited.
+    /// Our own file, as this process sees it. With `None` the administrator's file is edited.
     pub drop_in: Option<PathBuf>,
     /// The drop-in as the engine sees it, if that differs.
     pub drop_in_host_path: Option<PathBuf>,
@@ -107,7 +107,7 @@ impl Engine {
         }
     }
 
-    /// `undo` recalls the site's default handler while ours stands in its place.
+    /// `undo` names the former default handler while ours is the default.
     pub fn inspect(&self, undo: &Replaced) -> Result<State> {
         match self.kind {
             Kind::Containerd => containerd::inspect(self, undo),
@@ -127,7 +127,7 @@ impl Engine {
     }
 
     /// Takes the request's handlers out, whoever added them, and puts back each value in `undo`
-    /// that the site has not changed since.
+    /// that the administrator has not changed since.
     pub fn revert(&self, request: &Request, undo: &Replaced) -> Result<Plan> {
         match self.kind {
             Kind::Containerd => containerd::revert(self, request, undo),
@@ -182,6 +182,16 @@ impl Request {
             )),
             _ => Ok(()),
         }
+    }
+}
+
+impl State {
+    pub fn default_program(&self) -> Option<&str> {
+        self.handlers.get(self.default.as_ref()?)?.as_deref()
+    }
+
+    pub fn programs(&self) -> impl Iterator<Item = &str> {
+        self.handlers.values().filter_map(Option::as_deref)
     }
 }
 

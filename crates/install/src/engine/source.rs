@@ -1,4 +1,4 @@
-//! Other places than its files from which an engine's settings can be learned.
+//! Sources of an engine's settings besides its config files.
 
 use std::path::{Path, PathBuf};
 use std::str::FromStr;

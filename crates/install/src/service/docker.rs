@@ -5,9 +5,10 @@ use std::time::Duration;
 use gpukit_model::{Problem, Result, without_bom};
 use serde_json::{Map, Value, json};
 
-use super::{Restart, docker_api, is_absent, retry};
+use super::docker_api;
+use super::process::{is_absent, retry};
 use crate::engine::{Handler, Kind, Request};
-use crate::target::Target;
+use crate::target::{Restart, Target};
 use gpukit_edit::change::{self, FileChange};
 
 const RELOAD_TIME: Duration = Duration::from_secs(30);
@@ -46,10 +47,10 @@ pub(super) fn await_reload(target: &Target) -> Result<()> {
     })
 }
 
-/// A reload keeps a setting that the file no longer has. Where the running Docker has one of ours
-/// and the file nothing in its place, this gives the change that spells out Docker's own value, to
-/// be made for the length of the reload.
-pub(crate) fn spelled_out(target: &Target, request: &Request) -> Result<Option<FileChange>> {
+/// A reload does not reset a setting that was removed from the file. If the running Docker still has
+/// one of ours, this returns a change that states Docker's default for it. The caller applies the
+/// change for the duration of the reload.
+pub(crate) fn explicit_defaults(target: &Target, request: &Request) -> Result<Option<FileChange>> {
     let reloads = matches!(target.service.restart, Restart::Signal | Restart::Auto);
     if target.engine.kind != Kind::Docker || !reloads {
         return Ok(None);

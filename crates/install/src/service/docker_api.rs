@@ -9,7 +9,7 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use super::socket;
+use crate::socket;
 
 /// A listing has about 2 KiB for each container.
 const REPLY_LIMIT: u64 = 256 * MIB;
@@ -94,7 +94,8 @@ fn call(socket: &Path, method: &str, resource: &str, body: &str) -> io::Result<R
             body.len()
         );
         stream.write_all(request.as_bytes())?;
-        let reply = file::utf8(file::read_stream(stream, REPLY_LIMIT)?)?;
+        let reply = file::read_stream(stream, REPLY_LIMIT)?;
+        let reply = file::decode(&reply);
         let parts = reply.split_once("\r\n\r\n").and_then(|(head, body)| {
             let status = head.split(' ').nth(1)?.parse().ok()?;
             let body = body.to_owned();

@@ -10,8 +10,9 @@ use gpukit_model::{Remedy, Result};
 use gpukit_node::kernel;
 use serde_json::Value;
 
+use super::docker;
 use super::docker_api::{self, HostConfig, SHORT_ID};
-use super::{docker, is_absent};
+use super::process::is_absent;
 use crate::target::Target;
 
 const DEFAULT_DATA_ROOT: &str = "/var/lib/docker";
@@ -35,8 +36,8 @@ pub(crate) fn containers(target: &Target) -> Result<Vec<Container>> {
         listed => listed,
     };
     let listed = listed
-        .map_err(|error| format!("cannot tell which containers need the GPU runtime: {error}"))
-        .remedy("check that `docker ps --all` works, then run this again")?;
+        .remedy("check that `docker ps --all` works, then run this again")
+        .map_err(|problem| problem.within("cannot tell which containers need the GPU runtime"))?;
     let container = |(name, config): (String, HostConfig)| Container {
         name,
         requests_gpus: config.requests_gpus(),

@@ -1,4 +1,4 @@
-//! Which containers a restart would stop.
+//! How an engine would be restarted, and which containers that would stop.
 //!
 //! Docker stops its own unless it runs with live-restore. containerd and CRI-O leave theirs to shim
 //! and conmon processes, which outlive the engine unless systemd kills them with a unit's cgroup.
@@ -12,10 +12,10 @@ use gpukit_model::engines::DOCKER;
 use gpukit_node::kernel;
 
 use super::docker_api::{self, SHORT_ID};
-use super::{Instance, Means};
+use super::process::Instance;
 use crate::engine::Kind;
 use crate::processes::{self, Process};
-use crate::target::Target;
+use crate::target::{Restart, Target};
 
 /// The properties that list the units to which a restart spreads.
 const DEPENDENTS: [&str; 5] = [
@@ -29,6 +29,17 @@ const DOCKER_UNITS: [&str; 2] = ["docker.service", "snap.docker.dockerd.service"
 /// Pods outlive a restart of these.
 const KUBERNETES_UNITS: [&str; 2] = ["kubelet.service", "cri-docker.service"];
 
+/// How an engine is made to read its config again.
+#[derive(Debug, PartialEq, Eq)]
+pub(super) enum Method {
+    Reload,
+    /// SIGHUP to this process, if there is one, which then exits.
+    Signal(Option<Instance>),
+    Unit(String),
+    /// Nothing that we know of supervises it.
+    ByHand,
+}
+
 fn may_own_containers(unit: &Properties) -> bool {
     let id = unit.get("Id");
     id.ends_with(".service") && !DOCKER_UNITS.contains(&id) && !KUBERNETES_UNITS.contains(&id)
@@ -39,17 +50,29 @@ fn kills_its_cgroup(unit: &Properties) -> bool {
 }
 
 impl Target {
-    /// By name, sorted. An error means that it is not known, which must not be taken for none.
-    pub(super) fn containers_stopped_by(&self, means: &Means) -> io::Result<Vec<String>> {
-        let units = match means {
-            Means::Reload => return Ok(Vec::new()),
-            Means::Unit(unit) => self.restarted_with(unit)?,
+    pub(super) fn method(&self, process: Option<Instance>, lacks_gpus: bool) -> Method {
+        let is_docker = self.engine.kind == Kind::Docker;
+        let unit = match self.service.restart {
+            Restart::Signal | Restart::Auto if is_docker && !lacks_gpus => return Method::Reload,
+            Restart::Signal => return Method::Signal(process),
+            Restart::Systemd => self.unit("is-active").or(self.service.units.first()),
+            Restart::Auto => self.unit("is-active"),
+            Restart::None | Restart::Later => None,
+        };
+        unit.cloned().map_or(Method::ByHand, Method::Unit)
+    }
+
+    /// By name, sorted. An error means that they are unknown, which is not the same as none.
+    pub(super) fn containers_stopped_by(&self, method: &Method) -> io::Result<Vec<String>> {
+        let units = match method {
+            Method::Reload => return Ok(Vec::new()),
+            Method::Unit(unit) => self.restarted_with(unit)?,
             // The process exits, and systemd then treats its unit as in a restart.
-            Means::Signal(Some(process)) => match self.unit_of(process)? {
+            Method::Signal(Some(process)) => match self.unit_of(process)? {
                 Some(unit) => self.restarted_with(&unit)?,
                 None => Vec::new(),
             },
-            Means::Signal(None) | Means::ByHand => Vec::new(),
+            Method::Signal(None) | Method::ByHand => Vec::new(),
         };
         let mut stopped = Vec::new();
         // A service that depends on Docker usually runs containers, and stops them as it stops.

@@ -1,10 +1,10 @@
 //! A restart that is due, in the words that every command uses for it.
 
-use gpukit_model::Problem;
+use gpukit_model::{ErrorKind, Problem};
 use serde::Serialize;
 
-use super::{Caller, Means, Restart};
-use crate::target::Target;
+use super::impact::Method;
+use crate::target::{Caller, Restart, Target};
 
 /// A message names this many containers, and counts the rest.
 const MAX_NAMES: usize = 20;
@@ -34,23 +34,23 @@ impl PendingRestart {
     }
 
     pub fn problem(&self) -> Problem {
-        Problem::new(&self.cause, &self.remedy)
+        Problem::new(&self.cause, &self.remedy).with_kind(ErrorKind::Busy)
     }
 }
 
 impl Target {
-    pub(super) fn describe_restart(&self, means: &Means, missing: Missing) -> PendingRestart {
-        let (name, stopped) = (&self.name, self.containers_stopped_by(means));
+    pub(super) fn describe_restart(&self, method: &Method, missing: Missing) -> PendingRestart {
+        let (name, stopped) = (&self.name, self.containers_stopped_by(method));
         let mut cause = match missing {
             Missing::Config => format!("{name} must be restarted before it can use its new config"),
             Missing::Gpus { .. } => format!("{name} does not offer --gpus until it is restarted"),
         };
         let (again, forced) = self.service.caller.commands();
-        let by_hand = match means {
-            Means::Unit(unit) => format!("run `sudo systemctl restart {unit}`"),
+        let by_hand = match method {
+            Method::Unit(unit) => format!("run `sudo systemctl restart {unit}`"),
             _ => "restart the engine".to_owned(),
         };
-        let now = match forced.filter(|_| *means != Means::ByHand) {
+        let now = match forced.filter(|_| *method != Method::ByHand) {
             Some(forced) => format!(", or {forced} to stop them now"),
             None => String::new(),
         };
@@ -63,10 +63,10 @@ impl Target {
                 cause += &format!(", which may stop containers that cannot be listed: {error}");
                 format!("{by_hand} once no container runs{now}")
             }
-            (Ok(_), Some(again)) if *means == Means::Reload => {
+            (Ok(_), Some(again)) if *method == Method::Reload => {
                 format!("run {again}, which only reloads it")
             }
-            (Ok(_), Some(again)) if *means != Means::ByHand => {
+            (Ok(_), Some(again)) if *method != Method::ByHand => {
                 format!("restart the engine; {again} does that, and stops no container")
             }
             (Ok(_), _) => by_hand,
@@ -91,7 +91,7 @@ impl Target {
     pub(crate) fn pending_restart(&self, missing: Missing, lacks_gpus: bool) -> PendingRestart {
         let mut target = self.clone();
         target.service.restart = Restart::Auto;
-        target.describe_restart(&target.means(None, lacks_gpus), missing)
+        target.describe_restart(&target.method(None, lacks_gpus), missing)
     }
 }
 

@@ -1,27 +1,33 @@
 //! One numbered directory with both executables, their other names and their config.
 
 use std::collections::BTreeMap;
+use std::fmt::{self, Display};
 use std::fs::{self, File, OpenOptions, Permissions};
 use std::io::{self, Read};
 use std::os::unix::fs::{OpenOptionsExt, PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
 use gpukit_config::Config;
-use gpukit_config::location::{INSTALLED_PATH, MANIFEST, MANIFEST_LIMIT, SITE_CONFIG, SITE_LINK};
+use gpukit_config::KeyValues;
+use gpukit_config::location::{
+    INSTALLED_PATH, MANIFEST, MANIFEST_LIMIT, REINSTALL, SYSTEM_CONFIG, SYSTEM_LINK,
+};
 use gpukit_config::record::{self, Record};
+use gpukit_edit::config_file::with_keys;
+use gpukit_linux::host::Host;
+use gpukit_linux::store::{self, Format};
 use gpukit_linux::{Context, atomic, file};
-use gpukit_model::{Remedy, Result};
-use serde::{Deserialize, Serialize};
+use gpukit_model::{ErrorKind, Problem, Remedy, Result};
+use gpukit_node::storage;
+use serde::{Deserialize, Serialize, Serializer};
 
-use super::Wanted;
-use super::overrides::{self, Overrides};
 use crate::NOT_WRITABLE;
-use crate::journal::Format;
 
+const FORMAT: Format = Format::new(MANIFEST_LIMIT, 0o644).with_quoted_version();
 pub(super) const GPUKIT: &str = "gpukit";
 pub(super) const RUNTIME: &str = gpukit_model::programs::OUR_RUNTIME;
 
-/// A wrapper script of NVIDIA's that is running during a takeover goes on to its `.real` name.
+/// The `.real` names are for a wrapper script of NVIDIA's that is running during a takeover.
 const NAMES: [(&str, &str); 14] = [
     ("nvidia-cdi-hook", RUNTIME),
     ("nvidia-container-cli", GPUKIT),
@@ -39,14 +45,33 @@ const NAMES: [(&str, &str); 14] = [
     ("nvidia-ctk.real", GPUKIT),
 ];
 
+/// What to install.
+#[derive(Debug, Clone)]
+pub struct Wanted {
+    /// The directory that holds both executables.
+    pub source: PathBuf,
+    /// The text of config.toml.
+    pub config: String,
+    /// The programs read the config in /etc, and `config` only gives the default for `runtimes`.
+    pub follows_system: bool,
+    pub host: Host,
+}
+
+/// One way in which a toolkit is not as it was installed. It is shown and serialized as its cause.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Fault {
+    /// The name in the toolkit's directory that it is about, if any.
+    pub file: Option<String>,
+    pub problem: Problem,
+}
+
 /// All that a generation should hold. Everything but the executables can be made again from it.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct Manifest {
-    format: Format,
     pub version: String,
     pub programs: BTreeMap<String, Checksum>,
     links: BTreeMap<String, String>,
-    /// The toolkit's own config, before the overrides. If `links` has the link to the site's, this
+    /// The toolkit's own config, before the overrides. If `links` has the link to /etc, this
     /// only holds the default for `runtimes`.
     pub config: String,
 }
@@ -72,15 +97,50 @@ enum Part<'a> {
     Text(String),
 }
 
+impl Fault {
+    pub(crate) fn damage(cause: impl Display) -> Problem {
+        Problem::new(cause, REINSTALL).with_kind(ErrorKind::Damaged)
+    }
+
+    pub(super) fn of_file(name: &str, how: &str) -> Self {
+        Self {
+            file: Some(name.to_owned()),
+            problem: Self::damage(format_args!("{name} {how}")),
+        }
+    }
+}
+
+impl From<Problem> for Fault {
+    fn from(problem: Problem) -> Self {
+        Self {
+            file: None,
+            problem,
+        }
+    }
+}
+
+impl Display for Fault {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.problem.cause)
+    }
+}
+
+impl Serialize for Fault {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(self)
+    }
+}
+
 impl Manifest {
     pub(super) fn new(wanted: &Wanted) -> Result<Self> {
         let source = &wanted.source;
-        let site_link = wanted.follows_site.then_some((SITE_LINK, SITE_CONFIG));
-        let links = NAMES.into_iter().chain(site_link);
+        let system_link = wanted
+            .follows_system
+            .then_some((SYSTEM_LINK, SYSTEM_CONFIG));
+        let links = NAMES.into_iter().chain(system_link);
         let program = |name: &str| Ok((name.to_owned(), Checksum::of(&source.join(name))?));
         let programs: io::Result<_> = [GPUKIT, RUNTIME].into_iter().map(program).collect();
         Ok(Self {
-            format: Format::One,
             version: env!("CARGO_PKG_VERSION").to_owned(),
             programs: programs.remedy(
                 "put gpukit and gpukit-runtime side by side; `cargo install` takes both names",
@@ -90,14 +150,14 @@ impl Manifest {
         })
     }
 
-    pub(super) fn follows_site(&self) -> bool {
-        self.links.contains_key(SITE_LINK)
+    pub(super) fn follows_system(&self) -> bool {
+        self.links.contains_key(SYSTEM_LINK)
     }
 
     /// The record, and the config if the toolkit has its own, by their names in a generation.
-    pub(super) fn texts(&self, overrides: &Overrides) -> Result<Vec<(&'static str, String)>> {
-        let own = (!self.follows_site())
-            .then(|| overrides::apply(&self.config, overrides))
+    pub(super) fn texts(&self, overrides: &KeyValues) -> Result<Vec<(&'static str, String)>> {
+        let own = (!self.follows_system())
+            .then(|| with_keys(&self.config, overrides))
             .transpose()?;
         let parsed = Config::parse(own.as_ref().unwrap_or(&self.config))
             .map_err(|problem| problem.within("the new config"))?;
@@ -134,20 +194,26 @@ impl Checksum {
 impl Generation {
     /// `None` if its manifest cannot be read, as that of an unfinished one cannot.
     pub(super) fn open(number: u64, directory: PathBuf) -> Option<Self> {
-        let manifest = file::read(directory.join(MANIFEST), MANIFEST_LIMIT).ok()?;
+        let manifest = FORMAT.load(directory.join(MANIFEST)).ok()??;
         Some(Self {
             number,
-            manifest: serde_json::from_slice(&manifest).ok()?,
             directory,
+            manifest,
         })
     }
 
-    /// Each name that is not as it should be, and how.
-    pub(super) fn faults(&self, overrides: &Overrides) -> Result<Vec<String>> {
+    pub(super) fn check_format(directory: &Path) -> Result<()> {
+        match FORMAT.load::<Manifest>(directory.join(MANIFEST)) {
+            Err(error @ store::Error::Newer { .. }) => Err(problem(error)),
+            _ => Ok(()),
+        }
+    }
+
+    pub(super) fn faults(&self, overrides: &KeyValues) -> Result<Vec<Fault>> {
         let fault = |(name, part): (&str, Part<'_>)| {
-            Some(format!(
-                "{name} {}",
-                part.fault(&self.directory.join(name))?
+            Some(Fault::of_file(
+                name,
+                part.fault(&self.directory.join(name))?,
             ))
         };
         Ok(self
@@ -157,7 +223,7 @@ impl Generation {
             .collect())
     }
 
-    /// Whether [`Self::mend`] needs no source.
+    /// Whether [`Self::repair`] needs no source.
     pub(super) fn has_its_programs(&self) -> bool {
         let mut programs = self.manifest.programs.iter();
         programs.all(|(name, sum)| {
@@ -168,7 +234,7 @@ impl Generation {
     }
 
     /// Makes each name what it should be, durably and one whole file at a time.
-    pub(super) fn mend(&self, source: &Path, overrides: &Overrides) -> Result<()> {
+    pub(super) fn repair(&self, source: &Path, overrides: &KeyValues) -> Result<()> {
         for (name, part) in self.parts(overrides)? {
             let path = self.directory.join(name);
             if part.fault(&path).is_some() {
@@ -182,7 +248,8 @@ impl Generation {
 
     /// Marks a staged generation as finished.
     pub(super) fn seal(&self) -> Result<()> {
-        crate::journal::store(&self.directory.join(MANIFEST), &self.manifest, 0o644)
+        let saved = FORMAT.save(self.directory.join(MANIFEST), &self.manifest);
+        saved.map(drop).map_err(problem)
     }
 
     /// Every path whose change may mean damage.
@@ -192,7 +259,7 @@ impl Generation {
         names.map(|name| self.directory.join(name)).collect()
     }
 
-    fn parts(&self, overrides: &Overrides) -> Result<Vec<(&str, Part<'_>)>> {
+    fn parts(&self, overrides: &KeyValues) -> Result<Vec<(&str, Part<'_>)>> {
         let (programs, links) = (&self.manifest.programs, &self.manifest.links);
         let programs = programs
             .iter()
@@ -202,7 +269,7 @@ impl Generation {
         let texts = texts
             .into_iter()
             .map(|(name, text)| (name, Part::Text(text)));
-        // A name that a repair brings back finds all that it needs.
+        // In this order, a program or link never appears before the files that it needs.
         Ok(texts.chain(programs).chain(links).collect())
     }
 
@@ -265,6 +332,10 @@ impl Part<'_> {
         }
         .cannot("write", path)
     }
+}
+
+fn problem(error: store::Error) -> Problem {
+    storage::problem(error, "install this release over it")
 }
 
 /// Removes whatever is at `path`, following no link.

@@ -10,6 +10,7 @@
 pub mod config;
 mod generation;
 pub mod overrides;
+pub(crate) mod packaged;
 mod switch;
 
 use std::path::{Path, PathBuf};
@@ -20,13 +21,14 @@ use gpukit_config::location::{INSTALLED_PATH, Location};
 use gpukit_linux::host::Host;
 use gpukit_linux::installed::{self, GENERATIONS, LINK};
 use gpukit_linux::program;
-use gpukit_model::Result;
+use gpukit_model::{Problem, Result};
 use serde::Serialize;
 
 use self::generation::Generation;
-pub use self::switch::Wanted;
+pub use self::generation::{Fault, Wanted};
+use crate::Run;
+use crate::engine::{Handler, Request};
 use crate::lock::{self, Lock};
-use crate::package;
 use crate::target::Target;
 
 pub const DEFAULT_DIRECTORY: &str = gpukit_config::location::DEFAULT_INSTALL_DIRECTORY;
@@ -53,7 +55,7 @@ pub struct Status {
     /// What a rollback would bring back.
     pub previous: Option<Release>,
     /// Empty if it is intact.
-    pub faults: Vec<String>,
+    pub faults: Vec<Fault>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]
@@ -71,20 +73,19 @@ impl Toolkit {
 
     /// The package's programs. The directory then holds only the journal and the locks.
     pub(crate) fn of_package() -> Self {
-        Self::at(package::STATE)
+        Self::at(packaged::STATE)
     }
 
     pub fn is_packaged(&self) -> bool {
-        self.directory == Path::new(package::STATE)
+        self.directory == Path::new(packaged::STATE)
     }
 
     /// gpukit's toolkits on a host: in the usual directory, behind
     /// an engine's handlers or the hook in `PATH`, and around the running program.
-    pub fn all(host: impl Into<Host>) -> Vec<Self> {
-        let host = &host.into();
-        let states = Target::detect(host).into_iter();
-        let states = states.filter_map(|target| target.state().ok());
-        let programs = states.flat_map(|state| state.handlers.into_values().flatten());
+    pub fn all(host: &Host) -> Vec<Self> {
+        let targets = Target::detect(host);
+        let states: Vec<_> = targets.iter().flat_map(Target::state).collect();
+        let programs = states.iter().flat_map(|state| state.programs());
         let mut toolkits = vec![Path::new(DEFAULT_DIRECTORY).join(LINK)];
         toolkits.extend(programs.filter_map(|path| Some(Path::new(&path).parent()?.to_owned())));
         let resolve = |path: &Path| host.resolve(path);
@@ -103,10 +104,57 @@ impl Toolkit {
         found
     }
 
+    /// The toolkit in `directory` if one is named, or else those installed, or else the package's.
+    pub fn select(directory: Option<&Path>) -> Vec<Self> {
+        if let Some(directory) = directory.and_then(|path| std::path::absolute(path).ok()) {
+            return vec![Self::at(PathBuf::from_iter(directory.components()))];
+        }
+        match Self::all(&Host::here()) {
+            none if none.is_empty() && packaged::is_running() => vec![Self::of_package()],
+            installed => installed,
+        }
+    }
+
+    /// Like [`Self::select`], for a command that changes one toolkit.
+    pub fn select_one(directory: Option<&Path>) -> Result<Self> {
+        let mut all = Self::select(directory);
+        if all.len() > 1 {
+            let names: Vec<_> = all
+                .iter()
+                .map(|one| one.directory.to_string_lossy())
+                .collect();
+            let cause = format!("toolkits are installed in {}", names.join(" and "));
+            return Err(Problem::invalid(
+                cause,
+                "choose one with --toolkit-install-dir",
+            ));
+        }
+        Ok(all.pop().unwrap_or_else(|| Self::at(DEFAULT_DIRECTORY)))
+    }
+
+    /// The request for its three handlers. `name` names the first, unless another has that name.
+    pub fn request(&self, name: &str, as_default: bool) -> Request {
+        let program = self.path().join(RUNTIME).display().to_string();
+        let modes = ["cdi", "legacy"].map(|mode| Handler {
+            name: format!("nvidia-{mode}"),
+            program: format!("{program}.{mode}"),
+        });
+        let is_mode = modes.iter().any(|handler| handler.name == name);
+        let first = Handler {
+            name: if is_mode { "nvidia" } else { name }.to_owned(),
+            program,
+        };
+        Request {
+            handlers: std::iter::once(first).chain(modes).collect(),
+            default: as_default.then(|| name.to_owned()),
+            ..Request::default()
+        }
+    }
+
     /// The directory that engines name.
     pub fn path(&self) -> PathBuf {
         match self.is_packaged() {
-            true => package::PROGRAMS.into(),
+            true => packaged::PROGRAMS.into(),
             false => self.directory.join(LINK),
         }
     }
@@ -116,7 +164,7 @@ impl Toolkit {
         self.config_location().path
     }
 
-    /// Whether gpukit has installed here, whatever has become of that since.
+    /// Whether gpukit has installed a toolkit here, even one that is now damaged.
     pub fn is_installed(&self) -> bool {
         self.is_packaged() || !self.numbers().is_empty() || self.linked().is_some()
     }
@@ -133,21 +181,30 @@ impl Toolkit {
 
     /// Reads both executables whole.
     pub fn status(&self) -> Status {
-        if self.is_packaged() {
-            return package::status();
-        }
         let current = self.current();
+        let damaged = |cause| vec![Fault::from(Fault::damage(cause))];
         let mut faults = match &current {
+            _ if self.is_packaged() => (packaged::missing_programs())
+                .map(|name| Fault::of_file(name, "is missing"))
+                .collect(),
             Some(generation) => (self.overrides().and_then(|keys| generation.faults(&keys)))
-                .unwrap_or_else(|problem| vec![problem.cause]),
-            None if self.is_foreign() => vec!["it holds another installer's toolkit".to_owned()],
-            None if self.path().is_dir() => vec!["its manifest is missing or damaged".to_owned()],
-            None => vec!["it is missing".to_owned()],
+                .unwrap_or_else(|problem| vec![problem.into()]),
+            None if self.is_foreign() => damaged("it holds another installer's toolkit"),
+            None if !self.path().is_dir() => damaged("it is missing"),
+            None => match self.check_format() {
+                Ok(()) => damaged("its manifest is missing or damaged"),
+                Err(problem) => vec![problem.into()],
+            },
         };
         let location = self.config_location();
-        if !location.is_installed_copy() {
-            faults.extend(location.load().intact().err().map(|problem| problem.cause));
+        if !self.is_packaged() && !location.is_installed_copy() {
+            faults.extend(location.load().intact().err().map(Fault::from));
         }
+        let of_package = packaged::version().filter(|_| self.is_packaged());
+        let of_package = of_package.map(|version| Release {
+            generation: 0,
+            version,
+        });
         let release = |generation: Generation| Release {
             generation: generation.number,
             version: generation.manifest.version,
@@ -155,8 +212,8 @@ impl Toolkit {
         Status {
             path: self.path(),
             config: self.config_path(),
-            packaged: false,
-            current: current.map(release),
+            packaged: self.is_packaged(),
+            current: current.map(release).or(of_package),
             previous: self.previous().map(release),
             faults,
         }
@@ -169,7 +226,7 @@ impl Toolkit {
         paths
     }
 
-    /// The low-level runtimes of the last install, be it NVIDIA's.
+    /// The low-level runtimes of the last install, even if that was NVIDIA's.
     pub fn runtimes(&self) -> Option<Vec<String>> {
         if let Some(current) = self.current() {
             return Some(Config::parse(&current.manifest.config).ok()?.runtimes);
@@ -190,10 +247,25 @@ impl Toolkit {
         lock::acquire(&self.state().join("change.lock"), CHANGE_WAIT)
     }
 
+    /// Both locks, for a command that runs once. A dry run takes neither.
+    pub(crate) fn lock_exclusively(&self, run: Run) -> Result<Option<[Lock; 2]>> {
+        (!run.dry)
+            .then(|| Ok([self.own()?, self.lock()?]))
+            .transpose()
+    }
+
+    /// Refuses a generation in use whose manifest is in a newer release's format.
+    pub(crate) fn check_format(&self) -> Result<()> {
+        let directory = self
+            .linked()
+            .map(|number| self.generation_directory(number));
+        directory.map_or(Ok(()), |directory| Generation::check_format(&directory))
+    }
+
     /// Whether a path, as an engine's config has it, is one of this toolkit's programs.
     pub fn holds(&self, program: &str) -> bool {
         if self.is_packaged() {
-            return package::holds(program);
+            return packaged::holds(program);
         }
         let directory = Path::new(program)
             .parent()
@@ -218,7 +290,7 @@ impl Toolkit {
         Generation::open(number, self.generation_directory(number))
     }
 
-    /// Those of all generations, finished or not, newest first.
+    /// The numbers of all generations, finished or not, newest first.
     fn numbers(&self) -> Vec<u64> {
         let entries = self.directory.join(GENERATIONS).read_dir().into_iter();
         let names = entries.flatten().flatten().map(|entry| entry.file_name());

@@ -1,62 +1,42 @@
-//! Keys that the node's settings lay over a toolkit's own config.
+//! The values that the settings lay over a toolkit's own config.
 //!
-//! The host keeps them for toolkits that are installed later. Each toolkit keeps a copy, which is
+//! The host keeps them for toolkits that are installed later. Each toolkit keeps a copy, and that is
 //! the one that counts, because its installer may see nothing else of the host.
 
 use std::path::{Path, PathBuf};
 
-use gpukit_config::{ConfigFile, KeyValues};
-use gpukit_model::{Problem, Result, beneath};
+use gpukit_config::KeyValues;
+use gpukit_edit::change::FileChange;
+use gpukit_linux::file::MIB;
+use gpukit_linux::host::Host;
+use gpukit_linux::store::{self, Format};
+use gpukit_model::{Problem, Result};
+use gpukit_node::storage;
 use serde::{Deserialize, Serialize};
 
 use super::Toolkit;
-use crate::change::{self, FileChange};
-use crate::journal::Format;
 
 const ON_HOST: &str = "/var/lib/gpukit/toolkit-overrides.json";
-
-/// Values by their dotted names in config.toml.
-pub type Overrides = KeyValues;
+const FORMAT: Format = Format::new(4 * MIB, 0o644).with_quoted_version();
 
 #[derive(Serialize, Deserialize)]
 struct Stored {
-    format: Format,
-    keys: Overrides,
+    keys: KeyValues,
 }
 
-/// The changes that make every toolkit on the host follow exactly these overrides, now and after
-/// any repair or install. A key that is left out goes back to the installer's value.
-///
-/// Apply them in order. `host_root` is where the host's `/` is seen.
-pub fn follow(host_root: &Path, overrides: &Overrides) -> Result<Vec<FileChange>> {
-    let mut files = vec![(beneath(host_root, ON_HOST), text(overrides))];
-    for toolkit in Toolkit::all(host_root) {
-        files.push((toolkit.overrides_path(), text(overrides)));
+/// The changes that make every toolkit follow exactly these values, now and after any repair or
+/// install. A key that is left out goes back to the installer's value. Apply them in order.
+pub fn follow(values: &KeyValues) -> Result<Vec<FileChange>> {
+    let mut changes = Vec::from_iter(change(ON_HOST.as_ref(), values)?);
+    for toolkit in Toolkit::all(&Host::here()) {
+        changes.extend(change(&toolkit.overrides_path(), values)?);
         if let Some(generation) = toolkit.current() {
-            let texts = generation.manifest.texts(overrides)?;
-            files.extend(
-                texts
-                    .into_iter()
-                    .map(|(name, text)| (toolkit.path().join(name), Some(text))),
-            );
+            for (name, text) in generation.manifest.texts(values)? {
+                changes.extend(FileChange::to(&toolkit.path().join(name), Some(text))?);
+            }
         }
     }
-    let changes = files
-        .into_iter()
-        .map(|(path, new)| FileChange::to(&path, new));
-    changes.filter_map(Result::transpose).collect()
-}
-
-/// The host's overrides, if it has any.
-fn of_host(host_root: &Path) -> Result<Option<Overrides>> {
-    read(&beneath(host_root, ON_HOST))
-}
-
-/// The text of a config with these keys set.
-pub fn apply(config: &str, overrides: &Overrides) -> Result<String> {
-    let mut file = ConfigFile::parse(config)?;
-    file.set_all(overrides)?;
-    Ok(file.to_string())
+    Ok(changes)
 }
 
 impl Toolkit {
@@ -64,45 +44,40 @@ impl Toolkit {
         self.state().join("overrides.json")
     }
 
-    pub(super) fn overrides(&self) -> Result<Overrides> {
+    pub(super) fn overrides(&self) -> Result<KeyValues> {
         Ok(read(&self.overrides_path())?.unwrap_or_default())
     }
 
-    /// The overrides to install with, and the change that makes them the toolkit's own.
-    pub(super) fn adopt_overrides(
-        &self,
-        host_root: &Path,
-    ) -> Result<(Overrides, Option<FileChange>)> {
+    /// The overrides to install with. If the toolkit's copy is missing or damaged they are the
+    /// host's, and come with the change that restores the copy.
+    pub(super) fn adopt_overrides(&self, host: &Host) -> Result<(KeyValues, Option<FileChange>)> {
         let path = self.overrides_path();
         let own = read(&path);
         if let Ok(Some(own)) = own {
             return Ok((own, None));
         }
-        match of_host(host_root)? {
-            Some(keys) => Ok((keys.clone(), FileChange::to(&path, text(&keys))?)),
+        match read(&host.seen(ON_HOST))? {
+            Some(values) => Ok((values.clone(), change(&path, &values)?)),
             None => own.map(|_| Default::default()),
         }
     }
 }
 
-fn text(keys: &Overrides) -> Option<String> {
-    let stored = Stored {
-        format: Format::One,
-        keys: keys.clone(),
-    };
-    (!keys.is_empty()).then(|| format!("{:#}\n", serde_json::json!(stored)))
+fn read(path: &Path) -> Result<Option<KeyValues>> {
+    let stored: Option<Stored> = FORMAT.load(path).map_err(problem)?;
+    Ok(stored.map(|stored| stored.keys))
 }
 
-fn read(path: &Path) -> Result<Option<Overrides>> {
-    let parse = |text: String| match serde_json::from_str::<Stored>(&text) {
-        Ok(stored) => Ok(stored.keys),
-        Err(error) => Err(Problem::new(
-            format!(
-                "{} is damaged, or from a newer release: {error}",
-                path.display()
-            ),
-            "remove it, then run `gpukit set` for any key to write it again",
-        )),
-    };
-    change::read(path)?.map(parse).transpose()
+/// The change that stores `values` at `path`. It replaces a damaged file, and never a newer one.
+fn change(path: &Path, values: &KeyValues) -> Result<Option<FileChange>> {
+    if let Err(newer @ store::Error::Newer { .. }) = FORMAT.load::<Stored>(path) {
+        return Err(problem(newer));
+    }
+    let keys = values.clone();
+    let text = (!keys.is_empty()).then(|| FORMAT.encode(&Stored { keys }));
+    FileChange::to(path, text.transpose().map_err(problem)?)
+}
+
+fn problem(error: store::Error) -> Problem {
+    storage::problem(error, "have `gpukit set` with any key write it again")
 }

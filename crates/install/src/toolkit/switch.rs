@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
 
+use gpukit_config::KeyValues;
 use gpukit_config::location::{INSTALLED_PATH, MANIFEST};
 use gpukit_linux::host::Host;
 use gpukit_linux::installed::GENERATIONS;
@@ -14,52 +15,26 @@ use gpukit_linux::{Context, atomic, program};
 use gpukit_model::rootfs::HOOK_NAME;
 use gpukit_model::{Problem, Remedy, Result};
 use rustix::fs::{CWD, RenameFlags, renameat_with};
+use tracing::warn;
 
-use super::generation::{self, Generation, Manifest, remove_tree};
-use super::overrides::Overrides;
+use super::generation::{self, Generation, Manifest, Wanted, remove_tree};
 use super::{RUNTIME, Toolkit, link_target};
 use crate::{NOT_WRITABLE, Run};
 
 const START_TIMEOUT: Duration = Duration::from_secs(60);
 
-/// What to install.
-#[derive(Debug, Clone)]
-pub struct Wanted {
-    /// The directory that holds both executables.
-    pub source: PathBuf,
-    /// The text of config.toml.
-    pub config: String,
-    /// The programs read the site's config, and `config` only gives the default for `runtimes`.
-    pub follows_site: bool,
-    pub host: Host,
-}
-
-impl Wanted {
-    /// The running `gpukit`, and the `gpukit-runtime` beside it.
-    pub fn this_release(config: String, host: PathBuf) -> Result<Self> {
-        let source = program::this_one()
-            .remedy("mount /proc")?
-            .with_file_name("");
-        Ok(Self {
-            source,
-            config,
-            follows_site: false,
-            host: Host::at(host),
-        })
-    }
-}
-
 impl Toolkit {
     /// Makes the toolkit what is wanted, and tells whether that changed anything.
-    pub fn install(&self, wanted: &Wanted, run: Run<'_>) -> Result<bool> {
+    pub fn install(&self, wanted: &Wanted, run: Run) -> Result<bool> {
+        self.check_format()?;
         self.check_that_it_is_a_toolkit()?;
         let manifest = Manifest::new(wanted)?;
-        let (overrides, adoption) = self.adopt_overrides(&wanted.host.view)?;
+        let (overrides, adoption) = self.adopt_overrides(&wanted.host)?;
         manifest.texts(&overrides)?;
         if let Some(adoption) = adoption.filter(|_| !run.dry) {
             adoption.apply()?;
         }
-        // Without the link, the newest generation may be all that it takes.
+        // If only the link is missing, the newest generation can be used again.
         let candidate = self.linked().or_else(|| self.numbers().first().copied());
         let same = candidate.and_then(|number| self.generation(number));
         let changed = match same.filter(|generation| generation.manifest == manifest) {
@@ -72,17 +47,17 @@ impl Toolkit {
         if !run.dry
             && let Err(error) = self.tidy()
         {
-            run.warn(error);
+            warn!("{error}");
         }
         Ok(changed)
     }
 
     /// Like [`Self::install`], but keeps another release that is in use, as after a rollback, for as
     /// long as its executables are whole.
-    pub fn repair(&self, wanted: &Wanted, run: Run<'_>) -> Result<bool> {
+    pub fn repair(&self, wanted: &Wanted, run: Run) -> Result<bool> {
         match self.current().filter(Generation::has_its_programs) {
             Some(current) => {
-                let (overrides, adoption) = self.adopt_overrides(&wanted.host.view)?;
+                let (overrides, adoption) = self.adopt_overrides(&wanted.host)?;
                 adoption.map_or(Ok(()), |change| change.apply())?;
                 self.restore(&current, &current.directory, &overrides, run)
             }
@@ -95,8 +70,9 @@ impl Toolkit {
     pub fn roll_back(
         &self,
         site_without_settings: &dyn Fn() -> Result<String>,
-        run: Run<'_>,
+        run: Run,
     ) -> Result<()> {
+        self.check_format()?;
         let path = self.path();
         if let Some(mut previous) = self.previous() {
             self.hand_rules_to(&mut previous, site_without_settings, run)?;
@@ -105,13 +81,13 @@ impl Toolkit {
             if run.step(format_args!(
                 "switch {path} back to generation {number} (gpukit {version})"
             )) {
-                previous.mend(&previous.directory, &self.overrides()?)?;
+                previous.repair(&previous.directory, &self.overrides()?)?;
                 self.switch_to(number)?;
             }
             return Ok(());
         }
         let replaced = self.replaced();
-        if self.linked().is_none() || !looks_whole(&replaced) {
+        if self.linked().is_none() || !seems_complete(&replaced) {
             return Err(Problem::new(
                 format!("{} has no earlier generation to go back to", path.display()),
                 "install the release that you want, or run `gpukit uninstall`",
@@ -122,7 +98,7 @@ impl Toolkit {
             "switch {} back to the toolkit that gpukit took over",
             path.display()
         )) {
-            // Its own installer synced nothing.
+            // NVIDIA's installer does not sync what it writes.
             File::open(&replaced)
                 .and_then(|directory| Ok(rustix::fs::syncfs(directory)?))
                 .cannot("sync", &replaced)
@@ -132,13 +108,13 @@ impl Toolkit {
         Ok(())
     }
 
-    /// Makes the last switch durable, in case its maker was killed before it could.
+    /// Makes the last switch durable, in case the installer that made it was killed first.
     pub(crate) fn sync(&self) -> Result<()> {
         atomic::sync_directory(&self.directory).remedy(NOT_WRITABLE)
     }
 
-    /// A directory that is taken over is removed in the end, so it must not be just any directory of
-    /// that name. NVIDIA's installer, when it is cut short, may leave any part of its own.
+    /// A directory that is taken over is deleted later, so it must really be a toolkit. One of
+    /// NVIDIA's files is enough, because an interrupted installer may have written only some.
     fn check_that_it_is_a_toolkit(&self) -> Result<()> {
         let path = self.path();
         if !self.is_foreign() {
@@ -166,19 +142,20 @@ impl Toolkit {
         ))
     }
 
-    /// That rollback leaves our link where the other toolkit was kept.
+    /// A rollback to another installer's toolkit exchanges it with our link, which is then at `replaced`.
     fn is_rolled_back_to_foreign(&self) -> bool {
-        self.is_foreign() && self.replaced().is_symlink() && looks_whole(&self.path())
+        self.is_foreign() && self.replaced().is_symlink() && seems_complete(&self.path())
     }
 
     fn restore(
         &self,
         generation: &Generation,
         source: &Path,
-        overrides: &Overrides,
-        run: Run<'_>,
+        overrides: &KeyValues,
+        run: Run,
     ) -> Result<bool> {
-        let mut faults = generation.faults(overrides)?;
+        let faults = generation.faults(overrides)?;
+        let mut faults: Vec<_> = faults.iter().map(ToString::to_string).collect();
         let is_linked = self.linked() == Some(generation.number);
         if !is_linked {
             faults.push(format!(
@@ -194,7 +171,7 @@ impl Toolkit {
             self.path().display(),
             faults.join("; ")
         )) {
-            generation.mend(source, overrides)?;
+            generation.repair(source, overrides)?;
             if !is_linked {
                 self.switch_to(generation.number)?;
             }
@@ -206,8 +183,8 @@ impl Toolkit {
         &self,
         manifest: Manifest,
         wanted: &Wanted,
-        overrides: &Overrides,
-        run: Run<'_>,
+        overrides: &KeyValues,
+        run: Run,
     ) -> Result<()> {
         let verb = if self.is_foreign() {
             "take over"
@@ -221,7 +198,7 @@ impl Toolkit {
         )) {
             return Ok(());
         }
-        // Those after the one in use were rolled back or never used: no rollback should find them.
+        // Generations newer than the one in use were rolled back or never used. No rollback may find them.
         let newest = self.linked().or(self.numbers().first().copied());
         let unused = |number: &u64| Some(*number) > newest || self.is_foreign();
         for number in self.numbers().into_iter().filter(unused) {
@@ -235,13 +212,13 @@ impl Toolkit {
         };
         let stage = || {
             atomic::sync_directory(self.state()).remedy(NOT_WRITABLE)?;
-            staged.mend(&wanted.source, overrides)?;
+            staged.repair(&wanted.source, overrides)?;
             check_that_it_runs(&staged.directory, &wanted.host)?;
             staged.seal()?;
             self.switch_to(number)
         };
         stage().inspect_err(|_| {
-            // On a full disk, the space is needed. What stays is removed by the next install.
+            // The disk may be full, so free the space. If this fails, the next install removes it.
             if self.linked() != Some(number) {
                 let _ = remove_tree(&staged.directory);
             }
@@ -282,7 +259,7 @@ impl Toolkit {
             return Ok(());
         };
         let previous = self.previous().map(|generation| generation.number);
-        // A read that fails just now must not cost the generation that a rollback needs.
+        // A failed read must not lead to deleting the generation that a rollback needs.
         let is_sealed = |number: &u64| {
             let manifest = self.generation_directory(*number).join(MANIFEST);
             !matches!(manifest.try_exists(), Ok(false))
@@ -292,16 +269,16 @@ impl Toolkit {
             .into_iter()
             .filter(|number| *number < current);
         let kept = [previous, older.find(is_sealed)];
-        let spent = |number: &u64| match is_sealed(number) {
+        let is_obsolete = |number: &u64| match is_sealed(number) {
             true => *number < current && !kept.contains(&Some(*number)),
             false => *number != current,
         };
-        let numbers = self.numbers().into_iter().filter(spent);
+        let numbers = self.numbers().into_iter().filter(is_obsolete);
         let mut trees: Vec<_> = numbers
             .map(|number| self.generation_directory(number))
             .collect();
         trees.extend(previous.map(|_| self.replaced()));
-        // The link on disk must not be one that leads into what goes.
+        // After a power cut, the link must not lead to a generation that was deleted.
         atomic::sync_directory(&self.directory)?;
         trees.iter().try_for_each(|tree| remove_tree(tree))?;
         let config = self.path().join(INSTALLED_PATH).with_file_name("");
@@ -327,14 +304,14 @@ impl Toolkit {
             .try_for_each(|tree| remove_tree(tree))
             .and_then(|()| atomic::sync_directory(&self.directory))
             .remedy(NOT_WRITABLE)?;
-        // It stays if the site has files there, or has mounted it.
+        // It stays if the administrator has files there, or has mounted it.
         let _ = std::fs::remove_dir(&self.directory);
         Ok(())
     }
 }
 
-/// All that can be told of another installer's toolkit.
-fn looks_whole(toolkit: &Path) -> bool {
+/// Another installer's toolkit has no manifest, so only its runtime and config can be checked.
+fn seems_complete(toolkit: &Path) -> bool {
     let mut files = [RUNTIME, INSTALLED_PATH].into_iter();
     files.all(|name| {
         toolkit
@@ -344,7 +321,7 @@ fn looks_whole(toolkit: &Path) -> bool {
     })
 }
 
-/// They will run on the host, whose C library may be older than that of the installer's image.
+/// The programs will run on the host, whose C library may be older than that of the installer's image.
 fn check_that_it_runs(directory: &Path, host: &Host) -> Result<()> {
     let runs = |command: &mut Command| program::run(command, START_TIMEOUT).map(drop);
     let on_host = !host.is_here() && program::is_same(directory, &host.seen(directory));

@@ -16,20 +16,21 @@ runtime_type = "oci"
 [crio.runtime]
 default_runtime = "nvidia"
 "#;
-    let mut site = Site::new(
+    let mut fixture = Fixture::new(
         Kind::Crio,
         &[("crio.conf", main), ("crio.conf.d/10-crio.conf", packaged)],
     );
     assert!(
-        site.round_trip(&request(true), &[(DROP_IN, ours)])
+        fixture
+            .round_trip(&request(true), &[(DROP_IN, ours)])
             .notes
             .is_empty()
     );
 
-    site.write("crio.conf.d/zz", "crio.runtime.default_runtime = 'crun'\n");
-    assert!(site.configure(&request(true)).notes[0].contains("overrides the default runtime"));
+    fixture.write("crio.conf.d/zz", "crio.runtime.default_runtime = 'crun'\n");
+    assert!(fixture.configure(&request(true)).notes[0].contains("overrides the default runtime"));
     assert_eq!(
-        site.low_level_runtimes(),
+        fixture.low_level_runtimes(),
         ["/usr/libexec/crio/crun", "runc", "crun"]
     );
 }
@@ -37,26 +38,26 @@ default_runtime = "nvidia"
 #[test]
 fn without_a_drop_in_the_main_file_is_added_to() {
     let main = "# ours\n[crio.runtime]\ndefault_runtime = 'crun'\n";
-    let mut site = Site::new(Kind::Crio, &[("crio.conf", main)]);
-    site.engine.drop_in = None;
-    assert_eq!(site.low_level_runtimes(), ["crun", "runc"]);
+    let mut fixture = Fixture::new(Kind::Crio, &[("crio.conf", main)]);
+    fixture.engine.drop_in = None;
+    assert_eq!(fixture.low_level_runtimes(), ["crun", "runc"]);
     let added =
         "\n[crio.runtime.runtimes.nvidia]\nruntime_path = \"/opt/gpu\"\nruntime_type = \"oci\"\n";
-    site.round_trip(&request(false), &[("crio.conf", &format!("{main}{added}"))]);
+    fixture.round_trip(&request(false), &[("crio.conf", &format!("{main}{added}"))]);
 }
 
 #[test]
 fn a_drop_in_of_nvidias_is_removed_without_a_record() {
     let theirs = "[crio]\n  [crio.runtime]\n    default_runtime = \"nvidia\"\n    [crio.runtime.runtimes.nvidia]\n      runtime_path = \"/x\"\n";
-    let mut site = Site::new(Kind::Crio, &[(DROP_IN, theirs)]);
-    site.revert(&request(true));
-    assert_eq!(site.files(), files(&[]));
+    let mut fixture = Fixture::new(Kind::Crio, &[(DROP_IN, theirs)]);
+    fixture.revert(&request(true));
+    assert_eq!(fixture.files(), files(&[]));
 }
 
 #[test]
 fn the_hook_file_runs_the_hook_for_every_container() {
-    let site = Site::new(Kind::Crio, &[]);
-    let path = site.directory.path().join("hooks.d/gpu.json");
+    let fixture = Fixture::new(Kind::Crio, &[]);
+    let path = fixture.directory.path().join("hooks.d/gpu.json");
     hook::configure(&path, "/opt/t/hook")
         .unwrap()
         .apply()
@@ -71,8 +72,6 @@ fn the_hook_file_runs_the_hook_for_every_container() {
         "when": { "always": true, "commands": [".*"] },
         "stages": ["prestart"],
     });
-    assert_eq!(site.read("hooks.d/gpu.json"), format!("{expected:#}\n"));
+    assert_eq!(fixture.read("hooks.d/gpu.json"), format!("{expected:#}\n"));
     assert_eq!(hook::configure(&path, "/opt/t/hook").unwrap().changes, []);
-    hook::revert(&path).unwrap().apply().unwrap();
-    assert_eq!(site.files(), files(&[]));
 }

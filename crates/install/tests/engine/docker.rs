@@ -2,8 +2,8 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
 
 use super::*;
 
-fn site(text: &str) -> Site {
-    Site::new(Kind::Docker, &[("daemon.json", text)])
+fn fixture(text: &str) -> Fixture {
+    Fixture::new(Kind::Docker, &[("daemon.json", text)])
 }
 
 #[test]
@@ -25,32 +25,32 @@ fn new_keys_follow_the_layout_and_other_bytes_stay() {
         enable_cdi: true,
         ..request(true)
     };
-    site(before).round_trip(&request, &[("daemon.json", after)]);
+    fixture(before).round_trip(&request, &[("daemon.json", after)]);
     let windows = |text: &str| format!("\u{feff}{}", text.replace('\n', "\r\n"));
-    site(&windows(before)).round_trip(&request, &[("daemon.json", &windows(after))]);
+    fixture(&windows(before)).round_trip(&request, &[("daemon.json", &windows(after))]);
 }
 
 #[test]
 fn a_missing_or_empty_file_is_started_and_put_back() {
     let after = "{\n    \"runtimes\": {\n        \"nvidia\": {\n            \"path\": \"/opt/gpu\",\n            \"args\": []\n        }\n    }\n}\n";
-    for mut site in [
-        Site::new(Kind::Docker, &[]),
-        site(""),
-        site("\n"),
-        site("\u{feff}\r\n"),
-        site("{ }\n"),
+    for mut fixture in [
+        Fixture::new(Kind::Docker, &[]),
+        fixture(""),
+        fixture("\n"),
+        fixture("\u{feff}\r\n"),
+        fixture("{ }\n"),
     ] {
-        site.round_trip(&request(false), &[("daemon.json", after)]);
+        fixture.round_trip(&request(false), &[("daemon.json", after)]);
     }
 }
 
 #[test]
 fn reverting_restores_the_default_and_keeps_later_edits() {
     let before = r#"{"default-runtime":"fast","runtimes":{"fast":{"path":"/bin/crun"}}}"#;
-    let mut site = site(before);
-    site.configure(&request(true));
-    assert_eq!(site.low_level_runtimes(), ["/bin/crun", "runc", "crun"]);
-    let state = site.engine.inspect(&site.undo).unwrap();
+    let mut fixture = fixture(before);
+    fixture.configure(&request(true));
+    assert_eq!(fixture.low_level_runtimes(), ["/bin/crun", "runc", "crun"]);
+    let state = fixture.engine.inspect(&fixture.undo).unwrap();
     assert_eq!(
         (
             state.default.unwrap(),
@@ -59,30 +59,35 @@ fn reverting_restores_the_default_and_keeps_later_edits() {
         ("nvidia".into(), "/opt/gpu".into())
     );
     let later = |text: &str| text.replacen('{', r#"{"debug":true,"#, 1);
-    site.write("daemon.json", &later(&site.read("daemon.json")));
-    site.revert(&request(true));
-    assert_eq!(site.read("daemon.json"), later(before));
+    fixture.write("daemon.json", &later(&fixture.read("daemon.json")));
+    fixture.revert(&request(true));
+    assert_eq!(fixture.read("daemon.json"), later(before));
 }
 
 #[test]
 fn a_default_that_the_site_chose_afterwards_stays() {
-    let mut site = site(r#"{"default-runtime":"old"}"#);
-    site.configure(&request(true));
-    site.write(
+    let mut fixture = fixture(r#"{"default-runtime":"old"}"#);
+    fixture.configure(&request(true));
+    fixture.write(
         "daemon.json",
-        &site.read("daemon.json").replacen("nvidia", "new", 1),
+        &fixture.read("daemon.json").replacen("nvidia", "new", 1),
     );
-    site.revert(&request(true));
-    assert_eq!(site.read("daemon.json"), r#"{"default-runtime":"new"}"#);
+    fixture.revert(&request(true));
+    assert_eq!(fixture.read("daemon.json"), r#"{"default-runtime":"new"}"#);
 }
 
 #[test]
 fn our_default_is_withdrawn_when_no_longer_asked_for() {
-    let mut site = site(r#"{"default-runtime":"old"}"#);
-    site.configure(&request(true));
-    site.configure(&request(false));
+    let mut fixture = fixture(r#"{"default-runtime":"old"}"#);
+    fixture.configure(&request(true));
+    fixture.configure(&request(false));
     assert_eq!(
-        site.engine.inspect(&site.undo).unwrap().default.unwrap(),
+        fixture
+            .engine
+            .inspect(&fixture.undo)
+            .unwrap()
+            .default
+            .unwrap(),
         "old"
     );
 }
@@ -94,22 +99,27 @@ fn a_handler_of_the_same_program_goes_and_one_of_another_is_put_back() {
             r#"{{"debug":true,"default-runtime":"nvidia","runtimes":{{"nvidia":{{"path":"{path}"}}}}}}"#
         )
     };
-    site(&with("/usr/bin/other")).round_trip(&request(true), &[("daemon.json", &with("/opt/gpu"))]);
-    let mut site = site(&with("/opt/gpu"));
-    site.revert(&request(true));
-    assert_eq!(site.read("daemon.json"), r#"{"debug":true}"#);
+    fixture(&with("/usr/bin/other"))
+        .round_trip(&request(true), &[("daemon.json", &with("/opt/gpu"))]);
+    let mut fixture = fixture(&with("/opt/gpu"));
+    fixture.revert(&request(true));
+    assert_eq!(fixture.read("daemon.json"), r#"{"debug":true}"#);
 }
 
 #[test]
 fn a_record_that_was_stored_but_never_applied_does_no_harm() {
-    let mut site = site("{}");
-    site.configure(&request(true));
+    let mut fixture = fixture("{}");
+    fixture.configure(&request(true));
     let mut moved = request(true);
     moved.handlers[0].program = "/opt/moved".into();
-    site.undo = site.engine.configure(&moved, &site.undo).unwrap().undo;
-    site.configure(&moved);
-    site.revert(&moved);
-    assert_eq!(site.read("daemon.json"), "{}");
+    fixture.undo = fixture
+        .engine
+        .configure(&moved, &fixture.undo)
+        .unwrap()
+        .undo;
+    fixture.configure(&moved);
+    fixture.revert(&moved);
+    assert_eq!(fixture.read("daemon.json"), "{}");
 }
 
 #[test]
@@ -130,34 +140,34 @@ fn a_bad_file_is_named_with_its_line() {
         ),
         (r#"{"runtimes": []}"#, r#""runtimes" is not a JSON object"#),
     ] {
-        assert_eq!(site(text).refusal(), format!("DIR/daemon.json: {cause}"));
+        assert_eq!(fixture(text).refusal(), format!("DIR/daemon.json: {cause}"));
     }
 }
 
 #[test]
 fn a_link_and_a_mode_stay() {
-    let mut site = Site::new(Kind::Docker, &[("real.json", "{}")]);
-    let real = site.directory.path().join("real.json");
+    let mut fixture = Fixture::new(Kind::Docker, &[("real.json", "{}")]);
+    let real = fixture.directory.path().join("real.json");
     fs::set_permissions(&real, fs::Permissions::from_mode(0o600)).unwrap();
-    symlink("real.json", &site.engine.config).unwrap();
-    site.configure(&request(false));
-    assert!(site.engine.config.is_symlink() && site.read("real.json").contains("/opt/gpu"));
+    symlink("real.json", &fixture.engine.config).unwrap();
+    fixture.configure(&request(false));
+    assert!(fixture.engine.config.is_symlink() && fixture.read("real.json").contains("/opt/gpu"));
     assert_eq!(real.metadata().unwrap().mode() & 0o777, 0o600);
 }
 
 #[test]
 fn a_plan_can_be_rolled_back_and_does_not_overwrite_a_newer_file() {
-    let mut site = site("{}");
-    let plan = site.configure(&request(false));
+    let mut fixture = fixture("{}");
+    let plan = fixture.configure(&request(false));
     let transaction = gpukit_edit::transaction::Transaction::new(&plan.changes);
     transaction.recover(false).unwrap();
-    assert_eq!(site.read("daemon.json"), "{}");
-    site.write("daemon.json", "{ }");
+    assert_eq!(fixture.read("daemon.json"), "{}");
+    fixture.write("daemon.json", "{ }");
     assert!(
         plan.apply()
             .unwrap_err()
             .cause
             .ends_with("changed by another program meanwhile")
     );
-    assert_eq!(site.read("daemon.json"), "{ }");
+    assert_eq!(fixture.read("daemon.json"), "{ }");
 }

@@ -15,7 +15,7 @@ use tempfile::TempDir;
 
 /// An engine whose files are in a scratch directory. In file texts `CRI2` and `CRI3` stand for the
 /// CRI section of that version, and `DIR` for the directory.
-struct Site {
+struct Fixture {
     directory: TempDir,
     engine: Engine,
     undo: Replaced,
@@ -34,7 +34,7 @@ fn request(default: bool) -> Request {
     }
 }
 
-impl Site {
+impl Fixture {
     fn new(kind: Kind, files: &[(&str, &str)]) -> Self {
         let directory = tempfile::tempdir().unwrap();
         let mut engine = Engine::new(kind);
@@ -43,15 +43,15 @@ impl Site {
         engine.drop_in = engine.drop_in.as_deref().map(moved);
         engine.config = moved(&engine.config);
 
-        let site = Self {
+        let fixture = Self {
             directory,
             engine,
             undo: Replaced::default(),
         };
         for (name, text) in files {
-            site.write(name, text);
+            fixture.write(name, text);
         }
-        site
+        fixture
     }
 
     fn abbreviations(&self) -> [(&'static str, &str); 3] {

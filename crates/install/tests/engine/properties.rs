@@ -1,5 +1,5 @@
-//! For any config: a second run changes nothing, the site's values stay, and a revert gives back
-//! the same bytes.
+//! For any config: a second run changes nothing, the administrator's values stay, and a revert
+//! gives back the same bytes.
 
 use gpukit_edit::toml;
 use proptest::prelude::*;
@@ -73,13 +73,13 @@ fn keeps(before: &Value, after: &Value) -> bool {
     }
 }
 
-fn check(mut site: Site, name: &str, requests: &[Request], parse: fn(&str) -> Value) {
-    let before = site.files();
+fn check(mut fixture: Fixture, name: &str, requests: &[Request], parse: fn(&str) -> Value) {
+    let before = fixture.files();
     let mut all = request(false);
     for request in requests {
-        site.configure(request);
-        assert!(keeps(&parse(&before[name]), &parse(&site.read(name))));
-        let state = site.engine.inspect(&site.undo).unwrap();
+        fixture.configure(request);
+        assert!(keeps(&parse(&before[name]), &parse(&fixture.read(name))));
+        let state = fixture.engine.inspect(&fixture.undo).unwrap();
         assert_eq!(state.handlers["nvidia"].as_deref(), Some("/opt/gpu"));
         assert_eq!(
             state.default.as_deref() == Some("nvidia"),
@@ -88,8 +88,8 @@ fn check(mut site: Site, name: &str, requests: &[Request], parse: fn(&str) -> Va
         all.handlers
             .extend(request.handlers.iter().skip(1).cloned());
     }
-    site.revert(&all);
-    assert_eq!(site.files(), before);
+    fixture.revert(&all);
+    assert_eq!(fixture.files(), before);
 }
 
 proptest! {
@@ -104,7 +104,7 @@ proptest! {
     ) {
         let text = saved(&format!("{{{space}{}{space}}}", members.join(&format!(",{space}"))), windows);
         let parse = |text: &str| serde_json::from_str(text.trim_start_matches('\u{feff}')).unwrap();
-        check(Site::new(Kind::Docker, &[("daemon.json", &text)]), "daemon.json", &requests, parse);
+        check(Fixture::new(Kind::Docker, &[("daemon.json", &text)]), "daemon.json", &requests, parse);
     }
 
     #[test]
@@ -117,6 +117,6 @@ proptest! {
         let text = saved(&format!("version = {version}\n{}", tables.join("\n").replace("CRI", section)), windows);
         prop_assume!(toml::Editor::parse(&text).is_ok());
         let parse = |text: &str| toml::Editor::parse(text).unwrap().values().clone();
-        check(Site::new(Kind::Containerd, &[("config.toml", &text)]), "config.toml", &requests, parse);
+        check(Fixture::new(Kind::Containerd, &[("config.toml", &text)]), "config.toml", &requests, parse);
     }
 }

@@ -3,10 +3,11 @@
 use std::path::Path;
 
 use gpukit_cdi::{Format, Generator};
+use gpukit_model::Result;
 use gpukit_model::cdi::{DYNAMIC_DIRECTORY, Spec};
 use gpukit_model::edits;
+use gpukit_model::plan::PlanOptions;
 use gpukit_model::rootfs::HOOK_COMMAND;
-use gpukit_model::{Result, plan};
 
 use super::hook::{Hook, Maker};
 use super::offer::{CDI_VENDOR, Common};
@@ -41,7 +42,7 @@ const NVIDIAS_HOOKS: [(&str, &str, Option<&str>); 5] = [
 pub(super) fn write_specs(
     common: &Common,
     hook: &Hook,
-    options: plan::Options,
+    options: PlanOptions,
 ) -> Result<Vec<String>> {
     let Common {
         config,

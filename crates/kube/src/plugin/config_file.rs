@@ -6,7 +6,7 @@ use gpukit_model::Result;
 use serde::{Deserialize, Serialize};
 
 use super::stored;
-use crate::config::Config;
+use gpukit_config::plugin::Config;
 
 const LAST_GOOD: &str = "last-good-config.json";
 

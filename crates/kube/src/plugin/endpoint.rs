@@ -14,10 +14,10 @@ use tokio::task::JoinHandle;
 use super::offer::Offer;
 use super::server::{OPTIONS, Server};
 use super::stamp::Stamp;
-use crate::config::ResourceName;
 use crate::proto;
 use crate::proto::device_plugin::registration_client::RegistrationClient;
 use crate::proto::device_plugin::{DIRECTORY, RegisterRequest, VERSION};
+use gpukit_config::plugin::ResourceName;
 
 const NEEDS_DIRECTORY: &str =
     "run as root on a node with a kubelet; in a pod, mount that directory from the host";

@@ -7,8 +7,8 @@ use gpukit_health::{Device, Snapshot};
 use gpukit_model::Result;
 use gpukit_model::inventory::{Gpu, Inventory, MigDevice, Node};
 
-use crate::config::Config;
 use crate::resources::{Resources, resources};
+use gpukit_config::plugin::Config;
 
 /// Like [`resources`], with the GPUs that only the health monitor remembers.
 pub(super) fn resources_with_lost(

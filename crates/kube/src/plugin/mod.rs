@@ -35,8 +35,8 @@ use self::offer::Offers;
 pub use self::options::PluginOptions;
 use self::planner::Planner;
 pub use self::stamp::Stamp;
-use crate::config::ResourceName;
 use crate::cri::Engine;
+use gpukit_config::plugin::ResourceName;
 
 /// Dropping it removes its sockets.
 pub struct DevicePlugin {

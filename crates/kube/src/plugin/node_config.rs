@@ -3,11 +3,11 @@
 use gpukit_config::location::Location;
 use gpukit_config::options;
 use gpukit_linux::host::Host;
-use gpukit_model::plan;
+use gpukit_model::plan::PlanOptions;
 
 #[derive(Default)]
 pub(super) struct NodeConfig {
-    last_good: Option<plan::Options>,
+    last_good: Option<PlanOptions>,
 }
 
 impl NodeConfig {
@@ -15,10 +15,10 @@ impl NodeConfig {
     /// values hold, so that pods keep their GPUs.
     pub(super) fn options(
         &mut self,
-        flags: plan::Options,
+        flags: PlanOptions,
         host: Option<&Host>,
         warnings: &mut Vec<String>,
-    ) -> plan::Options {
+    ) -> PlanOptions {
         let loaded = location(host).load();
         let read = (loaded.intact()).and_then(|config| options::from_config(config, false));
         let configured = match (read, self.last_good) {
@@ -32,7 +32,7 @@ impl NodeConfig {
                 warnings.push(format!(
                     "the CDI specs do not follow config.toml: {problem}"
                 ));
-                plan::Options::default()
+                PlanOptions::default()
             }
         };
         options::restricted(configured, flags)
@@ -42,7 +42,7 @@ impl NodeConfig {
 /// A pod that sees the host obeys the host's file, since its image has none.
 fn location(host: Option<&Host>) -> Location {
     match host.filter(|host| !host.is_here()) {
-        Some(host) => Location::of_host(|path| host.reach(path)),
+        Some(host) => Location::of_node(host),
         None => Location::find(None),
     }
 }

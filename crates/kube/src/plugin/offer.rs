@@ -8,7 +8,6 @@ use gpukit_model::inventory::{Inventory, Node};
 use gpukit_model::request::{IMEX_CHANNELS, MOUNT_REQUEST_DIRECTORY, VISIBLE_DEVICES};
 use gpukit_model::{ErrorKind, Problem, Result};
 
-use crate::config::{Config, ListStrategy, ResourceName};
 use crate::prefer::prefer;
 use crate::proto::device_plugin::{
     self, AllocateRequest, AllocateResponse, CdiDevice, ContainerAllocateResponse,
@@ -16,6 +15,7 @@ use crate::proto::device_plugin::{
     PreferredAllocationRequest, PreferredAllocationResponse, TopologyInfo,
 };
 use crate::resources::{Device, find};
+use gpukit_config::plugin::{Config, ListStrategy, ResourceName};
 
 pub(super) const CDI_VENDOR: &str = "k8s.device-plugin.nvidia.com";
 

@@ -4,11 +4,11 @@ use std::path::{Path, PathBuf};
 
 use gpukit_linux::host::Host;
 use gpukit_model::inventory::Inventory;
-use gpukit_model::plan;
+use gpukit_model::plan::PlanOptions;
 
 use super::config_file::ConfigFile;
-use crate::config::Config;
 use crate::proto::device_plugin::KUBELET_SOCKET;
+use gpukit_config::plugin::Config;
 
 pub struct PluginOptions {
     pub config_file: ConfigFile,
@@ -18,7 +18,7 @@ pub struct PluginOptions {
     pub cri_socket: Option<PathBuf>,
     /// Keep a copy of `gpukit-runtime` at this path of the host, and make it the CDI hook.
     pub install_hook: Option<PathBuf>,
-    pub cdi: plan::Options,
+    pub cdi: PlanOptions,
     /// `None` in a container that cannot see the host.
     pub(super) host: Option<Host>,
     /// The host's driver root and dev root, if they are mounted at other paths here.
@@ -32,7 +32,7 @@ impl PluginOptions {
             kubelet_socket: Some(KUBELET_SOCKET.into()),
             cri_socket: None,
             install_hook: None,
-            cdi: plan::Options::default(),
+            cdi: PlanOptions::default(),
             host: Host::visible(),
             roots_on_host: None,
         }

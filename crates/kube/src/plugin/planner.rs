@@ -16,9 +16,9 @@ use super::node_config::NodeConfig;
 use super::offer::{Common, Offer, Offers};
 use super::options::PluginOptions;
 use super::prerequisites::{check_driver_root, check_engine, check_runtime};
-use crate::config::Config;
 use crate::cri::Engine;
 use crate::resources::resources;
+use gpukit_config::plugin::Config;
 
 /// A file that is written in place is empty or partial for a moment, and may still parse. So a
 /// changed file is read again after this long.

@@ -10,8 +10,8 @@ use gpukit_model::inventory::Inventory;
 use gpukit_model::request::UnprivilegedEnv;
 
 use super::hook::{Hooks, Maker};
-use crate::config::{Config, DEFAULT_ANNOTATION_PREFIX, ListStrategy};
 use crate::cri::Engine;
+use gpukit_config::plugin::{Config, DEFAULT_ANNOTATION_PREFIX, ListStrategy};
 
 /// The health monitor chooses the driver, for all services of the process, so the config cannot.
 pub(super) fn check_driver_root(
@@ -50,7 +50,7 @@ pub(super) fn check_runtime(
     let Some(host) = host.filter(|_| matters) else {
         return;
     };
-    let loaded = Location::of_host(|path| host.reach(path)).load();
+    let loaded = Location::of_node(host).load();
     let rules = match loaded.intact() {
         Ok(runtime) => &runtime.requests,
         Err(problem) => {

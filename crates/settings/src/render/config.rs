@@ -1,19 +1,25 @@
-//! Puts settings into a config.toml that belongs to the site, and takes them out again.
+//! Puts settings into the administrator's config.toml, and takes them out again.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
-use gpukit_config::{Config, ConfigFile};
+use gpukit_config::keys::{ACCEPT_UNPRIVILEGED_ENV, ACCEPT_VOLUME_MOUNTS};
+pub(crate) use gpukit_config::location::SYSTEM_CONFIG as PATH;
+use gpukit_config::{Config, File, Key, KeyValues};
+use gpukit_edit::config_file::{ConfigFile, parts};
+use gpukit_edit::document::Document;
+use gpukit_edit::draft::Draft;
+use gpukit_edit::undo::{Edit, Undo};
 use gpukit_model::Result;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::Settings;
-use crate::keys::{KEYS, Target};
+use crate::names;
 
-pub(crate) const PATH: &str = gpukit_config::location::SITE_CONFIG;
+/// The keys that widen access to GPUs when they are switched on.
+pub(crate) const ACCEPT_KEYS: [Key; 2] = [ACCEPT_VOLUME_MOUNTS, ACCEPT_UNPRIVILEGED_ENV];
 
-/// The parts of one file that settings have taken over.
+/// The keys of config.toml that settings hold: an [`Undo`], in the form that displaced.json has.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Held {
@@ -25,24 +31,8 @@ pub(crate) struct Held {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 struct HeldKey {
-    /// As the site spelled it.
     was: Option<String>,
-    /// Any other value in the file is a later choice of the site's.
     wrote: Value,
-}
-
-/// Whether this is the node's config, or an installed toolkit's.
-pub(crate) fn is_one(path: &Path) -> bool {
-    path.ends_with("config.toml")
-}
-
-/// The keys of config.toml that `settings` decide.
-pub(crate) fn values(settings: &Settings) -> Vec<(&'static str, Value)> {
-    let values = KEYS.iter().filter_map(|key| match key.target {
-        Target::Config(name) => Some((name, settings.in_force(key)?)),
-        _ => None,
-    });
-    values.collect()
 }
 
 impl Held {
@@ -50,82 +40,90 @@ impl Held {
         self.keys.is_empty()
     }
 
-    /// The keys that a newer release's settings hold, with their values.
-    pub(crate) fn of_newer_release(&self) -> Vec<(String, Value)> {
-        let is_ours = |name: &str| {
-            (KEYS.iter()).any(|key| matches!(key.target, Target::Config(ours) if ours == name))
-        };
-        let others = self.keys.iter().filter(|(name, _)| !is_ours(name));
-        (others.map(|(name, key)| (name.clone(), key.wrote.clone()))).collect()
+    /// The keys that a newer release's settings hold.
+    pub(crate) fn of_newer_release(&self) -> KeyValues {
+        let unknown =
+            (self.keys.iter()).filter(|(name, _)| names::all().all(|key| key.name != *name));
+        (unknown.map(|(name, key)| (name.clone(), key.wrote.clone()))).collect()
     }
 
     /// Whether the administrator has since set a key to `false` that a setting had made `true`.
-    pub(crate) fn was_switched_off(&self, text: &str, name: &str) -> bool {
-        self.keys.get(name).is_some_and(|key| key.wrote == true)
-            && ConfigFile::parse(text).is_ok_and(|file| file.get(name) == Some(&Value::Bool(false)))
+    pub(crate) fn was_switched_off(&self, text: &str, key: Key) -> bool {
+        (self.keys.get(key.name)).is_some_and(|held| held.wrote == true) && is_false(text, key)
     }
 
     /// The file's new text, in which exactly `wanted` is held. `None` stands for no file.
     pub(crate) fn render(
         &mut self,
-        now: Option<&str>,
-        wanted: &[(&str, Value)],
+        now: Option<String>,
+        wanted: &KeyValues,
     ) -> Result<Option<String>> {
-        let mut file = ConfigFile::parse(now.unwrap_or_default())?;
-        self.made_file |= now.is_none();
-        // Adding all anew keeps the order of lines from depending on the order of commands.
-        let grows = wanted
-            .iter()
-            .any(|(name, _)| !self.keys.contains_key(*name));
-        let stays = |name: &str| !grows && wanted.iter().any(|(wanted, _)| *wanted == name);
-        for (name, key) in self.keys.extract_if(.., |name, _| !stays(name)) {
-            if file.get(&name) == Some(&key.wrote) {
-                file.put(&name, key.was.as_deref())?;
-            }
-        }
-        for table in &self.made_tables {
-            file.0.prune(&[table])?;
-        }
-        self.made_tables.retain(|table| file.0.declares(&[table]));
+        let mut draft =
+            Draft::<ConfigFile>::new(PATH.as_ref(), now.clone(), Some(&self.to_undo()))?;
+        // A new key has all keys added again, so that the order of the lines does not depend on the
+        // order of the commands.
+        let grows = wanted.keys().any(|name| !self.keys.contains_key(name));
+        draft.restore_all(|_, key| !grows && wanted.contains_key(&key.join(".")))?;
         for (name, value) in wanted {
-            self.hold(&mut file, name, value)?;
+            draft.edit(&parts(name), |file| file.set(&parts(name), value))?;
         }
-        let text = file.to_string();
         if !wanted.is_empty() {
-            // The runtime would refuse the whole file, and so ignore the settings.
-            Config::parse(&text)?;
+            // The runtime would refuse an invalid file, and the settings with it.
+            Config::parse(&draft.document.to_string()).map_err(|problem| draft.blame(problem))?;
         }
-        Ok(Some(text).filter(|text| !(self.made_file && text.is_empty())))
+        let (change, undo) = draft.finish();
+        *self = Self::from_undo(undo);
+        Ok(change.map_or(now, |change| change.new))
     }
 
-    fn hold(&mut self, file: &mut ConfigFile, name: &str, value: &Value) -> Result<()> {
-        if let Some((table, _)) = name.split_once('.')
-            && !file.0.declares(&[table])
-        {
-            self.made_tables.insert(table.to_owned());
-        }
-        let was = match self.keys.remove(name) {
-            Some(held) if file.get(name) == Some(&held.wrote) => held.was,
-            _ => file.spelling(name).map(str::to_owned),
+    fn to_undo(&self) -> Undo {
+        let edit = |name: &String, held: Option<&HeldKey>| Edit {
+            key: name.split('.').map(str::to_owned).collect(),
+            before: held.and_then(|held| held.was.clone()),
+            after: held.map(|held| held.wrote.clone()),
         };
-        let wrote = value.clone();
-        self.keys.insert(name.to_owned(), HeldKey { was, wrote });
-        file.set(name, value)
+        let tables = self.made_tables.iter().map(|name| edit(name, None));
+        let keys = self.keys.iter().map(|(name, held)| edit(name, Some(held)));
+        Undo {
+            created: self.made_file,
+            blank: None,
+            edits: tables.chain(keys).collect(),
+        }
+    }
+
+    fn from_undo(undo: Undo) -> Self {
+        let mut held = Self {
+            made_file: undo.created,
+            ..Self::default()
+        };
+        for Edit { key, before, after } in undo.edits {
+            match (before, after) {
+                (was, Some(wrote)) => _ = held.keys.insert(key.join("."), HeldKey { was, wrote }),
+                (None, None) => _ = held.made_tables.insert(key.join(".")),
+                // An inline table that was empty becomes so again when its keys go.
+                (Some(_), None) => {}
+            }
+        }
+        held
     }
 }
 
-/// Takes the change from `old` to `new` out of a file that the site has edited since.
+/// Whether this is the system config, or a toolkit's own.
+pub(crate) fn is_one(path: &Path) -> bool {
+    path.ends_with("config.toml")
+}
+
+pub(crate) fn is_false(text: &str, key: Key) -> bool {
+    ConfigFile::parse(text).is_ok_and(|file| file.value(key) == Some(&Value::Bool(false)))
+}
+
+/// Takes the change from `old` to `new` out of a file that the administrator has edited since.
 pub(crate) fn undo(old: &str, new: &str, now: &str) -> Result<String> {
-    let (old, new, mut now) = (
-        ConfigFile::parse(old)?,
-        ConfigFile::parse(new)?,
-        ConfigFile::parse(now)?,
-    );
-    for key in KEYS {
-        if let Target::Config(name) = key.target
-            && now.get(name) == new.get(name)
-        {
-            now.put(name, old.spelling(name))?;
+    let (old, new) = (ConfigFile::parse(old)?, ConfigFile::parse(new)?);
+    let mut now = ConfigFile::parse(now)?;
+    for key in names::all().filter(|key| key.file == File::Toml) {
+        if now.value(key) == new.value(key) {
+            now.copy_from(&old, key)?;
         }
     }
     Ok(now.to_string())

@@ -1,11 +1,13 @@
 //! The drop-in that makes the device plugin's systemd unit read the rendered config.
 
-use gpukit_model::{Problem, Result, comma_list, parse_bool};
-use serde_json::{Value, json};
+use gpukit_config::Key;
+use gpukit_config::keys::{ID_STRATEGY, LIST_STRATEGY, PASS_DEVICE_SPECS, ROOT};
+use gpukit_config::plugin::PATH as CONFIG;
+use gpukit_model::{ErrorKind, Problem, Result, comma_list, parse_bool};
+use serde_json::Value;
 
-use super::plugin::PATH as CONFIG;
+use super::unit::{arguments, environment, exec_start, words};
 use crate::Settings;
-use crate::keys::DRIVER_ROOT;
 
 pub(crate) const PATH: &str =
     "/etc/systemd/system/nvidia-k8s-device-plugin.service.d/exec-start.conf";
@@ -46,16 +48,12 @@ fn command(settings: &Settings, unit: &str) -> Result<String> {
             return Err(Problem::new(
                 format!("cannot give the plugin a config file through the shell command `{line}`"),
                 "make the unit's ExecStart run the plugin, or a script that passes its arguments on",
-            ));
+            ).with_kind(ErrorKind::Unsupported));
         }
-        // Go takes a flag with one dash or two. A dash before the program is systemd's.
-        let flag = (bare.strip_prefix('-')).map_or("", |flag| flag.trim_start_matches('-'));
-        let (name, has_value) = flag
-            .split_once('=')
-            .map_or((flag, false), |(name, _)| (name, true));
-        let is_root = DRIVER_ROOT_FLAGS.contains(&name) && settings.get(DRIVER_ROOT).is_some();
+        let (name, value) = flag(bare).unwrap_or_default();
+        let is_root = DRIVER_ROOT_FLAGS.contains(&name) && settings.get(ROOT).is_some();
         if DECIDED.contains(&name) || is_root {
-            if !has_value {
+            if value.is_none() {
                 words.next();
             }
         } else if name != DECIDED_SWITCH {
@@ -65,148 +63,51 @@ fn command(settings: &Settings, unit: &str) -> Result<String> {
     Ok(format!("{} --config-file={CONFIG}", kept.join(" ")))
 }
 
-/// What the unit's own command tells the plugin, and our drop-in will not.
+/// What the unit's own command tells the plugin. Our drop-in removes these flags.
 #[derive(Debug, Default)]
 pub(crate) struct OwnConfig {
     /// Its config file, unless that is the one that we render.
     pub(crate) file: Option<String>,
-    /// The values of its flags, by their paths in a config file.
-    pub(crate) values: Vec<(&'static str, Value)>,
+    /// The values of its flags.
+    pub(crate) values: Vec<(Key, Value)>,
 }
 
 pub(crate) fn own_config(unit: &str) -> OwnConfig {
-    let unquoted = |line: &str| -> Vec<String> {
-        words(line)
-            .iter()
-            .map(|word| word.replace(['"', '\''], ""))
-            .collect()
-    };
-    let environment: Vec<_> = (service_values(unit, "Environment").iter())
-        .flat_map(|line| unquoted(line))
-        .collect();
-    let variables = || {
-        environment
-            .iter()
-            .rev()
-            .filter_map(|entry| entry.split_once('='))
-    };
-    let expand = |word: &String| {
-        variables().fold(word.clone(), |word, (name, value)| {
-            match word == format!("${name}") {
-                true => value.to_owned(),
-                false => word.replace(&format!("${{{name}}}"), value),
-            }
-        })
-    };
-    let words: Vec<_> = unquoted(&exec_start(unit).unwrap_or_default())
-        .iter()
-        .map(expand)
-        .collect();
-    // A switch takes its value only after an equals sign.
-    let flag = |name: &str| {
-        let rest = |word: &String| {
-            Some(
-                word.strip_prefix('-')?
-                    .trim_start_matches('-')
-                    .strip_prefix(name)?
-                    .to_owned(),
-            )
-        };
+    let words = arguments(unit);
+    let given = |wanted: &str| {
         (0..words.len())
             .rev()
-            .find_map(|at| match &*rest(&words[at])? {
-                "" if name == DECIDED_SWITCH => Some("true".to_owned()),
-                "" => words.get(at + 1).cloned(),
-                rest => rest.strip_prefix('=').map(str::to_owned),
+            .find_map(|at| match flag(&words[at])? {
+                (name, _) if name != wanted => None,
+                (_, Some(value)) => Some(value),
+                // A switch takes its value only after an equals sign.
+                (DECIDED_SWITCH, None) => Some("true"),
+                (_, None) => words.get(at + 1).map(String::as_str),
             })
     };
-    let by_variable = || {
-        Some(
-            variables()
-                .find(|(name, _)| *name == "CONFIG_FILE")?
-                .1
-                .to_owned(),
-        )
-    };
+    let variable = (environment(unit).into_iter()).find(|(name, _)| name == "CONFIG_FILE");
+    let file = (given("config-file").map(str::to_owned)).or(variable.map(|(_, path)| path));
     let values = [
-        (
-            "flags.plugin.deviceListStrategy",
-            flag("device-list-strategy").map(|list| json!(Vec::from_iter(comma_list(&list)))),
-        ),
-        (
-            "flags.plugin.deviceIDStrategy",
-            flag("device-id-strategy").map(Value::from),
-        ),
-        (
-            "flags.plugin.passDeviceSpecs",
-            flag(DECIDED_SWITCH)
-                .and_then(|word| parse_bool(&word))
-                .map(Value::from),
-        ),
+        given("device-list-strategy").map(|list| (LIST_STRATEGY, comma_list(list).collect())),
+        given("device-id-strategy").map(|word| (ID_STRATEGY, word.into())),
+        (given(DECIDED_SWITCH).and_then(parse_bool)).map(|on| (PASS_DEVICE_SPECS, on.into())),
     ];
     OwnConfig {
-        file: flag("config-file")
-            .or_else(by_variable)
-            .filter(|path| path != CONFIG),
-        values: (values.into_iter())
-            .filter_map(|(path, value)| Some((path, value?)))
-            .collect(),
+        file: file.filter(|path| path != CONFIG),
+        values: values.into_iter().flatten().collect(),
     }
+}
+
+/// A flag's name, and its value if an equals sign follows. Go takes one dash or two.
+fn flag(word: &str) -> Option<(&str, Option<&str>)> {
+    let flag = word.strip_prefix('-')?.trim_start_matches('-');
+    Some(
+        flag.split_once('=')
+            .map_or((flag, None), |(name, value)| (name, Some(value))),
+    )
 }
 
 /// A shell's `-c`, alone or after other letters.
 fn is_script_flag(word: &str) -> bool {
     word.starts_with('-') && !word.starts_with("--") && word.ends_with('c')
-}
-
-fn exec_start(unit: &str) -> Option<String> {
-    service_values(unit, "ExecStart").pop()
-}
-
-/// The values of a key in `[Service]`, by the rules of systemd.syntax(7). An empty one ends those
-/// before it.
-fn service_values(unit: &str, key: &str) -> Vec<String> {
-    let (mut in_service, mut joined, mut found) = (false, String::new(), Vec::new());
-    let lines = gpukit_model::without_bom(unit).lines().map(str::trim);
-    // The empty line ends a continuation that the file leaves open.
-    for line in lines
-        .filter(|line| !line.starts_with(['#', ';']))
-        .chain([""])
-    {
-        let backslashes = line.len() - line.trim_end_matches('\\').len();
-        if backslashes % 2 == 1 {
-            joined += &line[..line.len() - 1];
-            joined.push(' ');
-            continue;
-        }
-        let line = std::mem::take(&mut joined) + line;
-        if line.starts_with('[') {
-            in_service = line.trim() == "[Service]";
-        } else if let Some((name, value)) = line.split_once('=')
-            && in_service
-            && name.trim() == key
-        {
-            match value.trim() {
-                "" => found.clear(),
-                value => found.push(value.to_owned()),
-            }
-        }
-    }
-    found
-}
-
-/// The words of a command line as they are written, with their quotes and escapes.
-fn words(line: &str) -> Vec<&str> {
-    let (mut quote, mut is_escaped) = (None, false);
-    let is_separator = |c: char| {
-        match c {
-            _ if is_escaped => is_escaped = false,
-            '\\' => is_escaped = true,
-            '"' | '\'' if quote.is_none() => quote = Some(c),
-            _ if quote == Some(c) => quote = None,
-            _ => return quote.is_none() && matches!(c, ' ' | '\t'),
-        }
-        false
-    };
-    (line.split(is_separator).filter(|word| !word.is_empty())).collect()
 }

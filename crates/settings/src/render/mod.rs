@@ -1,18 +1,19 @@
-//! From settings to the text of files. Nothing here touches the node.
+//! From settings to the text of files. Nothing here changes the node.
 
 pub(crate) mod config;
 pub(crate) mod drop_in;
 pub(crate) mod plugin;
 #[cfg(test)]
 mod tests;
+mod unit;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use gpukit_config::location::is_blank;
+use gpukit_config::is_blank;
 use serde::{Deserialize, Serialize};
 
-/// Opens every file that is rendered whole, and tells it from a site's own.
+/// Opens every file that is rendered whole, and tells it from the administrator's own.
 const HEADER: &str = "# Written by gpukit from its settings.";
 const ADVICE: &str = "Edits are overwritten: use `gpukit set`.";
 
@@ -20,7 +21,7 @@ pub(crate) fn is_rendered(text: &str) -> bool {
     text.contains(HEADER)
 }
 
-/// What the site had where settings now are, for `unset` to put back.
+/// What the administrator had in the files that settings have changed, for `unset` to put back.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Displaced {
@@ -34,17 +35,17 @@ impl Displaced {
         self.files.get(Path::new(path)).map(String::as_str)
     }
 
-    /// The new text of a file that is rendered whole. With no `body` it is the site's again.
+    /// The new text of a file that is rendered whole. With no `body`, the administrator's own comes back.
     pub(crate) fn whole_file(
         &mut self,
         path: &Path,
         now: Option<&str>,
         body: Option<String>,
     ) -> Option<String> {
-        // What a power cut leaves of our own file must not replace the one that we keep.
+        // A blank file is what a power cut left of ours. It must not replace the saved original.
         let is_lost = now.is_some_and(is_blank) && self.files.contains_key(path);
-        if let Some(sites) = now.filter(|text| !is_rendered(text) && !is_lost) {
-            self.files.insert(path.to_owned(), sites.to_owned());
+        if let Some(own) = now.filter(|text| !is_rendered(text) && !is_lost) {
+            self.files.insert(path.to_owned(), own.to_owned());
         }
         match body {
             Some(body) => Some(format!("{HEADER} {ADVICE}\n{body}")),

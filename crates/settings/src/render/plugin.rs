@@ -2,127 +2,107 @@
 
 use std::collections::BTreeMap;
 
-use gpukit_config::location::is_blank;
-use gpukit_install::change;
-use gpukit_model::{MAX_DEVICE_IDS, Problem, Remedy, Result, without_bom};
+use gpukit_config::keys::{
+    CONTAINER_DRIVER_ROOT, FAIL_ON_INIT_ERROR, LIST_STRATEGY, MIG_STRATEGY, PLUGIN_DRIVER_ROOT,
+    REPLICAS, ROOT, SHARES, SHARING_STRATEGY, VERSION,
+};
+pub(crate) use gpukit_config::plugin::PATH;
+use gpukit_config::plugin::{TIME_SLICING, parse_document};
+use gpukit_config::{File, Key, is_blank};
+use gpukit_edit::change;
+use gpukit_model::cdi::GPU_KIND;
+use gpukit_model::{ErrorKind, MAX_DEVICE_IDS, Problem, Remedy, Result};
 use serde_json::{Value, json};
 
 use super::drop_in::OwnConfig;
 use super::is_rendered;
-use crate::Settings;
-use crate::keys::{
-    DRIVER_ROOT, FAIL_GREATER_THAN_ONE, KEYS, LIST_STRATEGY, RENAME, REPLICAS, SHARING_STRATEGY,
-    Target,
-};
+use crate::{Settings, names};
 
-pub const PATH: &str = "/etc/nvidia-k8s-device-plugin/settings.yaml";
-/// Marks a file that is built on the administrator's. The first release ignored that file, and
-/// going back to its values unasked could switch the runtime's strict default off.
+/// Marks a file that is built on the administrator's. A file from the first release lacks the mark
+/// and ignored that file. Going back to its values unasked could switch the runtime's strict
+/// default off.
 const BUILT_ON_ORIGINAL: &str = "# What no setting decides is kept from the file that was here.\n";
-const TIME_SLICING: &str = "sharing.timeSlicing";
-const DRIVER_ROOTS: [&str; 2] = ["flags.nvidiaDriverRoot", "flags.plugin.containerDriverRoot"];
 /// The most instances that MIG makes of one GPU.
 const MIG_INSTANCES: u64 = 7;
 
-/// What the file is rendered on top of. Either part is null if there is none.
+/// What the settings are laid over. Either part is null if there is none.
 #[derive(Debug, Default)]
 pub(crate) struct Base {
-    /// The administrator's file from before the settings. Keys that are not set take its values.
+    /// The administrator's file from before the settings. Settings that are not set take its values.
     original: Value,
-    /// The file as it is, for the keys that are no settings at all.
+    /// The file as it is now, for the keys that are not settings.
     current: Value,
 }
 
 impl Base {
     /// `displaced` is the text that the rendered file replaced.
-    pub(crate) fn new(
-        now: Option<&str>,
-        displaced: Option<&str>,
-        of_unit: OwnConfig,
-    ) -> Result<Self> {
+    pub(crate) fn new(now: Option<&str>, displaced: Option<&str>, unit: OwnConfig) -> Result<Self> {
+        let rendered = now.filter(|text| is_rendered(text));
         let mut original = Value::Null;
-        if now.is_none_or(|text| !is_rendered(text) || text.contains(BUILT_ON_ORIGINAL)) {
+        if rendered.is_none_or(|text| text.contains(BUILT_ON_ORIGINAL)) {
             let own = now.filter(|text| !is_rendered(text) && !is_blank(text));
-            original = match of_unit.file {
+            original = match unit.file {
                 Some(path) => parse(&path, &read_named(&path)?)?,
                 None => parse(PATH, own.or(displaced).unwrap_or_default())?,
             };
-            for (path, value) in of_unit.values {
-                put(&mut original, path, Some(value));
+            for (key, value) in unit.values {
+                put(&mut original, key.name, Some(value));
             }
         }
-        let current = match now.filter(|text| is_rendered(text)) {
-            Some(text) => parse(PATH, text)?,
-            None => Value::Null,
-        };
-        let current = if current.is_null() {
-            original.clone()
-        } else {
-            current
+        let current = match parse(PATH, rendered.unwrap_or_default())? {
+            Value::Null => original.clone(),
+            current => current,
         };
         Ok(Self { original, current })
     }
 
-    /// The original's values for settings. They outrank the defaults.
+    /// The original's values for settings, by their short names.
     pub(crate) fn inherited(&self) -> BTreeMap<&'static str, Value> {
-        let values = KEYS.iter().filter_map(|key| {
-            let value = match key.target {
-                Target::Plugin(path) => at(&self.original, path)?.clone(),
-                Target::TimeSlicing(path) => at(at(&self.original, TIME_SLICING)?, path)?.clone(),
-                _ if *key == SHARING_STRATEGY => self.shares().map(|_| json!("time-slicing"))?,
-                _ => return None,
-            };
-            Some((key.name, value))
-        });
-        values.collect()
+        let value = |key| Some((names::short(key), at(&self.original, key.name)?.clone()));
+        let sharing = (names::short(SHARING_STRATEGY), json!("time-slicing"));
+        let values = plugin_settings().filter_map(value);
+        values.chain(self.has_shares().then_some(sharing)).collect()
     }
 
-    fn shares(&self) -> Option<&Vec<Value>> {
-        let resources = at(&self.original, TIME_SLICING)?.get("resources")?;
-        resources.as_array().filter(|shares| !shares.is_empty())
-    }
-
-    /// `settings` have inherited from this base.
+    /// The file's text, if the settings decide it. They must have inherited from this base.
     pub(crate) fn render(&self, settings: &Settings) -> Result<Option<String>> {
         if !settings.drives_plugin() {
             return Ok(None);
         }
+        let text =
+            serde_saphyr::to_string(&self.document(settings)).remedy("report this as a bug")?;
+        Ok(Some(match self.original {
+            Value::Null => text,
+            _ => format!("{BUILT_ON_ORIGINAL}{text}"),
+        }))
+    }
+
+    pub(crate) fn document(&self, settings: &Settings) -> Value {
         let mut file = self.current.clone();
-        for (path, default) in [
-            ("version", json!("v1")),
-            ("flags.migStrategy", json!("none")),
-            ("flags.failOnInitError", json!(true)),
-        ] {
-            if at(&file, path).is_none() {
-                put(&mut file, path, Some(default));
+        for key in [VERSION, MIG_STRATEGY, FAIL_ON_INIT_ERROR] {
+            if at(&file, key.name).is_none() {
+                put(&mut file, key.name, Some(key.kind.default_value()));
             }
         }
-        for key in KEYS {
-            if let Target::Plugin(path) = key.target {
-                let value = settings.in_force(key).map(|value| match value {
-                    // A list of one choice is that choice, and gives the same bytes.
-                    Value::Array(mut items) if items.len() == 1 => items.remove(0),
-                    value => value,
-                });
-                put(&mut file, path, value);
-            }
+        for key in plugin_settings().filter(|key| !key.name.starts_with(TIME_SLICING)) {
+            let value = settings.in_force(key).map(|value| match value {
+                // A list of one choice is written as that choice, so that both give the same bytes.
+                Value::Array(mut items) if items.len() == 1 => items.remove(0),
+                value => value,
+            });
+            put(&mut file, key.name, value);
         }
-        for path in DRIVER_ROOTS {
-            let root = settings.get(DRIVER_ROOT).or(at(&self.original, path));
-            put(&mut file, path, root.cloned());
+        for key in [PLUGIN_DRIVER_ROOT, CONTAINER_DRIVER_ROOT] {
+            let root = settings.get(ROOT).or(at(&self.original, key.name));
+            put(&mut file, key.name, root.cloned());
         }
-        // NVIDIA's plugin expects to run in a pod, and writes its CDI spec from /driver-root.
-        if settings.has(LIST_STRATEGY, "cdi-cri") && at(&file, DRIVER_ROOTS[1]).is_none() {
-            put(&mut file, DRIVER_ROOTS[1], Some(json!("/")));
+        // NVIDIA's plugin expects to run in a pod, and would write its CDI spec from /driver-root.
+        let in_container = CONTAINER_DRIVER_ROOT.name;
+        if settings.has(LIST_STRATEGY, "cdi-cri") && at(&file, in_container).is_none() {
+            put(&mut file, in_container, Some(json!("/")));
         }
         put(&mut file, "sharing", self.sharing(settings));
-        let text = serde_saphyr::to_string(&file).remedy("report this as a bug")?;
-        let mark = if self.original.is_null() {
-            ""
-        } else {
-            BUILT_ON_ORIGINAL
-        };
-        Ok(Some(format!("{mark}{text}")))
+        file
     }
 
     fn sharing(&self, settings: &Settings) -> Option<Value> {
@@ -130,38 +110,38 @@ impl Base {
             let original = at(&self.original, "sharing").cloned();
             return original.filter(|_| settings.get(SHARING_STRATEGY).is_none());
         }
-        // The original's shares keep the plugin's own defaults, on which resource names depend.
-        let (mut slicing, is_original) = match self.shares() {
-            Some(_) => (at(&self.original, TIME_SLICING)?.clone(), true),
-            None => (json!({"resources": [{"name": "nvidia.com/gpu"}]}), false),
+        let mut slicing = match self.has_shares() {
+            true => at(&self.original, TIME_SLICING)?.clone(),
+            false => json!({"resources": [{"name": GPU_KIND}]}),
         };
-        let value = |key| match is_original {
-            true => settings.get(key).cloned(),
-            false => settings.in_force(key),
-        };
-        if let Some(replicas) = value(REPLICAS) {
-            for share in slicing["resources"].as_array_mut()? {
-                put(share, "replicas", Some(replicas.clone()));
-            }
-        }
-        for key in [RENAME, FAIL_GREATER_THAN_ONE] {
-            if let (Target::TimeSlicing(path), Some(value)) = (key.target, value(key)) {
-                put(&mut slicing, path, Some(value));
+        for key in plugin_settings().filter(|key| key.name.starts_with(TIME_SLICING)) {
+            // Bottlerocket's defaults would rename the resources of the original's shares.
+            let is_decided = !self.has_shares() || settings.get(key).is_some();
+            if let Some(value) = settings.in_force(key).filter(|_| is_decided) {
+                put(
+                    &mut slicing,
+                    &key.name[TIME_SLICING.len() + 1..],
+                    Some(value),
+                );
             }
         }
         Some(json!({"timeSlicing": slicing}))
     }
 
+    fn has_shares(&self) -> bool {
+        at(&self.original, SHARES.name).is_some_and(|shares| shares.get(0).is_some())
+    }
+
     /// Refuses more replicas than the kubelet can take for `gpus` GPUs.
     pub(crate) fn check_replicas(&self, settings: &Settings, gpus: u64) -> Result<()> {
-        let offers_mig = at(&self.current, "flags.migStrategy").is_some_and(|mig| mig != "none");
+        let offers_mig = at(&self.current, MIG_STRATEGY.name).is_some_and(|mig| mig != "none");
         let devices = gpus * if offers_mig { MIG_INSTANCES } else { 1 };
-        let most = MAX_DEVICE_IDS / devices;
+        let (key, most) = (names::full(REPLICAS), MAX_DEVICE_IDS / devices);
         match settings.get(REPLICAS).and_then(Value::as_u64) {
-            Some(replicas) if replicas > most => Err(Problem::new(
+            Some(replicas) if replicas > most => Err(Problem::invalid(
                 format!(
-                    "{REPLICAS} cannot be {replicas}: the kubelet can take {MAX_DEVICE_IDS} replicas \
-                     in all, and this node may have {devices} devices"
+                    "{key} cannot be {replicas}: the kubelet can take {MAX_DEVICE_IDS} replicas in \
+                     all, and this node may have {devices} devices"
                 ),
                 format!("make it at most {most}"),
             )),
@@ -170,49 +150,47 @@ impl Base {
     }
 }
 
+fn plugin_settings() -> impl Iterator<Item = Key> {
+    names::all().filter(|key| key.file == File::Plugin)
+}
+
 fn read_named(path: &str) -> Result<String> {
     change::read(path.as_ref())?.ok_or_else(|| {
-        Problem::new(
-            format!("the device plugin's unit names the config file {path}, which is missing"),
-            format!("name it by its plain path, or move it to {PATH}"),
-        )
+        let cause =
+            format!("the device plugin's unit names the config file {path}, which is missing");
+        let remedy = format!("name it by its plain path, or move it to {PATH}");
+        Problem::new(cause, remedy).with_kind(ErrorKind::NotFound)
     })
 }
 
 fn parse(path: &str, text: &str) -> Result<Value> {
     let remedy = "correct the file, or move it away";
-    let is_comment = |line: &str| line.trim().is_empty() || line.trim_start().starts_with('#');
-    if without_bom(text).lines().all(is_comment) {
-        return Ok(Value::Null);
-    }
-    match serde_saphyr::from_str(without_bom(text)) {
+    match parse_document(text) {
         Ok(file @ (Value::Object(_) | Value::Null)) => Ok(file),
-        Ok(_) => Err(Problem::new(format!("{path} holds no keys"), remedy)),
-        Err(error) => {
-            let error = error.to_string();
-            let cause = error.lines().next().unwrap_or_default();
-            Err(Problem::new(format!("{path}: {cause}"), remedy))
-        }
+        Ok(_) => Err(Problem::invalid(format!("{path} holds no keys"), remedy)),
+        Err(problem) => Err(problem.within(path).with_remedy(remedy)),
     }
 }
 
-/// The value at a dotted path, in which a number picks from a list.
-fn at<'a>(file: &'a Value, path: &str) -> Option<&'a Value> {
-    (file.pointer(&format!("/{}", path.replace('.', "/")))).filter(|value| !value.is_null())
+/// The value of a key, by its dotted name. `[]` picks the first item of a list.
+fn at<'a>(file: &'a Value, name: &str) -> Option<&'a Value> {
+    let pointer = format!("/{}", name.replace("[]", ".0").replace('.', "/"));
+    file.pointer(&pointer).filter(|value| !value.is_null())
 }
 
-/// Sets or removes the value at a dotted path. Whatever is in the way becomes a table.
-fn put(file: &mut Value, path: &str, value: Option<Value>) {
+/// Sets or removes a key, by its dotted name. `[]` stands for every item of a list. Whatever else is
+/// in the way becomes a table.
+fn put(file: &mut Value, name: &str, value: Option<Value>) {
     if !file.is_object() {
         *file = json!({});
     }
-    match (path.split_once('.'), value) {
-        (Some((table, rest)), value) => put(&mut file[table], rest, value),
-        (None, Some(value)) => file[path] = value,
-        (None, None) => {
-            _ = file
-                .as_object_mut()
-                .and_then(|table| table.shift_remove(path))
-        }
+    match (name.split_once('.'), value) {
+        (Some((table, rest)), value) => match table.strip_suffix("[]") {
+            Some(list) => (file[list].as_array_mut().into_iter().flatten())
+                .for_each(|item| put(item, rest, value.clone())),
+            None => put(&mut file[table], rest, value),
+        },
+        (None, Some(value)) => file[name] = value,
+        (None, None) => _ = (file.as_object_mut()).and_then(|table| table.shift_remove(name)),
     }
 }

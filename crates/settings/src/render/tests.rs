@@ -1,11 +1,11 @@
+use gpukit_config::File;
 use gpukit_edit::toml::Editor;
 use proptest::prelude::*;
 use serde_json::{Value, json};
 
-use super::config::{self, Held};
+use super::config::Held;
 use super::*;
-use crate::keys::KEYS;
-use crate::{Edit, Settings};
+use crate::{Edit, Settings, names};
 
 /// From pairs in which `P.` and `R.` stand for the groups.
 fn settings(pairs: &[&str]) -> Settings {
@@ -18,7 +18,11 @@ fn settings(pairs: &[&str]) -> Settings {
 }
 
 fn render(held: &mut Held, now: Option<&str>, pairs: &[&str]) -> Option<String> {
-    held.render(now, &config::values(&settings(pairs))).unwrap()
+    held.render(
+        now.map(str::to_owned),
+        &settings(pairs).values_in(File::Toml),
+    )
+    .unwrap()
 }
 
 #[test]
@@ -31,8 +35,8 @@ fn a_default_and_an_equal_explicit_value_give_the_same_bytes() {
         "P.pass-device-specs=true",
         "P.device-sharing-strategy=time-slicing",
     ] {
-        for key in KEYS {
-            if let Some(default) = key.default {
+        for setting in names::all().filter_map(|key| key.setting) {
+            if let (key, Some(default)) = (setting.name, setting.default) {
                 assert_eq!(
                     files(&[&format!("{key}={default}"), base]),
                     files(&[base]),
@@ -134,7 +138,7 @@ proptest! {
 }
 
 #[test]
-fn a_sites_later_choice_is_what_unset_leaves() {
+fn the_administrators_later_choice_is_what_unset_leaves() {
     let file = |mode: &str| format!("[nvidia-container-runtime]\nmode = {mode}\n");
     for set_again in [false, true] {
         let mut held = Held::default();
@@ -152,21 +156,21 @@ fn a_sites_later_choice_is_what_unset_leaves() {
 }
 
 #[test]
-fn a_sites_own_file_comes_back_and_ours_goes() {
+fn the_administrators_own_file_comes_back_and_ours_goes() {
     let (path, body) = (Path::new("/file"), || Some("ours\n".to_owned()));
-    for sites in [None, Some("theirs\n")] {
+    for own in [None, Some("theirs\n")] {
         let mut displaced = Displaced::default();
-        let ours = displaced.whole_file(path, sites, body());
+        let ours = displaced.whole_file(path, own, body());
         let ours = displaced.whole_file(path, ours.as_deref(), body());
         assert_eq!(
             displaced.whole_file(path, ours.as_deref(), None).as_deref(),
-            sites
+            own
         );
         assert_eq!(displaced, Displaced::default());
     }
 }
 
-const SITES: [Option<&str>; 7] = [
+const ORIGINALS: [Option<&str>; 7] = [
     None,
     Some(""),
     Some("# only a comment"),
@@ -175,7 +179,7 @@ const SITES: [Option<&str>; 7] = [
     ),
     Some("accept-nvidia-visible-devices-as-volume-mounts = false\n[gpukit]\n#cuda-compat = true\n"),
     Some("nvidia-container-cli = { root = '/a' }\nnvidia-container-runtime.debug = '/l'\n"),
-    Some("[nvidia-container-runtime.modes.cdi]\ndefault-kind = 'a/b'\n\n[site]\nx = 1"),
+    Some("[nvidia-container-runtime.modes.cdi]\ndefault-kind = 'a/b'\n\n[other]\nx = 1"),
 ];
 const PAIRS: [&str; 9] = [
     "P.pass-device-specs=false",
@@ -191,20 +195,20 @@ const PAIRS: [&str; 9] = [
 
 proptest! {
     #[test]
-    fn any_history_renders_its_values_and_ends_in_the_sites_bytes(
-        site in prop::sample::select(&SITES[..]),
+    fn any_history_renders_its_values_and_ends_in_the_original_bytes(
+        original in prop::sample::select(&ORIGINALS[..]),
         history in prop::collection::vec(prop::sample::subsequence(&PAIRS[..], 1..6), 1..5),
     ) {
-        let (mut held, mut now) = (Held::default(), site.map(str::to_owned));
+        let (mut held, mut now) = (Held::default(), original.map(str::to_owned));
         for pairs in &history {
             now = render(&mut held, now.as_deref(), pairs);
             let file = Editor::parse(now.as_deref().unwrap()).unwrap();
-            for (name, value) in config::values(&settings(pairs)) {
+            for (name, value) in settings(pairs).values_in(File::Toml) {
                 prop_assert_eq!(file.get(&name.split('.').collect::<Vec<_>>()), Some(&value));
             }
             prop_assert_eq!(&render(&mut held, now.as_deref(), pairs), &now);
         }
         let last = render(&mut held, now.as_deref(), &[]);
-        prop_assert_eq!(last.as_deref(), site);
+        prop_assert_eq!(last.as_deref(), original);
     }
 }

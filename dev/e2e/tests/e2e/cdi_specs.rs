@@ -116,7 +116,7 @@ fn the_later_directory_wins_a_conflict_names_both_files_and_a_broken_spec_harms_
         );
 
         sh("rm /etc/cdi/zeros.yaml /etc/cdi/fifo.json").ok();
-        // The site's spec for the GPUs may be narrower than the node, so nothing stands in for it.
+        // The administrator's spec for the GPUs may be narrower than the node, so nothing stands in for it.
         write("/etc/cdi/nvidia.yaml", "kind: nvidia.com/gpu\ndevices: [");
         asking("nvidia.com/gpu=6")
             .run(&[PROBE])

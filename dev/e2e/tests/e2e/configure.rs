@@ -125,7 +125,7 @@ fn containerd_loads_what_we_wrote(suite: Part, merges: bool) {
         assert_loads(&[&site[..], &[default, cdi, "line_size = 222"]].concat());
         assert_cri_starts();
 
-        // The CRI section is in a file that the site imports.
+        // The CRI section is in a file that the administrator imports.
         let import = "/etc/containerd/conf.d/10-site.toml";
         start_over("version = 2\nimports = ['/etc/containerd/conf.d/*.toml']\n");
         write(import, SITE.replace("CRI", CRI));

@@ -377,7 +377,7 @@ fn meet(giants: &[Giant]) {
         for (what, make, expected) in giants {
             let root = fresh_root(&image);
             make(&root);
-            // Both routes end in the same code, and the first start may mend the image.
+            // Both routes end in the same code, and the first start may fix the image.
             let answer = std::panic::catch_unwind(|| start(what, &root, Route::Shim)).ok();
             wrong.extend((answer.as_ref() != Some(expected)).then_some((what, answer)));
             fs::remove_dir_all(root).unwrap();

@@ -179,7 +179,7 @@ fn an_install_by_hand_does_not_widen_the_operators_rules() {
         gpukit("install --no-runtime-config").fails(&[key, "any container take GPUs"]);
         write(crate::common::CONFIG, format!("{key} = false"));
         gpukit("install --no-runtime-config").ok();
-        // From here on the rule is the site's, to keep or to drop.
+        // From here on the rule is the administrator's, to keep or to drop.
         write(crate::common::CONFIG, format!("{key} = true"));
         gpukit("install --no-runtime-config").ok();
     });

@@ -397,7 +397,7 @@ fn the_configs_of_microk8s_rke2_and_crio_are_edited_and_put_back() {
         let config = toml(format!("/opt/gpu/toolkit/{CONFIG}"));
         assert_eq!(config["nvidia-container-runtime"]["runtimes"][0], "crun");
 
-        // An engine that the site has pointed at the toolkit, in a file that is broken now.
+        // An engine that the administrator has pointed at the toolkit, in a file that is broken now.
         write(
             DAEMON_JSON,
             r#"{"runtimes": {"gpu": {"path": "/opt/gpu/toolkit/nvidia-container-runtime"}},}"#,

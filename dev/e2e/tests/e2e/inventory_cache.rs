@@ -164,6 +164,30 @@ fn the_cache_stays_warm_when_gpus_are_first_opened_and_for_a_rootless_engine() {
 }
 
 #[test]
+fn the_released_shim_renews_its_inventory_through_this_gpukit() {
+    sandboxed(Sandbox::plain().needs(Part::Released), || {
+        let mut node = Node::default().with_gpus(2).install();
+        let shim = Part::Released.directory().join("gpukit-runtime");
+        sh(&format!(
+            "mkdir -p /opt/mixed; cd /opt/mixed; cp '{}' $(command -v gpukit) .
+            ln -s gpukit-runtime nvidia-container-runtime",
+            shim.display()
+        ))
+        .ok();
+        let bundle = || asking("1").runtime("/opt/mixed/nvidia-container-runtime");
+        for _ in 0..2 {
+            assert_eq!(bundle().probe(&[]).gpu_minors(), minors(&node, [1]));
+        }
+        assert_eq!(node.nvml_starts(), 1);
+
+        write(CONFIG, "gpukit.discovery-timeout-seconds = 2");
+        sh("rm /run/gpukit/inventory-*").ok();
+        node.change(|node| node.nvml = Nvml::Hung);
+        bundle().run(&[PROBE]).fails(&["NVML hangs"]);
+    });
+}
+
+#[test]
 fn all_has_a_gpu_that_has_left_mig_mode() {
     sandboxed(Sandbox::plain(), || {
         let mut node = Node::default().with_gpus(2).with_mig(0, &[]).install();

@@ -104,7 +104,7 @@ fn the_chart_serves_gpus_through_faults_restarts_an_upgrade_and_its_removal() {
         cluster.delete("ninth six plain");
         assert_eq!(sh(engine).ok(), engine_before);
 
-        // A passing fault clears by itself, and a lasting one stays.
+        // A transient fault clears by itself, and a fatal one stays.
         let free: Vec<_> = (0..8)
             .filter(|&index| !kept.contains(&node.gpus[index].minor))
             .collect();

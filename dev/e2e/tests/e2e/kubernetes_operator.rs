@@ -133,7 +133,7 @@ fn the_toolkits_pod_repairs_a_node_whose_default_runtime_has_lost_its_config() {
         assert!(before.env["NVIDIA_VISIBLE_DEVICES"] != "all");
         let config = read(TOOLKIT_CONFIG);
 
-        // A running toolkit's pod would mend the file at once, so it is kept away for now.
+        // A running toolkit's pod would repair the file at once, so it is kept away for now.
         let select = |selector: &str| {
             let patch = format!(
                 r#"{{"spec": {{"template": {{"spec": {{"nodeSelector": {selector}}}}}}}}}"#

@@ -111,7 +111,7 @@ fn install_upgrade_and_remove(manager: Manager) {
             "{offered}"
         );
 
-        // An upgrade restarts the agent and nothing else, and keeps the site's config.
+        // An upgrade restarts the agent and nothing else, and keeps the administrator's config.
         sh("systemctl enable --now gpukit-agent").ok();
         sh(SLEEPER).ok();
         write(CONFIG, read(CONFIG) + "# the site's\n");
@@ -242,7 +242,7 @@ fn replace_nvidias_and_go_back(manager: Manager) {
             assert_eq!(site(), before);
         }
 
-        // The site's config stays, and its default runtime goes on starting containers.
+        // The administrator's config stays, and its default runtime goes on starting containers.
         manager.run("remove gpukit site-stack");
         assert_eq!(
             (manager.installed(), site()),
@@ -252,7 +252,7 @@ fn replace_nvidias_and_go_back(manager: Manager) {
         run("nvidia-container-runtime-hook", &["prestart"]).ok();
         assert_eq!(sh("dpkg-divert --list gpukit").ok(), "");
 
-        // `gpukit uninstall` takes out the site's handler too, and then no placeholder is needed.
+        // `gpukit uninstall` takes out the administrator's handler too, and then no placeholder is needed.
         manager.run(&format!("install {ours}"));
         sh(&format!("docker rm -f sleeper; rm {hook_file}")).ok();
         gpukit("uninstall").ok();

@@ -30,7 +30,7 @@ fn the_settings_drive_the_plugin_unless_another_one_runs() {
         set("device-sharing-strategy=time-slicing");
         let shared = "nvidia.com/gpu.shared";
         kubelet.sees(&[(shared, 16, 16)]);
-        // A fault that passes.
+        // A transient fault.
         node.raise_xid(2, 39, None);
         kubelet.sees(&[(shared, 14, 16)]);
         kubelet.sees(&[(shared, 16, 16)]);

@@ -337,7 +337,7 @@ pub(crate) struct Daemon {
 }
 
 impl Daemon {
-    /// `line` is a shell's.
+    /// `line` is a shell command.
     pub(crate) fn start(line: &str) -> Self {
         let log = scratch("daemon").join("log");
         let mut command = Command::new("sh");
@@ -373,7 +373,7 @@ impl Drop for Daemon {
     }
 }
 
-/// Waits until the agent's `/readyz` tells this.
+/// Waits until the agent's `/readyz` has this result and these words.
 #[track_caller]
 pub(crate) fn readiness_is(ready: bool, words: &str) {
     eventually(words, || {

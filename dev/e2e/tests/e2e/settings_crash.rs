@@ -24,8 +24,8 @@ fn command(words: &str) -> Command {
     command
 }
 
-/// What a node can be seen to hold, once a command has had the chance to mend it.
-fn mended() -> (String, Vec<Option<String>>) {
+/// What a node can be seen to hold, once a command has had the chance to recover it.
+fn recovered() -> (String, Vec<Option<String>>) {
     let values = gpukit("get").ok();
     assert!(!Path::new(JOURNAL).exists());
     let installed = std::fs::read_to_string(INSTALLED_CONFIG).ok();
@@ -66,19 +66,19 @@ fn a_kill_at_any_call_leaves_all_of_a_change_or_none() {
         prepare();
         // The Operator's toolkit has a config of its own, which must follow too.
         sh("env -i /usr/bin/nvidia-ctk-installer -n --no-runtime-config").ok();
-        let unset = mended();
+        let unset = recovered();
         said(&set());
-        let states = [(UNSET.to_owned(), unset), (set(), mended())];
+        let states = [(UNSET.to_owned(), unset), (set(), recovered())];
         for (from, to) in [(0, 1), (1, 0)] {
             let ((reset, before), (change, after)) = (&states[from], &states[to]);
             let mut kept = 0;
             let start = || {
                 said(reset);
-                assert_eq!(mended(), *before);
+                assert_eq!(recovered(), *before);
                 command(change)
             };
             let points = at_each_call(Signal::SIGKILL, start, |_, _| {
-                let now = mended();
+                let now = recovered();
                 assert!(now == *before || now == *after, "{now:#?}");
                 kept += usize::from(now == *after);
             });
@@ -92,19 +92,19 @@ fn a_kill_at_any_call_leaves_all_of_a_change_or_none() {
 fn a_power_cut_leaves_all_or_none_and_keeps_what_was_confirmed() {
     sandboxed(Sandbox::plain(), || {
         prepare();
-        let (clean, unset) = (Snapshot::of(DISK), mended());
+        let (clean, unset) = (Snapshot::of(DISK), recovered());
         said(&set());
-        let (changed, after) = (Snapshot::of(DISK), mended());
+        let (changed, after) = (Snapshot::of(DISK), recovered());
         for (start, change, end) in [(&clean, &*set(), &after), (&changed, UNSET, &unset)] {
             start.restore();
             let states = after_each_power_cut(DISK, &mut command(change), |confirmed| {
-                let now = mended();
+                let now = recovered();
                 assert!(
                     now == *end || (!confirmed && (now == unset || now == after)),
                     "{now:#?}"
                 );
                 said(UNSET);
-                assert_eq!(mended(), unset);
+                assert_eq!(recovered(), unset);
             });
             println!("{change}: {states} states");
             assert!(states > 10);
@@ -113,18 +113,20 @@ fn a_power_cut_leaves_all_or_none_and_keeps_what_was_confirmed() {
 }
 
 #[test]
-fn mending_can_be_killed_too_and_spares_edits_made_meanwhile() {
+fn recovery_can_be_killed_too_and_spares_edits_made_meanwhile() {
     sandboxed(Sandbox::plain(), || {
         prepare();
-        let before = mended();
+        let before = recovered();
         tear();
         let torn = Snapshot::of(DISK);
         let start = || {
             torn.restore();
             command("get")
         };
-        let points = at_each_call(Signal::SIGKILL, start, |_, _| assert_eq!(mended(), before));
-        println!("mending: {points} points");
+        let points = at_each_call(Signal::SIGKILL, start, |_, _| {
+            assert_eq!(recovered(), before)
+        });
+        println!("recovery: {points} points");
         assert!(points > 10);
         assert_eq!(run("find", &[DISK, "-name", ".*"]).ok(), "");
 
@@ -140,10 +142,10 @@ fn mending_can_be_killed_too_and_spares_edits_made_meanwhile() {
 }
 
 #[test]
-fn the_agent_serves_while_mending_waits_for_systemd_and_then_tells_of_it() {
+fn the_agent_serves_while_recovery_waits_for_systemd_and_then_tells_of_it() {
     sandboxed(Sandbox::plain(), || {
         prepare();
-        let before = mended();
+        let before = recovered();
         tear();
         write_program(
             "/usr/local/sbin/systemctl",
@@ -156,12 +158,12 @@ fn the_agent_serves_while_mending_waits_for_systemd_and_then_tells_of_it() {
         assert_eq!(gpukit("get /tx/list").ok(), "[]");
         write("/run/answer", "");
         agent.says("interrupted change of settings was undone");
-        assert_eq!(mended(), before);
+        assert_eq!(recovered(), before);
     });
 }
 
 #[test]
-fn an_install_does_not_take_a_torn_change_for_the_sites_rules() {
+fn an_install_does_not_take_a_torn_change_for_the_administrators_rules() {
     sandboxed(Sandbox::plain(), || {
         prepare();
         let killed = traced(&mut command(&set()), |_| {
@@ -169,7 +171,7 @@ fn an_install_does_not_take_a_torn_change_for_the_sites_rules() {
         });
         assert!(killed.code.is_none());
         gpukit("install --no-runtime-config").ok();
-        mended();
+        recovered();
         assert!(!read(CONFIG).contains("debug"));
     });
 }

@@ -158,7 +158,7 @@ fn the_runtime_the_policy_and_the_accept_keys_outlive_a_damaged_config() {
         let allocated = asking("all").bind("/dev/null", "/var/run/nvidia-container-devices/0", &[]);
         allocated.run(&[PROBE]).fails(&["NUL bytes"]);
 
-        // Plain runc would take the container out of the site's sandbox.
+        // Plain runc would take the container out of the administrator's sandbox.
         fs::remove_file("/opt/sandbox").unwrap();
         asking("")
             .run(&[PROBE])

@@ -7,7 +7,7 @@ use gpukit_e2e::*;
 use crate::common::*;
 use crate::doctor_common::{doctor, no_alarm, without_engines};
 use crate::health_common::{Agent, FAST, faults, health};
-use crate::plugin_kubelet::{Daemon, GPU, Kubelet};
+use crate::plugin_kubelet::{Daemon, GPU, Kubelet, readiness_is};
 
 fn frozen_node() -> Simulation {
     let node = Node::default().with_gpus(3);
@@ -53,6 +53,7 @@ fn a_gpu_whose_node_was_removed_is_neither_handed_out_nor_reported_as_faulty() {
             assert_eq!(report["devices"].as_array().unwrap().len(), 2, "{report:#}");
             assert_eq!(faults(&report), [""; 0], "{report:#}");
         }
+        readiness_is(true, "the CDI refresh is serving");
         assert_has(
             &no_alarm(&doctor()),
             &[&format!("withheld: {}", withheld.bus_id)],
@@ -95,7 +96,7 @@ fn only_the_nodes_of_uvm_are_made_unasked() {
         );
         let nodes = || sh("stat -c '%n %t:%T' /dev/nvidia* /dev/nvidia-caps/* 2>&1 || :").ok();
         let before = nodes();
-        // Parameters that cannot be read are no permission.
+        // If the module's parameters cannot be read, no device node may be made.
         let fail = |read: &FileRead| read.path.ends_with("params").then_some(Errno::EIO);
         with_failed_reads(fail, || sh("gpukit refresh")).fails(&["/proc/driver/nvidia/params"]);
         assert_eq!(nodes(), before);

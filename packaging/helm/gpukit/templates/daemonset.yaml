@@ -85,7 +85,7 @@ spec:
             readOnlyRootFilesystem: true
           terminationMessagePolicy: FallbackToLogsOnError
           volumeMounts:
-            # The propagation shows a driver container's root that is mounted later.
+            # Mount propagation makes a driver container's root visible if it is mounted later.
             - {name: host, mountPath: /host, readOnly: true, mountPropagation: HostToContainer}
             - {name: device-plugins, mountPath: /var/lib/kubelet/device-plugins}
             - {name: cdi, mountPath: /var/run/cdi}

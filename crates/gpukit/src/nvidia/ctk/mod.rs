@@ -18,8 +18,6 @@ use super::switch;
 use crate::driver::any_path;
 use crate::{cdi, log};
 
-pub(crate) use self::config::default_text as default_config;
-
 /// Configures container engines and generates CDI specs (gpukit).
 #[derive(Parser)]
 #[command(name = "nvidia-ctk", display_name = "NVIDIA Container Toolkit CLI version", version = TOOLKIT_VERSION)]

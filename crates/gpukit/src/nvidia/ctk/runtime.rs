@@ -6,6 +6,7 @@ use clap::{Args, Subcommand};
 use gpukit_install::engine::{Engine, Handler, Kind, Plan, Replaced, Request, hook};
 use gpukit_model::programs::RUNTIME;
 use gpukit_model::{Problem, Remedy, Result};
+use tracing::{info, warn};
 
 use crate::nvidia::switch;
 use crate::output;
@@ -70,7 +71,7 @@ impl Command {
         match flags.config_mode.as_deref() {
             None | Some("" | "config" | "config-file") => flags.configure_engine(),
             Some("hook" | "oci-hook") => flags.configure_hook(),
-            Some(mode) => Err(Problem::new(
+            Some(mode) => Err(Problem::invalid(
                 format!("{mode:?} is not a config mode"),
                 "use config-file or oci-hook",
             )),
@@ -106,10 +107,10 @@ impl Configure {
         if !self.dry_run && !plan.changes.is_empty() {
             let is_rootless = !rustix::process::geteuid().is_root();
             let whose = if is_rootless { " --user" } else { "" };
-            output::note(format_args!(
+            info!(
                 "Restart the engine to use it: systemctl{whose} restart {}",
                 engine.kind
-            ));
+            );
         }
         Ok(())
     }
@@ -122,14 +123,17 @@ impl Configure {
         }
         match given(&self.drop_in_config) {
             Some(_) if engine.kind == Kind::Docker => {
-                return Err(Problem::new(
+                return Err(Problem::invalid(
                     "Docker reads no drop-in files",
                     "leave out --drop-in-config",
                 ));
             }
             Some(path) if path.is_relative() => {
                 let cause = format!("the drop-in's path {} is not absolute", path.display());
-                return Err(Problem::new(cause, "give --drop-in-config the full path"));
+                return Err(Problem::invalid(
+                    cause,
+                    "give --drop-in-config the full path",
+                ));
             }
             path if self.drop_in_config.is_some() => engine.drop_in = path.map(PathBuf::from),
             _ => {}
@@ -139,7 +143,7 @@ impl Configure {
         if engine.kind == Kind::Docker
             && (engine.executable.is_some() || self.config_source != "file")
         {
-            output::warn(
+            warn!(
                 "--executable-path and --config-source have no effect for Docker, which cannot print its config",
             );
         }
@@ -148,22 +152,22 @@ impl Configure {
 
     fn carry_out(&self, plan: &Plan) -> Result<()> {
         for note in &plan.notes {
-            output::note(format_args!("note: {note}"));
+            info!("note: {note}");
         }
         if plan.changes.is_empty() {
-            output::note("Already configured; nothing to change.");
+            info!("Already configured; nothing to change.");
         }
         if self.dry_run {
             return output::print(plan.diff());
         }
+        plan.apply()?;
         for change in &plan.changes {
-            change.apply()?;
             let done = if change.new.is_some() {
                 "Wrote"
             } else {
                 "Removed"
             };
-            output::note(format_args!("{done} {}", change.path.display()));
+            info!("{done} {}", change.path.display());
         }
         Ok(())
     }

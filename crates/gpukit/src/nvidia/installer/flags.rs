@@ -99,7 +99,7 @@ flags! {
     HOOK_FILENAME = ["hook-filename"], "CRIO_HOOK_FILENAME", "oci-nvidia-hook.json", "The hook file's name";
 
     ON_GPU_FAILURE = ["on-gpu-failure"], "ON_GPU_FAILURE", "",
-        "refuse, or start-without-gpu: the fate of a GPU container on a node that cannot serve it";
+        "refuse, or start-without-gpu: what to do when a container requests a GPU and the driver or config is broken";
     MODE = [keys::MODE.name, "nvidia-container-runtime-mode"], "NVIDIA_CONTAINER_RUNTIME_MODE", "",
         "Sets that key of config.toml";
     LOG_LEVEL = [keys::LOG_LEVEL.name, "nvidia-container-runtime-debug-log-level"],
@@ -201,13 +201,13 @@ impl Flag {
     }
 
     pub(super) fn refuse(self, value: &str, remedy: &str) -> Problem {
-        Problem::new(format!("{} cannot be {value:?}", self.label()), remedy)
+        Problem::invalid(format!("{} cannot be {value:?}", self.label()), remedy)
     }
 }
 
 pub(crate) fn command() -> Command {
     Command::new("nvidia-ctk-installer")
-        .about("Installs the toolkit on a node, and keeps it whole (gpukit)")
+        .about("Installs the toolkit on a node, and keeps it in repair (gpukit)")
         .version(TOOLKIT_VERSION)
         .next_line_help(true)
         .args(ALL.iter().map(|flag| flag.arg()))

@@ -8,7 +8,7 @@ use gpukit_model::Result;
 use super::schema::Version;
 use crate::engine::file::EngineFile;
 use crate::engine::{Engine, Replaced};
-use crate::service::socket;
+use crate::socket;
 
 const K0S_CONFIG: &str = "/etc/k0s/containerd.toml";
 const K0S_IMPORTS: &str = "/etc/k0s/containerd.d";

@@ -41,7 +41,8 @@ pub(super) fn keep_built_in_runc(
     Ok(())
 }
 
-/// A value that the site gave the handler stays. Returns a note for the user, if there is one.
+/// A value that the administrator gave the handler stays. Returns a note for the user, if there is
+/// one.
 pub(super) fn add_handler(
     file: &mut EngineFile,
     version: Version,
@@ -74,7 +75,7 @@ pub(super) fn add_handler(
             (["options", "SystemdCgroup"], _) if *value == true => file.set(&key, true)?,
             (["options", "SystemdCgroup"], Some(own)) if own != value => {
                 note = Some(format!(
-                    "SystemdCgroup is on for {} and off for the site's runtime; it must match the kubelet's cgroup driver",
+                    "SystemdCgroup is on for {} and off for the runtime that it inherits from; it must match the kubelet's cgroup driver",
                     handler.name
                 ));
             }
@@ -159,7 +160,7 @@ pub(super) fn remove_handlers(
     Ok(())
 }
 
-/// Whether the site has since built on a value that we added.
+/// Whether the administrator has since built on a value that we added.
 pub(super) fn is_needed(file: &Draft<toml::Editor>, key: &[&str], request: &Request) -> bool {
     let holds_theirs = |table: &[&str]| {
         let all = file.get(table).map(leaves).unwrap_or_default();

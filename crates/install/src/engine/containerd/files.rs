@@ -21,10 +21,10 @@ const GLOB: MatchOptions = MatchOptions {
 };
 
 pub(super) struct Files {
-    /// The main file, which may not exist, and then the site's imports.
-    pub site: Vec<EngineFile>,
+    /// The main file, which may not exist, and then the administrator's imports.
+    pub configs: Vec<EngineFile>,
     pub drop_in: Option<EngineFile>,
-    /// How many of the site's files are loaded before the drop-in; `None` if nothing imports it.
+    /// How many of `configs` are loaded before the drop-in; `None` if nothing imports it.
     pub drop_in_position: Option<usize>,
     /// The drop-in is imported by its name, so containerd does not start without it.
     pub drop_in_required: bool,
@@ -34,7 +34,7 @@ impl Files {
     pub(super) fn load(engine: &Engine, undo: &Replaced) -> Result<Self> {
         let drop_in = drop_in(engine);
         let mut files = Self {
-            site: Vec::new(),
+            configs: Vec::new(),
             drop_in: drop_in
                 .map(|path| EngineFile::open_drop_in(path, undo))
                 .transpose()?,
@@ -44,26 +44,26 @@ impl Files {
         let mut pending = VecDeque::from([engine.config.clone()]);
         while let Some(path) = pending.pop_front() {
             if Some(&*path) == drop_in {
-                files.drop_in_position.get_or_insert(files.site.len());
+                files.drop_in_position.get_or_insert(files.configs.len());
                 continue;
             }
             if files
-                .site
+                .configs
                 .iter()
                 .any(|file| file.path == path || program::is_same(&file.path, &path))
             {
                 continue;
             }
             let file = EngineFile::open(engine, &path, undo)?;
-            if files.site.len() == MAX_FILES {
+            if files.configs.len() == MAX_FILES {
                 let cause = format!("it imports more than {MAX_FILES} files");
                 return Err(
-                    files.site[0].blame(Problem::new(cause, "narrow the patterns in imports"))
+                    files.configs[0].blame(Problem::new(cause, "narrow the patterns in imports"))
                 );
             }
-            if !file.exists() && !files.site.is_empty() {
+            if !file.exists() && !files.configs.is_empty() {
                 let cause = format!("it imports {}, which is not there", path.display());
-                return Err(files.site[0].blame(Problem::new(
+                return Err(files.configs[0].blame(Problem::new(
                     cause,
                     "create that file, or take it out of imports",
                 )));
@@ -74,14 +74,14 @@ impl Files {
                     !import.contains('*') && matches.first().map(PathBuf::as_path) == drop_in;
                 pending.extend(matches);
             }
-            files.site.push(file);
+            files.configs.push(file);
         }
         Ok(files)
     }
 
     /// All that containerd loads.
     pub(super) fn loaded(&self) -> Vec<&EngineFile> {
-        let mut files: Vec<_> = self.site.iter().collect();
+        let mut files: Vec<_> = self.configs.iter().collect();
         if let (Some(drop_in), Some(position)) = (&self.drop_in, self.drop_in_position) {
             files.insert(position, drop_in);
         }
@@ -89,7 +89,7 @@ impl Files {
     }
 }
 
-/// The import that brings in the drop-in and no file that the site has left unused.
+/// The import that brings in the drop-in and no other file that is unused so far.
 ///
 /// It is always a pattern: containerd does not start if a file imported by name is missing.
 pub(super) fn import_of(engine: &Engine, drop_in: &Path) -> Result<String> {

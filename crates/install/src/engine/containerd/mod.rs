@@ -1,9 +1,9 @@
 //! containerd's `config.toml`, its imports and our drop-in.
 //!
 //! containerd 2 merges imported files key by key, so there a small drop-in does. containerd 1 takes
-//! the CRI section whole from the last file that has one: a small drop-in would discard the site's
-//! settings, and a copy of them would hide its later edits. So that file is edited instead, as it
-//! is whenever the engine's release is not known.
+//! the CRI section whole from the last file that has one: a small drop-in would discard the
+//! administrator's settings, and a copy of them would hide later edits. So that file is edited
+//! instead. The same is done when containerd's release is not known.
 
 mod bundled;
 mod edit;
@@ -26,13 +26,13 @@ use super::{Engine, Kind, Plan, Replaced, Request, State};
 use gpukit_edit::change;
 use gpukit_edit::document::{at, leaves};
 
-/// Opens our drop-in, and tells it from NVIDIA's.
+/// The first line of our drop-in, which distinguishes it from NVIDIA's.
 const MARK: &str = "# GPU runtimes, added by gpukit.";
 
 struct Config<'a> {
     engine: &'a Engine,
     files: Files,
-    /// That of the site's files, never that of a dump: containerd migrates what it dumps.
+    /// The version of the files, never that of a dump, because containerd migrates what it dumps.
     version: Version,
     /// Whether the engine merges imports, if that is known.
     merges: Option<bool>,
@@ -84,14 +84,14 @@ pub(super) fn configure(engine: &Engine, request: &Request, undo: &Replaced) -> 
     config.state_version()?;
     config.take_over(home, request)?;
     if home.is_some() {
-        config.delete_spent_drop_in();
+        config.delete_empty_drop_in();
     } else {
         config.start_drop_in()?;
     }
     let now = config.known_handlers()?;
     let file = match (home, &mut config.files.drop_in) {
         (None, Some(drop_in)) => drop_in,
-        _ => &mut config.files.site[home.unwrap_or(0)],
+        _ => &mut config.files.configs[home.unwrap_or(0)],
     };
     let version = config.version;
     version.layout().remember(file, &now, request, &mut undo);
@@ -111,12 +111,14 @@ pub(super) fn configure(engine: &Engine, request: &Request, undo: &Replaced) -> 
 
     // The drop-in is written before the import of it, and removed after its content has moved.
     let Files {
-        mut site, drop_in, ..
+        mut configs,
+        drop_in,
+        ..
     } = config.files;
     if let Some(drop_in) = drop_in {
-        site.insert(if home.is_some() { site.len() } else { 0 }, drop_in);
+        configs.insert(if home.is_some() { configs.len() } else { 0 }, drop_in);
     }
-    let changes = site
+    let changes = configs
         .into_iter()
         .filter_map(|file| file.finish(&mut undo))
         .collect();
@@ -134,31 +136,34 @@ pub(super) fn revert(engine: &Engine, request: &Request, undo: &Replaced) -> Res
     let mut config = Config::load(engine, request, undo)?;
     config.take_over(config.home()?, request)?;
     let version = config.version;
-    config.files.site[1..].sort_by_key(|file| version.layout().defines(file, request));
-    let site = config.files.site.iter_mut();
-    for file in site.chain(&mut config.files.drop_in) {
+    config.files.configs[1..].sort_by_key(|file| version.layout().defines(file, request));
+    let configs = config.files.configs.iter_mut();
+    for file in configs.chain(&mut config.files.drop_in) {
         edit::remove_handlers(file, request, undo)?;
     }
     if let Some(drop_in) = &mut config.files.drop_in {
         drop_in.restore_all(|_, _| false)?;
         drop_in.remove(&config.version.key(&["enable_cdi"]))?;
     }
-    let drop_in_stays = !config.delete_spent_drop_in();
+    let drop_in_stays = !config.delete_empty_drop_in();
 
     let Files {
-        mut site, drop_in, ..
+        mut configs,
+        drop_in,
+        ..
     } = config.files;
-    let imports_needed = drop_in_stays || imports_other_files(engine, &site[0])?;
-    for file in &mut site {
+    let imports_needed = drop_in_stays || imports_other_files(engine, &configs[0])?;
+    for file in &mut configs {
         file.restore_all(|file, key| match key {
             ["imports"] => imports_needed,
             ["version"] if imports_needed && file.is_ours(&["imports"]) => true,
             _ => edit::is_needed(file, key, request),
         })?;
     }
-    // A default goes before the handler that it names, and the drop-in after its content has moved.
-    site.extend(drop_in);
-    let changes = site
+    // A default is removed before the handler that it names, and the drop-in after its content has
+    // moved, so that containerd can start after each write.
+    configs.extend(drop_in);
+    let changes = configs
         .into_iter()
         .filter_map(|file| file.finish(&mut Replaced::default()))
         .collect();
@@ -172,19 +177,23 @@ pub(super) fn revert(engine: &Engine, request: &Request, undo: &Replaced) -> Res
 impl<'a> Config<'a> {
     fn load(engine: &'a Engine, request: &Request, undo: &Replaced) -> Result<Self> {
         let files = Files::load(engine, undo)?;
-        let stated: Vec<_> = files.site.iter().map(Version::of).collect::<Result<_>>()?;
+        let stated: Vec<_> = files
+            .configs
+            .iter()
+            .map(Version::of)
+            .collect::<Result<_>>()?;
         // k3s and MicroK8s bring a containerd of their own, of which the one in PATH says nothing.
         let usual = engine.host.seen(&Engine::new(Kind::Containerd).config);
         let is_usual = program::is_same(&usual, &engine.config) || usual == engine.config;
         let is_empty = |file: &EngineFile| leaves(file.document.values()).is_empty();
-        let is_new = !is_usual && !request.legacy && files.site.iter().all(is_empty);
+        let is_new = !is_usual && !request.legacy && files.configs.iter().all(is_empty);
         let mut version = stated.into_iter().flatten().next();
         if version.is_none() && (is_new || bundled::is_k0s_import(engine)) {
             version = bundled::version(engine)?;
         }
         let version = match version {
             Some(version) => version,
-            None if request.legacy || files.site.iter().any(needs_version_1) => Version(1),
+            None if request.legacy || files.configs.iter().any(needs_version_1) => Version(1),
             None => Version(2),
         };
         let reads_this_file = engine.executable.is_some() || is_usual;
@@ -206,12 +215,12 @@ impl<'a> Config<'a> {
         })
     }
 
-    /// The site's file that gets the handlers, or `None` for the drop-in.
+    /// The index of the administrator's file that gets the handlers, or `None` for the drop-in.
     fn home(&self) -> Result<Option<usize>> {
-        let site = &self.files.site;
-        let versions: Vec<_> = site.iter().map(Version::of).collect::<Result<_>>()?;
+        let configs = &self.files.configs;
+        let versions: Vec<_> = configs.iter().map(Version::of).collect::<Result<_>>()?;
         // containerd 2.0 and 2.1 migrate the merged config by the version of the last file, so one
-        // more file could stop the migration of the site's older ones.
+        // more file could stop the migration of the older ones.
         let mixed = versions
             .iter()
             .flatten()
@@ -224,7 +233,7 @@ impl<'a> Config<'a> {
             return Ok(None);
         }
         let has_section = |file: &EngineFile| file.get(&self.version.section()).is_some();
-        Ok(Some(site.iter().rposition(has_section).unwrap_or(0)))
+        Ok(Some(configs.iter().rposition(has_section).unwrap_or(0)))
     }
 
     /// A file that k0s imports is a drop-in already.
@@ -247,13 +256,13 @@ impl<'a> Config<'a> {
         Ok(handlers)
     }
 
-    /// k0s runs on with such a file, and then refuses to start at the next reboot.
+    /// With a file of an older version k0s keeps running, but refuses to start at the next reboot.
     fn check_k0s_accepts(&self) -> Result<()> {
         if self.version >= Version(3) || !bundled::is_k0s_import(self.engine) {
             return Ok(());
         }
         match bundled::version(self.engine)? {
-            Some(Version(needed @ 3..)) => Err(self.files.site[0].blame(Problem::new(
+            Some(Version(needed @ 3..)) => Err(self.files.configs[0].blame(Problem::new(
                 format!("it is of version {}, and k0s starts only with version {needed}", self.version.0),
                 "delete the file if it holds only GPU runtimes, or else convert it; then run this again",
             ))),
@@ -265,11 +274,11 @@ impl<'a> Config<'a> {
     fn state_version(&mut self) -> Result<()> {
         let unstated = self
             .files
-            .site
+            .configs
             .iter()
             .all(|file| file.get(&["version"]).is_none());
         if unstated && self.version > Version(1) {
-            self.files.site[0].set(&["version"], self.version.0)?;
+            self.files.configs[0].set(&["version"], self.version.0)?;
         }
         Ok(())
     }
@@ -286,30 +295,30 @@ impl<'a> Config<'a> {
         drop_in.document.set(&["version"], &self.version.0.into())?;
         if self.files.drop_in_position.is_none() {
             let import = files::import_of(self.engine, &drop_in.path)?.into();
-            self.files.site[0].edit(&["imports"], |main| main.push(&["imports"], &import))?;
-            self.files.drop_in_position = Some(self.files.site.len());
+            self.files.configs[0].edit(&["imports"], |main| main.push(&["imports"], &import))?;
+            self.files.drop_in_position = Some(self.files.configs.len());
         }
         Ok(())
     }
 
-    /// Deletes a drop-in that says nothing, and tells whether none is left.
-    fn delete_spent_drop_in(&mut self) -> bool {
+    /// Deletes a drop-in that sets nothing. Returns false if the drop-in still has settings.
+    fn delete_empty_drop_in(&mut self) -> bool {
         let Some(drop_in) = &mut self.files.drop_in else {
             return true;
         };
-        let spent = leaves(drop_in.document.values())
+        let is_empty = leaves(drop_in.document.values())
             .iter()
             .all(|(key, _)| key == &["version"]);
-        if spent && !self.files.drop_in_required {
+        if is_empty && !self.files.drop_in_required {
             drop_in.delete();
         }
-        spent
+        is_empty
     }
 
     fn warn(&mut self, home: Option<usize>, request: &Request) {
-        let main = &self.files.site[0];
+        let main = &self.files.configs[0];
         let mut notes = Vec::new();
-        match home.map(|index| &self.files.site[index]) {
+        match home.map(|index| &self.files.configs[index]) {
             Some(file) if self.may_use_drop_in() && file.is_edited() => notes.push(format!(
                 "the runtime goes into {}, not into a drop-in, as {}",
                 file.path.display(),
@@ -324,7 +333,7 @@ impl<'a> Config<'a> {
         }
         let lists = self
             .files
-            .site
+            .configs
             .iter()
             .filter_map(|file| file.get(&["disabled_plugins"])?.as_array());
         if lists
@@ -373,7 +382,7 @@ fn needs_version_1(file: &EngineFile) -> bool {
         || sections.is_some_and(|sections| !sections.is_empty())
 }
 
-/// Whether the site has put files of its own where our import finds them.
+/// Whether the administrator has added files that our import also loads.
 fn imports_other_files(engine: &Engine, main: &EngineFile) -> Result<bool> {
     let ours = files::imports(main)?
         .pop()

@@ -1,7 +1,7 @@
 //! Takes over a drop-in that holds a copy of the whole CRI section, as NVIDIA's tools write it.
 //!
-//! The copy hides whatever the site changed in its own files afterwards. So a key that the site's
-//! files set follows them again, and one that only the copy has is kept.
+//! The copy hides whatever the administrator later changed in the other files. After the takeover, a
+//! key that those files set follows them again, and one that only the copy has is kept.
 
 use gpukit_edit::toml::{self, spell, spell_key};
 use gpukit_model::Result;
@@ -14,14 +14,14 @@ use crate::engine::file::EngineFile;
 use gpukit_edit::document::{at, is_hollow, is_zero, leaves};
 
 /// containerd refuses a config that sets both keys of a pair.
-const RIVALS: [[[&str; 2]; 2]; 2] = [
+const CONFLICTS: [[[&str; 2]; 2]; 2] = [
     [["cni", "bin_dir"], ["cni", "bin_dirs"]],
     [["registry", "config_path"], ["registry", "mirrors"]],
 ];
 
 impl Config<'_> {
-    /// Leaves the drop-in with only what belongs there. With a `home` among the site's files that
-    /// is nothing of the CRI section.
+    /// Removes the copied settings from the drop-in. If the handlers go into the administrator's file
+    /// at index `home`, the drop-in keeps nothing of the CRI section.
     pub(super) fn take_over(&mut self, home: Option<usize>, request: &Request) -> Result<()> {
         let imported = self.files.drop_in_position.is_some();
         let Some(drop_in) = self.files.drop_in.as_mut().filter(|file| file.exists()) else {
@@ -37,16 +37,20 @@ impl Config<'_> {
             return Ok(());
         }
 
-        let site = schema::section(&self.files.site, self.version, self.merges != Some(false));
+        let configs = schema::section(
+            &self.files.configs,
+            self.version,
+            self.merges != Some(false),
+        );
         let defaults = at(&self.defaults, &own_version.section()).unwrap_or(&Value::Null);
         let our_default = schema::handlers(&copy).default_is_ours(request);
         let mut kept = Vec::new();
         for (key, value) in leaves(&copy) {
-            match (&key[..], at(&site, &key)) {
+            match (&key[..], at(&configs, &key)) {
                 (["containerd", "default_runtime_name"], _) if our_default => {}
                 (["enable_cdi"], _) if request.enable_cdi => {}
                 (["containerd", "runtimes", name, ..], _)
-                    if request.has(name) && is_setting(&key, value, &site, defaults) =>
+                    if request.has(name) && is_setting(&key, value, &configs, defaults) =>
                 {
                     kept.push((key, value))
                 }
@@ -58,12 +62,13 @@ impl Config<'_> {
                             "{key} = {theirs} now takes effect; {path} had hidden it with {value}"
                         ));
                     }
-                    // Where files do not merge, the site's value may be in one that does not count.
+                    // If containerd does not merge files, this value may be in a file that it
+                    // ignores.
                     if self.merges != Some(true) {
                         kept.push((key, theirs));
                     }
                 }
-                _ if is_setting(&key, value, &site, defaults) => kept.push((key, value)),
+                _ if is_setting(&key, value, &configs, defaults) => kept.push((key, value)),
                 _ => {}
             }
         }
@@ -77,11 +82,11 @@ impl Config<'_> {
             drop_in.document = toml::Editor::parse(&comments)?;
         }
         drop_in.document.set(&["version"], &self.version.0.into())?;
-        let home = home.map_or(drop_in, |index| &mut self.files.site[index]);
+        let home = home.map_or(drop_in, |index| &mut self.files.configs[index]);
         for (key, value) in kept {
             let key = self.version.key(&key);
             if home.get(&key).is_none() {
-                // The site's settings, so not ours to take back.
+                // These are the administrator's settings, so they get no undo record.
                 home.document
                     .set(&key, value)
                     .map_err(|problem| home.blame(problem))?;
@@ -98,10 +103,10 @@ fn comment_lines(file: &EngineFile) -> String {
         .collect()
 }
 
-/// Whether a key that only the copy has says anything. A copy of a dump is mostly defaults.
-fn is_setting(key: &[&str], value: &Value, site: &Value, defaults: &Value) -> bool {
-    let rivalled = |[one, other]: &[[&str; 2]; 2]| {
-        let set = |key| at(site, key).is_some_and(|value| !is_zero(value) && !is_hollow(value));
+/// Whether a key that only the copy has is a real setting. A copy of a dump is mostly defaults.
+fn is_setting(key: &[&str], value: &Value, configs: &Value, defaults: &Value) -> bool {
+    let conflicts = |[one, other]: &[[&str; 2]; 2]| {
+        let set = |key| at(configs, key).is_some_and(|value| !is_zero(value) && !is_hollow(value));
         (key.starts_with(one) && set(other)) || (key.starts_with(other) && set(one))
     };
     match key {
@@ -116,7 +121,7 @@ fn is_setting(key: &[&str], value: &Value, site: &Value, defaults: &Value) -> bo
         ] => !is_zero(value),
         _ => {
             at(defaults, key).map_or(value != "", |default| default != value)
-                && !RIVALS.iter().any(rivalled)
+                && !CONFLICTS.iter().any(conflicts)
         }
     }
 }

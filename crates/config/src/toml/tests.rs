@@ -1,8 +1,11 @@
+use gpukit_model::capability::Capabilities;
+use gpukit_model::request::UnprivilegedEnv;
 use proptest::prelude::*;
 
 use super::*;
+use crate::types::{Mode, OnGpuFailure};
 
-const SITE: &str = r#"# The site's rules.
+const EDITED: &str = r#"# An administrator's rules.
 accept-nvidia-visible-devices-envvar-when-unprivileged = false
 swarm-resource = "DOCKER_RESOURCE_GPU, OTHER"
 
@@ -19,7 +22,7 @@ on-gpu-failure = "start-without-gpu"
 "#;
 
 #[test]
-fn reads_what_the_site_set_and_defaults_the_rest() {
+fn reads_what_is_set_and_defaults_the_rest() {
     let mut expected = Config::default();
     assert_eq!(expected.runtimes, ["runc", "crun"]);
     assert_eq!(
@@ -34,10 +37,10 @@ fn reads_what_the_site_set_and_defaults_the_rest() {
     expected.default_kind = "management.nvidia.com/gpu".into();
     expected.on_gpu_failure = OnGpuFailure::StartWithoutGpu;
 
-    assert_eq!(Config::parse(SITE).unwrap(), expected);
+    assert_eq!(Config::parse(EDITED).unwrap(), expected);
     let from_windows = format!(
         "\u{feff}{}",
-        SITE.replace('\n', " \r\n").replace(" = ", "\t=  ")
+        EDITED.replace('\n', " \r\n").replace(" = ", "\t=  ")
     );
     assert_eq!(Config::parse(&from_windows).unwrap(), expected);
 }
@@ -77,7 +80,7 @@ fn errors_name_line_value_and_remedy() {
 
 #[test]
 fn the_runtime_is_salvaged_beside_a_wrong_value() {
-    let text = format!("disable-require = 1\n{SITE}");
+    let text = format!("disable-require = 1\n{EDITED}");
     assert!(Config::parse(&text).is_err());
     assert_eq!(Config::salvage(&text).runtimes, ["/opt/runsc", "runc"]);
 }
@@ -102,12 +105,12 @@ fn misspelt_and_misplaced_keys_are_ignored_and_get_a_suggestion() {
 proptest! {
     #[test]
     fn any_damage_gives_a_runtime_or_an_error_with_a_line(
-        start in 0..SITE.len(),
+        start in 0..EDITED.len(),
         length in 0..40_usize,
         junk in "[\\PC\n\0]{0,8}",
     ) {
-        let end = (start + length).min(SITE.len());
-        let text = format!("{}{junk}{}", &SITE[..start], &SITE[end..]);
+        let end = (start + length).min(EDITED.len());
+        let text = format!("{}{junk}{}", &EDITED[..start], &EDITED[end..]);
         prop_assert!(!Config::salvage(&text).runtimes.is_empty());
         if let Err(problem) = Config::parse(&text) {
             prop_assert!(problem.cause.starts_with("line "), "{problem}");
@@ -117,7 +120,7 @@ proptest! {
 }
 
 #[test]
-fn a_key_counts_in_lower_or_upper_case_and_is_edited_where_it_is() {
+fn a_key_counts_in_lower_or_upper_case() {
     let text =
         "DISABLE-REQUIRE = true\n[NVIDIA-CONTAINER-RUNTIME]\nmode = 'cdi'\nLog-Level = 'x'\n";
     let config = Config::parse(text).unwrap();
@@ -125,16 +128,6 @@ fn a_key_counts_in_lower_or_upper_case_and_is_edited_where_it_is() {
     let unknown = Config::unknown_keys(text);
     assert_eq!(unknown.len(), 1);
     assert_eq!(unknown[0].suggestion, Some(keys::LOG_LEVEL.name));
-
-    let mut file = ConfigFile::parse(text).unwrap();
-    file.set(keys::DISABLE_REQUIRE.name, &false.into()).unwrap();
-    file.set(keys::DEBUG.name, &"/log".into()).unwrap();
-    let edited = text.replace("true", "false") + "debug = \"/log\"\n";
-    assert_eq!(file.to_string(), edited);
-    file.normalize().unwrap();
-    let lower = ["nvidia-container-runtime", "mode"];
-    assert_eq!(file.0.get(&lower), Some(&"cdi".into()));
-    assert_eq!(Config::parse(&file.to_string()), Config::parse(&edited));
 }
 
 #[test]
@@ -152,4 +145,22 @@ fn spellings_that_disagree_are_refused() {
             "{cause}"
         );
     }
+}
+
+#[test]
+fn the_table_agrees_with_itself() {
+    for (index, key) in keys::KEYS.iter().enumerate() {
+        assert!(!keys::KEYS[..index].contains(key), "{}", key.name);
+        let default = key.kind.default_value();
+        assert!(
+            default.is_null() || key.check(&default).is_ok(),
+            "{}",
+            key.name
+        );
+        if let Some(Kind::Choice(words) | Kind::Choices(words)) = key.setting.map(|s| s.kind) {
+            assert!(words.iter().all(|word| key.check(&(*word).into()).is_ok()));
+        }
+    }
+    // Each of these checks that the types of its fields fit their keys.
+    let _ = (keys::Share::default(), keys::AgentConfig::default());
 }

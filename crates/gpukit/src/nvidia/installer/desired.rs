@@ -2,91 +2,37 @@
 
 use std::path::{Path, PathBuf};
 
-use gpukit_config::location::SITE_CONFIG;
-use gpukit_config::{self as config, Config, KEYS, keys};
+use gpukit_config::{self as config, Config, KEYS, KeyValues, keys};
+use gpukit_discover::Search;
+use gpukit_edit::config_file::with_keys;
+use gpukit_install::desired::{ConfigSource, Desired, Route};
 use gpukit_install::engine::{Kind, Request, Source};
-use gpukit_install::register;
-use gpukit_install::service::{Caller, Restart};
-use gpukit_install::target::Target;
-use gpukit_install::toolkit::overrides::{self, Overrides};
+use gpukit_install::spec::ManagementSpec;
+use gpukit_install::target::{Caller, Restart, Target};
 use gpukit_install::toolkit::{HOOK, Toolkit};
-use gpukit_model::{Problem, Result, beneath};
+use gpukit_linux::host::{HOST_MOUNT, Host};
+use gpukit_model::inventory::DriverSettings;
+use gpukit_model::{Result, beneath};
 use serde_json::json;
+use tracing::warn;
 
 use super::flags::{self, Flags};
-use super::nri::NriPlugin;
-use super::spec::ManagementSpec;
-use crate::nvidia::ctk;
-use crate::output;
 
-const HOST_MOUNT: &str = "/host";
-
-pub(super) struct Options {
-    pub toolkit: Toolkit,
-    pub host_root: PathBuf,
-    /// What the flags set in config.toml.
-    pub keys: Overrides,
-    pub spec: Option<ManagementSpec>,
-    pub route: Route,
-    pub nri: Option<NriPlugin>,
-    pub daemon: bool,
-    pub cleanup_on_exit: bool,
-    pub ignore_errors: bool,
-    pub debug: bool,
-}
-
-/// How the engine comes to use the toolkit.
-pub(super) enum Route {
-    /// That is left to others.
-    None,
-    Handlers {
-        target: Box<Target>,
-        request: Request,
-        /// CRI-O's, which an earlier install may have written.
-        spent_hook: Option<PathBuf>,
-    },
-    Hook(PathBuf),
-}
-
-impl Options {
-    pub(super) fn new(flags: &Flags) -> Result<Self> {
-        let toolkit = Toolkit::at(flags.path(flags::INSTALL_DIR).unwrap_or_default());
-        let mounted = Path::new(HOST_MOUNT).is_dir();
-        let usual_root = || if mounted { HOST_MOUNT } else { "/" }.into();
-        let host_root = flags.path(flags::HOST_ROOT).unwrap_or_else(usual_root);
-        let spec = ManagementSpec::new(flags)?;
-        Ok(Self {
-            keys: config_keys(flags, &toolkit)?,
-            route: route(flags, &toolkit, &host_root, spec.is_some())?,
-            nri: NriPlugin::new(flags)?,
-            daemon: !flags.switch(flags::NO_DAEMON)?,
-            cleanup_on_exit: flags.switch(flags::CLEANUP_ON_EXIT)?,
-            ignore_errors: flags.switch(flags::IGNORE_ERRORS)?,
-            debug: flags.switch(flags::DEBUG)?,
-            toolkit,
-            host_root,
-            spec,
-        })
-    }
-
-    /// A toolkit from `gpukit install` obeys the host's config, and ours will not.
-    pub(super) fn check_strictness(&self) -> Result<()> {
-        let key = keys::ACCEPT_UNPRIVILEGED_ENV.name;
-        let in_force = self.toolkit.config_location();
-        if self.keys.contains_key(key) || in_force.is_installed_copy() {
-            return Ok(());
-        }
-        let site = in_force.at(beneath(&self.host_root, SITE_CONFIG)).load();
-        if !site.config.requests.unprivileged_env.is_ignored() {
-            return Ok(());
-        }
-        Err(Problem::new(
-            format!(
-                "the host's {SITE_CONFIG} sets {key} = false, which the new toolkit would not read"
-            ),
-            "set ACCEPT_NVIDIA_VISIBLE_DEVICES_ENVVAR_WHEN_UNPRIVILEGED for the installer, or remove that key",
-        ))
-    }
+pub(super) fn from_flags(flags: &Flags) -> Result<Desired> {
+    let toolkit = Toolkit::at(flags.path(flags::INSTALL_DIR).unwrap_or_default());
+    let mounted = Path::new(HOST_MOUNT).is_dir().then(|| HOST_MOUNT.into());
+    let host = (flags.path(flags::HOST_ROOT).or(mounted)).map_or_else(Host::here, Host::at);
+    let spec = spec(flags)?;
+    let is_crio = flags.text(flags::RUNTIME) == "crio";
+    let config = ConfigSource::Own {
+        keys: config_keys(flags, &toolkit)?,
+        keeps_runtimes: flags.switch(flags::NRI)?,
+        default_runtimes: is_crio.then(|| vec!["crun".into(), "runc".into()]),
+    };
+    let route = route(flags, &toolkit, &host, spec.is_some())?;
+    let mut desired = Desired::new(toolkit, host, config);
+    (desired.spec, desired.routes) = (spec, Vec::from_iter(route));
+    Ok(desired)
 }
 
 pub(super) fn pid_file(flags: &Flags) -> Result<PathBuf> {
@@ -98,8 +44,8 @@ pub(super) fn pid_file(flags: &Flags) -> Result<PathBuf> {
     Ok(path)
 }
 
-fn config_keys(flags: &Flags, toolkit: &Toolkit) -> Result<Overrides> {
-    let mut all = Overrides::new();
+fn config_keys(flags: &Flags, toolkit: &Toolkit) -> Result<KeyValues> {
+    let mut all = KeyValues::new();
     let mut set = |key: config::Key, value| all.insert(key.name.to_owned(), value);
     for (flag, key) in flags::CONFIG_KEYS {
         let value = match key.kind {
@@ -111,7 +57,7 @@ fn config_keys(flags: &Flags, toolkit: &Toolkit) -> Result<Overrides> {
             _ if flags.optional(flag).is_some() => json!(flags.text(flag)),
             _ => continue,
         };
-        let alone = overrides::apply("", &[(key.name.to_owned(), value.clone())].into())?;
+        let alone = with_keys("", &[(key.name.to_owned(), value.clone())].into())?;
         Config::parse(&alone).map_err(|problem| flag.refuse(&flags.text(flag), &problem.remedy))?;
         set(key, value);
     }
@@ -140,26 +86,72 @@ fn config_keys(flags: &Flags, toolkit: &Toolkit) -> Result<Overrides> {
         let name = format!("features.{feature}");
         match KEYS.iter().find(|key| key.name == name) {
             Some(key) => drop(set(*key, json!(true))),
-            None => output::warn(format_args!("ignoring the unknown feature {feature:?}")),
+            None => warn!("ignoring the unknown feature {feature:?}"),
         }
     }
     Ok(all)
 }
 
-/// The text of the installed config.toml.
-pub(super) fn config_text(keys: &Overrides) -> Result<String> {
-    let header = "# Installed by gpukit, which undoes edits to this file. Use the installer's options,\n\
-                  # or `gpukit set`.\n";
-    let defaults = ctk::default_config();
-    let lines = defaults
-        .split_inclusive('\n')
-        .filter(|line| !line.starts_with('#'));
-    overrides::apply(&String::from_iter([header].into_iter().chain(lines)), keys)
+/// `None` if CDI is off.
+fn spec(flags: &Flags) -> Result<Option<ManagementSpec>> {
+    let nodes = flags.list(flags::CREATE_DEVICE_NODES);
+    if let Some(other) = nodes
+        .iter()
+        .find(|mode| *mode != "control" && *mode != "none")
+    {
+        return Err(flags::CREATE_DEVICE_NODES.refuse(other, "use control or none"));
+    }
+    let directory = flags.exact(flags::CDI_OUTPUT_DIR);
+    if !flags.switch(flags::CDI_ENABLED)? || directory.is_empty() {
+        return Ok(None);
+    }
+    let kind = flags.text(flags::CDI_KIND);
+    let parts = kind.split_once('/');
+    let parts = parts.filter(|(vendor, class)| !vendor.is_empty() && !class.contains('/'));
+    let Some((vendor, class)) = parts else {
+        return Err(flags::CDI_KIND.refuse(&kind, "write it as VENDOR/CLASS"));
+    };
+    let path = flags.path(flags::CDI_OUTPUT_DIR).unwrap_or_default();
+    let path = path.join(format!("{vendor}-{class}.yaml"));
+
+    let root_on_host = flags.path(flags::DRIVER_ROOT).unwrap_or_default();
+    let dev_root_on_host = flags
+        .path(flags::DEV_ROOT)
+        .unwrap_or_else(|| root_on_host.clone());
+    let root = flags
+        .path(flags::DRIVER_ROOT_HERE)
+        .unwrap_or_else(|| root_on_host.clone());
+    let usual_dev_root = if dev_root_on_host == root_on_host {
+        &root
+    } else {
+        &dev_root_on_host
+    };
+    let settings = DriverSettings {
+        dev_root: flags
+            .path(flags::DEV_ROOT_HERE)
+            .or(Some(usual_dev_root.clone())),
+        root: Some(root),
+        // The driver container or the Operator's validator loads them.
+        load_modules: false,
+        ..Config::default().driver
+    };
+    Ok(Some(ManagementSpec {
+        path,
+        kind,
+        search: Search {
+            prepare: nodes.iter().any(|mode| mode == "control"),
+            use_nvml: false,
+            ..Search::new(settings)
+        },
+        root_on_host,
+        dev_root_on_host,
+        is_optional: flags.switch(flags::IGNORE_ERRORS)?,
+    }))
 }
 
-fn route(flags: &Flags, toolkit: &Toolkit, host_root: &Path, cdi: bool) -> Result<Route> {
+fn route(flags: &Flags, toolkit: &Toolkit, host: &Host, cdi: bool) -> Result<Option<Route>> {
     if flags.switch(flags::NO_RUNTIME_CONFIG)? || flags.switch(flags::NRI)? {
-        return Ok(Route::None);
+        return Ok(None);
     }
     let name = flags.text(flags::RUNTIME);
     let kind = name.parse().map_err(|_| {
@@ -170,7 +162,7 @@ fn route(flags: &Flags, toolkit: &Toolkit, host_root: &Path, cdi: bool) -> Resul
     let hook = flags.path(flags::HOOKS_DIR).filter(|_| kind == Kind::Crio);
     let hook = hook.map(|directory| directory.join(flags.text(flags::HOOK_FILENAME)));
     match (&hook, &*flags.text(flags::CRIO_MODE)) {
-        (Some(file), "hook") => return Ok(Route::Hook(file.clone())),
+        (Some(file), "hook") => return Ok(Some(Route::HookFile(file.clone()))),
         (None, _) | (_, "config") => {}
         (_, mode) => return Err(flags::CRIO_MODE.refuse(mode, "use config or hook")),
     }
@@ -184,19 +176,19 @@ fn route(flags: &Flags, toolkit: &Toolkit, host_root: &Path, cdi: bool) -> Resul
         container_annotations: annotations.map(|prefix| prefix + "*").collect(),
         runtime_type: flags.optional(flags::RUNTIME_TYPE),
         legacy: flags.switch(flags::LEGACY_CONFIG)?,
-        ..register::request(toolkit, &flags.text(flags::RUNTIME_NAME), as_default)
+        ..toolkit.request(&flags.text(flags::RUNTIME_NAME), as_default)
     };
-    Ok(Route::Handlers {
-        target: Box::new(target(flags, kind, host_root)?),
+    Ok(Some(Route::Handlers {
+        target: Box::new(target(flags, kind, host)?),
         request,
-        spent_hook: hook,
-    })
+        obsolete_hook: hook,
+    }))
 }
 
-fn target(flags: &Flags, kind: Kind, host_root: &Path) -> Result<Target> {
+fn target(flags: &Flags, kind: Kind, host: &Host) -> Result<Target> {
     let mut target = Target::usual(kind);
     let (engine, service) = (&mut target.engine, &mut target.service);
-    engine.host = gpukit_linux::host::Host::at(host_root);
+    engine.host = host.clone();
     engine.executable = flags.optional(flags::EXECUTABLE_PATH).map(PathBuf::from);
     if let Some(config) = flags.path(flags::CONFIG) {
         engine.config = config;
@@ -229,7 +221,7 @@ fn target(flags: &Flags, kind: Kind, host_root: &Path) -> Result<Target> {
         .ok_or_else(|| flags::RESTART_TIMEOUT.refuse(&seconds, "give a number of seconds"))?;
     match flags.optional(flags::SOCKET) {
         Some(socket) => service.socket = socket.trim_start_matches("unix://").into(),
-        None if !service.socket.exists() => service.socket = beneath(host_root, &service.socket),
+        None if !service.socket.exists() => service.socket = host.seen(&service.socket),
         None => {}
     }
     target.identified()

@@ -1,7 +1,15 @@
 use proptest::prelude::*;
 
-use super::file::parse;
 use super::*;
+
+/// Warnings come without the file's name.
+fn parse(text: &str) -> Result<(Config, Vec<String>)> {
+    let (config, warnings) = Config::parse(text, "f".as_ref())?;
+    let warnings = warnings
+        .iter()
+        .map(|text| text.strip_prefix("f: ").unwrap());
+    Ok((config, warnings.map(str::to_owned).collect()))
+}
 
 const FULL: &str = "\
 # As the GPU Operator's users write it.
@@ -116,7 +124,7 @@ fn an_error_names_its_line_and_key() {
         ),
         (
             "flags: {plugin: {deviceListStrategy: []}}".into(),
-            "this list is not allowed",
+            "[] is not allowed",
         ),
         (
             "flags: {nvidiaDriverRoot: driver}".into(),
@@ -128,15 +136,15 @@ fn an_error_names_its_line_and_key() {
         ),
         ("version: v1\nflags: [".into(), "line 2"),
         ("version: v1\nversion: v1".into(), "line 2"),
-        ("- a list".into(), "line 1: this list is not allowed"),
+        ("- a list".into(), "line 1: [\"a list\"] is not allowed"),
         (
             share("name: gpu, replicas: 1"),
-            "line 4: sharing.timeSlicing.resources.replicas: 1 is not",
+            "line 4: sharing.timeSlicing.resources.0.replicas: 1 is not",
         ),
         (share("name: gpu, replica: 4"), "did you mean replicas?"),
         (
             share("name: ../gpu, replicas: 2"),
-            "\"../gpu\" is not a resource name",
+            "\"../gpu\" is not allowed",
         ),
         (
             share("name: gpu, replicas: 2, devices: 0"),
@@ -144,11 +152,11 @@ fn an_error_names_its_line_and_key() {
         ),
         (
             share("name: gpu, replicas: 2, devices: []"),
-            "devices: this list is not allowed",
+            "devices: [] is not allowed",
         ),
         (
             share("name: gpu, replicas: 2, devices: [first]"),
-            "\"first\" is not allowed",
+            "[\"first\"] is not allowed",
         ),
     ] {
         let problem = parse(&text).unwrap_err();

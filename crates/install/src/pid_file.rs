@@ -4,21 +4,20 @@ use std::fs::{self, File, TryLockError};
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
-use gpukit_install::lock::{self, Lock};
 use gpukit_linux::{Context, atomic, file};
 use gpukit_model::{Problem, Remedy, Result};
 
-use crate::output;
+use crate::lock::{self, Lock};
 
 /// Both files go when this is dropped.
-pub(super) struct PidFile {
+pub struct PidFile {
     path: PathBuf,
     _lock: Lock,
 }
 
 impl PidFile {
     /// Writes nothing until the lock is held, so a second installer leaves the first one's pid.
-    pub(super) fn acquire(path: PathBuf) -> Result<Self> {
+    pub fn acquire(path: PathBuf) -> Result<Self> {
         let lock = lock::exclude_rivals(&path)?;
         let mut file = lock.file();
         file::optional(fs::remove_file(ready_path(&path)))
@@ -29,14 +28,18 @@ impl PidFile {
         Ok(Self { path, _lock: lock })
     }
 
-    pub(super) fn set_ready(&self, ready: bool) {
-        let path = ready_path(&self.path);
+    pub fn ready_path(&self) -> PathBuf {
+        ready_path(&self.path)
+    }
+
+    pub fn set_ready(&self, ready: bool) {
+        let path = self.ready_path();
         let result = match (ready, path.exists()) {
             (true, false) => atomic::write_volatile(&path, b"", 0o644),
             (false, true) => fs::remove_file(&path).cannot("remove", &path),
             _ => Ok(()),
         };
-        result.unwrap_or_else(output::warn);
+        result.unwrap_or_else(|error| tracing::warn!("{error}"));
     }
 }
 
@@ -49,7 +52,7 @@ impl Drop for PidFile {
 }
 
 /// A daemon that was killed leaves its files behind, but not its lock.
-pub(super) fn check_ready(path: &Path) -> Result<()> {
+pub fn check_ready(path: &Path) -> Result<()> {
     let is_locked = |file: File| matches!(file.try_lock_shared(), Err(TryLockError::WouldBlock));
     let cause = match File::open(path).is_ok_and(is_locked) {
         true if ready_path(path).exists() => return Ok(()),

@@ -1,0 +1,89 @@
+//! The device plugin's config, in the format of NVIDIA's plugin.
+
+mod reader;
+#[cfg(test)]
+mod tests;
+mod yaml;
+
+use std::path::Path;
+
+use gpukit_linux::file::{MIB, read_text};
+use gpukit_model::request::{Extra, RequestRules};
+use gpukit_model::{Remedy, Result};
+use serde_json::Value;
+
+pub use self::yaml::parse_document;
+use crate::keys::{ACCEPT_UNPRIVILEGED_ENV, ACCEPT_VOLUME_MOUNTS};
+pub use crate::keys::{DEFAULT_ANNOTATION_PREFIX, PluginConfig as Config, Share, TimeSlicing};
+use crate::schema::Key;
+pub use crate::types::{
+    DiscoveryStrategy, IdStrategy, ListStrategy, MigStrategy, Policy, ResourceName, Selection,
+};
+
+/// Where Bottlerocket has the file, and where the settings are rendered.
+pub const PATH: &str = "/etc/nvidia-k8s-device-plugin/settings.yaml";
+pub const MAX_SIZE: u64 = MIB;
+/// The table that holds the keys of time-slicing.
+pub const TIME_SLICING: &str = reader::TIME_SLICING;
+
+impl Config {
+    /// Also returns warnings. Both they and errors name the file and the line.
+    pub fn load(path: &Path) -> Result<(Self, Vec<String>)> {
+        Self::parse(&Self::read(path)?, path)
+    }
+
+    pub fn read(path: &Path) -> Result<String> {
+        read_text(path, MAX_SIZE).remedy("restore the device plugin's config file")
+    }
+
+    /// `path` is only for messages.
+    pub fn parse(text: &str, path: &Path) -> Result<(Self, Vec<String>)> {
+        let document = parse_document(text).map_err(|problem| problem.within(path.display()))?;
+        reader::read(&document, path, &yaml::Lines::of(text, &document))
+    }
+
+    /// Like [`Self::parse`], for a document that has no text and so no lines.
+    pub fn from_document(document: &Value, path: &Path) -> Result<(Self, Vec<String>)> {
+        reader::read(document, path, &yaml::Lines::default())
+    }
+
+    pub fn extras(&self) -> impl Iterator<Item = Extra> {
+        let all = [
+            (self.gdrcopy, Extra::Gdrcopy),
+            (self.gds, Extra::Gds),
+            (self.mofed, Extra::Mofed),
+        ];
+        (all.into_iter()).filter_map(|(is_on, extra)| is_on.then_some(extra))
+    }
+
+    pub fn lists_by(&self, strategy: ListStrategy) -> bool {
+        self.list_strategies.contains(&strategy)
+    }
+
+    pub fn uses_cdi(&self) -> bool {
+        self.list_strategies.iter().any(is_cdi)
+    }
+
+    pub fn uses_only_cdi(&self) -> bool {
+        self.list_strategies.iter().all(is_cdi)
+    }
+
+    /// The list strategy that a runtime with these `rules` would ignore, and its key that is off.
+    pub fn ignored_by(&self, rules: &RequestRules) -> Option<(ListStrategy, Key)> {
+        // CDI needs nothing of the runtime. With mounts, the variable only names their directory.
+        if self.uses_cdi() {
+            None
+        } else if self.lists_by(ListStrategy::VolumeMounts) {
+            let ignored = (ListStrategy::VolumeMounts, ACCEPT_VOLUME_MOUNTS);
+            (!rules.accept_volume_mounts).then_some(ignored)
+        } else {
+            let ignored = (ListStrategy::Envvar, ACCEPT_UNPRIVILEGED_ENV);
+            rules.unprivileged_env.is_ignored().then_some(ignored)
+        }
+    }
+}
+
+fn is_cdi(strategy: &ListStrategy) -> bool {
+    use ListStrategy::{CdiAnnotations, CdiCri};
+    matches!(strategy, CdiAnnotations | CdiCri)
+}

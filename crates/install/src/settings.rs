@@ -1,0 +1,60 @@
+//! Where an install and the node's settings meet.
+
+use gpukit_config::keys::ON_GPU_FAILURE;
+use gpukit_linux::host::Host;
+use gpukit_model::{ErrorKind, Problem, Result};
+use gpukit_settings::transaction::{self, Writer};
+use gpukit_settings::{Edit, Scope, names};
+use tracing::warn;
+
+use crate::Run;
+use crate::toolkit::{Toolkit, config, overrides};
+
+/// Changes the node's settings, and with them the config of every installed toolkit.
+pub const SETTINGS: Writer = Writer {
+    lock_toolkits: || {
+        Toolkit::all(&Host::here())
+            .iter()
+            .map(Toolkit::lock)
+            .collect()
+    },
+    follow: overrides::follow,
+};
+
+/// Brings the settings in line with an install, and tells whether `on-gpu-failure` is among them.
+pub(crate) fn before_install(policy: Option<&str>, run: Run) -> Result<bool> {
+    // Otherwise the uncommitted values of an interrupted change would pass for the administrator's.
+    if !run.dry
+        && let Err(problem) = SETTINGS.recover()
+    {
+        warn!("{problem}");
+    }
+    let stored = match (transaction::stored(), policy) {
+        (Ok(stored), _) => stored.get(ON_GPU_FAILURE).cloned(),
+        (Err(problem), Some(_)) => return Err(problem),
+        // The key may be a setting, and then `--reset` must leave it in the config.
+        (Err(_), None) => return Ok(true),
+    };
+    // The stored setting would undo the flag at the next `gpukit set`.
+    if let Some(policy) = policy.filter(|policy| stored.as_ref().is_some_and(|old| old != policy)) {
+        let pair = format!("{}={policy}", names::full(ON_GPU_FAILURE));
+        if run.step(format_args!("set {pair}")) {
+            SETTINGS.commit(&Edit::from_pairs(&[pair])?, Scope::Node)?;
+        }
+    }
+    Ok(stored.is_some())
+}
+
+/// Goes back to the programs from before the last install. Engines name only the toolkit's link, so
+/// none needs an edit or a restart, and the installer's daemon may go on running.
+pub fn roll_back(toolkit: &Toolkit, run: Run) -> Result<()> {
+    if toolkit.is_packaged() {
+        let cause = "these programs belong to the gpukit package, so no earlier ones are kept";
+        let problem = Problem::new(cause, "install the earlier package, or NVIDIA's");
+        return Err(problem.with_kind(ErrorKind::Unsupported));
+    }
+    let changes = !run.dry && toolkit.is_installed();
+    let _lock = changes.then(|| toolkit.lock()).transpose()?;
+    let without_settings = || gpukit_settings::without_settings(&config::system_text()?);
+    toolkit.roll_back(&without_settings, run)
+}
