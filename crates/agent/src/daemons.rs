@@ -46,7 +46,7 @@ pub struct AgentFlags {
 pub fn agent(flags: AgentFlags) -> Result<()> {
     let socket = Socket::claim(&flags.socket, flags.socket_gid)?;
     let shutdown = Shutdown {
-        on_hangup: true,
+        on_hangup: false,
         grace: GRACE,
     };
     supervise(shutdown, |all| {

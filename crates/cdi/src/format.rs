@@ -56,6 +56,11 @@ pub fn parse(text: &str) -> Result<Spec> {
         let cause = format!("it is cut short: its last line, {END_MARK:?}, is missing");
         return Err(Problem::invalid(cause, REGENERATE));
     }
+    // Decoding has put this character in place of a stray byte, for which engines refuse the file.
+    if let Some((before, _)) = text.split_once(char::REPLACEMENT_CHARACTER) {
+        let cause = format!("line {} is not UTF-8", before.split('\n').count());
+        return Err(Problem::invalid(cause, REGENERATE));
+    }
     let parsed = if text.trim_start().starts_with('{') {
         // JSON is many times faster to read. What it refuses may still be YAML in flow style.
         serde_json::from_str(text).or_else(|error| parse_yaml(text).map_err(|_| error.to_string()))
@@ -77,7 +82,12 @@ fn parse_yaml(text: &str) -> Result<Spec, String> {
     }
 
     let options = serde_saphyr::options! {
-        budget: serde_saphyr::budget! { max_nodes: MAX_YAML_NODES, max_events: 2 * MAX_YAML_NODES },
+        budget: serde_saphyr::budget! {
+            max_nodes: MAX_YAML_NODES,
+            max_events: 2 * MAX_YAML_NODES,
+            // Hundreds of devices may share one anchor. The other limits still bound the work.
+            enforce_alias_anchor_ratio: false,
+        },
         emit_comments: false,
         legacy_octal_numbers: true,
         null_as_string: true,
@@ -100,6 +110,26 @@ mod tests {
     const BY_HAND: &str = "# A comment\ncdiVersion: 0.5.0\nkind: a.com/nic\ndevices:\n- name: 0\n  \
         containerEdits:\n    env: ['A=on']\n    mounts:\n    \
         deviceNodes:\n    - {path: /dev/a, fileMode: 0660}\n";
+
+    #[test]
+    fn many_devices_may_share_an_anchor() {
+        let first = "- {name: first, containerEdits: &edits {env: [A=1]}}\n";
+        let rest = (1..500).map(|n| format!("- {{name: d{n}, containerEdits: *edits}}\n"));
+        let rest = String::from_iter(rest);
+        let spec = parse(&format!(
+            "cdiVersion: 0.5.0\nkind: a.com/nic\ndevices:\n{first}{rest}"
+        ));
+        assert_eq!(spec.unwrap().devices[499].container_edits.env, ["A=1"]);
+    }
+
+    #[test]
+    fn a_stray_byte_is_refused_as_by_the_engines() {
+        let latin1 = [b"\n# Gr\xfc\xdfe\n", BY_HAND.as_bytes()].concat();
+        assert_eq!(
+            parse(&decode(&latin1)).unwrap_err().cause,
+            "line 2 is not UTF-8"
+        );
+    }
 
     #[test]
     fn a_spec_reads_the_same_however_it_was_saved() {

@@ -4,6 +4,7 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 
 use gpukit_config::Config;
+use gpukit_linux::host::Host;
 use gpukit_linux::{atomic, program};
 use gpukit_model::cdi::NODE_SPEC;
 use gpukit_model::inventory::Inventory;
@@ -60,18 +61,19 @@ impl fmt::Display for Outcome {
 
 /// Keeps the default spec of every GPU current, for the agent. It does nothing in a container,
 /// where the hook's path on the host is unknown, or if the refresh service has settings of its own.
-pub fn node_spec(inventory: &Inventory, config: &Config) -> Result<Vec<Outcome>> {
+pub fn node_spec(inventory: &Inventory) -> Result<Vec<Outcome>> {
     let roots = &inventory.driver.roots;
     if *roots != roots.clone().as_seen_here() || service_settings::exist()? {
         return Ok(Vec::new());
     }
+    let effective = gpukit_config::effective(&Host::here());
     let refresh = Refresh {
         path: Path::new(NODE_SPEC),
         format: Format::Yaml,
         wanted: Origin::new(Recipe::default(), Owner::Gpukit),
         is_service: false,
         inventory,
-        config,
+        config: effective.intact()?,
     };
     refresh.run()
 }

@@ -1,7 +1,7 @@
 //! The configuration in force, and where each of its values comes from.
 //!
-//! From weakest to strongest: the defaults, the file, the record if the file is damaged, the
-//! low-level runtime that the installer found if nothing names another, and flags. The settings are
+//! From weakest to strongest: the defaults, the file, the record if the file is damaged, and the
+//! low-level runtime that the installer found if nothing names another. The settings are
 //! written into the file, so a container start never reads their store.
 
 use std::collections::BTreeMap;
@@ -54,8 +54,6 @@ pub enum Origin {
     Installer,
     /// The record that stands in for a damaged file.
     Record,
-    /// A flag or a variable of this command.
-    Flag,
 }
 
 /// The configuration of this process. A pod that sees the host obeys the host's, since its image
@@ -212,25 +210,6 @@ impl Effective {
         }
     }
 
-    /// Applies `--driver-root` and `--dev-root`.
-    pub fn apply_flags(&mut self, root: Option<PathBuf>, dev_root: Option<PathBuf>) {
-        let old = self.config.driver.clone();
-        let new = self.config.driver_with(root, dev_root);
-        for (key, old, new) in [
-            (keys::ROOT, &old.root, &new.root),
-            (keys::DEV_ROOT, &old.dev_root, &new.dev_root),
-        ] {
-            if old != new {
-                let value = new.as_ref().map(|path| json!(path.to_string_lossy()));
-                self.set(key, value, Origin::Flag);
-            }
-        }
-        if old.driver_container != new.driver_container {
-            self.set(keys::DRIVER_CONTAINER, Some(json!(false)), Origin::Flag);
-        }
-        self.config.driver = new;
-    }
-
     /// Records a good config, so that its rules outlive damage to the file. `runtime` is the entry of
     /// `runtimes` that the shim chose. Other programs give `None`, as their `PATH` is not the shim's.
     pub fn keep_record(&self, runtime: Option<&str>) -> io::Result<()> {
@@ -255,7 +234,8 @@ impl Effective {
         self.config = Config::new(&self.values);
     }
 
-    /// Three files hold them, so that the loss of one or two does not take the sandbox away.
+    /// The installer's choice of low-level runtimes is in the toolkit's record, in its manifest and in
+    /// the record of the last start. Losing one of them must not take containers out of a sandbox.
     fn use_installers_runtimes(&mut self, toolkit: &Path) {
         let from_record = || Some(Record::installed(toolkit).ok()??.runtimes());
         let from_manifest = || {

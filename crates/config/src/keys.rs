@@ -31,8 +31,8 @@ use crate::types::{
 
 pub const DEFAULT_ANNOTATION_PREFIX: &str = "cdi.k8s.io/";
 
-/// Defines a constant for each entry, [`KEYS`], and a struct for each section. The fields in
-/// parentheses gather several keys into a struct of another crate's.
+/// Defines a constant for each entry, [`KEYS`], and a struct for each section. A field in
+/// parentheses is computed from several keys, by the function that it names.
 macro_rules! table {
     ($(
         $(#[$about:meta])*

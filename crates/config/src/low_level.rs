@@ -28,7 +28,9 @@ impl LowLevel {
                 ),
             };
             match &effective.state {
-                State::Damaged(problem) => problem.clone().within(format!("{cause}; besides")),
+                State::Damaged(problem) => problem
+                    .clone()
+                    .within(format!("{cause}, and the config is damaged")),
                 State::Good | State::Absent => {
                     let (key, file) = (RUNTIMES.name, effective.path.display());
                     Problem::new(cause, format!("install one, or set {key} in {file}"))

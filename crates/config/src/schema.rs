@@ -156,10 +156,11 @@ impl Key {
 
     /// The key's value in `values`, which have been checked, or else its default.
     pub(crate) fn read<T: DeserializeOwned + Default>(&self, values: &KeyValues) -> T {
-        let typed = match values.get(self.name) {
-            Some(value) => T::deserialize(value),
-            None => T::deserialize(&self.kind.default_value()),
-        };
+        let value = (values.get(self.name).cloned()).unwrap_or_else(|| self.kind.default_value());
+        let typed = T::deserialize(match (self.kind, value) {
+            (Kind::Choices(_), word @ Value::String(_)) => json!([word]),
+            (_, value) => value,
+        });
         debug_assert!(typed.is_ok(), "{} has a field of another type", self.name);
         typed.unwrap_or_default()
     }

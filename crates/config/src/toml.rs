@@ -123,6 +123,15 @@ impl<'a> Reader<'a> {
             return Ok(None);
         };
         let value = to_value(item.as_value());
+        // A stray byte in a comment does no harm, but here it would turn one path into another.
+        if value.to_string().contains(char::REPLACEMENT_CHARACTER) {
+            let cause = format!("the value of `{}` is not UTF-8", key.name);
+            return Err(invalid(
+                self.line(item),
+                &cause,
+                "correct it, or restore the file",
+            ));
+        }
         let Err(expected) = key.check(&value) else {
             return Ok(Some((key.name.to_owned(), value)));
         };

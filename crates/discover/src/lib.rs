@@ -18,8 +18,6 @@ use gpukit_grant::cache::Reply;
 use gpukit_node::fingerprint::Fingerprint;
 pub use search::Search;
 
-use crate::platform::Platform;
-
 #[derive(Debug)]
 pub struct Report {
     /// The roots that were tried, in order.
@@ -29,13 +27,7 @@ pub struct Report {
 
 pub fn discover(search: &Search) -> Report {
     let mut fingerprint = Fingerprint::default();
-    let (attempts, located) = roots::find(search, &mut fingerprint);
-    let reply = match located {
-        Ok(located) => linux::discover(search, &located, fingerprint).map_err(Into::into),
-        Err(unavailable) => match Platform::detect() {
-            Platform::Linux => Err(unavailable),
-            other @ (Platform::Wsl2 | Platform::Tegra) => Err(other.refuse(unavailable)),
-        },
-    };
+    let (attempts, located) = roots::locate(search, &mut fingerprint);
+    let reply = located.and_then(|located| Ok(linux::discover(search, &located, fingerprint)?));
     Report { attempts, reply }
 }

@@ -72,11 +72,11 @@ mod tests {
                 }
             },
         };
-        let sound = Check {
-            name: "sound",
+        let working = Check {
+            name: "working",
             inspect: |_| vec![Finding::ok("fine")],
         };
-        let outcomes = run(&[hangs, sound], &Arc::default(), Duration::from_secs(2));
+        let outcomes = run(&[hangs, working], &Arc::default(), Duration::from_secs(2));
         let statuses: Vec<_> = outcomes.iter().map(Outcome::status).collect();
         assert_eq!(statuses, [Status::Warn, Status::Ok]);
     }

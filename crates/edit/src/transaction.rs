@@ -40,30 +40,19 @@ impl<'a> Transaction<'a> {
         self.changes.iter().try_for_each(|one| self.write(one))
     }
 
-    /// Ends a transaction that stopped at any point. It can be interrupted and called again.
-    ///
-    /// It overwrites no edit that someone else has made meanwhile, and returns the files that it
-    /// could not undo for that reason.
-    pub fn recover(&self, is_committed: bool) -> Result<Vec<&'a Path>> {
-        for directory in self.changes.iter().filter_map(|one| one.path.parent()) {
-            clean_up_after_crash(directory)?;
-        }
-        match is_committed {
-            true => self.finish().map(|()| Vec::new()),
-            false => self.undo(),
-        }
-    }
-
-    fn finish(&self) -> Result<()> {
+    /// Writes what a committed transaction has yet to write. Like [`Self::undo`], it overwrites no
+    /// edit that someone else has made meanwhile, and can be interrupted and called again.
+    pub fn finish(&self) -> Result<()> {
         for change in self.changes {
             if change::read(&change.path)? == change.old {
                 self.write(change)?;
             }
         }
-        Ok(())
+        self.clean_up()
     }
 
-    fn undo(&self) -> Result<Vec<&'a Path>> {
+    /// Restores the old texts, and returns the files that it has left because they were edited.
+    pub fn undo(&self) -> Result<Vec<&'a Path>> {
         let mut skipped = Vec::new();
         for change in self.changes.iter().rev() {
             let now = change::read(&change.path)?;
@@ -81,7 +70,13 @@ impl<'a> Transaction<'a> {
                 self.write(&back)?;
             }
         }
-        Ok(skipped)
+        self.clean_up().map(|()| skipped)
+    }
+
+    /// This comes last, so that a directory that cannot be synced keeps no file from being restored.
+    fn clean_up(&self) -> Result<()> {
+        let mut directories = self.changes.iter().filter_map(|one| one.path.parent());
+        directories.try_for_each(clean_up_after_crash)
     }
 
     fn write(&self, change: &FileChange) -> Result<()> {
@@ -122,7 +117,13 @@ mod tests {
             fs::write(&paths[2], "edited").unwrap();
 
             for _ in 0..2 {
-                let skipped = Transaction::new(&changes).recover(is_committed).unwrap();
+                let skipped = match is_committed {
+                    true => Transaction::new(&changes)
+                        .finish()
+                        .map(|()| Vec::new())
+                        .unwrap(),
+                    false => Transaction::new(&changes).undo().unwrap(),
+                };
                 assert_eq!(
                     skipped,
                     Vec::from_iter((!is_committed).then_some(&paths[2]))

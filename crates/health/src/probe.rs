@@ -1,12 +1,14 @@
 //! One probe of the driver: the inventory, the GPUs that it lacks, and the sensors.
 
 use std::path::Path;
+use std::sync::mpsc;
+use std::thread::Builder;
 use std::time::{Duration, Instant};
 
 use gpukit_discover::{Search, linux, roots};
 use gpukit_grant::cache;
 use gpukit_model::inventory::{DriverSettings, Inventory};
-use gpukit_model::{Problem, Remedy, Result, beneath};
+use gpukit_model::{ErrorKind, Problem, Remedy, Result, beneath};
 use gpukit_node::faults::Uptime;
 use gpukit_node::fingerprint::Fingerprint;
 use gpukit_node::kernel;
@@ -49,6 +51,21 @@ impl Probe {
     /// Probes with a worker of its own, and changes nothing on the node.
     pub(crate) fn once(settings: &DriverSettings, timeout: Duration) -> Self {
         let deadline = Instant::now() + timeout.saturating_sub(KILL_TIME);
+        // The search can hang too, on a stalled mount, so it has a thread that can be left behind.
+        let (settings, (sender, probed)) = (settings.clone(), mpsc::channel());
+        let thread =
+            Builder::new().spawn(move || _ = sender.send(Self::until(&settings, deadline)));
+        let probe = thread.remedy("raise the limit on threads").and_then(|_| {
+            probed.recv_timeout(timeout + KILL_TIME).map_err(|_| {
+                let remedy = "see `dmesg` for a driver or a file system that hangs";
+                Problem::new("the driver's files gave no answer in time", remedy)
+                    .with_kind(ErrorKind::TimedOut)
+            })
+        });
+        probe.unwrap_or_else(|problem| Self::new(Err(problem)))
+    }
+
+    fn until(settings: &DriverSettings, deadline: Instant) -> Self {
         let mut search = Search::new(settings.clone());
         search.prepare = false;
         let (_, located) = roots::locate(&search, &mut Fingerprint::default());

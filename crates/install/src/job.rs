@@ -51,7 +51,7 @@ impl<'a> Job<'a> {
                 pending.changes.clear();
                 (target.watched().iter()).try_for_each(|path| clean_up_after_crash(path))?;
             } else if pending.stale.is_none() {
-                Transaction::new(&pending.changes).recover(true)?;
+                Transaction::new(&pending.changes).finish()?;
             }
         }
         Ok(Self {
@@ -205,12 +205,12 @@ impl<'a> Job<'a> {
 
     fn restart(&mut self, needs_cri: bool) -> Result<Restarted> {
         let (target, run) = (self.target, self.run);
-        if let Some(there) = docker::explicit_defaults(target, &self.entry.request)? {
-            let back = there.reversed();
-            self.commit(&[there.clone(), back.clone()])?;
-            there.apply()?;
+        if let Some(temporary) = docker::explicit_defaults(target, &self.entry.request)? {
+            let revert = temporary.reversed();
+            self.commit(&[temporary.clone(), revert.clone()])?;
+            temporary.apply()?;
             let restarted = target.restart(false, run);
-            return back.apply().and(restarted);
+            return revert.apply().and(restarted);
         }
         if target.service.restart != Restart::None
             && let Ok(Some(now)) = target.running()
@@ -229,7 +229,7 @@ impl<'a> Job<'a> {
     /// The files are restored before the journal is written, because on a full disk they matter more.
     fn undo(&mut self) -> Result<()> {
         let pending = self.entry.pending.take().unwrap_or_default();
-        for path in Transaction::new(&pending.changes).recover(false)? {
+        for path in Transaction::new(&pending.changes).undo()? {
             warn!(
                 "{} was edited meanwhile, and is left as it is",
                 path.display()

@@ -33,10 +33,10 @@ pub fn reconcile(desired: &Desired, pass: Pass) -> Result<Outcome> {
     let mut outcome = Outcome::default();
     let is_due = |part| !matches!(pass, Pass::Repair(only) if only != part);
 
-    let (mut _owner, mut is_setting) = (None, false);
+    let mut _owner = None;
     if let ConfigSource::System { policy, .. } = &desired.config {
         // A change of settings takes the toolkit's lock itself, so it comes first.
-        is_setting = settings::before_install(policy.as_deref(), run)?;
+        settings::before_install(policy.as_deref(), run)?;
         config::system_text()?;
         _owner = (!run.dry).then(|| toolkit.own()).transpose()?;
     }
@@ -55,7 +55,7 @@ pub fn reconcile(desired: &Desired, pass: Pass) -> Result<Outcome> {
     if is_due(Part::Toolkit) {
         outcome.changed = match pass {
             Pass::Repair(_) => toolkit.repair(programs(desired)?, run)?,
-            _ => install_toolkit(desired, is_setting, run)?,
+            _ => install_toolkit(desired, run)?,
         };
     }
     if let Some(spec) = desired.spec.as_ref().filter(|_| is_due(Part::Spec)) {
@@ -92,7 +92,7 @@ pub fn withdraw(desired: &Desired) -> Result<()> {
     })
 }
 
-fn install_toolkit(desired: &Desired, is_setting: bool, run: Run) -> Result<bool> {
+fn install_toolkit(desired: &Desired, run: Run) -> Result<bool> {
     let toolkit = &desired.toolkit;
     let (choices, policy, reset) = match &desired.config {
         ConfigSource::System {
@@ -113,7 +113,6 @@ fn install_toolkit(desired: &Desired, is_setting: bool, run: Run) -> Result<bool
             flag,
             earlier,
             reset,
-            is_setting,
         };
         changed |= toolkit.prepare_system_config(policy, run)?;
         changed |= toolkit.install(programs(desired)?, run)?;

@@ -21,28 +21,24 @@ pub const SETTINGS: Writer = Writer {
     follow: overrides::follow,
 };
 
-/// Brings the settings in line with an install, and tells whether `on-gpu-failure` is among them.
-pub(crate) fn before_install(policy: Option<&str>, run: Run) -> Result<bool> {
+/// Brings the settings in line with an install.
+pub(crate) fn before_install(policy: Option<&str>, run: Run) -> Result<()> {
     // Otherwise the uncommitted values of an interrupted change would pass for the administrator's.
     if !run.dry
         && let Err(problem) = SETTINGS.recover()
     {
         warn!("{problem}");
     }
-    let stored = match (transaction::stored(), policy) {
-        (Ok(stored), _) => stored.get(ON_GPU_FAILURE).cloned(),
-        (Err(problem), Some(_)) => return Err(problem),
-        // The key may be a setting, and then `--reset` must leave it in the config.
-        (Err(_), None) => return Ok(true),
-    };
     // The stored setting would undo the flag at the next `gpukit set`.
-    if let Some(policy) = policy.filter(|policy| stored.as_ref().is_some_and(|old| old != policy)) {
+    if let Some(policy) = policy
+        && (transaction::stored()?.get(ON_GPU_FAILURE)).is_some_and(|old| old != policy)
+    {
         let pair = format!("{}={policy}", names::full(ON_GPU_FAILURE));
         if run.step(format_args!("set {pair}")) {
             SETTINGS.commit(&Edit::from_pairs(&[pair])?, Scope::Node)?;
         }
     }
-    Ok(stored.is_some())
+    Ok(())
 }
 
 /// Goes back to the programs from before the last install. Engines name only the toolkit's link, so

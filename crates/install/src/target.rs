@@ -92,22 +92,31 @@ impl Target {
         }
     }
 
-    /// The host's engines, running or not. It is for reports, and skips any that it cannot look up.
+    /// The host's engines, running or not. It is for reports, so where this user may not look for a
+    /// config, it goes by whether the engine is installed.
     pub fn detect(host: &Host) -> Vec<Self> {
-        let found = ENGINES.iter().map(|paths| Self::find(host, paths));
-        found.filter_map(|target| target.ok()?).collect()
+        let find = |paths: &EnginePaths| {
+            let config = first_existing(host, paths.configs).unwrap_or(None);
+            Self::find(host, paths, config).ok()?
+        };
+        ENGINES.iter().filter_map(find).collect()
     }
 
     /// Like [`Self::detect`], for a command that changes the node and so must not overlook one.
     pub fn detect_all(host: &Host) -> Result<Vec<Self>> {
-        let found = ENGINES.iter().map(|paths| Self::find(host, paths));
-        let found: io::Result<_> = found.filter_map(Result::transpose).collect();
+        let find =
+            |paths: &EnginePaths| Self::find(host, paths, first_existing(host, paths.configs)?);
+        let found: io::Result<_> = ENGINES
+            .iter()
+            .map(find)
+            .filter_map(Result::transpose)
+            .collect();
         found.remedy(crate::UNREADABLE)
     }
 
-    fn find(host: &Host, paths: &EnginePaths) -> io::Result<Option<Self>> {
+    fn find(host: &Host, paths: &EnginePaths, config: Option<&str>) -> io::Result<Option<Self>> {
         let kind = paths.kind;
-        let config = match first_existing(host, paths.configs)? {
+        let config = match config {
             Some(config) => config,
             None if paths.name == kind.paths().name && is_installed(host, kind)? => {
                 paths.configs[0]

@@ -59,7 +59,7 @@ pub fn read_stream(reader: impl Read, limit: u64) -> io::Result<Vec<u8>> {
 }
 
 /// Checks that `bytes` are UTF-8, naming the line that is not.
-pub fn utf8(bytes: Vec<u8>) -> io::Result<String> {
+fn utf8(bytes: Vec<u8>) -> io::Result<String> {
     String::from_utf8(bytes).map_err(|error| {
         let valid = error
             .as_bytes()

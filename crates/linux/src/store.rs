@@ -106,12 +106,15 @@ impl Format {
         path: impl AsRef<Path>,
         bytes: &[u8],
     ) -> Result<T, Error> {
-        let (path, text) = (path.as_ref(), file::decode(bytes));
+        let path = path.as_ref();
         let damaged = |cause: &dyn fmt::Display| Error::Damaged {
             path: path.to_owned(),
             cause: cause.to_string(),
         };
-        let header: Header = serde_json::from_str(&text).map_err(|error| damaged(&error))?;
+        // Decoding must not be lossy: a garbled address would take a fault off its GPU.
+        let text = str::from_utf8(bytes).map_err(|error| damaged(&error))?;
+        let text = text.trim_start_matches('\u{feff}');
+        let header: Header = serde_json::from_str(text).map_err(|error| damaged(&error))?;
         let found = (header.format.as_u64())
             .or_else(|| header.format.as_str()?.parse().ok())
             .filter(|version| *version > 0)
@@ -122,9 +125,9 @@ impl Format {
             return Err(Error::Newer { path, found, known });
         }
         if found == known {
-            return serde_json::from_str(&text).map_err(|error| damaged(&error));
+            return serde_json::from_str(text).map_err(|error| damaged(&error));
         }
-        let mut fields = serde_json::from_str(&text).map_err(|error| damaged(&error))?;
+        let mut fields = serde_json::from_str(text).map_err(|error| damaged(&error))?;
         for (_, migrate) in (1..)
             .zip(self.migrations)
             .filter(|(from, _)| *from >= found)
@@ -230,6 +233,8 @@ mod tests {
             let error = THIRD.decode::<Amount>("f", text.as_bytes()).unwrap_err();
             assert_eq!(error.to_string(), format!("f is damaged: {cause}"));
         }
+        let garbled = FIRST.decode::<Value>("f", b"{\"format\": 1, \"gpu\": \"0000:\xb7\"}");
+        assert!(matches!(garbled, Err(Error::Damaged { .. })), "{garbled:?}");
     }
 
     #[test]

@@ -1,6 +1,6 @@
 //! The worker's main function.
 
-use std::any::type_name;
+use std::any::{Any, type_name};
 use std::io::{self, BufReader};
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
@@ -67,9 +67,15 @@ fn handle<R: Request>(
         serde_json::to_value(request.answer(session)?).remedy(BUG)
     };
     // nvml-wrapper panics if the library lacks one of the oldest functions.
-    let incomplete = |_| {
-        let cause = "NVML lacks a function that every driver has";
-        Err(Problem::new(cause, "reinstall the driver").with_kind(ErrorKind::DriverUnavailable))
+    let incomplete = |panic: Box<dyn Any + Send>| {
+        let detail =
+            (panic.downcast_ref::<String>().map(String::as_str)).or(panic.downcast_ref().copied());
+        let cause = format!(
+            "NVML seems to lack a function that every driver has: {}",
+            detail.unwrap_or("no detail")
+        );
+        let remedy = "reinstall the driver; if that does not help, report this as a bug";
+        Err(Problem::new(cause, remedy).with_kind(ErrorKind::DriverUnavailable))
     };
     (name == type_name::<R>())
         .then(|| catch_unwind(AssertUnwindSafe(answer)).unwrap_or_else(incomplete))

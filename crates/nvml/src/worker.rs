@@ -90,7 +90,7 @@ impl Worker {
         !matches!(self.process.try_wait(), Ok(None))
     }
 
-    /// Kills the worker, and tells whether it has ended by `deadline`. Even a sound one may need
+    /// Kills the worker, and tells whether it has ended by `deadline`. Even a working one may need
     /// seconds to close the GPUs.
     pub fn stop(&mut self, deadline: Instant) -> bool {
         // A late answer must not be taken for that of another request.

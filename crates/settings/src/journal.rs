@@ -107,16 +107,17 @@ impl Journal {
             Some(store) => change::read(&store.path)? == store.new,
             None => !JOURNAL.path().try_exists().remedy(WRITABLE)?,
         };
-        for path in self.transaction().recover(is_committed)? {
-            warn!(
-                "{} was edited meanwhile, and is left as it is",
-                path.display()
-            );
-        }
         if is_committed {
-            // A writer that was killed may have renamed the store and not synced it.
+            // The store is written last, so all files are done. One that has its old text again was
+            // edited. Only the store's rename may not have been synced.
             atomic::sync_directory(store::DIRECTORY).remedy(WRITABLE)?;
         } else {
+            for path in self.transaction().undo()? {
+                warn!(
+                    "{} was edited meanwhile, and is left as it is",
+                    path.display()
+                );
+            }
             self.keep_record(true);
             // A unit that fails on its old files too must not block every later command.
             if let Err(problem) = self.follow_with_service() {

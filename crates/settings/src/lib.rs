@@ -20,7 +20,6 @@ mod warnings;
 pub use edit::{Edit, MAX_INPUT};
 pub use gpukit_config::plugin::PATH as PLUGIN_CONFIG;
 pub use plan::{Scope, without_settings};
-pub use plugin_config::{PluginConfig, plugin_config};
 pub use render::drop_in::render as plugin_drop_in;
 pub use service::unit_text as plugin_unit;
 pub use settings::Settings;

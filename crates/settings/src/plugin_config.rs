@@ -1,36 +1,12 @@
-//! The device plugin's config as a value: the settings on top of the administrator's own config.
+//! Reads the administrator's own config of the device plugin, on top of which the settings go.
 
-use gpukit_config::plugin::{Config, PATH};
+use gpukit_config::plugin::PATH;
 use gpukit_edit::change;
 use gpukit_model::Result;
-use serde_json::Value;
 
 use crate::render::plugin::Base;
 use crate::render::{Displaced, drop_in, is_rendered};
-use crate::{Settings, service, store};
-
-#[derive(Debug, Clone, PartialEq)]
-pub struct PluginConfig {
-    pub config: Config,
-    pub warnings: Vec<String>,
-    /// The same as a document. Its JSON text is a config file.
-    pub document: Value,
-}
-
-/// For a plugin that runs in the agent. One in its own unit reads the rendered file instead.
-pub fn plugin_config(settings: &Settings) -> Result<PluginConfig> {
-    let base = read_base(&displaced()?)?;
-    let document = base.document(&Settings {
-        inherited: base.inherited(),
-        ..settings.clone()
-    });
-    let (config, warnings) = Config::from_document(&document, PATH.as_ref())?;
-    Ok(PluginConfig {
-        config,
-        warnings,
-        document,
-    })
-}
+use crate::{service, store};
 
 pub(crate) fn displaced() -> Result<Displaced> {
     Ok(store::DISPLACED.load()?.unwrap_or_default())

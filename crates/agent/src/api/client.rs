@@ -49,7 +49,9 @@ impl Request<'_> {
                 // axum's own errors, and those of earlier releases, are plain text.
                 let problem = serde_json::from_str(&reply.body).unwrap_or_else(|_| {
                     let remedy = "check the request against the API's routes";
-                    Problem::new(reply.body.trim_end(), remedy)
+                    let text = reply.body.trim_end();
+                    let (cause, remedy) = text.split_once(". To fix: ").unwrap_or((text, remedy));
+                    Problem::new(cause, remedy)
                 });
                 Err(problem.within(format!("Status {status} when {method}ing {uri}")))
             }

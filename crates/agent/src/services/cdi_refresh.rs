@@ -4,10 +4,8 @@ use std::time::Duration;
 
 use gpukit_cdi::refresh::{self, Outcome};
 use gpukit_health::Snapshot;
-use gpukit_linux::host::Host;
 use gpukit_model::Result;
 use gpukit_model::cdi::NODE_SPEC;
-use gpukit_model::inventory::Inventory;
 use tokio::sync::watch;
 
 use crate::supervisor::{Service, State, blocking};
@@ -22,7 +20,11 @@ pub(crate) async fn run(
     loop {
         let snapshot = snapshots.borrow().clone();
         match snapshot.inventory.clone() {
-            Ok(inventory) => match blocking(move || refresh(&inventory)).await? {
+            // There is no spec without a device, and a faulty GPU must not make the agent unready.
+            Ok(inventory) if inventory.usable_devices().next().is_none() => {
+                service.report(State::Ready("waiting for a usable GPU".to_owned()));
+            }
+            Ok(inventory) => match blocking(move || refresh::node_spec(&inventory)).await? {
                 Ok(outcomes) => report(&service, &outcomes),
                 Err(problem) => service.report(State::Failed(problem)),
             },
@@ -34,11 +36,6 @@ pub(crate) async fn run(
             goes_on = service.pause(interval) => if !goes_on { return Ok(()) },
         }
     }
-}
-
-fn refresh(inventory: &Inventory) -> Result<Vec<Outcome>> {
-    let effective = gpukit_config::effective(&Host::here());
-    refresh::node_spec(inventory, effective.intact()?)
 }
 
 fn report(service: &Service, outcomes: &[Outcome]) {

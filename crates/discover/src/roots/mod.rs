@@ -54,19 +54,10 @@ pub fn locate(
     search: &Search,
     fingerprint: &mut Fingerprint,
 ) -> (Vec<Attempt>, Result<Located, Unavailable>) {
-    let (attempts, located) = find(search, fingerprint);
-    let located = located.map_err(|unavailable| Platform::detect().refuse(unavailable));
-    (attempts, located)
-}
-
-/// Like [`locate`], but whatever the platform, a failure is explained as on ordinary Linux.
-pub(crate) fn find(
-    search: &Search,
-    fingerprint: &mut Fingerprint,
-) -> (Vec<Attempt>, Result<Located, Unavailable>) {
     let mut attempts = Vec::new();
     let located = try_each(search, fingerprint, &mut attempts)
-        .unwrap_or_else(|error| Err(lookup::problem(error).into()));
+        .unwrap_or_else(|error| Err(lookup::problem(error).into()))
+        .map_err(|unavailable| Platform::detect().refuse(unavailable));
     (attempts, located)
 }
 

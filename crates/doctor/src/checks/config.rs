@@ -58,7 +58,7 @@ fn config_toml(facts: &Facts) -> Findings {
     {
         faults.push(Finding::of(true, &refusal.problem));
     }
-    or_ok(faults, format!("{path} is sound"))
+    or_ok(faults, format!("{path} is valid"))
 }
 
 pub(super) fn low_level_runtime(facts: &Facts) -> Findings {

@@ -109,7 +109,7 @@ pub(super) fn handlers(facts: &Facts) -> Findings {
 }
 
 fn of_engine(setup: &Setup, target: &Target, state: &State) -> Vec<Finding> {
-    let (engine, mut findings, mut sound) = (&target.name, Vec::new(), Vec::new());
+    let (engine, mut findings, mut working) = (&target.name, Vec::new(), Vec::new());
     for (name, program) in &state.handlers {
         let Some(program) = program.as_deref().filter(|program| !program.is_empty()) else {
             continue;
@@ -120,7 +120,7 @@ fn of_engine(setup: &Setup, target: &Target, state: &State) -> Vec<Finding> {
         );
         if host_program(&setup.host, program).is_some() {
             let mark = if is_default { " (the default)" } else { "" };
-            sound.extend(for_gpus.then(|| format!("{name}{mark}")));
+            working.extend(for_gpus.then(|| format!("{name}{mark}")));
         // A bare name may be in a directory that only the engine's `PATH` has.
         } else if for_gpus || program.contains('/') {
             let detail = format!(
@@ -137,8 +137,8 @@ fn of_engine(setup: &Setup, target: &Target, state: &State) -> Vec<Finding> {
             });
         }
     }
-    if !sound.is_empty() {
-        findings.push(Finding::ok(format!("{engine} has {}", listed(sound))));
+    if !working.is_empty() {
+        findings.push(Finding::ok(format!("{engine} has {}", listed(working))));
     }
     findings
 }

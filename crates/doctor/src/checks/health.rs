@@ -128,7 +128,7 @@ pub(super) fn gpus(facts: &Facts) -> Findings {
     Ok(findings)
 }
 
-/// NVML also fails on a sound node, for a user or a container that may not reach the driver.
+/// NVML also fails on a working node, for a user or a container that may not reach the driver.
 fn kept_from_the_driver(facts: &Facts) -> Option<Finding> {
     let error = File::options()
         .read(true)

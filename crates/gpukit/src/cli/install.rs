@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use clap::builder::PossibleValuesParser;
+use gpukit_config::OnGpuFailure;
 use gpukit_install::choices::Choices;
 use gpukit_install::toolkit::Toolkit;
 use gpukit_install::uninstall::{Restarts, Uninstalled};
@@ -36,7 +37,7 @@ pub(super) struct InstallArgs {
     #[arg(long)]
     enable_cdi: bool,
     /// What to do when a container requests a GPU and the driver or config is broken [default: refuse]
-    #[arg(long, value_name = "POLICY", value_parser = ["refuse", "start-without-gpu"])]
+    #[arg(long, value_name = "POLICY", value_parser = PossibleValuesParser::new(OnGpuFailure::WORDS))]
     on_gpu_failure: Option<String>,
     /// Forget the flags of earlier installs, which otherwise still hold
     #[arg(long)]

@@ -6,6 +6,8 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 use axum::http::Method;
 use gpukit_config::File;
+use gpukit_config::location::Location;
+use gpukit_install::toolkit::Toolkit;
 use gpukit_linux::host::Host;
 use gpukit_linux::{Context, file};
 use gpukit_model::{Problem, Remedy, Result};
@@ -14,7 +16,6 @@ use gpukit_settings::{Edit, MAX_INPUT, Scope, Settings, describe, transaction};
 use serde_json::Value;
 
 use super::apiclient::Common;
-use crate::driver::RootArgs;
 use crate::output;
 
 #[derive(clap::Args)]
@@ -81,8 +82,6 @@ pub(super) struct List {
     effective: bool,
     #[command(flatten)]
     common: Common,
-    #[command(flatten, next_help_heading = "With --effective")]
-    roots: RootArgs,
 }
 
 impl Set {
@@ -213,10 +212,12 @@ impl List {
                 false => describe::listing(&settings),
             });
         }
-        let mut effective = gpukit_config::effective(&Host::likeliest());
+        let host = Host::likeliest();
+        let mut effective = match Toolkit::all(&host).first() {
+            Some(toolkit) => Location::of_toolkit(&host, &host.on_host(&toolkit.path())).load(),
+            None => gpukit_config::effective(&host),
+        };
         effective.credit_settings(&settings.values_in(File::Toml));
-        let [root, dev_root] = self.roots.absolute();
-        effective.apply_flags(root, dev_root);
         output::print(match self.json {
             true => format!("{:#}\n", describe::effective_json(&effective)),
             false => describe::effective(&effective),

@@ -53,7 +53,7 @@ impl Ledger {
     }
 
     /// Enters the GPUs that NVML does not describe because they have failed. In a container the
-    /// kernel also lists sound GPUs, which NVML may not open.
+    /// kernel also lists working GPUs, which NVML may not open.
     fn enter_failed_gpus(&mut self, inventory: &Inventory, probe: &Probe) {
         for gpu in &probe.unlisted {
             let address = &gpu.pci_bus_id;

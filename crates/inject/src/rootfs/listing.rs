@@ -109,7 +109,7 @@ impl<'a> Listing<'a> {
         let cached: HashSet<&[u8]> = cached.iter().map(|entry| entry.split_path().1).collect();
         let trusted_target = |link: &OsStr, later: &[(OsString, FileType)]| {
             let file = only_file_for(link.as_bytes(), later)?;
-            // A file that the cache names is a library of its own, under that name.
+            // If the cache also names the file, that name is its SONAME, and it is not this link's target.
             let is_trusted = cached.contains(link.as_bytes())
                 && !cached.contains(file.as_bytes())
                 && !may_be_drivers(file.as_bytes());

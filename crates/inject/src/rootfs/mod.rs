@@ -35,7 +35,8 @@ pub(crate) fn apply(container: &Container<'_>, edits: &RootfsEdits) -> Result<()
     if !edits.library_directories.is_empty() {
         let version = edits.driver_version.as_ref();
         let compat = edits.cuda_compat.as_ref().filter(|compat| {
-            // Given both versions, `is_better` refuses every older package, which has no note.
+            // Older compat packages lack the ELF note that gives their CUDA version, and would be
+            // refused for that. So the CUDA version counts only where the driver's is not given.
             let cuda = (compat.host_cuda_version.as_ref()).filter(|_| version.is_none());
             compat::is_better(container, &compat.directory, version, cuda)
         });

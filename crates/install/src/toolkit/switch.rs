@@ -69,13 +69,13 @@ impl Toolkit {
     /// Goes back to what was in use before the last install, and keeps the rules in force.
     pub fn roll_back(
         &self,
-        site_without_settings: &dyn Fn() -> Result<String>,
+        system_without_settings: &dyn Fn() -> Result<String>,
         run: Run,
     ) -> Result<()> {
         self.check_format()?;
         let path = self.path();
         if let Some(mut previous) = self.previous() {
-            self.hand_rules_to(&mut previous, site_without_settings, run)?;
+            self.hand_rules_to(&mut previous, system_without_settings, run)?;
             let (number, version) = (previous.number, &previous.manifest.version);
             let path = path.display();
             if run.step(format_args!(

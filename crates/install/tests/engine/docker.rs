@@ -160,7 +160,7 @@ fn a_plan_can_be_rolled_back_and_does_not_overwrite_a_newer_file() {
     let mut fixture = fixture("{}");
     let plan = fixture.configure(&request(false));
     let transaction = gpukit_edit::transaction::Transaction::new(&plan.changes);
-    transaction.recover(false).unwrap();
+    transaction.undo().unwrap();
     assert_eq!(fixture.read("daemon.json"), "{}");
     fixture.write("daemon.json", "{ }");
     assert!(

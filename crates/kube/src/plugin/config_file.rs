@@ -18,7 +18,7 @@ pub struct ConfigFile {
 }
 
 #[derive(Clone, PartialEq)]
-pub struct LoadedConfig {
+pub(super) struct LoadedConfig {
     /// With the flags applied.
     pub config: Config,
     pub warnings: Vec<String>,

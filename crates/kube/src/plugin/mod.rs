@@ -28,13 +28,13 @@ use std::sync::{Arc, Mutex, PoisonError};
 use gpukit_health::Snapshot;
 use gpukit_model::Result;
 
-pub use self::config_file::{ConfigFile, LoadedConfig};
+pub use self::config_file::ConfigFile;
 use self::endpoint::Endpoint;
 use self::holders::Holders;
 use self::offer::Offers;
 pub use self::options::PluginOptions;
 use self::planner::Planner;
-pub use self::stamp::Stamp;
+use self::stamp::Stamp;
 use crate::cri::Engine;
 use gpukit_config::plugin::ResourceName;
 
@@ -60,18 +60,17 @@ impl DevicePlugin {
     }
 
     /// Returns what is on offer, or why the kubelet cannot allocate GPUs. An unhealthy GPU is no
-    /// error. If `config` is `None`, the config file is read.
+    /// error.
     pub async fn update(
         &mut self,
         snapshot: Snapshot,
-        config: Option<Result<LoadedConfig>>,
         warnings: &mut Vec<String>,
     ) -> Result<String> {
         let engine = self.engine().await;
         let (planner, holders) = (self.planner.clone(), self.holders.known());
         let planning = tokio::task::spawn_blocking(move || {
             let mut planner = planner.lock().unwrap_or_else(PoisonError::into_inner);
-            planner.plan(config, &snapshot, engine.as_ref(), holders)
+            planner.plan(&snapshot, engine.as_ref(), holders)
         });
         // A panic there ends the daemon as one here would, instead of leaving stale offers.
         let plan = (planning.await).unwrap_or_else(|error| resume_unwind(Box::new(error)));

@@ -1,7 +1,6 @@
 //! What the node's config.toml says about the plugin's specs.
 
-use gpukit_config::location::Location;
-use gpukit_config::options;
+use gpukit_config::{effective, options};
 use gpukit_linux::host::Host;
 use gpukit_model::plan::PlanOptions;
 
@@ -19,7 +18,7 @@ impl NodeConfig {
         host: Option<&Host>,
         warnings: &mut Vec<String>,
     ) -> PlanOptions {
-        let loaded = location(host).load();
+        let loaded = effective(host.unwrap_or(&Host::here()));
         let read = (loaded.intact()).and_then(|config| options::from_config(config, false));
         let configured = match (read, self.last_good) {
             (Ok(configured), _) => *self.last_good.insert(configured),
@@ -36,13 +35,5 @@ impl NodeConfig {
             }
         };
         options::restricted(configured, flags)
-    }
-}
-
-/// A pod that sees the host obeys the host's file, since its image has none.
-fn location(host: Option<&Host>) -> Location {
-    match host.filter(|host| !host.is_here()) {
-        Some(host) => Location::of_node(host),
-        None => Location::find(None),
     }
 }

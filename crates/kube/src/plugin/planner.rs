@@ -54,12 +54,11 @@ impl Planner {
     /// while it is not known which devices pods hold.
     pub(super) fn plan(
         &mut self,
-        config: Option<Result<LoadedConfig>>,
         snapshot: &Snapshot,
         engine: Option<&Engine>,
         holders: Result<()>,
     ) -> OfferPlan {
-        let newest = config.unwrap_or_else(|| self.read_config());
+        let newest = self.read_config();
         let mut warnings = Vec::new();
         let served = newest.clone().and_then(|loaded| {
             if let Err(problem) = holders

@@ -7,6 +7,7 @@ use gpukit_e2e::*;
 use crate::common::{CONFIG, assert_has};
 use crate::config_loss::*;
 use crate::install_fixture::{self, DAEMON_JSON, TOOLKIT, call, toml, unpack_releases};
+use crate::settings::STORE;
 
 const OPERATOR: &str = "nvidia-ctk-installer -n --no-runtime-config --driver-root=/";
 const INSTALL: &str = "gpukit install --no-runtime-config";
@@ -59,7 +60,7 @@ fn install_as_the_first_release() {
 }
 
 #[test]
-fn an_edit_of_the_sites_config_is_in_force_at_once_and_outlives_install_and_rollback() {
+fn an_edit_of_the_system_config_is_in_force_at_once_and_outlives_install_and_rollback() {
     sandboxed(Sandbox::plain(), || {
         node();
         call("old", INSTALL).ok();
@@ -184,5 +185,49 @@ fn a_failed_read_costs_neither_the_earlier_generation_nor_a_directory_that_is_no
         write("/opt/toolkit/compiler", "the site's");
         install_without("/opt/toolkit", "--root=/opt").fails(&["/opt/toolkit"]);
         assert_eq!(read("/opt/toolkit/compiler"), "the site's");
+    });
+}
+
+#[test]
+fn the_effective_settings_name_the_config_in_force_and_each_values_origin() {
+    sandboxed(Sandbox::plain(), || {
+        node();
+        let effective = || sh("gpukit settings --effective --json").json();
+        let of = |name: &str| {
+            let keys = effective()["keys"].as_array().unwrap().clone();
+            let key = keys.into_iter().find(|key| key["key"] == name).unwrap();
+            json!([key["value"], key["origin"]])
+        };
+        write(CONFIG, STRICT);
+        sh("gpukit set nvidia-container-runtime.mode=legacy").ok();
+        assert_eq!(effective()["file"], CONFIG);
+        assert_eq!(of(KEY), json!([false, "file"]));
+        assert_eq!(
+            of("nvidia-container-runtime.mode"),
+            json!(["legacy", "settings"])
+        );
+        assert_eq!(of("disable-require"), json!([false, "default"]));
+
+        write(CONFIG, "# No longer strict.\n");
+        call("new", OPERATOR).ok();
+        assert_eq!(effective()["file"], config_named_by_status());
+        assert_eq!(of("nvidia-container-cli.root"), json!(["/", "installer"]));
+    });
+}
+
+#[test]
+fn reset_fails_while_it_cannot_tell_whether_the_policy_is_a_setting() {
+    sandboxed(Sandbox::plain(), || {
+        node();
+        call(
+            "new",
+            &format!("{INSTALL} --on-gpu-failure=start-without-gpu"),
+        )
+        .ok();
+        write(STORE, "{");
+        call("new", &format!("{INSTALL} --reset")).fails(&["settings.json is damaged"]);
+        sh(&format!("rm {STORE}")).ok();
+        call("new", &format!("{INSTALL} --reset")).ok();
+        assert!(!read(CONFIG).contains("start-without-gpu"));
     });
 }

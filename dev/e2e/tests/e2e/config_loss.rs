@@ -202,3 +202,17 @@ fn a_rule_in_upper_case_is_obeyed_and_edited_in_place() {
         assert_eq!(by_package("all"), None);
     });
 }
+
+#[test]
+fn a_stray_byte_is_harmless_in_a_comment_and_damage_in_a_value() {
+    sandboxed(Sandbox::plain(), || {
+        Node::default().install();
+        fake_runtimes();
+        write(CONFIG, [b"# Gr\xfc\xdfe\n", SANDBOXED.as_bytes()].concat());
+        assert_eq!(by_package("all"), on("sandbox", true));
+        let garbled = b"nvidia-container-runtime.runtimes = ['/opt/s\xe1ndbox', 'runc']\n";
+        write(CONFIG, garbled);
+        assert_eq!(by_package(""), on("sandbox", false));
+        assert_eq!(by_package("all"), None);
+    });
+}

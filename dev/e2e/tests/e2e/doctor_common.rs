@@ -78,7 +78,7 @@ impl Transcript {
         self.note(title, &doctor());
     }
 
-    /// Notes a fault, runs the first command in its remedy, and asserts that the node is sound.
+    /// Notes a fault, runs the first command in its remedy, and asserts that the node is in order.
     #[track_caller]
     pub(crate) fn see_and_follow(&mut self, title: &str) {
         let outcome = doctor();

@@ -130,3 +130,46 @@ fn nothing_is_offered_while_pods_would_start_without_their_gpus() {
         run(hook, &["--help"]).ok();
     });
 }
+
+#[test]
+fn settings_that_are_committed_reach_the_plugin_only_once_they_are_applied() {
+    sandboxed(Sandbox::plain(), || {
+        let _node = Node::default().with_gpus(2).install();
+        let group = "kubelet-device-plugins.nvidia";
+        sh(&format!(
+            "gpukit set {group}.enabled=true {group}.time-slicing.rename-by-default=false"
+        ))
+        .ok();
+        let (kubelet, _agent) = (Kubelet::start(), Daemon::start("gpukit agent"));
+        kubelet.sees(&[(GPU, 2, 2)]);
+        let pairs = [
+            format!("{group}.device-sharing-strategy=time-slicing"),
+            format!("{group}.time-slicing.replicas=3"),
+        ];
+        let body = json!({"request_payload": pairs}).to_string();
+        run(
+            "gpukit",
+            &["raw", "-m", "PATCH", "-u", "/settings/keypair", "-d", &body],
+        )
+        .ok();
+        sh("gpukit raw -m POST -u /tx/commit").ok();
+        // The agent reads the store every two seconds.
+        std::thread::sleep(std::time::Duration::from_secs(4));
+        assert_eq!(kubelet.most_healthy(), 2);
+        sh("gpukit raw -m POST -u /tx/apply").ok();
+        kubelet.sees(&[(GPU, 6, 6)]);
+    });
+}
+
+#[test]
+fn an_agent_whose_only_gpu_is_lost_is_ready_and_outlives_a_hangup() {
+    sandboxed(Sandbox::plain(), || {
+        let node = Node::default().with_gpus(1);
+        let _node = node.with(|node| node.gpus[0].lost = true).install();
+        let agent = Daemon::start("gpukit agent");
+        readiness_is(true, "waiting for a usable GPU");
+        agent.signal("HUP");
+        readiness_is(true, "waiting for a usable GPU");
+        agent.stop();
+    });
+}

@@ -7,7 +7,7 @@ use gpukit_e2e::*;
 
 use crate::plugin_kubelet::Daemon;
 use crate::settings::{
-    CONFIG, INSTALLED_CONFIG, JOURNAL, P, R, SITE_CONFIG, UNIT, YAML, files, gpukit, said,
+    CONFIG, INSTALLED_CONFIG, JOURNAL, P, R, SITE_CONFIG, STORE, UNIT, YAML, files, gpukit, said,
 };
 
 /// Holds all that settings write outside a toolkit.
@@ -173,5 +173,18 @@ fn an_install_does_not_take_a_torn_change_for_the_administrators_rules() {
         gpukit("install --no-runtime-config").ok();
         recovered();
         assert!(!read(CONFIG).contains("debug"));
+    });
+}
+
+#[test]
+fn recovery_of_a_committed_change_spares_a_file_that_was_edited_back() {
+    sandboxed(Sandbox::plain(), || {
+        prepare();
+        let is_stored = |_: &Call| Path::new(STORE).exists().then_some(Signal::SIGKILL);
+        traced(&mut command(&set()), is_stored);
+        assert!(Path::new(JOURNAL).exists());
+        write(CONFIG, SITE_CONFIG);
+        assert!(said("get").contains("interrupted change of settings was finished"));
+        assert_eq!(read(CONFIG), SITE_CONFIG);
     });
 }

@@ -160,8 +160,8 @@ impl Configure {
         if self.dry_run {
             return output::print(plan.diff());
         }
-        plan.apply()?;
         for change in &plan.changes {
+            change.apply()?;
             let done = if change.new.is_some() {
                 "Wrote"
             } else {

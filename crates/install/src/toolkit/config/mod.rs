@@ -18,6 +18,7 @@ use gpukit_linux::file;
 use gpukit_linux::host::Host;
 use gpukit_model::request::{RequestRules, UnprivilegedEnv};
 use gpukit_model::{ErrorKind, Problem, Remedy, Result};
+use gpukit_settings::transaction;
 use tracing::{info, warn};
 
 use super::Toolkit;
@@ -37,8 +38,6 @@ pub struct PolicyChange<'a> {
     /// That of an earlier install.
     pub earlier: Option<&'a str>,
     pub reset: bool,
-    /// `gpukit set` holds the key, so `--reset` leaves it alone.
-    pub is_setting: bool,
 }
 
 /// The texts of a toolkit's own config.
@@ -95,7 +94,11 @@ impl Toolkit {
             (file.value(ON_GPU_FAILURE)).is_some_and(|is| is.as_str() == policy.earlier);
         if let Some(flag) = policy.flag {
             file.put(ON_GPU_FAILURE, flag)?;
-        } else if policy.reset && has_earlier && !policy.is_setting {
+        } else if policy.reset
+            && has_earlier
+            && transaction::stored()?.get(ON_GPU_FAILURE).is_none()
+        {
+            // A value that `gpukit set` holds is no flag, and so is not reset.
             file.unset(ON_GPU_FAILURE)?;
         }
         let is_lost = match system().state {
@@ -204,7 +207,7 @@ impl Toolkit {
 /// the system config was lost, the copy has all that is left of it.
 fn carry_over(copy: &OwnConfig, system: &mut ConfigFile) -> Result<()> {
     let was_lost = matches!(Remains::of(SYSTEM_CONFIG.as_ref())?, Remains::Keys(_));
-    let mut system_rules = rules_as_of_old(Config::parse(&system.to_string())?);
+    let mut system_rules = rules_with_unset_as_true(Config::parse(&system.to_string())?);
     // Leaving this key unset is no objection to the copy's value.
     system_rules.accept_volume_mounts |= system.value(ACCEPT_VOLUME_MOUNTS).is_none();
     let chosen = chosen(&copy.in_force)?;
@@ -221,12 +224,12 @@ fn carry_over(copy: &OwnConfig, system: &mut ConfigFile) -> Result<()> {
     if !was_lost {
         system.tighten_to(&system_rules)?;
     }
-    system.tighten_to(&rules_as_of_old(Config::parse(&copy.in_force)?))
+    system.tighten_to(&rules_with_unset_as_true(Config::parse(&copy.in_force)?))
 }
 
 /// The rules as NVIDIA's programs and our first release read them. To them, leaving
 /// `accept-nvidia-visible-devices-envvar-when-unprivileged` unset is the same as `true`.
-fn rules_as_of_old(config: Config) -> RequestRules {
+fn rules_with_unset_as_true(config: Config) -> RequestRules {
     let mut rules = config.requests;
     if !rules.unprivileged_env.is_ignored() {
         rules.unprivileged_env = UnprivilegedEnv::Accepted;

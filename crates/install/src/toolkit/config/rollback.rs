@@ -9,7 +9,7 @@ use gpukit_edit::change::{self, FileChange};
 use gpukit_edit::config_file::{ConfigFile, Remains, with_keys};
 use gpukit_model::{ErrorKind, Problem, Result};
 
-use super::{COPY_HEADER, rules_as_of_old, write_system};
+use super::{COPY_HEADER, rules_with_unset_as_true, write_system};
 use crate::Run;
 use crate::toolkit::Toolkit;
 use crate::toolkit::generation::Generation;
@@ -75,7 +75,7 @@ impl Toolkit {
         let text = change::read(&path)?.unwrap_or_default();
         let mut file =
             ConfigFile::parse(&text).map_err(|problem| problem.within(path.display()))?;
-        file.tighten_to(&rules_as_of_old(self.config_in_force()?))?;
+        file.tighten_to(&rules_with_unset_as_true(self.config_in_force()?))?;
         match FileChange::to(&path, Some(file.to_string()))? {
             Some(change) if run.step("keep the stricter accept-… keys in its config") => {
                 change.apply()
