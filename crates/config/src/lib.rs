@@ -18,6 +18,6 @@ mod types;
 
 pub use effective::{Effective, Origin, State, effective};
 pub use keys::{AgentConfig, Config, KEYS};
-pub use schema::{File, InDefaultFile, Key, KeyValues, Kind, Setting};
+pub use schema::{File, InDefaultFile, Key, KeyValues, Kind, Setting, leaf};
 pub use toml::{UnknownKey, chosen, is_blank, spellings, suggest};
 pub use types::{Mode, OnGpuFailure};

@@ -244,6 +244,11 @@ impl Display for Kind {
     }
 }
 
+/// The last part of a dotted name.
+pub fn leaf(name: &str) -> &str {
+    name.rsplit('.').next().unwrap_or(name)
+}
+
 pub(crate) fn whole_number(value: &Value) -> Option<u32> {
     value.as_u64()?.try_into().ok()
 }

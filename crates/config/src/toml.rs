@@ -9,7 +9,7 @@ use serde_json::Value;
 use toml_edit::{Document, Item, TableLike};
 
 use crate::keys::{self, Config};
-use crate::schema::{File, Key, KeyValues, Kind};
+use crate::schema::{File, Key, KeyValues, Kind, leaf};
 
 /// A key that gpukit ignores, as NVIDIA's tools do.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -89,9 +89,6 @@ pub fn spellings(part: &str) -> [String; 2] {
 
 /// The key that `name` misspells, or else the one that it names under a wrong table.
 pub fn suggest(name: &str) -> Option<&'static str> {
-    fn leaf(name: &str) -> &str {
-        name.rsplit('.').next().unwrap_or(name)
-    }
     let names = keys::of(File::Toml).map(|key| key.name);
     let meant = closest(leaf(name), names.clone().map(leaf))?;
     let candidates = names.filter(|known| leaf(known) == meant);

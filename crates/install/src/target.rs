@@ -97,15 +97,16 @@ impl Target {
     pub fn detect(host: &Host) -> Vec<Self> {
         let find = |paths: &EnginePaths| {
             let config = first_existing(host, paths.configs).unwrap_or(None);
-            Self::find(host, paths, config).ok()?
+            Self::find(host, paths, config.copied()).ok()?
         };
         ENGINES.iter().filter_map(find).collect()
     }
 
     /// Like [`Self::detect`], for a command that changes the node and so must not overlook one.
     pub fn detect_all(host: &Host) -> Result<Vec<Self>> {
-        let find =
-            |paths: &EnginePaths| Self::find(host, paths, first_existing(host, paths.configs)?);
+        let find = |paths: &EnginePaths| {
+            Self::find(host, paths, first_existing(host, paths.configs)?.copied())
+        };
         let found: io::Result<_> = ENGINES
             .iter()
             .map(find)

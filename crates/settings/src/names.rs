@@ -1,6 +1,6 @@
 //! Bottlerocket's names for the keys of [`gpukit_config::keys`].
 
-use gpukit_config::{KEYS, Key};
+use gpukit_config::{KEYS, Key, leaf};
 use gpukit_model::problem::closest;
 use gpukit_model::{ErrorKind, Problem, Result};
 
@@ -102,9 +102,6 @@ pub(crate) fn unsupported(written: &str, feature: &str, remedy: &str) -> Problem
 /// Compares only the last part, so that it also finds a key that is in the wrong group. The name
 /// that a setting has in its file counts too.
 fn suggest(name: &str) -> Option<Key> {
-    fn leaf(name: &str) -> &str {
-        name.rsplit('.').next().unwrap_or(name)
-    }
     let leaves = all().flat_map(|key| [(leaf(short(key)), key), (leaf(key.name), key)]);
     let meant = closest(leaf(name), leaves.clone().map(|(leaf, _)| leaf))?;
     let alike = leaves.filter_map(|(leaf, key)| (leaf == meant).then_some(key));

@@ -10,7 +10,6 @@ use std::path::Path;
 use gpukit_linux::file::{MIB, read_text};
 use gpukit_model::request::{Extra, RequestRules};
 use gpukit_model::{Remedy, Result};
-use serde_json::Value;
 
 pub use self::yaml::parse_document;
 use crate::keys::{ACCEPT_UNPRIVILEGED_ENV, ACCEPT_VOLUME_MOUNTS};
@@ -40,11 +39,6 @@ impl Config {
     pub fn parse(text: &str, path: &Path) -> Result<(Self, Vec<String>)> {
         let document = parse_document(text).map_err(|problem| problem.within(path.display()))?;
         reader::read(&document, path, &yaml::Lines::of(text, &document))
-    }
-
-    /// Like [`Self::parse`], for a document that has no text and so no lines.
-    pub fn from_document(document: &Value, path: &Path) -> Result<(Self, Vec<String>)> {
-        reader::read(document, path, &yaml::Lines::default())
     }
 
     pub fn extras(&self) -> impl Iterator<Item = Extra> {

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use super::yaml::{Lines, child};
 use crate::keys::{self, PluginConfig};
-use crate::schema::{File, Key, KeyValues, Kind};
+use crate::schema::{File, Key, KeyValues, Kind, leaf};
 use crate::types::not_allowed;
 
 pub(super) const TIME_SLICING: &str = "sharing.timeSlicing";
@@ -157,8 +157,4 @@ fn hint(written: &str, members: &[&'static str]) -> String {
 
 fn parent(name: &'static str) -> Option<&'static str> {
     Some(name.rsplit_once('.')?.0)
-}
-
-fn leaf(name: &str) -> &str {
-    name.rsplit('.').next().unwrap_or(name)
 }

@@ -17,7 +17,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use gpukit_config::Config;
-use gpukit_config::location::{INSTALLED_PATH, Location};
+use gpukit_config::location::{DEFAULT_INSTALL_DIRECTORY, INSTALLED_PATH, Location};
 use gpukit_linux::host::Host;
 use gpukit_linux::installed::{self, GENERATIONS, LINK};
 use gpukit_linux::program;
@@ -31,7 +31,6 @@ use crate::engine::{Handler, Request};
 use crate::lock::{self, Lock};
 use crate::target::Target;
 
-pub const DEFAULT_DIRECTORY: &str = gpukit_config::location::DEFAULT_INSTALL_DIRECTORY;
 pub const RUNTIME: &str = gpukit_model::programs::RUNTIME;
 pub const HOOK: &str = gpukit_model::programs::PRESTART_HOOKS[0];
 
@@ -86,7 +85,7 @@ impl Toolkit {
         let targets = Target::detect(host);
         let states: Vec<_> = targets.iter().flat_map(Target::state).collect();
         let programs = states.iter().flat_map(|state| state.programs());
-        let mut toolkits = vec![Path::new(DEFAULT_DIRECTORY).join(LINK)];
+        let mut toolkits = vec![Path::new(DEFAULT_INSTALL_DIRECTORY).join(LINK)];
         toolkits.extend(programs.filter_map(|path| Some(Path::new(&path).parent()?.to_owned())));
         let resolve = |path: &Path| host.resolve(path);
         toolkits.extend(program::SYSTEM_DIRECTORIES.iter().filter_map(|directory| {
@@ -129,7 +128,9 @@ impl Toolkit {
                 "choose one with --toolkit-install-dir",
             ));
         }
-        Ok(all.pop().unwrap_or_else(|| Self::at(DEFAULT_DIRECTORY)))
+        Ok(all
+            .pop()
+            .unwrap_or_else(|| Self::at(DEFAULT_INSTALL_DIRECTORY)))
     }
 
     /// The request for its three handlers. `name` names the first, unless another has that name.

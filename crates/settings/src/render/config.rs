@@ -19,7 +19,8 @@ use crate::names;
 /// The keys that widen access to GPUs when they are switched on.
 pub(crate) const ACCEPT_KEYS: [Key; 2] = [ACCEPT_VOLUME_MOUNTS, ACCEPT_UNPRIVILEGED_ENV];
 
-/// The keys of config.toml that settings hold: an [`Undo`], in the form that displaced.json has.
+/// The keys of config.toml that settings hold: an [`Undo`], in the form that format
+/// version 1 of displaced.json has.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Held {

@@ -181,7 +181,8 @@ fn recovery_of_a_committed_change_spares_a_file_that_was_edited_back() {
     sandboxed(Sandbox::plain(), || {
         prepare();
         let is_stored = |_: &Call| Path::new(STORE).exists().then_some(Signal::SIGKILL);
-        traced(&mut command(&set()), is_stored);
+        let killed = traced(&mut command(&set()), is_stored);
+        assert!(killed.code.is_none());
         assert!(Path::new(JOURNAL).exists());
         write(CONFIG, SITE_CONFIG);
         assert!(said("get").contains("interrupted change of settings was finished"));

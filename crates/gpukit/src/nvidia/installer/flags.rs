@@ -5,9 +5,9 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 
 use clap::{Arg, ArgAction, ArgMatches, Command};
+use gpukit_config::location::DEFAULT_INSTALL_DIRECTORY;
 use gpukit_config::{Key, keys};
 use gpukit_discover::roots::OPERATOR_ROOT;
-use gpukit_install::toolkit::DEFAULT_DIRECTORY;
 use gpukit_kube::nri;
 use gpukit_model::cdi::{DYNAMIC_DIRECTORY, MANAGEMENT_KIND};
 use gpukit_model::version::TOOLKIT_VERSION;
@@ -37,7 +37,7 @@ macro_rules! flags {
 
 flags! {
     RUNTIME = ["runtime", "r"], "RUNTIME", "docker", "The engine: containerd, crio or docker";
-    INSTALL_DIR = ["toolkit-install-dir", "root"], "TOOLKIT_INSTALL_DIR ROOT", DEFAULT_DIRECTORY,
+    INSTALL_DIR = ["toolkit-install-dir", "root"], "TOOLKIT_INSTALL_DIR ROOT", DEFAULT_INSTALL_DIRECTORY,
         "The directory that gets `toolkit`; it must have the same path on the host";
     PID_FILE = ["pid-file"], "TOOLKIT_PID_FILE PID_FILE", "/run/nvidia/toolkit/toolkit.pid",
         "Locked while the installer runs";
