@@ -30,9 +30,13 @@ impl RootArgs {
         Ok(self.over(config.load().intact()?))
     }
 
+    /// The driver root and the dev root, where they are given.
+    pub(crate) fn absolute(&self) -> [Option<PathBuf>; 2] {
+        [&self.driver_root, &self.dev_root].map(|path| std::path::absolute(path.as_ref()?).ok())
+    }
+
     pub(crate) fn over(&self, config: &Config) -> DriverSettings {
-        let [root, dev_root] = [&self.driver_root, &self.dev_root]
-            .map(|path| std::path::absolute(path.as_ref()?).ok());
+        let [root, dev_root] = self.absolute();
         config.driver_with(root, dev_root)
     }
 }
