@@ -15,8 +15,8 @@ pub(crate) fn routes(statuses: watch::Receiver<Statuses>) -> Router {
 
 fn describe(statuses: &Statuses) -> Result<String, ApiError> {
     let mut services: Vec<_> = statuses.iter().collect();
-    // Failures come last, next to their remedies.
-    services.sort_by_key(|(_, status)| matches!(status.state, State::Failed(_)));
+    // Failures come first, since kubectl shows only the first line of a failed probe.
+    services.sort_by_key(|(_, status)| !matches!(status.state, State::Failed(_)));
     let (mut lines, mut problems) = (Vec::new(), Vec::new());
     for (name, status) in services {
         lines.push(match &status.state {
