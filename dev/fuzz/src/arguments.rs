@@ -24,7 +24,7 @@ pub(crate) const TARGETS: &[Target] = &[
         check: hook,
         seeds: || {
             texts(&[
-                "prepare-rootfs\0--link=a::/b\0-directory\0/c\0--host-driver-version=570.1\0--update-application-profile",
+                "prepare-rootfs\0--link=a::/b\0-folder\0/c\0--host-driver-version=570.1\0--update-application-profile",
                 "-d\0enable-cuda-compat\0--host-cuda-version=12.8\0--cuda-compat-container-root=/c",
                 "chmod\0--mode=755\0--path\0/a,/b\0--quiet=t",
             ])

@@ -192,14 +192,14 @@ fn a_failed_read_costs_neither_the_earlier_generation_nor_a_directory_that_is_no
 fn the_effective_settings_name_the_config_in_force_and_each_values_origin() {
     sandboxed(Sandbox::plain(), || {
         node();
-        let effective = || sh("gpukit settings --effective --json").json();
+        let effective = || call("new", "gpukit settings --effective --json").json();
         let of = |name: &str| {
             let keys = effective()["keys"].as_array().unwrap().clone();
             let key = keys.into_iter().find(|key| key["key"] == name).unwrap();
             json!([key["value"], key["origin"]])
         };
         write(CONFIG, STRICT);
-        sh("gpukit set nvidia-container-runtime.mode=legacy").ok();
+        call("new", "gpukit set nvidia-container-runtime.mode=legacy").ok();
         assert_eq!(effective()["file"], CONFIG);
         assert_eq!(of(KEY), json!([false, "file"]));
         assert_eq!(

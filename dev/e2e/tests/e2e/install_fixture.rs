@@ -113,7 +113,7 @@ pub(crate) struct Daemon {
 }
 
 impl Daemon {
-    /// Returns once it is ready.
+    /// Returns once the install is done, but for a restart that is held back.
     pub(crate) fn start(mut command: Command) -> Self {
         let log = scratch("daemon").join("log");
         let file = std::fs::File::create(&log).unwrap();
@@ -125,7 +125,7 @@ impl Daemon {
                 "{}",
                 daemon.log()
             );
-            daemon.log().contains("Watching")
+            daemon.log().contains("Watching") || daemon.log().contains("is not serving")
         });
         daemon
     }

@@ -185,7 +185,8 @@ fn recovery_of_a_committed_change_spares_a_file_that_was_edited_back() {
         assert!(killed.code.is_none());
         assert!(Path::new(JOURNAL).exists());
         write(CONFIG, SITE_CONFIG);
-        assert!(said("get").contains("interrupted change of settings was finished"));
+        let said = gpukit("get").stderr;
+        assert!(said.contains("interrupted change of settings was finished"));
         assert_eq!(read(CONFIG), SITE_CONFIG);
     });
 }

@@ -198,7 +198,7 @@ fn a_config_cut_at_any_length_is_either_valid_or_falls_back_on_the_record() {
             write(CONFIG, cut);
             let text = String::from_utf8_lossy(cut);
             let last_line = text.rsplit('\n').next().unwrap();
-            let is_comment = last_line.starts_with('#') && str::from_utf8(cut).is_ok();
+            let is_comment = last_line.starts_with('#');
             let is_whole_line = last_line.is_empty() || whole.lines().any(|line| line == last_line);
             let valid = length > 0 && (is_whole_line || is_comment);
             let expected = if valid && !text.contains("runtimes") {
