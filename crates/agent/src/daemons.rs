@@ -32,7 +32,8 @@ const GRACE: Option<Duration> = Some(Duration::from_secs(20));
 pub struct AgentFlags {
     pub socket: PathBuf,
     pub socket_gid: Option<u32>,
-    pub metrics_address: Option<SocketAddr>,
+    /// The first that can be bound is used.
+    pub metrics_addresses: Option<Vec<SocketAddr>>,
     pub quiet_period: Option<Duration>,
     pub probe_interval: Option<Duration>,
     pub refreshes_cdi_spec: bool,
@@ -50,7 +51,11 @@ pub fn agent(flags: AgentFlags) -> Result<()> {
         grace: GRACE,
     };
     supervise(shutdown, |all| {
-        let listener = flags.metrics_address.map(metrics::listen).transpose()?;
+        let listener = flags
+            .metrics_addresses
+            .as_deref()
+            .map(metrics::listen)
+            .transpose()?;
         // A damaged config must not stop the agent, through which it can be fixed.
         let mut config = HealthConfig::new(gpukit_config::effective(&Host::here()).config.driver);
         config.quiet_period = flags.quiet_period.unwrap_or(config.quiet_period);

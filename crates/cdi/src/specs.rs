@@ -6,6 +6,7 @@ use std::path::PathBuf;
 
 use gpukit_linux::file;
 use gpukit_model::cdi::{Spec, SpecDevice, split_name};
+use gpukit_model::text::abridged;
 use gpukit_model::{ErrorKind, Problem, Result};
 use gpukit_node::kernel;
 
@@ -50,7 +51,7 @@ impl Specs {
     /// Parses only files that may be of one of `kinds`, so that other vendors' specs cost little.
     pub fn load(directories: &[PathBuf], kinds: &[&str]) -> Self {
         Self::load_if(directories, |text| {
-            kinds.iter().any(|kind| may_be_of(text, kind))
+            kinds.iter().any(|kind| mentions(text, kind)) || !declares_a_kind(text)
         })
     }
 
@@ -166,8 +167,8 @@ impl Specs {
                 "generate its spec; `nvidia-ctk cdi list` shows what there is",
             )
         } else {
-            let files = join(self.of_kind(kind).map(|file| &file.path), " with ");
-            let cause = format!("{files} has {}", names.join(", "));
+            let files = abridged(self.of_kind(kind).map(|file| file.path.display()), 4);
+            let cause = format!("{files} has {}", abridged(names, 20));
             Problem::new(cause, "ask for one of those, or generate the spec again")
         };
         problem.with_kind(ErrorKind::NotFound).within(unresolvable)

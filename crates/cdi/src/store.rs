@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use gpukit_config::Config;
-use gpukit_linux::lock::Lock;
+use gpukit_linux::lock::{Holder, Lock};
 use gpukit_linux::{atomic, program};
 use gpukit_model::cdi::{DYNAMIC_DIRECTORY, Spec};
 use gpukit_model::{Problem, Remedy, Result};
@@ -36,7 +36,7 @@ pub(crate) fn lock() -> Result<Option<Lock>> {
     match made.and_then(|()| Lock::acquire(LOCK, Instant::now() + LOCK_WAIT)) {
         Err(error) if error.kind() == ErrorKind::TimedOut => {
             let remedy = "wait for the other `cdi generate` or the agent, or stop it";
-            Err(Problem::io(&error, remedy))
+            Err(Problem::io(&error, Holder::remedy(LOCK, remedy)))
         }
         lock => Ok(lock.ok()),
     }

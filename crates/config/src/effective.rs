@@ -12,6 +12,7 @@ use std::path::{Path, PathBuf};
 use gpukit_linux::file;
 use gpukit_linux::host::Host;
 use gpukit_model::inventory::DriverSettings;
+use gpukit_model::text::quoted;
 use gpukit_model::{ErrorKind, Problem, Result};
 use gpukit_node::storage::read_with_retry;
 use serde::Serialize;
@@ -152,9 +153,9 @@ impl Location {
     }
 
     fn problem(&self, cause: impl Display) -> Problem {
-        let path = self.path.display();
+        let path = quoted(&self.path);
         let remedy = match self.is_installed_copy() {
-            true => REINSTALL.to_owned(),
+            true => self.reinstall().to_owned(),
             false => format!(
                 "restore the file, rebuild it from its last known keys with `nvidia-ctk config \
                  --in-place -c {path}`, or start again from `nvidia-ctk config default -o {path}`"

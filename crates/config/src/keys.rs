@@ -86,17 +86,21 @@ table! {
         ACCEPT_UNPRIVILEGED_ENV = key("accept-nvidia-visible-devices-envvar-when-unprivileged", Flag(true))
             .setting("nvidia-container-runtime.visible-devices-envvar-when-unprivileged").setting_default("false");
         /// Do not check an image's NVIDIA_REQUIRE_ variables.
-        DISABLE_REQUIRE = key("disable-require", Flag(false)).in_default_file() => disable_require: bool;
+        DISABLE_REQUIRE = key("disable-require", Flag(false)).in_default_file()
+            .setting("nvidia-container-runtime.disable-require") => disable_require: bool;
         /// The capabilities that NVIDIA_DRIVER_CAPABILITIES may name.
         SUPPORTED_CAPABILITIES =
             key("supported-driver-capabilities", Text("compat32,compute,display,graphics,ngx,utility,video"))
             .rule(is_capabilities, "\"all\" or a part of \"compat32,compute,display,graphics,ngx,utility,video\"")
-            .in_default_file() => supported_capabilities: Capabilities = capabilities;
+            .in_default_file()
+            .setting("nvidia-container-runtime.supported-driver-capabilities") => supported_capabilities: Capabilities = capabilities;
         /// Variables by which Docker Swarm names a container's GPUs, separated by commas.
-        SWARM_RESOURCE = key("swarm-resource", Text("")).example("DOCKER_RESOURCE_GPU");
+        SWARM_RESOURCE = key("swarm-resource", Text("")).example("DOCKER_RESOURCE_GPU")
+            .setting("nvidia-container-runtime.swarm-resource");
 
         /// The file that the prestart hook and nvidia-container-cli log to.
         CLI_DEBUG = key("nvidia-container-cli.debug", Text("")).example("/var/log/nvidia-container-toolkit.log")
+            .setting("nvidia-container-runtime.hook-debug")
             => cli_debug_file: Option<PathBuf> = log_file;
         /// No effect.
         CLI_ENVIRONMENT = key("nvidia-container-cli.environment", List(&[])).in_default_file();
@@ -105,9 +109,11 @@ table! {
         /// No effect.
         CLI_LDCONFIG = key("nvidia-container-cli.ldconfig", Text("@/sbin/ldconfig")).in_default_file();
         /// Load the driver's kernel modules if they are missing.
-        LOAD_KMODS = key("nvidia-container-cli.load-kmods", Flag(true)).in_default_file();
+        LOAD_KMODS = key("nvidia-container-cli.load-kmods", Flag(true)).in_default_file()
+            .setting("nvidia-container-runtime.load-kmods");
         /// The prestart hook and nvidia-container-cli leave the device cgroup alone.
-        NO_CGROUPS = key("nvidia-container-cli.no-cgroups", Flag(false)) => no_cgroups: bool;
+        NO_CGROUPS = key("nvidia-container-cli.no-cgroups", Flag(false))
+            .setting("nvidia-container-runtime.no-cgroups") => no_cgroups: bool;
         /// No effect.
         CLI_NO_PIVOT = key("nvidia-container-cli.no-pivot", Flag(false));
         /// No effect.
@@ -120,7 +126,8 @@ table! {
 
         /// The file that the runtime logs to.
         DEBUG = key("nvidia-container-runtime.debug", Text("/dev/null"))
-            .example("/var/log/nvidia-container-runtime.log") => debug_file: Option<PathBuf> = log_file;
+            .example("/var/log/nvidia-container-runtime.log")
+            .setting("nvidia-container-runtime.debug") => debug_file: Option<PathBuf> = log_file;
         /// How much the runtime logs.
         LOG_LEVEL = key("nvidia-container-runtime.log-level", Text("info")).in_default_file()
             .setting("nvidia-container-runtime.log-level")
@@ -136,13 +143,16 @@ table! {
         /// The prefixes of the annotations that name CDI devices.
         ANNOTATION_PREFIXES =
             key("nvidia-container-runtime.modes.cdi.annotation-prefixes", List(&[DEFAULT_ANNOTATION_PREFIX]))
-            .in_default_file();
+            .in_default_file()
+            .setting("nvidia-container-runtime.cdi-annotation-prefixes");
         /// The CDI kind of a plain id, in the mode cdi.
         DEFAULT_KIND = key("nvidia-container-runtime.modes.cdi.default-kind", Text(GPU_KIND)).in_default_file()
+            .setting("nvidia-container-runtime.cdi-default-kind")
             => default_kind: String;
         /// The directories of CDI specs. A later one outranks an earlier one.
         SPEC_DIRS = key("nvidia-container-runtime.modes.cdi.spec-dirs", List(&["/etc/cdi", DYNAMIC_DIRECTORY]))
-            .in_default_file() => spec_dirs: Vec<PathBuf>;
+            .in_default_file()
+            .setting("nvidia-container-runtime.cdi-spec-dirs") => spec_dirs: Vec<PathBuf>;
         /// No effect.
         CSV_COMPAT_ROOT = key("nvidia-container-runtime.modes.csv.compat-container-root", Text(""));
         /// No effect.
@@ -165,7 +175,8 @@ table! {
             .in_default_file();
         /// The prestart hook serves requests whatever the mode is.
         SKIP_MODE_DETECTION = key("nvidia-container-runtime-hook.skip-mode-detection", Flag(false))
-            .in_default_file() => skip_mode_detection: bool;
+            .in_default_file()
+            .setting("nvidia-container-runtime.skip-mode-detection") => skip_mode_detection: bool;
         /// No effect.
         CTK_PATH = key("nvidia-ctk.path", Text("nvidia-ctk")).in_default_file();
 
@@ -180,9 +191,11 @@ table! {
             => legacy_compat_hook: bool = negated;
         /// Do not create the device nodes of IMEX channels.
         DISABLE_IMEX_CREATION = key("features.disable-imex-channel-creation", Flag(false))
+            .setting("nvidia-container-runtime.disable-imex-channel-creation")
             => create_imex_channels: bool = negated;
         /// Ignore containers' requests for IMEX channels.
-        IGNORE_IMEX_REQUESTS = key("features.ignore-imex-channel-requests", Flag(false));
+        IGNORE_IMEX_REQUESTS = key("features.ignore-imex-channel-requests", Flag(false))
+            .setting("nvidia-container-runtime.ignore-imex-channel-requests");
         /// Do not add the groups that own the device nodes to a container's process.
         NO_ADDITIONAL_GIDS = key("features.no-additional-gids-for-device-nodes", Flag(false))
             => additional_gids: bool = negated;
@@ -193,7 +206,8 @@ table! {
         /// The directory that holds the driver's dev directory. It is searched for unless this is set.
         DEV_ROOT = key("gpukit.dev-root", Path(""));
         /// How long NVML may take. Eight GPUs without persistence mode can need over 20 seconds.
-        DISCOVERY_TIMEOUT = key("gpukit.discovery-timeout-seconds", Integer { default: 30, least: 1, most: 3600 });
+        DISCOVERY_TIMEOUT = key("gpukit.discovery-timeout-seconds", Integer { default: 30, least: 1, most: 3600 })
+            .setting("nvidia-container-runtime.discovery-timeout-seconds");
         /// The driver root belongs to a driver container. /run/nvidia/driver and the roots in
         /// driver-ready always do.
         DRIVER_CONTAINER = key("gpukit.driver-container", Flag(false));

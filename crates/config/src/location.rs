@@ -12,8 +12,10 @@ pub use crate::paths::{
 };
 use crate::record::Record;
 
-/// The remedy for a toolkit that has lost a file.
-pub const REINSTALL: &str = "run `gpukit install` again, or restart the toolkit's pod";
+/// The remedy for a toolkit of `gpukit install` that has lost a file.
+pub const REINSTALL: &str = "run `sudo gpukit install`, with the gpukit that you installed from";
+/// The same for one of the GPU Operator's installer.
+pub const RESTART_INSTALLER: &str = "restart the toolkit's pod, or run nvidia-ctk-installer again";
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Location {
@@ -96,6 +98,14 @@ impl Location {
     /// Whether the file is a toolkit's own, which its installer writes.
     pub fn is_installed_copy(&self) -> bool {
         toolkit_of(&self.path).is_some()
+    }
+
+    /// The remedy for damage to the toolkit that reads this config.
+    pub fn reinstall(&self) -> &'static str {
+        match self.is_installed_copy() {
+            true => RESTART_INSTALLER,
+            false => REINSTALL,
+        }
     }
 
     fn named(path: &Path) -> Self {

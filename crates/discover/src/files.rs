@@ -11,6 +11,7 @@ use gpukit_model::rootfs::Link;
 use gpukit_node::fingerprint::Fingerprint;
 
 use crate::roots::Located;
+use crate::search::{self, Search};
 use crate::tree::{Directory, Tree, library_kind};
 use crate::{catalog, layout};
 
@@ -22,7 +23,7 @@ struct Collector<'a> {
 
 pub(crate) fn collect(
     located: &Located,
-    config_directories: &[PathBuf],
+    search: &Search,
     fingerprint: &mut Fingerprint,
 ) -> io::Result<Vec<DriverFile>> {
     let tree = Tree {
@@ -43,9 +44,10 @@ pub(crate) fn collect(
         }
     }
     collector.xorg_modules(&layout::xorg_directories(&library_directories))?;
-    collector.programs(&layout::program_directories(&prefixes))?;
+    let on_path = search::inside(located.root.path(), &search.program_directories);
+    collector.programs(&layout::program_directories(&prefixes, &on_path))?;
     collector.firmware(&prefixes)?;
-    match config_directories {
+    match &search::inside(located.root.path(), &search.config_directories)[..] {
         [] => collector.configs(&layout::config_directories(&prefixes), &library_directories)?,
         given => collector.configs(given, &[])?,
     }

@@ -112,7 +112,8 @@ pub(crate) fn prefixes(library_directories: &[PathBuf]) -> Vec<&Path> {
         .collect()
 }
 
-pub(crate) fn program_directories(prefixes: &[&Path]) -> Vec<PathBuf> {
+/// The entries of `PATH` keep their place before or after the standard directories.
+pub(crate) fn program_directories(prefixes: &[&Path], on_path: &[PathBuf]) -> Vec<PathBuf> {
     let others = [
         "/usr/lib/nvidia/current", // Debian, where the alternatives links are missing
         "/usr/libexec/nvidia/tesla/bin", // Bottlerocket
@@ -121,13 +122,17 @@ pub(crate) fn program_directories(prefixes: &[&Path]) -> Vec<PathBuf> {
         "/run/current-system/sw/bin", // NixOS
     ];
     let beside_libraries = prefixes.iter().map(|prefix| prefix.join("bin"));
-    beside_libraries
-        .chain(
-            STANDARD_PROGRAM_DIRECTORIES
-                .iter()
-                .chain(&others)
-                .map(PathBuf::from),
-        )
+    let usual = STANDARD_PROGRAM_DIRECTORIES.iter().chain(&others);
+    let is_standard = |path: &PathBuf| {
+        STANDARD_PROGRAM_DIRECTORIES
+            .iter()
+            .any(|one| path == Path::new(one))
+    };
+    let first_standard = on_path.iter().position(is_standard);
+    let (before, after) = on_path.split_at(first_standard.unwrap_or(on_path.len()));
+    (before.iter().cloned().chain(beside_libraries))
+        .chain(usual.map(PathBuf::from))
+        .chain(after.iter().cloned())
         .collect()
 }
 

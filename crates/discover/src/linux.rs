@@ -59,8 +59,7 @@ pub fn describe(
     fingerprint.watch(Aspect::Identity, kernel::MIG_MINORS);
     fingerprint.watch(Aspect::Tree, kernel::PROC_GPUS);
     fingerprint.watch(Aspect::Tree, kernel::PROC_CAPABILITIES);
-    let files =
-        files::collect(located, &search.config_directories, &mut fingerprint).map_err(problem)?;
+    let files = files::collect(located, search, &mut fingerprint).map_err(problem)?;
     let mut warnings = located.warnings.clone();
     let cuda = format!("libcuda.so.{}", located.version);
     if !files.iter().any(|file| file.path.ends_with(&cuda)) {

@@ -16,6 +16,9 @@ use gpukit_nvml::KernelGpu;
 
 /// Reserved for NVIDIA in the kernel's list of devices.
 const GPU_MAJOR: u32 = 195;
+/// Only displays and profilers need these. One that is missing and cannot be made is left out, since
+/// a runtime in a user namespace, as in an LXC guest, fails on a node that it cannot bind.
+const OPTIONAL: [&str; 2] = ["nvidia-modeset", "nvidia-uvm-tools"];
 pub const MAKE_CONTROL_NODES: &str =
     "run `sudo nvidia-ctk system create-device-nodes --control-devices`";
 
@@ -53,8 +56,7 @@ impl Nodes {
     pub fn control(&mut self) -> io::Result<Vec<Node>> {
         let mut nodes = Vec::new();
         for wanted in self.all_control() {
-            // Few programs need this one, and a rootless engine fails on a node that it cannot bind.
-            let is_optional = wanted.path.ends_with("nvidia-modeset");
+            let is_optional = OPTIONAL.iter().any(|name| wanted.path.ends_with(name));
             match self.ensure(&wanted)? {
                 Some(node) => nodes.push(node),
                 None if is_optional => {}

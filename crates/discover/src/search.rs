@@ -1,6 +1,6 @@
 //! The parameters of a search for the driver.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use gpukit_model::inventory::DriverSettings;
 
@@ -11,9 +11,12 @@ pub struct Search {
     pub prepare: bool,
     /// Without NVML the inventory has the driver but no GPU.
     pub use_nvml: bool,
-    /// If not empty, these directories beneath the root replace the usual ones.
+    /// If not empty, these directories replace the usual ones. Each is beneath the driver root,
+    /// whether or not its path starts with that root.
     pub library_directories: Vec<PathBuf>,
     pub config_directories: Vec<PathBuf>,
+    /// The entries of `PATH`, which are searched as well as the usual directories.
+    pub program_directories: Vec<PathBuf>,
 }
 
 impl Search {
@@ -24,6 +27,13 @@ impl Search {
             use_nvml: true,
             library_directories: Vec::new(),
             config_directories: Vec::new(),
+            program_directories: Vec::new(),
         }
     }
+}
+
+/// `directories` as they are named from inside `root`.
+pub(crate) fn inside(root: &Path, directories: &[PathBuf]) -> Vec<PathBuf> {
+    let inside = |path: &PathBuf| Path::new("/").join(path.strip_prefix(root).unwrap_or(path));
+    directories.iter().map(inside).collect()
 }

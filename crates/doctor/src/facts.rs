@@ -12,16 +12,17 @@ use gpukit_node::fingerprint::Fingerprint;
 use gpukit_node::{devices, kernel, lookup};
 
 use crate::report::Finding;
+use crate::routes::{self, Route};
 use crate::setup::Setup;
 
 /// Within the deadline of the whole run, so that the checks that wait for NVML still finish.
 const NVML_DEADLINE: Duration = Duration::from_secs(8);
 pub(crate) const CONTROL_NODE: &str = "/dev/nvidiactl";
-pub(crate) const REFRESH: &str = "run `sudo gpukit refresh`";
 
 #[derive(Default)]
 pub(crate) struct Facts {
     setup: OnceLock<Setup>,
+    routes: OnceLock<Vec<Route>>,
     driver: OnceLock<Driver>,
     gpus: OnceLock<Result<Measurement, Finding>>,
 }
@@ -35,6 +36,15 @@ pub(crate) struct Driver {
 impl Facts {
     pub(crate) fn setup(&self) -> &Setup {
         self.setup.get_or_init(Setup::read)
+    }
+
+    /// For a caller that must not wait for a read that hangs.
+    pub(crate) fn setup_if_read(&self) -> Option<&Setup> {
+        self.setup.get()
+    }
+
+    pub(crate) fn routes(&self) -> &[Route] {
+        self.routes.get_or_init(|| routes::find(self.setup()))
     }
 
     pub(crate) fn driver(&self) -> &Driver {

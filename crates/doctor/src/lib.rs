@@ -2,9 +2,12 @@
 //!
 //! The checks only read. The smoke test, which is run on request, starts a container.
 
+pub mod bug_report;
 mod checks;
 mod facts;
 mod report;
+mod routes;
+mod secrets;
 mod setup;
 mod smoke;
 
@@ -12,10 +15,11 @@ use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
 pub use report::{Finding, Outcome, Report, Status};
-pub use smoke::probe;
+pub use smoke::{own_files, probe};
 
 use crate::checks::{CHECKS, Check};
 use crate::facts::Facts;
+use crate::setup::Setup;
 
 /// With the start and the printing, this keeps a run under ten seconds.
 const DEADLINE: Duration = Duration::from_secs(9);
@@ -25,10 +29,13 @@ pub fn examine(smoke: bool) -> Report {
     let facts = Arc::new(Facts::default());
     let mut checks = run(CHECKS, &facts, DEADLINE);
     if smoke {
-        let finding = smoke::run(&facts);
-        checks.push(Outcome::new("smoke", vec![finding]));
+        checks.push(Outcome::new("smoke", smoke::run(&facts)));
     }
-    Report { checks }
+    let mut report = Report { checks };
+    if let Some(command) = facts.setup_if_read().and_then(Setup::gpukit_command) {
+        report.call_gpukit(&command);
+    }
+    report
 }
 
 /// Even a read of /proc can hang in the driver, so each check has a thread that can be left behind.

@@ -2,6 +2,7 @@
 
 use std::fmt::{self, Display};
 
+use gpukit_model::text::abridged;
 use gpukit_model::{ErrorKind, Problem};
 use serde_json::{Value, json};
 
@@ -34,6 +35,13 @@ pub struct Outcome {
 #[derive(Debug)]
 pub struct Report {
     pub checks: Vec<Outcome>,
+}
+
+/// How to run gpukit on a node that does not have it in `PATH`. The text is quoted for a shell.
+pub(crate) enum Gpukit {
+    At(String),
+    /// By this `kubectl` command.
+    InThisPod(String),
 }
 
 impl Finding {
@@ -76,6 +84,16 @@ impl Finding {
         } else {
             Self::fault(breaks, &problem.cause, &problem.remedy)
         }
+    }
+
+    fn to_json(&self) -> Value {
+        json!({"status": self.status.to_string(), "detail": self.detail, "remedy": self.remedy})
+    }
+
+    /// Puts its subject in front.
+    pub(crate) fn about(self, subject: &str) -> Self {
+        let detail = format!("{subject}: {}", self.detail);
+        Self { detail, ..self }
     }
 
     pub(crate) fn remedy(self, remedy: impl Display) -> Self {
@@ -127,6 +145,18 @@ impl Outcome {
 }
 
 impl Report {
+    /// Makes the commands in its remedies call gpukit by `command`.
+    pub(crate) fn call_gpukit(&mut self, command: &Gpukit) {
+        let (as_root, plain) = match command {
+            Gpukit::At(path) => (format!("`sudo {path} "), format!("`{path} ")),
+            Gpukit::InThisPod(exec) => (format!("`{exec} gpukit "), format!("`{exec} gpukit ")),
+        };
+        let findings = self.checks.iter_mut().flat_map(|check| &mut check.findings);
+        for remedy in findings.filter_map(|finding| finding.remedy.as_mut()) {
+            *remedy = (remedy.replace("`sudo gpukit ", &as_root)).replace("`gpukit ", &plain);
+        }
+    }
+
     pub fn count(&self, status: Status) -> usize {
         self.checks
             .iter()
@@ -142,6 +172,7 @@ impl Report {
                 "status": check.status().to_string(),
                 "detail": check.details().join("; "),
                 "remedy": remedy,
+                "findings": Vec::from_iter(check.findings.iter().map(Finding::to_json)),
             })
         });
         json!({"checks": checks.collect::<Vec<_>>()})
@@ -189,12 +220,5 @@ pub(crate) fn counted(count: usize, noun: &str) -> String {
 
 /// Joins the first few, so that a fault on every device still fits on the screen.
 pub(crate) fn listed(items: impl IntoIterator<Item = impl Display>) -> String {
-    const MOST: usize = 8;
-    let mut items: Vec<_> = items.into_iter().map(|item| item.to_string()).collect();
-    let more = items.len().saturating_sub(MOST);
-    items.truncate(MOST);
-    match more {
-        0 => items.join(", "),
-        _ => format!("{} and {more} more", items.join(", ")),
-    }
+    abridged(items, 8)
 }

@@ -6,8 +6,11 @@ use gpukit_linux::{atomic, file};
 use gpukit_model::{ErrorKind, Problem, Remedy, Result};
 use serde::{Deserialize, Serialize};
 
+use crate::bytes;
+
 /// A full dump of containerd's config is about 10 KiB.
 const SIZE_LIMIT: u64 = 4 * file::MIB;
+const UTF_16_MARKS: [&[u8]; 2] = [b"\xff\xfe", b"\xfe\xff"];
 const NEW_FILE_MODE: u32 = 0o644;
 
 /// `None` stands for no file.
@@ -74,7 +77,7 @@ impl FileChange {
             return Err(Problem::new(cause, "run the command again").with_kind(ErrorKind::Busy));
         }
         match &self.new {
-            Some(text) => atomic::write(&self.path, text.as_bytes(), mode),
+            Some(text) => atomic::write(&self.path, &bytes::from_text(text), mode),
             // A link is the administrator's, so only its target is removed.
             None => atomic::remove(self.path.canonicalize().as_ref().unwrap_or(&self.path)),
         }
@@ -85,6 +88,13 @@ impl FileChange {
 
 /// Reads a config file, if it is there.
 pub fn read(path: &Path) -> Result<Option<String>> {
-    file::optional(file::read_utf8(path, SIZE_LIMIT))
-        .remedy("check that the path names a readable UTF-8 config file")
+    let read = file::optional(file::read(path, SIZE_LIMIT));
+    let Some(bytes) = read.remedy("check that the path names a readable config file")? else {
+        return Ok(None);
+    };
+    if UTF_16_MARKS.iter().any(|mark| bytes.starts_with(mark)) {
+        let cause = format!("cannot edit {}: it is UTF-16", path.display());
+        return Err(Problem::invalid(cause, "save it as UTF-8"));
+    }
+    Ok(Some(bytes::to_text(&bytes)))
 }

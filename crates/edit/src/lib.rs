@@ -4,6 +4,7 @@
 //! an [`undo::Undo`] record from which the edits can be taken back much later. A
 //! [`transaction::Transaction`] writes several changes, and recovers from a crash between them.
 
+pub mod bytes;
 pub mod change;
 pub mod config_file;
 pub mod document;

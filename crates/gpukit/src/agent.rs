@@ -1,6 +1,6 @@
 //! The flags of `gpukit agent`.
 
-use std::net::SocketAddr;
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -19,9 +19,9 @@ pub(crate) struct Args {
     /// Let this group use the socket, and so change the node's settings
     #[arg(long, value_name = "GID")]
     socket_gid: Option<u32>,
-    /// Also serve /metrics and /healthz, and nothing else, on this TCP address
-    #[arg(long, value_name = "IP:PORT")]
-    metrics_address: Option<SocketAddr>,
+    /// Also serve /metrics and /healthz, and nothing else, on this TCP address; :PORT is every address
+    #[arg(long, value_name = "[HOST]:PORT", value_parser = addresses)]
+    metrics_address: Option<Addresses>,
     /// How long a transient fault must stay away before it clears [default: 5m]
     #[arg(long, value_name = "PERIOD", value_parser = parse_period)]
     health_quiet_period: Option<Duration>,
@@ -61,6 +61,21 @@ struct KubernetesArgs {
     nri_management_namespaces: Option<String>,
 }
 
+/// The alias keeps clap from taking the flag for one that is repeated.
+type Addresses = Vec<SocketAddr>;
+
+/// As Go's programs read an address. The first of the results that can be bound is used.
+fn addresses(text: &str) -> Result<Addresses, String> {
+    let resolved = match text.strip_prefix(':').and_then(|port| port.parse().ok()) {
+        Some(port) => Ok(vec![
+            (Ipv6Addr::UNSPECIFIED, port).into(),
+            (Ipv4Addr::UNSPECIFIED, port).into(),
+        ]),
+        None => text.to_socket_addrs().map(Vec::from_iter),
+    };
+    resolved.map_err(|error| format!("{error}; write it like :9400 or 127.0.0.1:9400"))
+}
+
 fn absolute(text: &str) -> Result<PathBuf, &'static str> {
     let path = PathBuf::from(text);
     let is_file = path.is_absolute() && path.file_name().is_some();
@@ -74,7 +89,7 @@ pub(crate) fn run(args: &Args) -> Result<()> {
     daemons::agent(AgentFlags {
         socket: args.socket_path.clone(),
         socket_gid: args.socket_gid,
-        metrics_address: args.metrics_address,
+        metrics_addresses: args.metrics_address.clone(),
         quiet_period: args.health_quiet_period,
         probe_interval: args.health_probe_interval,
         refreshes_cdi_spec: !args.no_cdi_spec,

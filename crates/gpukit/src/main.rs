@@ -12,6 +12,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 fn main() -> ExitCode {
+    gpukit_linux::program::keep_exit_statuses();
     log::init();
     let called_as = PathBuf::from(std::env::args_os().next().unwrap_or_default());
     let name = called_as

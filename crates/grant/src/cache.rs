@@ -9,7 +9,7 @@ use std::process::Command;
 use std::time::{Duration, Instant, SystemTime};
 
 use gpukit_linux::file::MIB;
-use gpukit_linux::lock::Lock;
+use gpukit_linux::lock::{Holder, Lock};
 use gpukit_linux::program;
 use gpukit_linux::store::Format;
 use gpukit_model::inventory::{DriverSettings, Inventory};
@@ -100,13 +100,14 @@ fn rebuild(settings: &DriverSettings, forced: bool) -> Reply {
     let made = |path: &Path| read(path).map(|stored| stored.made);
     let before = [&success, &failure].map(|path| (path, made(path)));
 
+    let is_holder_stopped = || Holder::of(file("lock")).is_some_and(|holder| holder.is_stopped);
     let _lock = match Lock::acquire(file("lock"), Instant::now() + settings.timeout + 2 * GRACE) {
-        Err(error) if error.kind() == io::ErrorKind::TimedOut => {
+        Err(error) if error.kind() == io::ErrorKind::TimedOut && !is_holder_stopped() => {
             let remedy = "see whether `gpukit info` answers; if not, reset the GPUs or reboot";
             let problem = Problem::io(&error, remedy).within("waiting for discovery");
             return Err(problem.into());
         }
-        // Without the lock, as on a full /run, each process asks NVML by itself.
+        // Without the lock, as on a full /run or behind a stopped process, each asks NVML itself.
         lock => lock.ok(),
     };
     if let Some(discovery) = current(settings).filter(|_| !forced) {

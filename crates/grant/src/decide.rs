@@ -1,14 +1,23 @@
 //! The failure table: whether a container gets its GPUs, starts without them, or is refused.
 
+use std::collections::BTreeSet;
+
 use gpukit_config::Effective;
 use gpukit_config::{Config, Mode, OnGpuFailure, keys};
 use gpukit_model::cdi::{GPU_KIND, LIVE_KIND, is_another_vendors, split_name};
 use gpukit_model::request::{Asked, Container, VISIBLE_DEVICES};
+use gpukit_model::text::abridged;
 use gpukit_model::{ErrorKind, Problem, Result};
 
 use crate::live::{Request, serve};
 use crate::outcome::{Failure, Grant, Warnings};
 use crate::{allocation, from_specs};
+
+const MAX_DEVICES: usize = 1024;
+const MAX_KINDS: usize = 32;
+const MAX_NAME: usize = 512;
+/// How many names of a request a message shows.
+const SHOWN: usize = 4;
 
 /// How a container's start has reached gpukit.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -53,12 +62,13 @@ fn try_to_grant(
         Asked::Ignored => return ignore(container, effective, route, warnings).map(|()| None),
         Asked::Devices(names) => names,
     };
+    check_size(&names).map_err(Failure::Request)?;
     // A damaged config does not tell which annotations count. The engine may serve other vendors'
     // devices by itself.
     if effective.intact().is_err() && names.iter().all(|name| is_another_vendors(name)) {
         warnings.for_log.push(format!(
             "leaving {} to the engine, because {} is damaged",
-            names.join(","),
+            abridged(&names, SHOWN),
             effective.path.display()
         ));
         return Ok(None);
@@ -67,6 +77,26 @@ fn try_to_grant(
     // nothing.
     let config = effective.intact().map_err(Failure::node)?;
     grant(names, container, config, mode, warnings).map(Some)
+}
+
+/// Each name is looked up in every spec and may be quoted in an error, and any container can send one.
+fn check_size(names: &[String]) -> Result<()> {
+    let kinds = BTreeSet::from_iter(names.iter().filter_map(|name| Some(split_name(name)?.0)));
+    let longest = names.iter().map(String::len).max().unwrap_or(0);
+    for (found, limit, what) in [
+        (names.len(), MAX_DEVICES, "devices"),
+        (kinds.len(), MAX_KINDS, "kinds of CDI device"),
+        (longest, MAX_NAME, "bytes in one device's name"),
+    ] {
+        if found > limit {
+            let cause = format!("the request has {found} {what}, and the limit is {limit}");
+            return Err(Problem::invalid(
+                cause,
+                "name only the devices that it needs",
+            ));
+        }
+    }
+    Ok(())
 }
 
 /// Handles a request by variable from an unprivileged container, where the config forbids that.
@@ -142,13 +172,16 @@ fn grant(
         });
     }
     if mode == Mode::Legacy {
-        let names = names.join(",");
+        let names = abridged(&names, SHOWN);
         let cause = format!("the legacy mode cannot serve the CDI devices {names}");
         let remedy = "ask by index or UUID, or use nvidia-container-runtime in the mode \"auto\"";
         return Err(Failure::Request(Problem::invalid(cause, remedy)));
     }
     if devices.iter().any(is_live) {
-        let cause = format!("{} mixes plain GPU ids with CDI devices", names.join(","));
+        let cause = format!(
+            "{} mixes plain GPU ids with CDI devices",
+            abridged(&names, SHOWN)
+        );
         let remedy = format!("name the GPUs as CDI devices too, as in {GPU_KIND}=0");
         return Err(Failure::Request(Problem::invalid(cause, remedy)));
     }

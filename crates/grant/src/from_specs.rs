@@ -39,7 +39,9 @@ pub(crate) fn grant(
     mode: Mode,
     warnings: &mut Warnings,
 ) -> Result<Grant, Failure> {
-    let kinds: Vec<_> = wanted.iter().map(|(kind, _)| *kind).collect();
+    let mut kinds: Vec<_> = wanted.iter().map(|(kind, _)| *kind).collect();
+    kinds.sort_unstable();
+    kinds.dedup();
     let specs = Specs::load(&config.spec_dirs, &kinds);
     let mut live_names = Vec::new();
     let mut found = Vec::new();

@@ -80,7 +80,7 @@ fn asks_for_mig_control(container: &Container, variable: &str) -> Result<bool> {
             format!("cannot set {variable} in an unprivileged container"),
             "add the capability CAP_SYS_ADMIN, or unset the variable",
         )),
-        "all" => Ok(true),
+        word if word.eq_ignore_ascii_case("all") => Ok(true),
         other => Err(Problem::invalid(
             format!("{variable} cannot be {other:?}"),
             "set it to all",
@@ -174,6 +174,11 @@ pub(crate) fn plan(
         (request.mig_monitor, &driver.mig_monitor_node),
     ] {
         plan.add_nodes(&driver.roots, node.iter().filter(|_| wanted), options);
+    }
+    if request.mig_config || request.mig_monitor {
+        let whole = devices.iter().filter(|device| device.mig.is_none());
+        let minors = Vec::from_iter(whole.map(|device| device.gpu.minor));
+        plan.edits.device_rules = extras::possible_mig_devices(&minors).map_err(Failure::node)?;
     }
     if !request.legacy {
         plan.mark_served();

@@ -1,5 +1,6 @@
 //! Reads the driver's reports from /dev/kmsg, starting with the oldest that the kernel still has.
 
+use std::collections::VecDeque;
 use std::fs::File;
 use std::hash::{BuildHasher, RandomState};
 use std::io::{self, BufRead, BufReader, ErrorKind, Read};
@@ -98,6 +99,11 @@ impl KernelLog {
 
     /// The next of the driver's reports, or `None` if there is none yet.
     pub(crate) fn next_record(&mut self) -> Result<Option<Record>> {
+        self.next(parse)
+    }
+
+    /// The next record that `pick` makes something of.
+    fn next<T>(&mut self, pick: impl Fn(&str) -> Option<T>) -> Result<Option<T>> {
         loop {
             let mut limited = (&mut self.reader).take(MAX_RECORD as u64);
             let read = limited.read_until(b'\n', &mut self.line);
@@ -105,7 +111,7 @@ impl KernelLog {
             match read {
                 Ok(0) => return Ok(None),
                 Ok(_) if self.line.ends_with(b"\n") || self.line.len() >= MAX_RECORD => {
-                    let record = parse(&file::decode(&self.line));
+                    let record = pick(&file::decode(&self.line));
                     self.line.clear();
                     if record.is_some() {
                         return Ok(record);
@@ -127,6 +133,25 @@ impl KernelLog {
             std::thread::sleep(PAUSE_AT_END);
         }
     }
+}
+
+/// The newest records in which the driver's modules speak, as the kernel gives them.
+pub fn driver_lines() -> Result<String> {
+    const MOST: usize = 10_000;
+    const SPEAKERS: [&str; 4] = ["NVRM", "nvidia", "nouveau", "NVSwitch"];
+    let is_drivers = |line: &str| {
+        // Other records, such as those of the audit system, may quote a command line.
+        let (_, message) = line.split_once(';')?;
+        (SPEAKERS.iter().any(|name| message.starts_with(name))).then(|| line.to_owned())
+    };
+    let (mut log, mut lines) = (KernelLog::open()?, VecDeque::new());
+    while let Some(line) = log.next(is_drivers)? {
+        lines.push_back(line);
+        if lines.len() > MOST {
+            lines.pop_front();
+        }
+    }
+    Ok(lines.into_iter().collect())
 }
 
 fn unreadable(error: io::Error) -> Problem {

@@ -9,7 +9,7 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use gpukit_linux::lock::Lock;
+use gpukit_linux::lock::{Holder, Lock};
 use gpukit_linux::store::{self, Format};
 use gpukit_linux::{atomic, file};
 use gpukit_model::{ErrorKind, Problem, Remedy, Result};
@@ -55,8 +55,11 @@ pub(crate) fn release_and_notify(period: Duration, notify: impl FnOnce()) -> Res
     writable(directories).try_for_each(|directory| {
         match Lock::acquire(directory.join(LOCK), deadline) {
             Err(error) if error.kind() == io::ErrorKind::TimedOut => Err(Problem::new(
-                "a process that asks NVML has not ended; it may be stuck in the driver",
-                "try again; if `ps -C gpukit-nvml -o pid,stat` keeps showing state D, reboot",
+                format!("a process that asks NVML has not ended, and may be stuck in the driver: {error}"),
+                Holder::remedy(
+                    directory.join(LOCK),
+                    "try again; if `ps -C gpukit-nvml -o pid,stat` keeps showing state D, reboot",
+                ),
             )
             .with_kind(ErrorKind::Busy)),
             lock => lock.map(drop).remedy(MAKE_WRITABLE),

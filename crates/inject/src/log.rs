@@ -1,5 +1,6 @@
 //! Log lines in runc's two formats, for the files that engines read.
 
+use std::cell::OnceCell;
 use std::fmt::Display;
 use std::fs::OpenOptions;
 use std::io::Write;
@@ -8,6 +9,7 @@ use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use gpukit_grant::Warnings;
+use gpukit_node::recent::Recent;
 use rustix::fs::OFlags;
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -41,7 +43,7 @@ impl Level {
 }
 
 /// Files are opened for each line, so a start that has nothing to say pays nothing.
-#[derive(Debug, Clone, Default)]
+#[derive(Debug, Default)]
 pub struct Log {
     /// The engine's `--log` file.
     pub engine_file: Option<PathBuf>,
@@ -49,9 +51,27 @@ pub struct Log {
     pub debug_file: Option<PathBuf>,
     pub json: bool,
     pub level: Level,
+    /// The container's bundle, whose path holds its id.
+    pub bundle: Option<PathBuf>,
+    pub recent: OnceCell<Option<Recent>>,
 }
 
 impl Log {
+    /// Opens the log of recent errors and warnings, once. Call it before entering a container's mount
+    /// namespace, in which the path could be the image's.
+    pub fn open_recent(&self) -> Option<&Recent> {
+        self.recent.get_or_init(Recent::open).as_ref()
+    }
+
+    /// Keeps an error or a warning in that log, whatever the level is set to.
+    pub fn keep(&self, level: Level, message: &dyn Display) {
+        if level <= Level::Warning
+            && let Some(recent) = self.open_recent()
+        {
+            recent.add(level.name(), self.bundle.as_deref(), &message.to_string());
+        }
+    }
+
     pub fn error(&self, message: impl Display) {
         self.write(Level::Error, &message);
     }
@@ -64,6 +84,7 @@ impl Log {
     /// Runtimes discard a hook's output, so a hook passes the PID of the container, whose stream is
     /// then used.
     pub fn tell_user(&self, message: impl Display, container: Option<u32>) {
+        self.keep(Level::Warning, &message);
         if self.level < Level::Warning {
             return;
         }
@@ -100,6 +121,7 @@ impl Log {
     }
 
     fn write(&self, level: Level, message: &dyn Display) {
+        self.keep(level, message);
         if level > self.level {
             return;
         }

@@ -33,6 +33,8 @@ pub enum ConfigSource {
         policy: Option<String>,
         /// Earlier installs' flags, and a damaged journal, are to be forgotten.
         reset: bool,
+        /// This very command was given `--enable-agent=false`.
+        disables_agent: bool,
     },
     /// A copy inside the toolkit, as the GPU Operator expects.
     Own {

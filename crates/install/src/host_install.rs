@@ -1,28 +1,28 @@
 //! Works out what `gpukit install` should install, from its flags, earlier flags and the node.
 
-use gpukit_cdi::specs::Specs;
-use gpukit_config::location::SYSTEM_CONFIG;
+use std::path::Path;
+
+use gpukit_config::location::{DEFAULT_INSTALL_DIRECTORY, SYSTEM_CONFIG};
 use gpukit_config::{Config, keys};
 use gpukit_discover::{Search, roots};
 use gpukit_linux::host::Host;
 use gpukit_linux::program;
-use gpukit_model::cdi::GPU_KIND;
 use gpukit_model::{ErrorKind, Problem, Result};
 use gpukit_node::fingerprint::Fingerprint;
 use tracing::{info, warn};
 
-use crate::choices::Choices;
+use crate::choices::{Choices, Flags};
 use crate::desired::{ConfigSource, Desired, Route};
 use crate::journal::Journal;
 use crate::target::{Restart, Target};
-use crate::toolkit::{Toolkit, config, packaged};
+use crate::toolkit::{Toolkit, config, place};
 use crate::uninstall::Restarts;
 
 /// `given` holds this command's flags. With `reset`, those of earlier installs no longer count.
 /// It logs the engines and the driver that it finds, and changes nothing.
 pub fn desired(
     toolkit: Toolkit,
-    given: &Choices,
+    given: &Flags,
     reset: bool,
     restarts: Restarts,
 ) -> Result<Desired> {
@@ -31,13 +31,20 @@ pub fn desired(
         let key = keys::ON_GPU_FAILURE.name;
         return Err(Problem::invalid(
             format!("the package's programs take on-gpu-failure from {SYSTEM_CONFIG}"),
-            format!("run `nvidia-ctk config --in-place --set {key}={policy}`"),
+            format!("run `sudo gpukit set {key}={policy}`"),
         ));
     }
     let choices = match reset {
-        true => given.clone(),
+        true => given.over(&Choices::default()),
         false => with_remembered(&toolkit, given)?,
     };
+    if let Some(why) = place::objection(DEFAULT_INSTALL_DIRECTORY)
+        && toolkit.directory != Path::new(DEFAULT_INSTALL_DIRECTORY)
+        && !toolkit.is_installed()
+    {
+        let directory = toolkit.directory.display();
+        info!("Directory: {directory}, since {DEFAULT_INSTALL_DIRECTORY} {why}");
+    }
     let mut routes = Vec::new();
     for mut target in targets(&choices, given)? {
         if restarts == Restarts::None {
@@ -45,7 +52,8 @@ pub fn desired(
         }
         target.service.may_stop_containers = restarts == Restarts::Any;
         let mut request = toolkit.request("nvidia", choices.set_as_default);
-        request.enable_cdi = choices.enable_cdi;
+        request.enable_cdi = choices.enable_cdi || (!choices.no_cdi && target.needs_cdi_feature());
+        target.service.enables_cdi = request.enable_cdi;
         routes.push(Route::Handlers {
             target: Box::new(target),
             request,
@@ -60,6 +68,7 @@ pub fn desired(
         choices,
         policy,
         reset,
+        disables_agent: given.enable_agent == Some(false),
     };
     Ok(Desired {
         routes,
@@ -67,7 +76,7 @@ pub fn desired(
     })
 }
 
-fn with_remembered(toolkit: &Toolkit, given: &Choices) -> Result<Choices> {
+fn with_remembered(toolkit: &Toolkit, given: &Flags) -> Result<Choices> {
     let mut earlier = Journal::load(toolkit)?.choices;
     let mut kept = earlier.flags();
     earlier.on_gpu_failure = toolkit.remembered_policy(earlier.on_gpu_failure);
@@ -79,7 +88,7 @@ fn with_remembered(toolkit: &Toolkit, given: &Choices) -> Result<Choices> {
     Ok(choices)
 }
 
-fn targets(choices: &Choices, given: &Choices) -> Result<Vec<Target>> {
+fn targets(choices: &Choices, given: &Flags) -> Result<Vec<Target>> {
     if choices.no_runtime_config {
         return Ok(Vec::new());
     }
@@ -109,21 +118,11 @@ fn targets(choices: &Choices, given: &Choices) -> Result<Vec<Target>> {
         }
     }
     if program::find("podman").is_some() {
-        info!("Engine: podman needs no config, only {}", spec_for_podman());
+        info!("Engine: podman (needs only the CDI spec)");
     } else if chosen.is_empty() {
         warn!("no engine was found; run this again once there is one");
     }
     Ok(chosen)
-}
-
-fn spec_for_podman() -> &'static str {
-    if Specs::load(&Config::default().spec_dirs, &[GPU_KIND]).has_kind(GPU_KIND) {
-        "the CDI spec that is there"
-    } else if packaged::version().is_some() {
-        "the spec of nvidia-cdi-refresh.service"
-    } else {
-        "a CDI spec: nvidia-ctk cdi generate --output=/var/run/cdi/nvidia.yaml"
-    }
 }
 
 /// A node may be prepared before its driver is installed, so a missing one is only a warning.

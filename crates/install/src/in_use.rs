@@ -52,21 +52,40 @@ pub(crate) fn runtimes() -> Result<Vec<String>> {
 
 /// The short ids of the running containers that got the toolkit's hook from a CDI spec.
 pub(crate) fn users_of_the_cdi_hook(toolkit: &Toolkit) -> Result<Vec<String>> {
+    with_hook(toolkit, &["createContainer"], |path| {
+        is_hook_of(toolkit, path)
+    })
+}
+
+/// Those that got their GPUs from NVIDIA's toolkit, which may not have told systemd of them.
+pub(crate) fn users_of_nvidias_hooks(toolkit: &Toolkit) -> Result<Vec<String>> {
+    let is_nvidias = |path: &str| {
+        let name = path.rsplit('/').next().unwrap_or(path);
+        name.starts_with("nvidia-") && !is_hook_of(toolkit, path)
+    };
+    with_hook(
+        toolkit,
+        &["prestart", "createRuntime", "createContainer"],
+        is_nvidias,
+    )
+}
+
+/// Leaves out the containers that the toolkit's runtime started.
+fn with_hook(
+    toolkit: &Toolkit,
+    stages: &[&str],
+    is_it: impl Fn(&str) -> bool,
+) -> Result<Vec<String>> {
     let others = running()?
         .into_iter()
         .filter(|one| !toolkit.holds(&one.runtime));
     let mut ids = Vec::new();
     for bundle in others.filter_map(|one| one.bundle) {
         let config = config_of(&bundle)?;
-        let mut hooks = config["hooks"]["createContainer"]
-            .as_array()
-            .into_iter()
-            .flatten();
-        if hooks.any(|hook| {
-            hook["path"]
-                .as_str()
-                .is_some_and(|path| is_hook_of(toolkit, path))
-        }) {
+        let hooks = stages
+            .iter()
+            .filter_map(|stage| config["hooks"][stage].as_array());
+        if (hooks.flatten()).any(|hook| hook["path"].as_str().is_some_and(&is_it)) {
             // podman's and CRI-O's bundle is the directory `userdata` beneath the id.
             let name = bundle
                 .iter()

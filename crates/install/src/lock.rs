@@ -6,6 +6,7 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use gpukit_linux::atomic;
+use gpukit_linux::lock::Holder;
 pub use gpukit_linux::lock::Lock;
 use gpukit_model::{Problem, Result};
 
@@ -22,7 +23,7 @@ pub(crate) fn acquire(path: &Path, wait: Duration) -> Result<Lock> {
     let acquire = || -> io::Result<Lock> {
         loop {
             atomic::create_directories(path.parent().unwrap_or(path))?;
-            let lock = Lock::acquire(path, deadline)?;
+            let lock = Lock::acquire_aloud(path, deadline, |wait| tracing::info!("{wait}"))?;
             // A lock on a file that was removed while we waited keeps nobody out.
             let held = lock.file().metadata()?.ino();
             if path.metadata().is_ok_and(|file| file.ino() == held) {
@@ -33,7 +34,7 @@ pub(crate) fn acquire(path: &Path, wait: Duration) -> Result<Lock> {
     acquire().map_err(|error| match error.kind() {
         ErrorKind::TimedOut => Problem::new(
             format!("another installer is running: {error}"),
-            "wait for it, or stop it; under the GPU Operator it is the toolkit's pod",
+            Holder::remedy(path, "wait for it, or end it"),
         )
         .with_kind(gpukit_model::ErrorKind::Busy),
         _ => Problem::io(&error, crate::NOT_WRITABLE),

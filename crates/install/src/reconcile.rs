@@ -10,7 +10,8 @@ use crate::journal::Journal;
 pub use crate::register::Outcome;
 use crate::toolkit::Wanted;
 use crate::toolkit::config::{self, PolicyChange};
-use crate::{Run, hook_file, links, low_level, package, register, settings, unregister};
+use crate::units::{self, Agent};
+use crate::{Run, hook_file, links, low_level, node_spec, package, register, settings, unregister};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Pass {
@@ -64,7 +65,12 @@ pub fn reconcile(desired: &Desired, pass: Pass) -> Result<Outcome> {
             changed => outcome.changed |= changed?,
         }
     }
+    // Before the engines, so that one that is restarted finds the spec. They are configured anyway.
     let mut failure = None;
+    match install_services(desired, outcome.changed, run) {
+        Ok(changed) => outcome.changed |= changed,
+        Err(problem) => failure = Some(problem),
+    }
     for route in desired.routes.iter().filter(|_| is_due(Part::Engines)) {
         match add_route(desired, route, run) {
             Ok(one) => {
@@ -99,6 +105,7 @@ fn install_toolkit(desired: &Desired, run: Run) -> Result<bool> {
             choices,
             policy,
             reset,
+            ..
         } => (choices, policy, *reset),
         ConfigSource::Own { keys, .. } => {
             toolkit.check_host_rules(&desired.host, keys)?;
@@ -123,6 +130,26 @@ fn install_toolkit(desired: &Desired, run: Run) -> Result<bool> {
         std::mem::replace(&mut journal.choices, choices.clone()) != *choices
     })?;
     Ok(changed)
+}
+
+/// The node's CDI spec and the units. Under the GPU Operator, its pods do these jobs.
+fn install_services(desired: &Desired, has_new_programs: bool, run: Run) -> Result<bool> {
+    let ConfigSource::System {
+        choices,
+        disables_agent,
+        ..
+    } = &desired.config
+    else {
+        return Ok(false);
+    };
+    let agent = match (choices.enable_agent, disables_agent) {
+        (true, _) => Agent::Enable,
+        (false, true) => Agent::Disable,
+        (false, false) => Agent::Leave,
+    };
+    let (toolkit, config) = (&desired.toolkit, Config::salvage(&config::system_text()?));
+    let has_new_spec = !units::is_refresh_masked()? && node_spec::write(toolkit, &config, run)?;
+    Ok(units::install(toolkit, agent, has_new_programs, run)? || has_new_spec)
 }
 
 /// The running `gpukit` and the `gpukit-runtime` beside it, with their config.

@@ -38,7 +38,7 @@ pub(crate) fn add(
         .request
         .handlers
         .extend(earlier.into_iter().filter(is_gone));
-    if target.finds_runtimes_itself()? {
+    if target.has_nothing_to_edit()? {
         return restart_to_rescan(job, &request);
     }
     let plan = target.engine.configure(&request, &job.entry.undo)?;
@@ -49,8 +49,10 @@ pub(crate) fn add(
         changed: job.entry.pending.is_some() || !plan.changes.is_empty(),
         awaits_restart: false,
     };
-    if !outcome.changed && target.needs_restart_for_gpus(run) {
-        match target.held_back_restart() {
+    if !outcome.changed
+        && let Some(feature) = target.needs_restart_for(run)
+    {
+        match target.held_back_restart(feature) {
             Some(restart) => {
                 warn!("{}", restart.problem());
                 outcome.awaits_restart = true;

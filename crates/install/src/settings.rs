@@ -7,8 +7,8 @@ use gpukit_settings::transaction::{self, Writer};
 use gpukit_settings::{Edit, Scope, names};
 use tracing::warn;
 
-use crate::Run;
 use crate::toolkit::{Toolkit, config, overrides};
+use crate::{Run, node_spec, units};
 
 /// Changes the node's settings, and with them the config of every installed toolkit.
 pub const SETTINGS: Writer = Writer {
@@ -52,5 +52,8 @@ pub fn roll_back(toolkit: &Toolkit, run: Run) -> Result<()> {
     let changes = !run.dry && toolkit.is_installed();
     let _lock = changes.then(|| toolkit.lock()).transpose()?;
     let without_settings = || gpukit_settings::without_settings(&config::system_text()?);
-    toolkit.roll_back(&without_settings, run)
+    toolkit.roll_back(&without_settings, run)?;
+    // Only programs that know nothing of narrowed specs read a config of their own.
+    let may_widen = toolkit.config_location().is_installed_copy() && node_spec::may_be_narrowed();
+    units::follow_rollback(toolkit, may_widen, run)
 }

@@ -11,7 +11,7 @@ use nix::sys::socket::{
     connect, recvmsg, setsockopt, socket, sockopt,
 };
 
-const TIMEOUT: Duration = Duration::from_secs(10);
+pub(crate) const TIMEOUT: Duration = Duration::from_secs(10);
 const DOCKER_INFO: &[u8] = b"GET /info HTTP/1.0\r\n\r\n";
 
 pub(crate) fn open(path: &Path) -> io::Result<UnixStream> {

@@ -1,15 +1,14 @@
 //! Compares a node with what was installed on it. This runs on the host, and changes nothing.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-use gpukit_config::location::REINSTALL;
 use gpukit_linux::host::Host;
 use gpukit_model::{Problem, Result};
 use serde::Serialize;
 
 use crate::Run;
-use crate::engine::Kind;
 use crate::journal::{Entry, Journal};
+use crate::service::Feature;
 use crate::service::pending::Missing;
 pub use crate::service::pending::PendingRestart;
 use crate::target::Target;
@@ -17,8 +16,6 @@ use crate::toolkit::{Fault, Status, Toolkit};
 
 const REINSTALL_PACKAGE: &str = "reinstall the gpukit package, then run `sudo gpukit install`";
 const RESTART_DUE: &str = "it has yet to be restarted";
-/// A call on Docker's socket would have systemd start a Docker that is stopped.
-const DOCKER_PID_FILE: &str = "/run/docker.pid";
 
 #[derive(Debug, Clone, Serialize)]
 pub struct Report {
@@ -53,7 +50,7 @@ impl Report {
             _ if is_whole && of_engines.all(|fault| fault == RESTART_DUE) => None,
             (None, true) if is_whole => Some("run `sudo gpukit install`"),
             (None, true) => Some(REINSTALL_PACKAGE),
-            (None, false) => Some(REINSTALL),
+            (None, false) => Some(self.toolkit.reinstall),
         };
         let restarts = self.engines.iter().flat_map(|one| &one.pending_restart);
         repair
@@ -88,36 +85,25 @@ pub fn report(toolkit: &Toolkit) -> Report {
     }
 }
 
-/// The restart that an engine of this host is waiting for, after an install of one of `toolkits` or
-/// of the package.
-pub fn pending_restart(toolkits: &[Toolkit], target: &Target) -> Result<Option<PendingRestart>> {
-    let mut entries = Vec::new();
-    for toolkit in toolkits.iter().chain([&Toolkit::of_package()]) {
-        entries.extend(journal_of(toolkit)?.take(target));
+fn restart_of(target: &Target, has_new_config: bool) -> Option<PendingRestart> {
+    let missing = target.missing_features(Run::APPLY).unwrap_or_default();
+    match missing.first() {
+        _ if has_new_config => Some(target.pending_restart(Missing::Config, !missing.is_empty())),
+        feature => Some(restart_for(target, *feature?)),
     }
-    if target.engine.kind == Kind::Docker && !Path::new(DOCKER_PID_FILE).exists() {
-        return Ok(None);
-    }
-    Ok(restart_of(
-        target,
-        entries.iter().any(Entry::awaits_restart),
-    ))
 }
 
-fn restart_of(target: &Target, has_new_config: bool) -> Option<PendingRestart> {
-    let lacks_gpus = matches!(target.lacks_gpus(Run::APPLY), Ok(true));
-    let missing = match (has_new_config, lacks_gpus) {
-        (true, _) => Missing::Config,
-        (false, true) => Missing::Gpus {
-            has_handler: (target.state()).is_ok_and(|state| state.handlers.contains_key("nvidia")),
-        },
-        (false, false) => return None,
+pub(crate) fn restart_for(target: &Target, feature: Feature) -> PendingRestart {
+    let has_handler = (target.state()).is_ok_and(|state| state.handlers.contains_key("nvidia"));
+    let missing = Missing::Feature {
+        feature,
+        has_handler,
     };
-    Some(target.pending_restart(missing, lacks_gpus))
+    target.pending_restart(missing, true)
 }
 
 /// Only root may read it, so to others it is empty.
-fn journal_of(toolkit: &Toolkit) -> Result<Journal> {
+pub(crate) fn journal_of(toolkit: &Toolkit) -> Result<Journal> {
     match Journal::load(toolkit) {
         Err(_) if !rustix::process::geteuid().is_root() => Ok(Journal::default()),
         journal => journal,
@@ -139,7 +125,7 @@ fn engine(toolkit: &Toolkit, target: &Target, entry: Option<&Entry>) -> EngineRe
     if let Some(entry) = entry.filter(|_| faults.is_empty()) {
         let asked = &entry.request;
         let mut names = asked.handlers.iter().map(|handler| &handler.name);
-        if target.finds_runtimes_itself() == Ok(true) {
+        if target.has_nothing_to_edit() == Ok(true) {
             faults.extend(
                 handlers
                     .is_empty()

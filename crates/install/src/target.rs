@@ -15,6 +15,8 @@ use crate::engine::{Engine, Kind, Replaced, Source, State};
 
 /// containerd reloads the state of every container before it answers.
 const DEFAULT_TIMEOUT_SECONDS: u32 = 120;
+/// Beside the config of k3s or RKE2, whose newer releases import this directory.
+const RANCHER_DROP_IN: &str = "config-v3.toml.d/99-nvidia.toml";
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Target {
@@ -52,6 +54,9 @@ pub struct Service {
     pub may_stop_containers: bool,
     #[serde(skip)]
     pub caller: Caller,
+    /// This command switches CDI on, which in a dry run the config does not show.
+    #[serde(skip)]
+    pub enables_cdi: bool,
 }
 
 /// The command that is running. Advice on how to finish a restart names its flags.
@@ -74,6 +79,7 @@ impl Service {
             timeout_seconds: DEFAULT_TIMEOUT_SECONDS,
             may_stop_containers: false,
             caller: Caller::default(),
+            enables_cdi: false,
         }
     }
 
@@ -138,11 +144,20 @@ impl Target {
             service: Service::new(paths),
         };
         target.service.socket = host.seen(paths.socket);
+        if [K3S.name, RKE2.name].contains(&paths.name) {
+            let on_host = Path::new(config).with_file_name(RANCHER_DROP_IN);
+            target.engine.drop_in = Some(host.seen(&on_host));
+            target.engine.drop_in_host_path = Some(on_host).filter(|_| !host.is_here());
+            // A config that cannot be read is reported when it is to be edited.
+            if target.uses_only_its_drop_in() != Ok(true) {
+                target.forget_drop_in();
+            }
+        }
         Ok(Some(target))
     }
 
     /// If an engine that was given by its paths is bundled with k3s or the like, this takes that
-    /// distribution's name and units. No such distribution reads the usual drop-in.
+    /// distribution's name and units. It keeps its drop-in only if the distribution imports that.
     pub fn identified(mut self) -> Result<Self> {
         self.engine.socket = Some(self.service.socket.clone());
         let directory = self.engine.config.parent().unwrap_or(Path::new("/"));
@@ -154,9 +169,25 @@ impl Target {
             });
         if let Some(known) = known.filter(|known| known.name != self.name) {
             (self.name, self.service.units) = (known.name, known.service.units);
-            (self.engine.drop_in, self.engine.drop_in_host_path) = (None, None);
+            if !self.uses_only_its_drop_in()? {
+                self.forget_drop_in();
+            }
         }
         Ok(self)
+    }
+
+    fn forget_drop_in(&mut self) {
+        (self.engine.drop_in, self.engine.drop_in_host_path) = (None, None);
+    }
+
+    /// Whether the distribution writes the main config, and that imports our drop-in.
+    pub(crate) fn uses_only_its_drop_in(&self) -> Result<bool> {
+        Ok(self.finds_runtimes_itself()? && self.engine.merges_drop_in()?)
+    }
+
+    /// Whether it has no file in which our handlers would last, so that it must find them itself.
+    pub fn has_nothing_to_edit(&self) -> Result<bool> {
+        Ok(self.finds_runtimes_itself()? && !self.engine.merges_drop_in()?)
     }
 
     /// The handlers that its files name now.

@@ -4,17 +4,19 @@ use std::path::Path;
 
 use gpukit_linux::host::Host;
 use gpukit_linux::{atomic, program};
+use gpukit_model::cdi::NODE_SPEC;
+use gpukit_model::text::quoted;
 use gpukit_model::{ErrorKind, Problem, Remedy, Result};
 use tracing::{info, warn};
 
 use crate::engine::Kind;
-use crate::journal::Journal;
+use crate::journal::{Entry, Journal};
 use crate::search::{specs, text_of};
 use crate::service::docker_users::{self, Container};
 use crate::service::pending;
 use crate::target::{Caller, Restart, Target};
 use crate::toolkit::{HOOK, RUNTIME, Toolkit};
-use crate::{LINK_DIRECTORY, NOT_WRITABLE, Run, in_use, unregister};
+use crate::{LINK_DIRECTORY, NOT_WRITABLE, Run, in_use, node_spec, units, unregister};
 
 /// Which restarts the administrator allows.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -49,6 +51,7 @@ pub fn uninstall(toolkit: &Toolkit, restarts: Restarts, run: Run) -> Result<Unin
     if toolkit.is_foreign() {
         let (state, path) = (toolkit.state(), toolkit.path());
         info!("note: {} is another installer's, and stays", path.display());
+        units::remove(toolkit, run)?;
         if run.step(format_args!("remove {}", state.display())) {
             toolkit.remove()?;
         }
@@ -61,7 +64,8 @@ pub fn uninstall(toolkit: &Toolkit, restarts: Restarts, run: Run) -> Result<Unin
         if target.finds_runtimes_itself()? {
             check_not_default(toolkit, target)?;
             finders.push(target);
-        } else {
+        }
+        if !target.has_nothing_to_edit()? {
             edited.push(target);
         }
     }
@@ -76,7 +80,7 @@ pub fn uninstall(toolkit: &Toolkit, restarts: Restarts, run: Run) -> Result<Unin
     }
     // The links go last: they are how the next run finds a toolkit in an unusual directory.
     let (links, files): (Vec<_>, Vec<_>) = journal.files.iter().partition(|path| path.is_symlink());
-    for path in files {
+    for path in files.into_iter().filter(|path| !units::holds(path)) {
         problems.extend(remove_file(toolkit, path, run).err());
     }
     fail_with_all(problems, "; so the toolkit's programs stay")?;
@@ -95,7 +99,11 @@ pub fn uninstall(toolkit: &Toolkit, restarts: Restarts, run: Run) -> Result<Unin
             left_behind.push(spec);
         }
     }
-    if !left_behind.is_empty() {
+    // Where another spec takes the place of the node's, containers start from that one.
+    let has_successor = node_spec::has_predecessor() || units::has_successor()?;
+    let is_needed = !has_successor && node_spec::is_ours(toolkit)?;
+    left_behind.retain(|spec| !program::is_same(spec, NODE_SPEC.as_ref()));
+    if is_needed || !left_behind.is_empty() {
         needs.extend(users_of_specs(toolkit, &targets)?);
     }
     let path = toolkit.path();
@@ -104,7 +112,7 @@ pub fn uninstall(toolkit: &Toolkit, restarts: Restarts, run: Run) -> Result<Unin
             "{} stays until {}; then run `gpukit uninstall --root={}`",
             path.display(),
             needs.join(" and "),
-            toolkit.directory.display()
+            quoted(&toolkit.directory)
         );
         return Ok(Uninstalled::Partly);
     }
@@ -112,11 +120,17 @@ pub fn uninstall(toolkit: &Toolkit, restarts: Restarts, run: Run) -> Result<Unin
     for target in finders {
         to_restart.extend(names(toolkit, target)?.then_some(target));
     }
+    // The units go first, since they would write the spec again.
+    let had_units = units::remove(toolkit, run)?;
+    node_spec::remove(toolkit, run)?;
     links
         .into_iter()
         .try_for_each(|link| remove_file(toolkit, link, run))?;
     if run.step(format_args!("remove {}", path.display())) {
         toolkit.unlink()?;
+    }
+    if had_units {
+        units::hand_back(run)?;
     }
     for spec in left_behind {
         warn!(
@@ -154,6 +168,9 @@ fn unregister_package(toolkit: &Toolkit, restarts: Restarts, run: Run) -> Result
         }
     }
     fail_with_all(problems, "")?;
+    if Journal::load(toolkit)?.choices.enable_agent {
+        units::disable_agent(run)?;
+    }
     Journal::update(toolkit, run, |journal| {
         journal.preconfigured.clear();
         journal.choices = Default::default();
@@ -259,6 +276,12 @@ fn mentions(toolkit: &Toolkit, path: &Path) -> Result<bool> {
 }
 
 fn check_not_default(toolkit: &Toolkit, target: &Target) -> Result<()> {
+    // A default that our drop-in sets goes with the drop-in.
+    let is_ours = |entry: Entry| entry.request.default.is_some();
+    if target.uses_only_its_drop_in()? && Journal::load(toolkit)?.take(target).is_some_and(is_ours)
+    {
+        return Ok(());
+    }
     if (target.state()?.default_program()).is_some_and(|program| toolkit.holds(program)) {
         let name = &target.name;
         return Err(Problem::new(

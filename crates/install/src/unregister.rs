@@ -15,7 +15,7 @@ use crate::{Run, in_use, register};
 /// Takes the toolkit out of the engine's config. Returns what must still happen before the engine
 /// is rid of it, each as a clause that can follow "until".
 pub(crate) fn remove(toolkit: &Toolkit, target: &Target, run: Run) -> Result<Vec<String>> {
-    if target.finds_runtimes_itself()? {
+    if target.has_nothing_to_edit()? {
         return Ok(Vec::new());
     }
     let mut job = Job::begin(toolkit, target, run)?;
@@ -52,6 +52,9 @@ pub(crate) fn remove(toolkit: &Toolkit, target: &Target, run: Run) -> Result<Vec
     let users = stranded_containers(&job)?;
     let kept: Vec<_> = users.iter().map(|user| &*user.runtime).collect();
     let mut plan = (target.engine).revert_except(&job.entry.request, &job.entry.undo, &kept)?;
+    if target.uses_only_its_drop_in()? {
+        (plan.changes).retain(|change| Some(&change.path) == target.engine.drop_in.as_ref());
+    }
     // If our package has replaced NVIDIA's, NVIDIA's drop-in names the runtime that is being removed.
     if !toolkit.is_packaged()
         && let Some(predecessor) = &job.entry.predecessor

@@ -170,14 +170,27 @@ impl Host {
         paths.iter().filter_map(trusted).collect()
     }
 
+    /// The host's path of one of its programs, given by name or by path.
+    pub fn program(&self, name: impl AsRef<Path>) -> Option<PathBuf> {
+        let name = name.as_ref();
+        if self.is_here() {
+            return program::find(name.to_str()?);
+        }
+        let mut paths = (program::SYSTEM_DIRECTORIES.iter()).map(|path| Path::new(path).join(name));
+        paths.find(|path| program::is_executable(&self.reach(path)))
+    }
+
     /// Runs one of the host's programs.
     pub fn command(&self, name: impl AsRef<OsStr>) -> Command {
-        let found = |name: &OsStr| name.to_str().and_then(program::find).unwrap_or(name.into());
+        let name = Path::new(name.as_ref());
+        let found = self.program(name);
         if self.is_here() {
-            return Command::new(found(name.as_ref()));
+            return Command::new(found.unwrap_or(name.into()));
         }
-        let mut command = Command::new(found("chroot".as_ref()));
-        command.arg(&self.view).arg(name);
+        // Given a name without a slash, busybox's chroot would run its own applet of that name.
+        let path = found.unwrap_or_else(|| Path::new("/usr/bin").join(name));
+        let mut command = Self::here().command("chroot");
+        command.arg(&self.view).arg(path);
         command.env("PATH", program::SYSTEM_DIRECTORIES.join(":"));
         command
     }

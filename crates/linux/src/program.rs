@@ -78,6 +78,14 @@ pub fn is_executable(path: &Path) -> bool {
         .is_ok_and(|file| file.is_file() && file.permissions().mode() & 0o111 != 0)
 }
 
+/// Call it first in `main`. A parent that ignores SIGCHLD passes that on, and the kernel would then
+/// discard the exit status of every program that we run.
+#[expect(unsafe_code, reason = "rustix has no call that sets a signal's action")]
+pub fn keep_exit_statuses() {
+    // SAFETY: the default action runs none of our code, and nothing has set a handler yet.
+    unsafe { libc::signal(libc::SIGCHLD, libc::SIG_DFL) };
+}
+
 /// Runs `command` and returns its standard output. A failure brings its standard error along.
 pub fn run(command: &mut Command, timeout: Duration) -> io::Result<Vec<u8>> {
     let output = output(command, timeout)?;

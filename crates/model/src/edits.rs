@@ -26,6 +26,10 @@ pub struct Edits {
     // CDI's specification spells it this way, and Go reads either.
     #[serde(alias = "additionalGIDs")]
     pub additional_gids: Vec<u32>,
+    /// The majors and minors of character devices that may be opened, but get no node. CDI has no
+    /// such edit, so only the legacy routes have any.
+    #[serde(skip)]
+    pub device_rules: Vec<(u32, u32)>,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -136,6 +140,7 @@ impl Edits {
         self.mounts.extend(other.mounts);
         self.intel_rdt = other.intel_rdt.or(self.intel_rdt.take());
         self.additional_gids.extend(other.additional_gids);
+        self.device_rules.extend(other.device_rules);
     }
 
     /// Keeps the last node and mount for each path, and puts parents before their children. A file

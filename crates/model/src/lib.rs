@@ -15,6 +15,7 @@ pub mod requirement;
 pub mod reroot;
 pub mod rootfs;
 pub mod select;
+pub mod text;
 pub mod version;
 
 use std::path::{Path, PathBuf};

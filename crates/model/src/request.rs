@@ -153,7 +153,7 @@ impl Container {
         let mut channels: Vec<_> = mounted.map(str::to_owned).collect();
         if channels.is_empty() && self.may_use_env(rules) {
             let listed = comma_list(self.variable(IMEX_CHANNELS).unwrap_or_default());
-            channels = listed.map(str::to_owned).collect();
+            channels = listed.map(with_keyword_in_lower_case).collect();
         }
         // Channels isolate tenants from each other, so `all` grants none of them.
         let no_channel = channels
@@ -240,7 +240,7 @@ impl Container {
         let devices: Vec<_> = lists
             .into_iter()
             .flat_map(comma_list)
-            .map(str::to_owned)
+            .map(with_keyword_in_lower_case)
             .collect();
         if devices.iter().any(|name| name == "void") {
             Vec::new()
@@ -260,6 +260,15 @@ fn legacy_requirement(cuda_version: &str) -> String {
         Some(version) => format!("cuda>={}.{}", version.major(), version.minor()),
         None => format!("cuda>={cuda_version}"),
     }
+}
+
+/// NVIDIA's legacy route takes `ALL` for `all`.
+pub fn with_keyword_in_lower_case(name: &str) -> String {
+    let mut keywords = ["all", "none", "void"].into_iter();
+    (keywords
+        .find(|word| word.eq_ignore_ascii_case(name))
+        .unwrap_or(name))
+    .to_owned()
 }
 
 fn mounted_device(name: &str) -> Option<String> {

@@ -159,3 +159,15 @@ pub fn management_nodes(dev_root: &Path) -> Result<Vec<Node>> {
     });
     Ok(nodes)
 }
+
+/// The numbers of every MIG instance that these GPUs can come to have. A container that makes an
+/// instance must be able to open it, and the driver's libraries make its node.
+pub fn possible_mig_devices(gpu_minors: &[u32]) -> Result<Vec<(u32, u32)>> {
+    let majors = crate::kernel::Majors::read().map_err(lookup::problem)?;
+    let minors = crate::kernel::MigMinors::read().map_err(lookup::problem)?;
+    let prefixes = Vec::from_iter(gpu_minors.iter().map(|minor| format!("gpu{minor}/")));
+    let own = (minors.all()).filter(|(name, _)| prefixes.iter().any(|gpu| name.starts_with(gpu)));
+    Ok(own
+        .filter_map(|(_, minor)| Some((majors.get("nvidia-caps")?, minor)))
+        .collect())
+}

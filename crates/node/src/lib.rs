@@ -6,4 +6,5 @@ pub mod faults;
 pub mod fingerprint;
 pub mod kernel;
 pub mod lookup;
+pub mod recent;
 pub mod storage;

@@ -7,6 +7,8 @@ use gpukit_linux::{atomic, file, store};
 use gpukit_model::{ErrorKind as Kind, Problem};
 use rustix::fs::{Access, access};
 
+pub const LOGS: &str = "/var/log/gpukit";
+
 pub struct Directories {
     system: &'static str,
     user: Option<PathBuf>,
@@ -23,11 +25,16 @@ impl Directories {
     }
 
     pub fn records() -> Self {
-        let state =
-            variable("XDG_STATE_HOME").or_else(|| Some(variable("HOME")?.join(".local/state")));
         Self {
             system: "/var/lib/gpukit/records",
-            user: state.map(|state| state.join("gpukit/records")),
+            user: user_state().map(|state| state.join("records")),
+        }
+    }
+
+    pub fn logs() -> Self {
+        Self {
+            system: LOGS,
+            user: user_state(),
         }
     }
 
@@ -74,6 +81,11 @@ fn may_write(directory: &Path) -> bool {
         .ancestors()
         .map(|directory| access(directory, Access::WRITE_OK));
     answers.find(|answer| *answer != Err(rustix::io::Errno::NOENT)) == Some(Ok(()))
+}
+
+fn user_state() -> Option<PathBuf> {
+    let usual = || Some(variable("HOME")?.join(".local/state"));
+    Some(variable("XDG_STATE_HOME").or_else(usual)?.join("gpukit"))
 }
 
 fn variable(name: &str) -> Option<PathBuf> {

@@ -12,6 +12,7 @@ use gpukit_model::programs::PRESTART_HOOKS;
 use gpukit_model::rootfs::HOOK_NAME;
 
 fn main() -> ExitCode {
+    gpukit_linux::program::keep_exit_statuses();
     let mut args = std::env::args_os();
     let called_as = args.next().unwrap_or_default();
     let args: Vec<_> = args.collect();

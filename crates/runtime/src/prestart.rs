@@ -56,7 +56,7 @@ pub(crate) fn main(args: Vec<OsString>) -> ExitCode {
         "prestart" => {
             let effective = Location::find(call.config.as_deref()).load();
             log = log_for(&call, &effective);
-            prestart(&effective, &log)
+            prestart(&effective, &mut log)
         }
         "poststart" | "poststop" => Ok(()),
         "" => return bad_usage("no command was named"),
@@ -108,19 +108,20 @@ fn log_for(call: &Call, effective: &Effective) -> Log {
     Log {
         engine_file: call.debug.then(|| "/dev/stderr".into()),
         debug_file: config.cli_debug_file.clone().or(config.debug_file.clone()),
-        json: false,
         level: if is_verbose {
             Level::Debug
         } else {
             Level::from_name(&config.log_level)
         },
+        ..Log::default()
     }
 }
 
-fn prestart(effective: &Effective, log: &Log) -> Result<()> {
+fn prestart(effective: &Effective, log: &mut Log) -> Result<()> {
     let as_a_hook = "run this as an OCI prestart hook";
     let state = State::from_stdin().map_err(|problem| problem.with_remedy(as_a_hook))?;
     let pid = state.pid();
+    log.bundle = Some(state.bundle.clone());
     let bundle = Bundle::read(&state.bundle)?;
     remember(effective, log);
 

@@ -35,6 +35,8 @@ pub(crate) fn main(args: &[OsString], forced_mode: Option<Mode>) -> ExitCode {
         } else {
             Level::from_name(&effective.config.log_level)
         },
+        bundle: call.bundle.clone(),
+        ..Log::default()
     };
     if call.version {
         let text = format!("NVIDIA Container Runtime version {TOOLKIT_VERSION}\nspec: 1.3.0\n\n");

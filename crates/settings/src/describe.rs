@@ -1,40 +1,88 @@
 //! The table of keys as listings, a JSON Schema and a reference page.
 
-use gpukit_config::{Effective, File, Key, keys};
+use gpukit_config::{Effective, File, Key, KeyValues, Origin, keys, plugin};
 use serde_json::{Value, json};
 
 use crate::names::{self, EARLIER_PLUGIN_GROUP, PLUGIN_GROUP, ROOT, UNSUPPORTED, full, short};
 use crate::{Settings, forms};
 
-/// For people: every setting with its meaning, type, default and value.
-pub fn listing(settings: &Settings) -> String {
+/// What the node runs with.
+pub struct InForce<'a> {
+    pub settings: &'a Settings,
+    /// The config.toml in force, credited with the settings.
+    pub config: &'a Effective,
+    /// The values of the device plugin's file.
+    pub plugin: &'a KeyValues,
+}
+
+impl InForce<'_> {
+    fn value(&self, key: Key) -> (Value, Origin) {
+        if key.file == File::Toml {
+            return (self.config.value(key), self.config.origin(key));
+        }
+        let in_file = (key.file == File::Plugin).then(|| self.in_plugin_file(key));
+        match (self.settings.in_force(key), in_file.flatten()) {
+            (Some(set), None) => (set, Origin::Settings),
+            (Some(set), Some(found)) if set == found => (set, Origin::Settings),
+            (_, Some(found)) => (found, Origin::File),
+            (None, None) => (key.kind.default_value(), Origin::Default),
+        }
+    }
+
+    /// For a key of a list's items, this is the value in the first item.
+    fn in_plugin_file(&self, key: Key) -> Option<Value> {
+        match key.name.split_once("[]") {
+            Some((list, _)) => self.plugin.get(list)?.get(0)?.get(key.name).cloned(),
+            None => self.plugin.get(key.name).cloned(),
+        }
+    }
+
+    fn source(&self, key: Key, origin: Origin) -> String {
+        match origin {
+            Origin::Default => "the built-in default".to_owned(),
+            Origin::Settings if self.settings.get(key).is_some() => "`gpukit set`".to_owned(),
+            Origin::Settings => "the default above".to_owned(),
+            Origin::File if key.file == File::Plugin => plugin::PATH.to_owned(),
+            Origin::File => self.config.path.display().to_string(),
+            Origin::Installer => "the installer".to_owned(),
+            Origin::Record => format!("the record of the damaged {}", self.config.path.display()),
+        }
+    }
+}
+
+/// For people: every setting with its meaning, type, default, and the value in force.
+pub fn listing(node: &InForce<'_>) -> String {
     let entry = |key| {
-        let value = match (settings.get(key), settings.in_force(key)) {
-            (Some(value), _) => value.to_string(),
-            (None, Some(default)) => format!("not set; the default, {default}, is in force"),
-            (None, None) => "not set".to_owned(),
+        let (value, origin) = node.value(key);
+        let mut text = match &value {
+            Value::Null => "not set".to_owned(),
+            value => format!("{value}, from {}", node.source(key, origin)),
         };
+        if let Some(set) = node.settings.get(key).filter(|set| **set != value) {
+            text += &format!("; the setting, {set}, is not applied");
+        }
         let default = match key.setting.and_then(|setting| setting.default) {
             Some(default) => format!("{default}, once any device plugin key is set"),
             None => "none; the file is left alone".to_owned(),
         };
         let (name, meaning, kind) = (full(key), key.meaning, forms::kind(key));
-        format!(
-            "{name}\n  {meaning}\n  Type:    {kind}\n  Default: {default}\n  Value:   {value}\n"
-        )
+        format!("{name}\n  {meaning}\n  Type:    {kind}\n  Default: {default}\n  Value:   {text}\n")
     };
     Vec::from_iter(names::all().map(entry)).join("\n")
 }
 
 /// The same for programs.
-pub fn listing_json(settings: &Settings) -> Value {
+pub fn listing_json(node: &InForce<'_>) -> Value {
     let entry = |key| {
+        let (settings, (effective, origin)) = (node.settings, node.value(key));
         json!({
             "key": full(key),
             "schema": forms::schema(forms::kind(key)),
             "default": forms::default(key),
             "value": settings.get(key),
             "in_force": settings.in_force(key),
+            "effective": effective,
+            "origin": origin,
             "meaning": key.meaning,
         })
     };

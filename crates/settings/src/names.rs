@@ -1,6 +1,6 @@
 //! Bottlerocket's names for the keys of [`gpukit_config::keys`].
 
-use gpukit_config::{KEYS, Key, leaf};
+use gpukit_config::{File, KEYS, Key, keys, leaf};
 use gpukit_model::problem::closest;
 use gpukit_model::{ErrorKind, Problem, Result};
 
@@ -51,11 +51,21 @@ pub fn full(key: Key) -> String {
     format!("{ROOT}{}", short(key))
 }
 
-/// Takes either name of the plugin's group, with or without [`ROOT`].
+/// Takes either name of the plugin's group, with or without [`ROOT`], and also the name that a key
+/// has in NVIDIA's own file.
 pub fn find(written: &str) -> Result<Key> {
     let name = normal(written);
-    if let Some(key) = all().find(|key| short(*key) == name) {
+    let is_named = |key: &Key| short(*key) == name || key.name.replace("[]", "") == name;
+    if let Some(key) = all().find(is_named) {
         return Ok(key);
+    }
+    if let Some(key) = keys::find(File::Toml, &name) {
+        let cause = format!("{written} is a key of config.toml, but no setting");
+        let remedy = format!(
+            "run `sudo nvidia-ctk config --in-place --set {}=VALUE`",
+            key.name
+        );
+        return Err(Problem::invalid(cause, remedy));
     }
     let within = |group: &str| name == group || name.starts_with(&format!("{group}."));
     if let Some((_, feature, remedy)) = UNSUPPORTED.iter().find(|(group, ..)| within(group)) {

@@ -2,20 +2,21 @@
 
 use std::path::Path;
 
-use gpukit_config::keys::{REPLICAS, SHARING_STRATEGY};
+use gpukit_config::keys::{REPLICAS, ROOT, SHARING_STRATEGY};
 use gpukit_config::location::{Location, SYSTEM_CONFIG};
 use gpukit_config::{File, Key, KeyValues, plugin};
 use gpukit_edit::change::{self, FileChange};
 use gpukit_edit::config_file::{Remains, with_keys};
 use gpukit_linux::host::Host;
-use gpukit_model::{Remedy, Result};
+use gpukit_model::{Problem, Remedy, Result};
 use gpukit_node::kernel;
+use serde_json::Value;
 
 use crate::plugin_config::{displaced, read_base, unit_without_ours};
 use crate::render::config::{self, ACCEPT_KEYS};
 use crate::render::plugin::Base;
 use crate::render::{Displaced, drop_in};
-use crate::{Edit, Settings, store};
+use crate::{Edit, Settings, names, store};
 
 /// How many GPUs a node is assumed to have until its driver is loaded.
 const USUAL_GPUS: u64 = 8;
@@ -153,9 +154,30 @@ impl Plan {
     }
 }
 
-/// Refuses an edit after which the device plugin could not serve this node.
+/// Refuses an edit after which this node could serve no GPU. A value that is already stored must not
+/// block other changes, so only the edit's own are judged.
 pub(crate) fn check(edit: &Edit, after: &Settings) -> Result<()> {
-    // A value that is already stored must not block other changes.
+    let root = after.get(ROOT).filter(|_| edit.names(ROOT));
+    (root.and_then(Value::as_str)).map_or(Ok(()), check_driver_root)?;
+    check_sharing(edit, after)
+}
+
+fn check_driver_root(root: &str) -> Result<()> {
+    // A driver container mounts its root beneath /run once it is up.
+    let may_come_later = Path::new(root).starts_with("/run/nvidia");
+    if may_come_later || Host::likeliest().reach(root).is_dir() {
+        return Ok(());
+    }
+    Err(Problem::invalid(
+        format!(
+            "{} cannot be {root:?}, which is no directory",
+            names::full(ROOT)
+        ),
+        "name the directory that the driver is installed under, or unset the key to have it found",
+    ))
+}
+
+fn check_sharing(edit: &Edit, after: &Settings) -> Result<()> {
     let starts_sharing =
         edit.names(SHARING_STRATEGY) && after.has(SHARING_STRATEGY, "time-slicing");
     if after.get(REPLICAS).is_none() || !(edit.names(REPLICAS) || starts_sharing) {

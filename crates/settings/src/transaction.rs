@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use gpukit_config::KeyValues;
 use gpukit_edit::change::FileChange;
 use gpukit_linux::atomic;
-use gpukit_linux::lock::Lock;
+use gpukit_linux::lock::{Holder, Lock};
 use gpukit_model::{Remedy, Result};
 use tracing::{info, warn};
 
@@ -70,9 +70,11 @@ impl Writer {
     /// Makes the change whole or not at all.
     pub fn commit(&self, edit: &Edit, scope: Scope) -> Result<()> {
         atomic::create_directories(store::DIRECTORY).remedy(WRITABLE)?;
-        let lock = match Lock::acquire(store::LOCK, Instant::now() + LOCK_WAIT) {
+        let deadline = Instant::now() + LOCK_WAIT;
+        let lock = match Lock::acquire_aloud(store::LOCK, deadline, |wait| info!("{wait}")) {
             Err(error) if error.kind() == ErrorKind::TimedOut => {
-                Err(error).remedy("wait for the other change of settings to end, and try again")
+                let usual = "wait for the other change of settings to end, and try again";
+                Err(error).remedy(Holder::remedy(store::LOCK, usual))
             }
             lock => lock.remedy(WRITABLE),
         }?;

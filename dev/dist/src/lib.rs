@@ -5,6 +5,7 @@ mod arch;
 pub mod archives;
 mod deb;
 mod files;
+pub mod hardware;
 pub mod image;
 pub mod licences;
 pub mod limits;

@@ -22,6 +22,10 @@ pub enum Part {
     NewCrun,
     /// podman and runc 1.4.
     Conda,
+    /// Docker Compose, at `usr/bin/docker-compose` in its directory.
+    Compose,
+    /// Apptainer, at `bin/apptainer` in its directory.
+    Apptainer,
     /// Kubernetes, etcd and helm.
     Kubernetes,
     Musl,
@@ -67,7 +71,7 @@ pub fn cache() -> PathBuf {
 
 impl Part {
     /// All but those that only a release needs.
-    pub const FOR_TESTS: [Self; 16] = [
+    pub const FOR_TESTS: [Self; 18] = [
         Self::Base,
         Self::Bookworm,
         Self::Trixie,
@@ -75,6 +79,8 @@ impl Part {
         Self::Crun,
         Self::NewCrun,
         Self::Conda,
+        Self::Compose,
+        Self::Apptainer,
         Self::Kubernetes,
         Self::Musl,
         Self::Driver,

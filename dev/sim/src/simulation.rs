@@ -209,8 +209,7 @@ impl Simulation {
             {
                 let name = path.file_name().unwrap_or_default().to_string_lossy();
                 if prefixes.iter().any(|prefix| name.starts_with(prefix))
-                    && name != "systemd"
-                    && name != "dbus"
+                    && !["systemd", "dbus", "lock"].contains(&&*name)
                 {
                     must(
                         &path,

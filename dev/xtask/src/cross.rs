@@ -22,7 +22,7 @@ fn variable(arch: Arch, key: &str) -> String {
 }
 
 /// Where [`cargo`] leaves the results of a profile.
-fn results(arch: Arch, profile: &str) -> PathBuf {
+pub(crate) fn results(arch: Arch, profile: &str) -> PathBuf {
     built("cross").join(arch.rust_target()).join(profile)
 }
 

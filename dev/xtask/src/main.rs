@@ -8,6 +8,7 @@ mod cross;
 mod demo;
 mod dist;
 mod fuzz;
+mod hardware;
 mod image;
 mod sim;
 mod soak;
@@ -38,6 +39,8 @@ enum Task {
     Dist(dist::Options),
     /// Fuzz the parsers with libFuzzer; needs a C++ compiler
     Fuzz(fuzz::Options),
+    /// Pack an archive that tries gpukit on a machine with a real GPU and no network
+    Hardware,
     /// Make the container image as an OCI archive, without Docker or a registry
     Image(image::Options),
     /// Run a command, or a shell, on a simulated node that ends with it
@@ -70,6 +73,7 @@ fn main() -> ExitCode {
         Task::Demo => demo::run(),
         Task::Fuzz(options) => fuzz::run(&options).map(|()| ExitCode::SUCCESS),
         Task::Dist(options) => dist::run(&options).map(|()| ExitCode::SUCCESS),
+        Task::Hardware => hardware::run().map(|()| ExitCode::SUCCESS),
         Task::Image(options) => image::run(options).map(|()| ExitCode::SUCCESS),
         Task::Sim(options) => sim::run(options),
         Task::Soak(options) => soak::run(&options),

@@ -10,8 +10,9 @@ use tokio::net::TcpListener;
 use crate::api::{connections, metrics};
 use crate::supervisor::Service;
 
-pub(crate) fn listen(address: SocketAddr) -> Result<TcpListener> {
-    std::net::TcpListener::bind(address)
+pub(crate) fn listen(addresses: &[SocketAddr]) -> Result<TcpListener> {
+    let address = gpukit_model::text::abridged(addresses, 2);
+    std::net::TcpListener::bind(addresses)
         .and_then(|listener| listener.set_nonblocking(true).map(|()| listener))
         .and_then(TcpListener::from_std)
         .remedy("give --metrics-address a free port on an address of this machine")

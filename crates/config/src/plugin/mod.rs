@@ -14,7 +14,7 @@ use gpukit_model::{Remedy, Result};
 pub use self::yaml::parse_document;
 use crate::keys::{ACCEPT_UNPRIVILEGED_ENV, ACCEPT_VOLUME_MOUNTS};
 pub use crate::keys::{DEFAULT_ANNOTATION_PREFIX, PluginConfig as Config, Share, TimeSlicing};
-use crate::schema::Key;
+use crate::schema::{Key, KeyValues};
 pub use crate::types::{
     DiscoveryStrategy, IdStrategy, ListStrategy, MigStrategy, Policy, ResourceName, Selection,
 };
@@ -24,6 +24,19 @@ pub const PATH: &str = "/etc/nvidia-k8s-device-plugin/settings.yaml";
 pub const MAX_SIZE: u64 = MIB;
 /// The table that holds the keys of time-slicing.
 pub const TIME_SLICING: &str = reader::TIME_SLICING;
+
+/// The keys that the file sets, and none if there is no file.
+pub fn values(path: &Path) -> Result<KeyValues> {
+    match path.try_exists() {
+        Ok(false) => Ok(KeyValues::new()),
+        _ => Ok(parse(&Config::read(path)?, path)?.0),
+    }
+}
+
+fn parse(text: &str, path: &Path) -> Result<(KeyValues, Vec<String>)> {
+    let document = parse_document(text).map_err(|problem| problem.within(path.display()))?;
+    reader::read(&document, path, &yaml::Lines::of(text, &document))
+}
 
 impl Config {
     /// Also returns warnings. Both they and errors name the file and the line.
@@ -37,8 +50,8 @@ impl Config {
 
     /// `path` is only for messages.
     pub fn parse(text: &str, path: &Path) -> Result<(Self, Vec<String>)> {
-        let document = parse_document(text).map_err(|problem| problem.within(path.display()))?;
-        reader::read(&document, path, &yaml::Lines::of(text, &document))
+        let (values, warnings) = parse(text, path)?;
+        Ok((Self::new(&values), warnings))
     }
 
     pub fn extras(&self) -> impl Iterator<Item = Extra> {

@@ -7,21 +7,21 @@ use gpukit_model::{ErrorKind, Problem, Result};
 use serde_json::{Value, json};
 
 use super::yaml::{Lines, child};
-use crate::keys::{self, PluginConfig};
+use crate::keys;
 use crate::schema::{File, Key, KeyValues, Kind, leaf};
 use crate::types::not_allowed;
 
 pub(super) const TIME_SLICING: &str = "sharing.timeSlicing";
 
 /// Also returns warnings. `file` is only for messages.
-pub(super) fn read(top: &Value, file: &Path, lines: &Lines) -> Result<(PluginConfig, Vec<String>)> {
+pub(super) fn read(top: &Value, file: &Path, lines: &Lines) -> Result<(KeyValues, Vec<String>)> {
     let mut reader = Reader {
         file,
         lines,
         warnings: Vec::new(),
     };
     let values = reader.table(top, "", "")?;
-    Ok((PluginConfig::new(&values), reader.warnings))
+    Ok((values, reader.warnings))
 }
 
 /// In its methods, `path` is a value's place as the file spells it.

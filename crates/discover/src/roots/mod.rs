@@ -174,7 +174,7 @@ fn examine(
     let mut warnings = Vec::new();
     let paths = match &search.library_directories[..] {
         [] => layout::library_directories(&root, module, &mut warnings)?,
-        given => given.to_vec(),
+        given => crate::search::inside(root.path(), given),
     };
     let (mut directories, mut seen) = (Vec::new(), HashSet::new());
     for path in &paths {

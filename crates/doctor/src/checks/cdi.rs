@@ -8,14 +8,15 @@ use gpukit_cdi::stale;
 use gpukit_cdi::{Existing, Header};
 use gpukit_grant::{OUR_KINDS, why_moved};
 use gpukit_linux::program;
-use gpukit_model::cdi::{DEVICE_PLUGIN_KIND, GPU_KIND};
+use gpukit_model::cdi::{DEVICE_PLUGIN_KIND, GPU_KIND, MANAGEMENT_KIND};
 use gpukit_model::edits::Edits;
+use gpukit_model::text::quoted;
 use gpukit_node::kernel;
 
 use super::{Findings, or_ok};
 use crate::facts::{Facts, unreadable};
 use crate::report::{Finding, listed};
-use crate::setup::{Setup, host_program};
+use crate::setup::{Manager, Setup};
 
 pub(crate) fn load(setup: &Setup) -> Specs {
     let directories = setup.config.config.spec_dirs.iter();
@@ -97,7 +98,7 @@ fn widened(facts: &Facts, specs: &Specs, file: &SpecFile) -> Option<Finding> {
         let on_host = facts.setup().host.on_host(&winner.path);
         Finding::warn(
             format!("{narrow} has only some devices, but {wide} gives every GPU"),
-            format!("run `sudo rm {}`", quoted(&on_host.to_string_lossy())),
+            format!("run `sudo rm {}`", quoted(&on_host)),
         )
     })
 }
@@ -111,7 +112,7 @@ fn how_to_renew(facts: &Facts, file: &SpecFile, on_host: &Path) -> String {
     };
     let mut words = recipe.flags();
     words.push(format!("--output={}", on_host.display()));
-    let words: Vec<_> = words.iter().map(|word| quoted(word)).collect();
+    let words: Vec<_> = words.iter().map(quoted).collect();
     let then = match existing.is_some_and(|existing| existing.header == Header::Foreign) {
         true => ", and repeat the edits that it should keep",
         false => "",
@@ -119,24 +120,14 @@ fn how_to_renew(facts: &Facts, file: &SpecFile, on_host: &Path) -> String {
     format!("run `sudo gpukit cdi generate {}`{then}", words.join(" "))
 }
 
-/// A word of a shell command. The name of a flag stays outside the quotes.
-fn quoted(word: &str) -> String {
-    let value = word
-        .strip_prefix("--")
-        .and_then(|flag| Some(flag.split_once('=')?.1));
-    let (name, value) = word.split_at(word.len() - value.unwrap_or(word).len());
-    // Only a NUL cannot be quoted, and no path holds one.
-    format!("{name}{}", shlex::try_quote(value).unwrap_or_default())
-}
-
 fn out_of_date(facts: &Facts, file: &SpecFile, in_use: bool) -> Option<Finding> {
     let setup = facts.setup();
     let (shown, on_host) = (file.path.display(), setup.host.on_host(&file.path));
     let remedy = || match &*file.spec.kind {
-        _ if !in_use => format!("run `sudo rm {}`", quoted(&on_host.to_string_lossy())),
-        GPU_KIND => how_to_renew(facts, file, &on_host),
+        _ if !in_use => format!("run `sudo rm {}`", quoted(&on_host)),
         DEVICE_PLUGIN_KIND => "restart the device plugin".to_owned(),
-        _ => "restart the toolkit's pod".to_owned(),
+        MANAGEMENT_KIND if setup.manager == Manager::Operator => setup.install().to_owned(),
+        _ => how_to_renew(facts, file, &on_host),
     };
     let edits: Vec<_> = file
         .spec
@@ -159,7 +150,8 @@ fn out_of_date(facts: &Facts, file: &SpecFile, in_use: bool) -> Option<Finding> 
     };
     if let Some(reason) = reason {
         // The GPU runtime sees this and serves the live inventory. Engines read the file blindly.
-        let has_reader = !setup.engines.is_empty() || host_program(&setup.host, "podman").is_some();
+        let has_client = |name| setup.host.program(name).is_some();
+        let has_reader = !setup.engines.is_empty() || has_client("podman") || has_client("nerdctl");
         let detail = format!("{shown} is stale: {reason}");
         return Some(Finding::fault(in_use && has_reader, detail, remedy()));
     }

@@ -8,10 +8,10 @@ use gpukit_linux::{file, program};
 use gpukit_model::programs::is_gpu_runtime;
 use gpukit_settings::transaction;
 
-use super::{Findings, or_ok, set};
+use super::{Findings, or_ok};
 use crate::facts::Facts;
 use crate::report::{AS_ROOT, Finding, is_denial};
-use crate::setup::host_program;
+use crate::setup::{Manager, set};
 
 pub(super) fn file(facts: &Facts) -> Findings {
     let mut findings = config_toml(facts).unwrap_or_else(|finding| vec![finding]);
@@ -70,13 +70,14 @@ pub(super) fn low_level_runtime(facts: &Facts) -> Findings {
     {
         return Err(Finding::skip("the config cannot be read"));
     }
+    if setup.manager == Manager::Chart {
+        return Err(Finding::skip("the engine runs its own"));
+    }
     let runtimes = &setup.config.config.runtimes;
     let found = if setup.host.is_here() {
         LowLevel::first(runtimes).map(|runtime| runtime.path)
     } else {
-        runtimes
-            .iter()
-            .find_map(|name| host_program(&setup.host, name))
+        runtimes.iter().find_map(|name| setup.host.program(name))
     };
     if let Some(path) = found.filter(|path| !is_gpu_runtime(&path.to_string_lossy())) {
         return Ok(vec![Finding::ok(path.display())]);

@@ -9,8 +9,9 @@ use gpukit_node::devices::{self, CHAR_LINKS};
 use gpukit_node::kernel::Params;
 
 use super::{Findings, or_ok};
-use crate::facts::{CONTROL_NODE, Facts, REFRESH, gpu_nodes, unreadable};
+use crate::facts::{CONTROL_NODE, Facts, gpu_nodes, unreadable};
 use crate::report::{Finding, counted, listed};
+use crate::setup::Manager;
 
 /// Those that a GPU container is given.
 fn wanted(facts: &Facts) -> Result<Vec<Node>, Finding> {
@@ -40,7 +41,7 @@ pub(super) fn nodes(facts: &Facts) -> Findings {
                     number(&found),
                     number(node)
                 );
-                faults.push(Finding::warn(detail, REFRESH));
+                faults.push(Finding::warn(detail, facts.setup().refresh()));
             }
             Some(_) => {}
         }
@@ -50,7 +51,7 @@ pub(super) fn nodes(facts: &Facts) -> Findings {
             "missing until a container of root's passes through the GPU runtime: {}",
             listed(missing)
         );
-        faults.push(Finding::warn(detail, REFRESH));
+        faults.push(Finding::warn(detail, facts.setup().refresh()));
     }
     let directory = roots.node_on_host(Path::new("/dev"));
     or_ok(
@@ -115,7 +116,11 @@ pub(super) fn links(facts: &Facts) -> Findings {
         "{CHAR_LINKS} lacks {}, so `systemctl daemon-reload` can take a running container's GPU",
         listed(missing)
     );
-    Err(Finding::warn(detail, REFRESH))
+    let remedy = match facts.setup().manager {
+        Manager::Chart => "give the engine runc 1.2 or later, or crun, which need no such links",
+        _ => facts.setup().refresh(),
+    };
+    Err(Finding::warn(detail, remedy))
 }
 
 fn number(node: &Node) -> String {

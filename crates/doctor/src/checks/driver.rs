@@ -10,9 +10,8 @@ use gpukit_node::kernel::{self, Majors, PCI_DEVICES};
 use gpukit_node::lookup;
 
 use super::Findings;
-use crate::facts::{Facts, REFRESH, unreadable};
+use crate::facts::{Facts, unreadable};
 use crate::report::{Finding, counted, listed};
-use crate::setup::host_program;
 
 const NVIDIA_VENDOR: &str = "0x10de";
 /// VGA and 3D controllers. NVIDIA also makes bridges and sound devices.
@@ -119,7 +118,7 @@ pub(super) fn modules(facts: &Facts) -> Findings {
             remedy,
         ));
     };
-    if host_program(&host, "modprobe").is_none() {
+    if host.program("modprobe").is_none() {
         return Err(Finding::fail(
             format!("{detail}, and there is no modprobe"),
             "install kmod",
@@ -132,7 +131,7 @@ pub(super) fn modules(facts: &Facts) -> Findings {
     Err(match tried {
         Ok(_) => Finding::warn(
             format!("{detail}; the next GPU container will try to load it"),
-            REFRESH,
+            facts.setup().refresh(),
         ),
         Err(error) => {
             let remedy =

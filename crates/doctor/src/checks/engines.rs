@@ -1,9 +1,7 @@
 //! The installed toolkit, and the engines that are to run it.
 
-use gpukit_config::location::REINSTALL;
 use gpukit_install::engine::{Kind, State};
 use gpukit_install::package;
-use gpukit_install::status::pending_restart;
 use gpukit_install::target::Target;
 use gpukit_install::toolkit::{Fault, HOOK, RUNTIME};
 use gpukit_model::cdi::{DEVICE_PLUGIN_KIND, GPU_KIND};
@@ -12,12 +10,15 @@ use gpukit_model::programs::{OUR_RUNTIME, is_gpu_runtime};
 use super::{Findings, cdi};
 use crate::facts::Facts;
 use crate::report::{Finding, is_denial, listed};
-use crate::setup::{Setup, host_program};
-
-const INSTALL: &str = "run `sudo gpukit install`";
+use crate::setup::{Manager, Setup};
 
 pub(super) fn toolkit(facts: &Facts) -> Findings {
     let setup = facts.setup();
+    if setup.manager == Manager::Chart {
+        return Err(Finding::skip(
+            "pods get their GPUs as CDI devices, which need none",
+        ));
+    }
     if setup.toolkits.is_empty() {
         return Ok(vec![match &setup.runtime {
             Some(runtime) if package::is_placeholder(&setup.host.reach(runtime)) => Finding::fail(
@@ -25,7 +26,7 @@ pub(super) fn toolkit(facts: &Facts) -> Findings {
                 "install the gpukit package again, or run `sudo gpukit install`",
             ),
             Some(runtime) => Finding::ok(format!("the GPU runtime is {}", runtime.display())),
-            None => Finding::warn(format!("there is no {RUNTIME}"), INSTALL),
+            None => Finding::warn(format!("there is no {RUNTIME}"), setup.install()),
         }]);
     }
     let packaged = package::version().filter(|_| setup.host.is_here());
@@ -53,7 +54,7 @@ pub(super) fn toolkit(facts: &Facts) -> Findings {
                     file.is_some_and(|name| [RUNTIME, OUR_RUNTIME, "gpukit"].contains(&name))
                 };
                 let breaks = status.faults.iter().any(is_needed) || !status.path.is_dir();
-                Finding::fault(breaks, detail, REINSTALL)
+                Finding::fault(breaks, detail, status.reinstall)
             }
         }
     });
@@ -68,9 +69,7 @@ pub(super) fn handlers(facts: &Facts) -> Findings {
     let mut findings = Vec::new();
     for (target, state) in &setup.engines {
         if setup.host.is_here() {
-            let restart = pending_restart(&setup.toolkits, target).transpose();
-            let problem =
-                restart.map(|restart| restart.map_or_else(|why| why, |due| due.problem()));
+            let problem = target.asked_by(&setup.toolkits).err();
             let finding = problem.map(|problem| Finding::of(false, &problem));
             // A damaged journal is the same finding for every engine.
             findings.extend(finding.filter(|finding| !findings.contains(finding)));
@@ -98,14 +97,27 @@ pub(super) fn handlers(facts: &Facts) -> Findings {
         findings.push(
             if specs.has_kind(GPU_KIND) || specs.has_kind(DEVICE_PLUGIN_KIND) {
                 Finding::ok(format!("{detail}, which leaves CDI devices"))
-            } else if has_docker && host_program(&setup.host, HOOK).is_some() {
+            } else if has_docker && setup.host.program(HOOK).is_some() {
                 Finding::ok(format!("{detail}, which leaves `docker run --gpus`"))
             } else {
-                Finding::warn(format!("{detail}, and there is no CDI spec"), INSTALL)
+                Finding::warn(
+                    format!("{detail}, and there is no CDI spec"),
+                    setup.install(),
+                )
             },
         );
     }
     Ok(findings)
+}
+
+pub(super) fn routes(facts: &Facts) -> Findings {
+    match facts.routes() {
+        [] => Err(Finding::skip("no engine offers a way to ask for a GPU")),
+        routes => Ok(routes
+            .iter()
+            .map(|route| route.finding(facts.setup()))
+            .collect()),
+    }
 }
 
 fn of_engine(setup: &Setup, target: &Target, state: &State) -> Vec<Finding> {
@@ -118,7 +130,7 @@ fn of_engine(setup: &Setup, target: &Target, state: &State) -> Vec<Finding> {
             is_gpu_runtime(program),
             state.default.as_ref() == Some(name),
         );
-        if host_program(&setup.host, program).is_some() {
+        if setup.host.program(program).is_some() {
             let mark = if is_default { " (the default)" } else { "" };
             working.extend(for_gpus.then(|| format!("{name}{mark}")));
         // A bare name may be in a directory that only the engine's `PATH` has.
@@ -127,7 +139,7 @@ fn of_engine(setup: &Setup, target: &Target, state: &State) -> Vec<Finding> {
                 "{engine}'s runtime {name} is {program}, which is missing or not executable"
             );
             findings.push(if for_gpus {
-                Finding::fail(detail, INSTALL)
+                Finding::fail(detail, setup.install())
             } else {
                 Finding::fault(
                     is_default,

@@ -7,9 +7,10 @@ use gpukit_model::request::UnprivilegedEnv;
 use gpukit_model::request::VISIBLE_DEVICES;
 use gpukit_settings::PLUGIN_CONFIG;
 
-use super::{Findings, or_ok, set};
+use super::{Findings, or_ok};
 use crate::facts::Facts;
 use crate::report::Finding;
+use crate::setup::set;
 
 /// Device plugins' sockets are beneath it, even where the kubelet's own root is elsewhere.
 const KUBELET_DIRECTORY: &str = "/var/lib/kubelet";

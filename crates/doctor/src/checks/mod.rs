@@ -10,9 +10,6 @@ mod health;
 mod kubernetes;
 mod selinux;
 
-use gpukit_config::Key;
-use gpukit_settings::names;
-
 use crate::facts::Facts;
 use crate::report::Finding;
 
@@ -49,6 +46,7 @@ checks! {
     "low-level-runtime" => config::low_level_runtime,
     "engines" => engines::handlers,
     "cdi-specs" => cdi::specs,
+    "routes" => engines::routes,
     "device-plugin" => kubernetes::device_plugin,
     "pod-isolation" => kubernetes::isolation,
     "selinux" => selinux::devices,
@@ -60,9 +58,4 @@ fn or_ok(mut faults: Vec<Finding>, detail: impl std::fmt::Display) -> Findings {
         faults.push(Finding::ok(detail));
     }
     Ok(faults)
-}
-
-/// A remedy. Unlike an edit of config.toml, a setting also holds under the GPU Operator.
-fn set(key: Key, value: &str) -> String {
-    format!("run `sudo gpukit set {}={value}`", names::short(key))
 }

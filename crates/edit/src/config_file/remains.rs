@@ -29,8 +29,9 @@ impl Remains {
             let problem = Problem::new(cause, "restore that file, or remove the link");
             return Err(problem.with_kind(ErrorKind::NotFound));
         }
+        let word = gpukit_model::text::quoted(path);
         let remedy =
-            format!("restore {shown}, or start again from `nvidia-ctk config default -o {shown}`");
+            format!("restore {shown}, or start again from `nvidia-ctk config default -o {word}`");
         let keys = (Record::load(path).remedy(&remedy)?).and_then(|record| record.keys());
         if keys.is_none() && text.is_some_and(|text| text.contains('\0')) {
             let cause = format!("{shown} holds only NUL bytes, and there is no record of its keys");

@@ -107,14 +107,14 @@ pub(crate) struct Flags {
         env = "NVIDIA_CTK_CDI_GENERATE_FEATURE_FLAGS"
     )]
     feature_flag: Vec<String>,
-    /// Look for libraries only here, beneath the driver root
+    /// Look for libraries only here, within the driver root
     #[arg(
         long,
         value_name = "DIR",
         env = "NVIDIA_CTK_CDI_GENERATE_LIBRARY_SEARCH_PATHS"
     )]
     library_search_path: Vec<String>,
-    /// Look for Vulkan, EGL and OpenCL files only here, beneath the driver root
+    /// Look for Vulkan, EGL and OpenCL files only here, within the driver root
     #[arg(
         long,
         value_name = "DIR",
@@ -236,9 +236,8 @@ impl Flags {
 
     fn search(&self, config: &Config) -> Search {
         Search {
-            library_directories: items(&self.library_search_path)
-                .map(PathBuf::from)
-                .collect(),
+            library_directories: directories(&self.library_search_path),
+            program_directories: variable_directories("PATH"),
             config_directories: self.config_directories(),
             ..Search::new(self.roots.over(config))
         }
@@ -314,15 +313,37 @@ impl Flags {
 
     /// Empty for the usual ones.
     fn config_directories(&self) -> Vec<PathBuf> {
-        let mut directories: Vec<_> = items(&self.config_search_path).map(PathBuf::from).collect();
-        if let Some(shared) = std::env::var_os("XDG_DATA_DIRS")
-            .filter(|dirs| !dirs.is_empty() && directories.is_empty())
-        {
-            directories.push("/etc".into());
-            directories.extend(std::env::split_paths(&shared));
+        let (given, shared) = (
+            directories(&self.config_search_path),
+            variable_directories("XDG_DATA_DIRS"),
+        );
+        match given.is_empty() && !shared.is_empty() {
+            true => [vec!["/etc".into()], shared].concat(),
+            false => given,
         }
-        directories
     }
+}
+
+/// A search path may also be a list with colons, like `LD_LIBRARY_PATH`, and may hold wildcards.
+fn directories(lists: &[String]) -> Vec<PathBuf> {
+    let patterns = items(lists).flat_map(|list| list.split(':'));
+    let expand = |pattern: &str| {
+        let matches = Vec::from_iter(glob::glob(pattern).into_iter().flatten().flatten());
+        // Without a match here, it may still name a directory beneath the driver root.
+        match matches.is_empty() {
+            true => vec![pattern.into()],
+            false => matches,
+        }
+    };
+    (patterns
+        .filter(|pattern| !pattern.is_empty())
+        .flat_map(expand))
+    .collect()
+}
+
+fn variable_directories(name: &str) -> Vec<PathBuf> {
+    let list = std::env::var_os(name).unwrap_or_default();
+    (std::env::split_paths(&list).filter(|path| path.is_absolute())).collect()
 }
 
 fn inventory(search: &Search) -> Result<Inventory> {

@@ -1,5 +1,6 @@
-//! `gpukit doctor`.
+//! `gpukit doctor` and `gpukit bug-report`.
 
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 use gpukit_doctor::{Status, probe};
@@ -12,9 +13,26 @@ pub(super) struct Args {
     /// Print JSON
     #[arg(long)]
     json: bool,
-    /// Also start a container through the GPU runtime, and check that it sees one GPU and no other
+    /// Also start a container through each route, and check that it sees one GPU and no other
     #[arg(long)]
     smoke: bool,
+}
+
+#[derive(clap::Args)]
+pub(super) struct BugReportArgs {
+    /// Write the archive here [default: gpukit-report-TIME.tar.gz]
+    #[arg(long, short, value_name = "FILE")]
+    output: Option<PathBuf>,
+}
+
+pub(super) fn bug_report(args: &BugReportArgs) -> Result<()> {
+    let now = humantime::format_rfc3339_seconds(std::time::SystemTime::now()).to_string();
+    // tar would take a name with a colon for a file on another machine.
+    let usual = || format!("gpukit-report-{}.tar.gz", now.replace(':', "")).into();
+    let path = args.output.clone().unwrap_or_else(usual);
+    gpukit_doctor::bug_report::write(&path)?;
+    tracing::info!("Wrote {}", path.display());
+    Ok(())
 }
 
 pub(super) fn run(args: &Args) -> Result<ExitCode> {

@@ -7,7 +7,7 @@ use std::time::Duration;
 use gpukit_agent::api::DEFAULT_SOCKET;
 use gpukit_agent::api::client::{self, Method, Request};
 use gpukit_config::location::Location;
-use gpukit_health::{Cleared, DEFAULT_RELEASE, Device, HealthConfig, Report, parse_period};
+use gpukit_health::{Cleared, DEFAULT_RELEASE, Device, HealthConfig, Report, Reset, parse_period};
 use gpukit_model::{Problem, Remedy, Result};
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::de::DeserializeOwned;
@@ -39,6 +39,11 @@ enum Command {
         #[arg(default_value = "all")]
         device: String,
     },
+    /// Reset an idle GPU with the driver's nvidia-smi, and end its faults
+    Reset {
+        /// An index, a UUID or a PCI address
+        device: String,
+    },
     /// Let go of the driver, so that it can be unloaded or a GPU reset
     Release {
         /// Resume after this long in any case
@@ -54,21 +59,40 @@ impl Args {
         match &self.command {
             None => return self.show(),
             Some(Command::Clear { device }) => return self.clear(device),
+            Some(Command::Reset { device }) => return self.reset(device),
             Some(Command::Release { period }) => {
-                let uri = format!("/health/release?for={}ms", period.as_millis());
-                if self.ask(Method::POST, &uri)?.is_none() {
-                    gpukit_health::release(*period)?;
-                }
+                self.release(*period)?;
                 let period = humantime::format_duration(*period);
                 tracing::info!("released for {period}, or until `gpukit health resume`");
             }
-            Some(Command::Resume) => {
-                if self.ask(Method::POST, "/health/resume")?.is_none() {
-                    gpukit_health::resume()?;
-                }
-            }
+            Some(Command::Resume) => self.resume()?,
         }
         Ok(ExitCode::SUCCESS)
+    }
+
+    fn release(&self, period: Duration) -> Result<()> {
+        let uri = format!("/health/release?for={}ms", period.as_millis());
+        match self.ask(Method::POST, &uri)? {
+            Some(_) => Ok(()),
+            None => gpukit_health::release(period),
+        }
+    }
+
+    fn resume(&self) -> Result<()> {
+        match self.ask(Method::POST, "/health/resume")? {
+            Some(_) => Ok(()),
+            None => gpukit_health::resume(),
+        }
+    }
+
+    fn reset(&self, device: &str) -> Result<ExitCode> {
+        let settings = Location::find(None).load().intact()?.driver.clone();
+        let reset = Reset::prepare(&self.report()?.devices, device, settings)?;
+        let done = (self.release(2 * Reset::TIMEOUT))
+            .and_then(|()| reset.run())
+            .and_then(|()| self.clear(&reset.pci_bus_id));
+        let resumed = self.resume();
+        done.and_then(|code| resumed.map(|()| code))
     }
 
     /// The body of the agent's reply, if there is an agent.
@@ -95,8 +119,8 @@ impl Args {
         }
     }
 
-    fn show(&self) -> Result<ExitCode> {
-        let report = match self.ask(Method::GET, "/health") {
+    fn report(&self) -> Result<Report> {
+        Ok(match self.ask(Method::GET, "/health") {
             Ok(Some(body)) => parse(&body)?,
             Err(problem) if self.socket_path.is_some() => return Err(problem),
             unanswered => {
@@ -106,7 +130,11 @@ impl Args {
                 snapshot.warnings.extend(unanswered.err());
                 Report::from(snapshot)
             }
-        };
+        })
+    }
+
+    fn show(&self) -> Result<ExitCode> {
+        let report = self.report()?;
         if self.json {
             output::print(format_args!("{:#}\n", serde_json::json!(report)))?;
         } else {

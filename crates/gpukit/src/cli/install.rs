@@ -2,19 +2,22 @@
 
 use std::path::PathBuf;
 
+use clap::Arg;
 use clap::builder::PossibleValuesParser;
 use gpukit_config::OnGpuFailure;
-use gpukit_install::choices::Choices;
+use gpukit_install::choices::Flags;
 use gpukit_install::toolkit::Toolkit;
 use gpukit_install::uninstall::{Restarts, Uninstalled};
 use gpukit_install::{Pass, Run, host_install, package, reconcile};
-use gpukit_model::Result;
 use gpukit_model::engines::ENGINES;
+use gpukit_model::{Problem, Result};
 use tracing::info;
 
 use crate::log;
+use crate::nvidia::switch;
 
 #[derive(clap::Args)]
+#[command(mut_args = |flag| remembered(switch::with_value(flag)))]
 pub(super) struct InstallArgs {
     #[command(flatten)]
     common: CommonArgs,
@@ -22,20 +25,23 @@ pub(super) struct InstallArgs {
     #[arg(long, value_delimiter = ',', value_parser = engine_names())]
     engine: Vec<String>,
     /// Do not read, edit or restart any engine
-    #[arg(long, conflicts_with_all = ["engine", "set_as_default", "enable_cdi"])]
-    no_runtime_config: bool,
+    #[arg(long)]
+    no_runtime_config: Option<bool>,
     /// Edit the engines' configs, but leave the restart for later
     #[arg(long)]
     no_restart: bool,
     /// Restart an engine even if that stops containers
-    #[arg(long, conflicts_with_all = ["no_restart", "no_runtime_config"])]
+    #[arg(long)]
     restart: bool,
     /// Make the GPU runtime each engine's default
     #[arg(long)]
-    set_as_default: bool,
-    /// Turn on CDI in Docker and containerd, where it is not on by default
+    set_as_default: Option<bool>,
+    /// Turn on CDI in containerd 1.7 too; with false, leave it off in Docker before 28.2
     #[arg(long)]
-    enable_cdi: bool,
+    enable_cdi: Option<bool>,
+    /// Start the agent now and at each boot; with false, stop it
+    #[arg(long)]
+    enable_agent: Option<bool>,
     /// What to do when a container requests a GPU and the driver or config is broken [default: refuse]
     #[arg(long, value_name = "POLICY", value_parser = PossibleValuesParser::new(OnGpuFailure::WORDS))]
     on_gpu_failure: Option<String>,
@@ -45,6 +51,7 @@ pub(super) struct InstallArgs {
 }
 
 #[derive(clap::Args)]
+#[command(mut_args = switch::with_value)]
 pub(super) struct UninstallArgs {
     #[command(flatten)]
     common: CommonArgs,
@@ -52,7 +59,7 @@ pub(super) struct UninstallArgs {
     #[arg(long)]
     no_restart: bool,
     /// Restart an engine even if that stops containers
-    #[arg(long, conflicts_with = "no_restart")]
+    #[arg(long)]
     restart: bool,
 }
 
@@ -67,9 +74,23 @@ pub(super) struct CommonArgs {
 
 #[derive(clap::Args)]
 pub(super) struct DirectoryArg {
-    /// The directory that holds `toolkit` [default: that of the last install; else none with the package, or /usr/local/nvidia]
+    /// The directory that holds `toolkit` [default: that of the last install; else none with the package, or /usr/local/nvidia if that will do]
     #[arg(long, visible_alias = "root", value_name = "DIR")]
     pub toolkit_install_dir: Option<PathBuf>,
+}
+
+/// A switch that is remembered has three states, since leaving it out keeps the earlier choice.
+fn remembered(flag: Arg) -> Arg {
+    let switches = [
+        "no_runtime_config",
+        "set_as_default",
+        "enable_cdi",
+        "enable_agent",
+    ];
+    match switches.contains(&flag.get_id().as_str()) {
+        true => switch::valued(flag).default_missing_value("true"),
+        false => flag,
+    }
 }
 
 impl CommonArgs {
@@ -83,14 +104,22 @@ impl CommonArgs {
 
 pub(super) fn install(args: &InstallArgs) -> Result<()> {
     let (toolkit, run) = args.common.start()?;
-    let given = Choices {
+    let for_engines = [args.set_as_default, args.enable_cdi, Some(args.restart)];
+    if args.no_runtime_config == Some(true)
+        && (for_engines.contains(&Some(true)) || !args.engine.is_empty())
+    {
+        let cause = "--no-runtime-config cannot be used with a flag that is about engines";
+        return Err(Problem::invalid(cause, "leave out one of them"));
+    }
+    let given = Flags {
         engines: args.engine.clone(),
         no_runtime_config: args.no_runtime_config,
         set_as_default: args.set_as_default,
         enable_cdi: args.enable_cdi,
+        enable_agent: args.enable_agent,
         on_gpu_failure: args.on_gpu_failure.clone(),
     };
-    let restarts = restarts(args.restart, args.no_restart);
+    let restarts = restarts(args.restart, args.no_restart)?;
     let desired = host_install::desired(toolkit, &given, args.reset, restarts)?;
     let outcome = reconcile(&desired, if run.dry { Pass::DryRun } else { Pass::Install })?;
     match (outcome.changed, outcome.awaits_restart) {
@@ -109,7 +138,7 @@ pub(super) fn rollback(args: &CommonArgs) -> Result<()> {
 
 pub(super) fn uninstall(args: &UninstallArgs) -> Result<()> {
     let (toolkit, run) = args.common.start()?;
-    let restarts = restarts(args.restart, args.no_restart);
+    let restarts = restarts(args.restart, args.no_restart)?;
     match gpukit_install::uninstall::uninstall(&toolkit, restarts, run)? {
         Uninstalled::Fully if !run.dry => info!("Uninstalled."),
         Uninstalled::Fully | Uninstalled::Partly => {}
@@ -130,11 +159,15 @@ pub(super) fn before_package_removal() -> Result<()> {
     package::before_removal()
 }
 
-fn restarts(restart: bool, no_restart: bool) -> Restarts {
+fn restarts(restart: bool, no_restart: bool) -> Result<Restarts> {
     match (restart, no_restart) {
-        (true, _) => Restarts::Any,
-        (_, true) => Restarts::None,
-        _ => Restarts::Harmless,
+        (true, true) => Err(Problem::invalid(
+            "--restart cannot be used with --no-restart",
+            "leave out one of them",
+        )),
+        (true, false) => Ok(Restarts::Any),
+        (false, true) => Ok(Restarts::None),
+        (false, false) => Ok(Restarts::Harmless),
     }
 }
 

@@ -38,6 +38,8 @@ enum Command {
     Uninstall(install::UninstallArgs),
     /// Find out why a container would get no GPU, and how to fix it
     Doctor(doctor::Args),
+    /// Pack the state of this node's GPUs, engines and config into one archive, without secrets
+    BugReport(doctor::BugReportArgs),
     /// Show the driver, where it was looked for, and the GPUs
     Info(info::Args),
     /// Ask the driver again, and renew the inventory that containers are started from
@@ -56,7 +58,7 @@ enum Command {
     Apply(settings::Apply),
     /// Print the settings that are set, as JSON
     Get(settings::Get),
-    /// List every setting with its type, default, value and meaning
+    /// List every setting with its meaning, the value in force, and where that comes from
     Settings(settings::List),
     /// Generate, list and rewrite CDI specs
     #[command(subcommand)]
@@ -83,6 +85,7 @@ pub(crate) fn main() -> Result<ExitCode> {
         Command::Rollback(args) => install::rollback(&args)?,
         Command::Uninstall(args) => install::uninstall(&args)?,
         Command::Doctor(args) => return doctor::run(&args),
+        Command::BugReport(args) => doctor::bug_report(&args)?,
         Command::SmokeProbe { question } => doctor::probe(&question)?,
         Command::Info(args) => info::run(&args)?,
         Command::Refresh(args) => refresh::run(&args)?,

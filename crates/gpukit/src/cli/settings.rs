@@ -5,8 +5,8 @@ use std::os::unix::ffi::OsStrExt;
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use axum::http::Method;
-use gpukit_config::File;
 use gpukit_config::location::Location;
+use gpukit_config::{File, plugin};
 use gpukit_install::toolkit::Toolkit;
 use gpukit_linux::host::Host;
 use gpukit_linux::{Context, file};
@@ -181,7 +181,8 @@ impl Get {
             [uri] if uri.starts_with('/') => {
                 let reply = self.common.request(Method::GET, uri, "")?;
                 serde_json::from_str(&reply).remedy(format!(
-                    "for a reply that is not JSON, use `gpukit raw -u {uri}`"
+                    "for a reply that is not JSON, use `gpukit raw -u {}`",
+                    gpukit_model::text::quoted(uri)
                 ))?
             }
             prefixes if prefixes.iter().any(|prefix| prefix.starts_with('/')) => {
@@ -206,18 +207,25 @@ impl List {
             return output::print(format_args!("{:#}\n", describe::schema()));
         }
         let settings = current(&self.common)?;
-        if !self.effective {
-            return output::print(match self.json {
-                true => format!("{:#}\n", describe::listing_json(&settings)),
-                false => describe::listing(&settings),
-            });
-        }
         let host = Host::likeliest();
         let mut effective = match Toolkit::all(&host).first() {
             Some(toolkit) => Location::of_toolkit(&host, &host.on_host(&toolkit.path())).load(),
             None => gpukit_config::effective(&host),
         };
         effective.credit_settings(&settings.values_in(File::Toml));
+        if !self.effective {
+            let plugin = plugin::values(&host.reach(plugin::PATH));
+            let plugin = plugin.inspect_err(|problem| tracing::warn!("{problem}"));
+            let node = describe::InForce {
+                settings: &settings,
+                config: &effective,
+                plugin: &plugin.unwrap_or_default(),
+            };
+            return output::print(match self.json {
+                true => format!("{:#}\n", describe::listing_json(&node)),
+                false => describe::listing(&node),
+            });
+        }
         output::print(match self.json {
             true => format!("{:#}\n", describe::effective_json(&effective)),
             false => describe::effective(&effective),

@@ -6,9 +6,13 @@ use clap::{Arg, ArgAction};
 
 /// For `#[command(mut_args = switch::with_value)]`: lets each switch take a value after a `=`.
 pub(crate) fn with_value(flag: Arg) -> Arg {
-    if !matches!(flag.get_action(), ArgAction::SetTrue) {
-        return flag;
+    match flag.get_action() {
+        ArgAction::SetTrue => valued(flag),
+        _ => flag,
     }
+}
+
+pub(crate) fn valued(flag: Arg) -> Arg {
     flag.num_args(0..=1)
         .require_equals(true)
         .value_name("BOOL")

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use gpukit_linux::cgroup::{CharDevice, DeviceCgroup};
 use gpukit_linux::namespace::we_are_in_a_user_namespace;
-use gpukit_model::edits::DeviceNode;
+use gpukit_model::edits::Edits;
 use gpukit_model::{Problem, Remedy, Result};
 use gpukit_node::devices::{self, CHAR_LINKS};
 
@@ -24,13 +24,14 @@ pub(crate) fn own_cgroup(pid: Option<u32>) -> io::Result<Option<DeviceCgroup>> {
     Ok(DeviceCgroup::of(pid)?.filter(|cgroup| pid.is_none() || !cgroup.is_ours_too))
 }
 
-pub(super) fn allow(pid: Option<u32>, nodes: &[DeviceNode], log: &Log) -> Result<()> {
+pub(super) fn allow(pid: Option<u32>, edits: &Edits, log: &Log) -> Result<()> {
     let Some(cgroup) = own_cgroup(pid).remedy(REMEDY)? else {
         log.debug("the container is rootless, or has no device cgroup of its own");
         return Ok(());
     };
-    let mut numbers = Vec::new();
-    for node in nodes {
+    let rules = edits.device_rules.iter();
+    let mut numbers = Vec::from_iter(rules.map(|&(major, minor)| CharDevice { major, minor }));
+    for node in &edits.device_nodes {
         let (Some(major), Some(minor)) = (node.major, node.minor) else {
             continue;
         };

@@ -47,9 +47,10 @@ pub fn apply(mut plan: Plan, target: &Target, log: &Log) -> Result<()> {
         .collect::<io::Result<Vec<_>>>()
         .remedy("run `gpukit info` as root to check the driver")?;
     if target.device_rules {
-        access::allow(target.pid, &plan.edits.device_nodes, log)?;
+        access::allow(target.pid, &plan.edits, log)?;
     }
 
+    log.open_recent();
     namespaces.enter_mounts().remedy(not_in_time)?;
     let root = Root::open_image(&target.rootfs).remedy(not_in_time)?;
     let sources = (on_host.into_iter())

@@ -24,6 +24,10 @@ pub(super) fn edited(bundle: &Bundle, edits: &Edits, in_user_namespace: bool) ->
     replace_nodes(&mut config, &made, user)?;
     let rules = edits.device_nodes.iter().filter_map(entries::cgroup_rule);
     append(&mut config, &["linux", "resources", "devices"], rules)?;
+    let rules = edits.device_rules.iter().map(|(major, minor)| {
+        json!({"allow": true, "type": "c", "major": major, "minor": minor, "access": "rwm"})
+    });
+    append(&mut config, &["linux", "resources", "devices"], rules)?;
     let bind = |node: &DeviceNode| {
         Mount::bind(
             node.source().to_owned(),

@@ -123,7 +123,7 @@ fn driver_version(name: &OsStr) -> Option<Version> {
 }
 
 /// Narrow enough to leave out the CUDA toolkit's many `libnv*` and `libcu*`.
-fn is_driver_name(name: &[u8]) -> bool {
+pub(super) fn is_driver_name(name: &[u8]) -> bool {
     const OTHERS: [&[u8]; 4] = [
         b"libcuda.so",
         b"libcudadebugger.so",

@@ -10,6 +10,7 @@ use gpukit_linux::ldconf;
 
 use super::container::Container;
 use super::driver::Driver;
+use super::image_layout;
 use super::listing::Origin;
 use super::loader_config as config;
 use super::scan::Found;
@@ -59,6 +60,14 @@ pub(crate) fn update(container: &Container<'_>, driver: &Driver<'_>) {
         .and(directories_file)
         .and(pins_file);
     report(container, driver, for_loader, for_ldconfig);
+
+    let libraries = Vec::from_iter(winners.values().map(|(found, _)| *found));
+    warn_unless_read_only(
+        container,
+        image_layout::link(container, driver, &libraries),
+        "programs that read no linker cache may not find the driver",
+        "keep the image's library directory writable and mount nothing over it",
+    );
 }
 
 /// Where a searched directory comes in the order of precedence. Earlier wins.
@@ -133,13 +142,23 @@ fn report(
     );
     let effect = "the container may not find the driver's libraries";
     container.warn_if_failed(for_loader, effect, &remedy);
-    match for_ldconfig {
+    warn_unless_read_only(
+        container,
+        for_ldconfig,
+        "running ldconfig in the container may lose the driver",
+        "keep /etc/ld.so.conf and /etc/ld.so.conf.d writable and mount nothing over them",
+    );
+}
+
+fn warn_unless_read_only(
+    container: &Container<'_>,
+    step: io::Result<()>,
+    effect: &str,
+    remedy: &str,
+) {
+    match step {
         Err(error) if !config::is_etc_writable(container.root) => container.log.debug(error),
-        step => container.warn_if_failed(
-            step,
-            "running ldconfig in the container may lose the driver",
-            "keep /etc/ld.so.conf and /etc/ld.so.conf.d writable and mount nothing over them",
-        ),
+        step => container.warn_if_failed(step, effect, remedy),
     }
 }
 

@@ -25,12 +25,20 @@ const ABI_DIRECTORIES: [&str; 2] = ["lib", "lib32"];
 /// What musl searches if there is no path file.
 const MUSL_DEFAULT_PATH: &[u8] = b"/lib:/usr/local/lib:/usr/lib";
 
+fn multiarch_directories() -> [String; 2] {
+    ["/lib", "/usr/lib"].map(|lib| format!("{lib}/{ARCH}-linux-gnu"))
+}
+
+/// Whether the image has Debian's layout. A distroless one may lack the file that says so.
+pub(super) fn is_debian(root: &Root) -> bool {
+    let has_libc = |lib: &String| root.find(format!("{lib}/libc.so.6")).is_ok();
+    root.find("/etc/debian_version").is_ok() || multiarch_directories().iter().any(has_libc)
+}
+
 /// The directories that the image's own ldconfig searches after the configured ones.
 pub(super) fn system_directories(root: &Root) -> Vec<PathBuf> {
-    let multiarch = ["/lib", "/usr/lib"].map(|lib| format!("{lib}/{ARCH}-linux-gnu"));
-    let is_debian = root.find("/etc/debian_version").is_ok()
-        || (multiarch.iter()).any(|lib| root.find(format!("{lib}/libc.so.6")).is_ok());
-    let directories: &[&str] = if is_debian {
+    let multiarch = multiarch_directories();
+    let directories: &[&str] = if is_debian(root) {
         &[&multiarch[0], &multiarch[1], "/lib", "/usr/lib"]
     } else {
         &["/lib", "/lib64", "/usr/lib", "/usr/lib64"]

@@ -7,6 +7,7 @@ pub(crate) mod compat;
 mod container;
 pub(crate) mod devices;
 mod driver;
+mod image_layout;
 pub(crate) mod links;
 mod listing;
 pub(crate) mod loader;

@@ -8,6 +8,7 @@ use std::io;
 use std::path::Path;
 use std::time::Duration;
 
+use gpukit_edit::bytes;
 use gpukit_linux::{atomic, program};
 use gpukit_model::{Problem, Remedy, Result};
 
@@ -26,7 +27,7 @@ impl Engine {
         let empty = if self.kind == Kind::Docker { "{}" } else { "" };
         let verdict = |text: &Option<String>| {
             let text = text.as_deref().unwrap_or(empty);
-            atomic::write_volatile(scratch, text.as_bytes(), 0o600).remedy(NOT_WRITABLE)?;
+            atomic::write_volatile(scratch, &bytes::from_text(text), 0o600).remedy(NOT_WRITABLE)?;
             let verdict = self.parse(scratch);
             atomic::remove(scratch).remedy(NOT_WRITABLE)?;
             Ok(verdict)

@@ -9,7 +9,7 @@ use serde_json::Value;
 use super::file::EngineFile;
 use super::handlers::{Handlers, Layout};
 use super::{Engine, Plan, Replaced, Request, State};
-use gpukit_edit::document::{at, join, leaves};
+use gpukit_edit::document::{Document, at, join, leaves};
 
 /// Keys that are about the default handler's own program, and so not inherited.
 const NOT_INHERITED: [&str; 4] = [

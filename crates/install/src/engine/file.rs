@@ -13,6 +13,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::Engine;
+use super::caseless::Caseless;
 
 /// What our edits of one engine's config replaced.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -55,7 +56,7 @@ enum Place {
 }
 
 pub(super) struct EngineFile<D = toml::Editor> {
-    draft: Draft<D>,
+    draft: Draft<Caseless<D>>,
     place: Place,
 }
 
@@ -76,7 +77,7 @@ impl<D: Document> EngineFile<D> {
     }
 
     fn open_as(place: Place, path: &Path, replaced: &Replaced) -> Result<Self> {
-        let mut draft = Draft::<D>::new(path, change::read(path)?, None)?;
+        let mut draft = Draft::<Caseless<D>>::new(path, change::read(path)?, None)?;
         if let Some(record) = replaced.of_file(path, &place, draft.document.values()) {
             draft.continue_from(&record.undo);
         }
@@ -107,15 +108,15 @@ impl<D: Document> EngineFile<D> {
 }
 
 impl<D> Deref for EngineFile<D> {
-    type Target = Draft<D>;
+    type Target = Draft<Caseless<D>>;
 
-    fn deref(&self) -> &Draft<D> {
+    fn deref(&self) -> &Self::Target {
         &self.draft
     }
 }
 
 impl<D> DerefMut for EngineFile<D> {
-    fn deref_mut(&mut self) -> &mut Draft<D> {
+    fn deref_mut(&mut self) -> &mut Self::Target {
         &mut self.draft
     }
 }

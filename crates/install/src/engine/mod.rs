@@ -2,6 +2,7 @@
 //!
 //! Planning only reads. Nothing here restarts an engine.
 
+mod caseless;
 mod check;
 mod containerd;
 mod crio;
@@ -149,7 +150,13 @@ impl Engine {
         }
     }
 
-    /// Whether the config is a Go template of k3s or RKE2, which [`Self::configure`] refuses.
+    /// Whether containerd's config imports the drop-in already, and is of a version that merges it.
+    pub(crate) fn merges_drop_in(&self) -> Result<bool> {
+        let has_one = self.kind == Kind::Containerd && self.drop_in.is_some();
+        Ok(has_one && containerd::merges_drop_in(self)?)
+    }
+
+    /// Whether the config is a Go template of k3s or RKE2, which is never edited.
     pub fn is_template(&self) -> Result<bool> {
         Ok(self.kind == Kind::Containerd && containerd::is_template(&self.config)?)
     }

@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 use std::str::FromStr;
 use std::time::Duration;
 
+use gpukit_edit::document::Document;
 use gpukit_edit::toml;
 use gpukit_linux::{file, program};
 use gpukit_model::{Problem, Remedy, Result};

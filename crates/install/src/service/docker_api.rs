@@ -2,6 +2,7 @@
 
 use std::io::{self, Write};
 use std::path::Path;
+use std::time::Duration;
 
 use gpukit_linux::Context;
 use gpukit_linux::file::{self, MIB};
@@ -86,8 +87,19 @@ impl Reply {
 
 /// With HTTP/1.0 the body is never chunked, and ends with the connection.
 fn call(socket: &Path, method: &str, resource: &str, body: &str) -> io::Result<Reply> {
+    call_within(socket::TIMEOUT, socket, method, resource, body)
+}
+
+fn call_within(
+    timeout: Duration,
+    socket: &Path,
+    method: &str,
+    resource: &str,
+    body: &str,
+) -> io::Result<Reply> {
     let exchange = || {
         let mut stream = socket::open(socket)?;
+        stream.set_read_timeout(Some(timeout))?;
         let request = format!(
             "{method} {resource} HTTP/1.0\r\nContent-Type: application/json\r\n\
              Content-Length: {}\r\n\r\n{body}",
@@ -107,7 +119,7 @@ fn call(socket: &Path, method: &str, resource: &str, body: &str) -> io::Result<R
 }
 
 /// What `docker info` shows.
-pub(super) fn info(socket: &Path) -> io::Result<Value> {
+pub(crate) fn info(socket: &Path) -> io::Result<Value> {
     call(socket, "GET", "/info", "")?.parse()
 }
 
@@ -135,6 +147,35 @@ pub(super) fn all_containers(socket: &Path) -> io::Result<Vec<(String, HostConfi
         }
     }
     Ok(containers)
+}
+
+/// Runs a container to its end, removes it, and returns its output. `config` is the body of
+/// `POST /containers/create`, and must ask for a terminal, so that the output is plain text.
+pub fn run_container(
+    socket: &Path,
+    name: &str,
+    config: &Value,
+    timeout: Duration,
+) -> io::Result<String> {
+    let create = format!("/containers/create?name={name}");
+    let _: Summary = call(socket, "POST", &create, &config.to_string())?.parse()?;
+    let step = |method, action: &str| {
+        let resource = format!("/containers/{name}/{action}");
+        let reply = call_within(timeout, socket, method, &resource, "")?;
+        match (200..300).contains(&reply.status) {
+            true => Ok(reply.body),
+            false => Err(reply.refusal()),
+        }
+    };
+    let output = (step("POST", "start"))
+        .and_then(|_| step("POST", "wait"))
+        .and_then(|_| step("GET", "logs?stdout=1"));
+    remove_container(socket, name).and(output)
+}
+
+/// Succeeds if there is no such container.
+pub fn remove_container(socket: &Path, name: &str) -> io::Result<()> {
+    call(socket, "DELETE", &format!("/containers/{name}?force=1"), "").map(drop)
 }
 
 /// Whether Docker registered its GPU driver when it started, which `--gpus` needs.

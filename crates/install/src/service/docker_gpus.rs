@@ -1,11 +1,10 @@
-//! Whether Docker needs a restart for `--gpus`. It looks for the hook only when it starts.
+//! Whether Docker needs a restart for `--gpus` or for CDI. It looks for the hook, and sets CDI up,
+//! only when it starts.
 
-use std::ffi::OsStr;
 use std::io;
-use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use gpukit_linux::file::{self, KIB, MIB};
+use gpukit_linux::file::KIB;
 use gpukit_linux::program;
 use gpukit_linux::store::Format;
 use gpukit_model::programs::PRESTART_HOOKS;
@@ -28,41 +27,46 @@ struct Answer {
     offers_gpus: bool,
 }
 
+/// What a running Docker may lack until it is restarted.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Feature {
+    Gpus,
+    Cdi,
+}
+
 impl Target {
-    /// Whether this is a running Docker that refuses `--gpus`, and would offer it after a restart.
-    /// A dry run counts on the hook that it would have linked.
-    pub(crate) fn lacks_gpus(&self, run: Run) -> io::Result<bool> {
+    /// What this running Docker refuses, and would offer after a restart. A dry run counts on the
+    /// hook that it would have linked.
+    pub(crate) fn missing_features(&self, run: Run) -> io::Result<Vec<Feature>> {
         let is_ours_to_fix = self.engine.kind == Kind::Docker
             && self.service.caller == Caller::Install
             && matches!(self.service.restart, Restart::Auto | Restart::Later);
-        if is_ours_to_fix
-            && let Some(dockerd) = self.running()?
-            && self.would_find_hook(&dockerd, run)?
-        {
-            return Ok(!self.offers_gpus(dockerd, run)?);
+        let mut missing = Vec::new();
+        if is_ours_to_fix && let Some(dockerd) = self.running()? {
+            if self.would_find_hook(&dockerd, run)? && !self.offers_gpus(dockerd, run)? {
+                missing.push(Feature::Gpus);
+            }
+            missing.extend(self.lacks_cdi()?.then_some(Feature::Cdi));
         }
-        Ok(false)
+        Ok(missing)
     }
 
-    /// Like [`Self::lacks_gpus`], with a warning in place of an error.
-    pub(crate) fn needs_restart_for_gpus(&self, run: Run) -> bool {
-        self.lacks_gpus(run).unwrap_or_else(|error| {
+    /// The first of [`Self::missing_features`], with a warning in place of an error.
+    pub(crate) fn needs_restart_for(&self, run: Run) -> Option<Feature> {
+        let missing = self.missing_features(run).inspect_err(|error| {
             warn!(
                 "cannot tell whether docker offers --gpus, so it is not restarted for that: {error}"
             );
-            false
-        })
+        });
+        missing.ok()?.first().copied()
     }
 
     fn would_find_hook(&self, dockerd: &Instance, run: Run) -> io::Result<bool> {
-        let environment = file::read(format!("/proc/{}/environ", dockerd.pid), MIB)?;
-        let mut entries = environment.split(|byte| *byte == 0);
-        let path = entries.find_map(|entry| entry.strip_prefix(b"PATH="));
-        let has_hook = |directory: PathBuf| {
+        let has_hook = |directory: &PathBuf| {
             (run.dry && directory == Path::new(LINK_DIRECTORY))
                 || program::is_executable(&self.engine.host.seen(directory.join(PRESTART_HOOKS[0])))
         };
-        Ok(std::env::split_paths(OsStr::from_bytes(path.unwrap_or_default())).any(has_hook))
+        Ok(dockerd.search_path()?.iter().any(has_hook))
     }
 
     /// The stored answer is only a cache: without it Docker is asked again.

@@ -50,10 +50,10 @@ fn kills_its_cgroup(unit: &Properties) -> bool {
 }
 
 impl Target {
-    pub(super) fn method(&self, process: Option<Instance>, lacks_gpus: bool) -> Method {
+    pub(super) fn method(&self, process: Option<Instance>, needs_start: bool) -> Method {
         let is_docker = self.engine.kind == Kind::Docker;
         let unit = match self.service.restart {
-            Restart::Signal | Restart::Auto if is_docker && !lacks_gpus => return Method::Reload,
+            Restart::Signal | Restart::Auto if is_docker && !needs_start => return Method::Reload,
             Restart::Signal => return Method::Signal(process),
             Restart::Systemd => self.unit("is-active").or(self.service.units.first()),
             Restart::Auto => self.unit("is-active"),

@@ -1,8 +1,10 @@
 //! A restart that is due, in the words that every command uses for it.
 
+use gpukit_model::text::abridged;
 use gpukit_model::{ErrorKind, Problem};
 use serde::Serialize;
 
+use super::Feature;
 use super::impact::Method;
 use crate::target::{Caller, Restart, Target};
 
@@ -22,8 +24,9 @@ pub struct PendingRestart {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Missing {
     Config,
-    /// Docker has its config, and lacks only `--gpus`. The handler `nvidia` works meanwhile.
-    Gpus {
+    /// Docker has its config, and lacks a feature. The handler `nvidia` works meanwhile.
+    Feature {
+        feature: Feature,
         has_handler: bool,
     },
 }
@@ -43,7 +46,13 @@ impl Target {
         let (name, stopped) = (&self.name, self.containers_stopped_by(method));
         let mut cause = match missing {
             Missing::Config => format!("{name} must be restarted before it can use its new config"),
-            Missing::Gpus { .. } => format!("{name} does not offer --gpus until it is restarted"),
+            Missing::Feature { feature, .. } => {
+                let feature = match feature {
+                    Feature::Gpus => "--gpus",
+                    Feature::Cdi => "CDI devices",
+                };
+                format!("{name} does not offer {feature} until it is restarted")
+            }
         };
         let (again, forced) = self.service.caller.commands();
         let by_hand = match method {
@@ -73,10 +82,14 @@ impl Target {
         };
         remedy += &match missing {
             Missing::Config => ". Until then it runs on its old config".to_owned(),
-            Missing::Gpus { has_handler: true } => {
+            Missing::Feature {
+                has_handler: true, ..
+            } => {
                 format!(". Until then, `{WITHOUT_RESTART}` gives a container the GPUs")
             }
-            Missing::Gpus { has_handler: false } => {
+            Missing::Feature {
+                has_handler: false, ..
+            } => {
                 format!(". Without a restart, `sudo gpukit install` makes `{WITHOUT_RESTART}` work")
             }
         };
@@ -88,10 +101,10 @@ impl Target {
     }
 
     /// The restart that is due, as `gpukit install` would make it.
-    pub(crate) fn pending_restart(&self, missing: Missing, lacks_gpus: bool) -> PendingRestart {
+    pub(crate) fn pending_restart(&self, missing: Missing, needs_start: bool) -> PendingRestart {
         let mut target = self.clone();
         target.service.restart = Restart::Auto;
-        target.describe_restart(&target.method(None, lacks_gpus), missing)
+        target.describe_restart(&target.method(None, needs_start), missing)
     }
 }
 
@@ -119,10 +132,6 @@ pub(crate) fn containers(names: &[String]) -> String {
 }
 
 pub(crate) fn listed(noun: &str, names: &[String]) -> String {
-    let (shown, rest) = names.split_at(names.len().min(MAX_NAMES));
-    match (shown, rest.len()) {
-        ([one], _) => format!("the {noun} {one}"),
-        (_, 0) => format!("the {noun}s {}", shown.join(", ")),
-        (_, more) => format!("the {noun}s {} and {more} more", shown.join(", ")),
-    }
+    let plural = if names.len() == 1 { "" } else { "s" };
+    format!("the {noun}{plural} {}", abridged(names, MAX_NAMES))
 }

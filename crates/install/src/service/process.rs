@@ -1,9 +1,13 @@
 //! An engine's process: finding it, signalling it and waiting for it.
 
+use std::ffi::OsStr;
 use std::io::{self, ErrorKind};
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use gpukit_linux::Context;
+use gpukit_linux::file::{self, MIB};
 use gpukit_model::{Problem, Remedy, Result};
 use gpukit_node::kernel;
 use nix::sys::signal::{Signal, kill};
@@ -112,6 +116,14 @@ impl Target {
 }
 
 impl Instance {
+    /// The directories in its `PATH`.
+    pub(crate) fn search_path(&self) -> io::Result<Vec<PathBuf>> {
+        let environment = file::read(format!("/proc/{}/environ", self.pid), MIB)?;
+        let mut entries = environment.split(|byte| *byte == 0);
+        let path = entries.find_map(|entry| entry.strip_prefix(b"PATH="));
+        Ok(std::env::split_paths(OsStr::from_bytes(path.unwrap_or_default())).collect())
+    }
+
     /// `None` only checks that we may.
     pub(super) fn signal(&self, signal: Option<Signal>) -> Result<()> {
         // To `kill`, 0 means our own process group.

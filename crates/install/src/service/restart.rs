@@ -6,10 +6,10 @@ use gpukit_model::{Problem, Remedy, Result};
 use nix::sys::signal::Signal;
 use tracing::{info, warn};
 
-use super::docker;
 use super::impact::Method;
 use super::pending::{self, Missing, PendingRestart};
 use super::process::{Instance, retry};
+use super::{Feature, docker};
 use crate::Run;
 use crate::engine::Kind;
 use crate::target::{Restart, Target};
@@ -21,9 +21,16 @@ const EXIT_TIME: Duration = Duration::from_secs(3);
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Restarted {
     Fully,
-    /// Docker has its new config, and still needs a restart for `--gpus`.
+    /// Docker has its new config, and still needs a restart for `--gpus` or CDI.
     OnlyReloaded,
     No,
+}
+
+fn with_handler(feature: Feature) -> Missing {
+    Missing::Feature {
+        feature,
+        has_handler: true,
+    }
 }
 
 impl Target {
@@ -50,26 +57,24 @@ impl Target {
             }
             (_, before) => before.ok().flatten(),
         };
-        let lacks_gpus = self.needs_restart_for_gpus(run);
+        let feature = self.needs_restart_for(run);
+        let needs_start = feature.is_some();
         if self.service.restart == Restart::Later {
             warn!(
                 "{}",
-                self.pending_restart(Missing::Config, lacks_gpus).problem()
+                self.pending_restart(Missing::Config, needs_start).problem()
             );
             return Ok(Restarted::No);
         }
-        let method = self.method(before.clone(), lacks_gpus);
-        let missing = match lacks_gpus {
-            true => Missing::Gpus { has_handler: true },
-            false => Missing::Config,
-        };
+        let method = self.method(before.clone(), needs_start);
+        let missing = feature.map_or(Missing::Config, with_handler);
         let pending = self.describe_restart(&method, missing);
         if !self.may_restart(&method, &pending) {
-            if lacks_gpus {
+            if needs_start {
                 self.hang_up(before, needs_cri, run)?;
             }
             warn!("{}", pending.problem());
-            return Ok(match lacks_gpus {
+            return Ok(match needs_start {
                 true => Restarted::OnlyReloaded,
                 false => Restarted::No,
             });
@@ -95,9 +100,9 @@ impl Target {
         Ok(Restarted::Fully)
     }
 
-    /// For a Docker that lacks only `--gpus`: why it cannot be restarted now, if it cannot.
-    pub(crate) fn held_back_restart(&self) -> Option<PendingRestart> {
-        let pending = self.pending_restart(Missing::Gpus { has_handler: true }, true);
+    /// For a Docker that lacks only a feature: why it cannot be restarted now, if it cannot.
+    pub(crate) fn held_back_restart(&self, feature: Feature) -> Option<PendingRestart> {
+        let pending = self.pending_restart(with_handler(feature), true);
         (!self.may_restart(&self.method(None, true), &pending)).then_some(pending)
     }
 

@@ -11,13 +11,14 @@ pub mod config;
 mod generation;
 pub mod overrides;
 pub(crate) mod packaged;
+pub(crate) mod place;
 mod switch;
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use gpukit_config::Config;
-use gpukit_config::location::{DEFAULT_INSTALL_DIRECTORY, INSTALLED_PATH, Location};
+use gpukit_config::location::{INSTALLED_PATH, Location};
 use gpukit_linux::host::Host;
 use gpukit_linux::installed::{self, GENERATIONS, LINK};
 use gpukit_linux::program;
@@ -55,6 +56,9 @@ pub struct Status {
     pub previous: Option<Release>,
     /// Empty if it is intact.
     pub faults: Vec<Fault>,
+    /// The remedy for its faults, which depends on who installed it.
+    #[serde(skip)]
+    pub reinstall: &'static str,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]
@@ -79,13 +83,13 @@ impl Toolkit {
         self.directory == Path::new(packaged::STATE)
     }
 
-    /// gpukit's toolkits on a host: in the usual directory, behind
+    /// gpukit's toolkits on a host: in the usual directories, behind
     /// an engine's handlers or the hook in `PATH`, and around the running program.
     pub fn all(host: &Host) -> Vec<Self> {
         let targets = Target::detect(host);
         let states: Vec<_> = targets.iter().flat_map(Target::state).collect();
         let programs = states.iter().flat_map(|state| state.programs());
-        let mut toolkits = vec![Path::new(DEFAULT_INSTALL_DIRECTORY).join(LINK)];
+        let mut toolkits = Vec::from(place::DIRECTORIES.map(|path| Path::new(path).join(LINK)));
         toolkits.extend(programs.filter_map(|path| Some(Path::new(&path).parent()?.to_owned())));
         let resolve = |path: &Path| host.resolve(path);
         toolkits.extend(program::SYSTEM_DIRECTORIES.iter().filter_map(|directory| {
@@ -128,9 +132,7 @@ impl Toolkit {
                 "choose one with --toolkit-install-dir",
             ));
         }
-        Ok(all
-            .pop()
-            .unwrap_or_else(|| Self::at(DEFAULT_INSTALL_DIRECTORY)))
+        Ok(all.pop().unwrap_or_else(|| Self::at(place::choose())))
     }
 
     /// The request for its three handlers. `name` names the first, unless another has that name.
@@ -198,6 +200,7 @@ impl Toolkit {
             },
         };
         let location = self.config_location();
+        let reinstall = location.reinstall();
         if !self.is_packaged() && !location.is_installed_copy() {
             faults.extend(location.load().intact().err().map(Fault::from));
         }
@@ -217,6 +220,7 @@ impl Toolkit {
             current: current.map(release).or(of_package),
             previous: self.previous().map(release),
             faults,
+            reinstall,
         }
     }
 

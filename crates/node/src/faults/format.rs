@@ -7,6 +7,7 @@ use std::path::Path;
 
 use gpukit_linux::file::{self, MIB};
 use gpukit_linux::store::{self, Format};
+use gpukit_model::text::quoted;
 use gpukit_model::{ErrorKind, Problem, Result};
 use serde::de::DeserializeOwned;
 
@@ -28,13 +29,13 @@ pub fn read(ledger: &Path) -> Result<Option<Vec<u8>>> {
 }
 
 pub fn decode<T: DeserializeOwned>(ledger: &Path, bytes: &[u8]) -> Result<T> {
-    let path = ledger.display();
+    let (path, word) = (ledger.display(), quoted(ledger));
     FORMAT.decode(ledger, bytes).map_err(|error| match error {
         store::Error::Io(error) => unreadable(ledger, &error),
         store::Error::Damaged { cause, .. } => damaged(ledger, cause),
         store::Error::Newer { found, known, .. } => Problem::new(
             format!("the record of GPU faults, {path}, has format {found}, and this release reads {known}"),
-            format!("install the release that wrote it, or forget its faults with `mv {path} {path}.newer`"),
+            format!("install the release that wrote it, or forget its faults with `mv {word} {word}.newer`"),
         )
         .with_kind(ErrorKind::NewerRelease),
     })
@@ -54,7 +55,7 @@ fn unreadable(ledger: &Path, error: &io::Error) -> Problem {
     let remedy = format!(
         "check the disk and the limit on open files, and let every user read the file and enter \
          its directories: see `namei -l {}`",
-        ledger.display()
+        quoted(ledger)
     );
     Problem::io(error, remedy)
 }

@@ -48,16 +48,17 @@ impl Action {
             Self::CheckCooling => "check the GPU's cooling and power supply".into(),
             Self::CheckAccess => LostGpu::FORBIDDEN_REMEDY.into(),
             Self::CheckDriver => "run `gpukit doctor`, and see `dmesg | grep NVRM`".into(),
-            Self::CheckFabricManager => "see `systemctl status nvidia-fabricmanager`".into(),
+            Self::CheckFabricManager => {
+                "see `systemctl status nvidia-fabricmanager` on the host".into()
+            }
             Self::CheckLedger => "follow the warning of `gpukit health`".into(),
             Self::ResetGpu => format!(
-                "stop the GPU's work, then run `gpukit health release && nvidia-smi -r -i \
-                 {pci_bus_id} && gpukit health clear {pci_bus_id}; gpukit health resume`, or reboot"
+                "stop the GPU's work, then run `gpukit health reset {pci_bus_id}`, or reboot"
             ),
             Self::Reboot => "drain the node and reboot it".into(),
             Self::InspectHardware => {
                 format!(
-                    "run nvidia-bug-report.sh, have the hardware inspected, then run `gpukit health clear {pci_bus_id}`"
+                    "run nvidia-bug-report.sh on the host, have the hardware inspected, then run `gpukit health clear {pci_bus_id}`"
                 )
             }
         }

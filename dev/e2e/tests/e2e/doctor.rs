@@ -69,7 +69,11 @@ fn doctor_changes_nothing_and_says_what_a_user_cannot_see() {
             node.device_nodes = false;
         });
         let before = files();
-        let json = run("gpukit", &["doctor", "--json"]).json();
+        let mut json = run("gpukit", &["doctor", "--json"]).json();
+        for check in json["checks"].as_array_mut().unwrap() {
+            let findings = check.as_object_mut().unwrap().remove("findings").unwrap();
+            assert_eq!(findings[0]["status"], check["status"]);
+        }
         assert!(files() == before);
         assert_eq!(node.modprobe_calls(), ["--dry-run nvidia-uvm"]);
         let detail = "nvidia-uvm is not loaded; the next GPU container will try to load it";

@@ -6,6 +6,7 @@
     reason = "all of it is test code"
 )]
 
+mod bug_report;
 mod cdi_config;
 mod cdi_generate;
 mod cdi_refresh;
@@ -20,6 +21,7 @@ mod discovery;
 mod discovery_failed_reads;
 mod doctor;
 mod doctor_common;
+mod doctor_routes;
 mod doctor_smoke;
 mod engines;
 mod fail_closed;
@@ -48,6 +50,7 @@ mod install_fixture;
 mod install_operator;
 mod install_records;
 mod install_restarts;
+mod install_whole;
 mod inventory_cache;
 mod kubernetes;
 mod kubernetes_image;
@@ -58,6 +61,7 @@ mod nvml;
 mod packages;
 mod packages_archives;
 mod packages_fixture;
+mod peers;
 mod plugin;
 mod plugin_agent;
 mod plugin_holders;
@@ -65,6 +69,9 @@ mod plugin_kubelet;
 mod plugin_start;
 mod pod_allocation;
 mod prestart;
+mod real_images;
+mod real_nodes;
+mod routes_fixture;
 mod settings;
 mod settings_api;
 mod settings_crash;

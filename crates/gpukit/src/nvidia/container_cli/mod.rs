@@ -148,7 +148,9 @@ pub(crate) fn main() -> Result<ExitCode> {
         config,
     };
     let done = match command {
-        Command::Configure(command) => command.run(&global),
+        Command::Configure(command) => {
+            (command.run(&global)).inspect_err(|problem| global.log.keep(Level::Error, problem))
+        }
         Command::List(command) => command.run(&global),
         Command::Info(command) => command.run(&global),
     };
@@ -204,14 +206,9 @@ impl Selection {
 
 fn words(lists: &[String]) -> Vec<String> {
     let words = lists.iter().flat_map(|list| comma_list(list));
-    let spelled = |word: &str| {
-        if word.eq_ignore_ascii_case("all") {
-            "all".to_owned()
-        } else {
-            word.to_owned()
-        }
-    };
-    words.map(spelled).collect()
+    words
+        .map(gpukit_model::request::with_keyword_in_lower_case)
+        .collect()
 }
 
 fn is_all(flag: &str, lists: &[String]) -> Result<bool> {

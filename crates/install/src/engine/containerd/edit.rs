@@ -6,10 +6,11 @@ use gpukit_model::Result;
 use serde_json::Value;
 
 use super::schema::{self, Version};
+use crate::engine::caseless::Caseless;
 use crate::engine::file::EngineFile;
 use crate::engine::handlers::Handlers;
 use crate::engine::{Handler, Replaced, Request};
-use gpukit_edit::document::{at, join, leaves, text_at};
+use gpukit_edit::document::{Document, at, join, leaves, text_at};
 
 const RUNC_SHIM: &str = "io.containerd.runc.v2";
 /// It reads the program from `Runtime`, not from `BinaryName`.
@@ -161,7 +162,11 @@ pub(super) fn remove_handlers(
 }
 
 /// Whether the administrator has since built on a value that we added.
-pub(super) fn is_needed(file: &Draft<toml::Editor>, key: &[&str], request: &Request) -> bool {
+pub(super) fn is_needed(
+    file: &Draft<Caseless<toml::Editor>>,
+    key: &[&str],
+    request: &Request,
+) -> bool {
     let holds_theirs = |table: &[&str]| {
         let all = file.get(table).map(leaves).unwrap_or_default();
         all.iter()

@@ -24,7 +24,7 @@ use super::file::EngineFile;
 use super::handlers::Handlers;
 use super::{Engine, Kind, Plan, Replaced, Request, State};
 use gpukit_edit::change;
-use gpukit_edit::document::{at, leaves};
+use gpukit_edit::document::{Document, at, join, leaves};
 
 /// The first line of our drop-in, which distinguishes it from NVIDIA's.
 const MARK: &str = "# GPU runtimes, added by gpukit.";
@@ -56,18 +56,31 @@ pub(super) fn is_template(path: &Path) -> Result<bool> {
     })
 }
 
-pub(super) fn inspect(engine: &Engine, undo: &Replaced) -> Result<State> {
+/// The engine with the file that containerd really reads as its config.
+fn rendered(engine: &Engine) -> Result<Engine> {
     let mut engine = engine.clone();
     if engine.is_template()? {
         engine.config.set_file_name("config.toml");
     }
+    Ok(engine)
+}
+
+/// Whether containerd merges the drop-in into its config as that is, so that no other file needs an
+/// edit.
+pub(super) fn merges_drop_in(engine: &Engine) -> Result<bool> {
+    let files = Files::load(&rendered(engine)?, &Replaced::default())?;
+    Ok(files.drop_in_position.is_some() && Version::of(&files.configs[0])? >= Some(Version(3)))
+}
+
+pub(super) fn inspect(engine: &Engine, undo: &Replaced) -> Result<State> {
+    let engine = rendered(engine)?;
     Ok(Config::load(&engine, &Request::default(), undo)?
         .known_handlers()?
         .state(undo, false))
 }
 
 pub(super) fn configure(engine: &Engine, request: &Request, undo: &Replaced) -> Result<Plan> {
-    if engine.is_template()? {
+    if engine.is_template()? && !engine.merges_drop_in()? {
         return Err(Problem::new(
             format!(
                 "{} is a Go template, which cannot be edited safely",
@@ -77,6 +90,7 @@ pub(super) fn configure(engine: &Engine, request: &Request, undo: &Replaced) -> 
              nvidia-container-runtime; their option default-runtime makes it the default",
         ));
     }
+    let engine = &rendered(engine)?;
     let mut config = Config::load(engine, request, undo)?;
     config.check_k0s_accepts()?;
     let mut undo = undo.without_files();
@@ -107,6 +121,9 @@ pub(super) fn configure(engine: &Engine, request: &Request, undo: &Replaced) -> 
     if request.enable_cdi {
         file.set(&version.key(&["enable_cdi"]), true)?;
     }
+    if home.is_none() {
+        config.override_spellings(request)?;
+    }
     config.warn(home, request);
 
     // The drop-in is written before the import of it, and removed after its content has moved.
@@ -130,9 +147,10 @@ pub(super) fn configure(engine: &Engine, request: &Request, undo: &Replaced) -> 
 }
 
 pub(super) fn revert(engine: &Engine, request: &Request, undo: &Replaced) -> Result<Plan> {
-    if engine.is_template()? {
+    if engine.is_template()? && !engine.merges_drop_in()? {
         return Ok(Plan::default());
     }
+    let engine = &rendered(engine)?;
     let mut config = Config::load(engine, request, undo)?;
     config.take_over(config.home()?, request)?;
     let version = config.version;
@@ -290,13 +308,32 @@ impl<'a> Config<'a> {
         let text = drop_in.document.to_string();
         if !text.starts_with(MARK) {
             let (newline, text) = (toml::newline_of(&text), without_bom(&text));
-            drop_in.document = toml::Editor::parse(&format!("{MARK}{newline}{text}"))?;
+            drop_in.document = Document::parse(&format!("{MARK}{newline}{text}"))?;
         }
         drop_in.document.set(&["version"], &self.version.0.into())?;
         if self.files.drop_in_position.is_none() {
             let import = files::import_of(self.engine, &drop_in.path)?.into();
-            self.files.configs[0].edit(&["imports"], |main| main.push(&["imports"], &import))?;
+            self.files.configs[0].edit(&["imports"], |main| {
+                main.change(&["imports"], |file, key| file.push(key, &import))
+            })?;
             self.files.drop_in_position = Some(self.files.configs.len());
+        }
+        Ok(())
+    }
+
+    /// The administrator may have a handler of the same name as one in the drop-in.
+    fn override_spellings(&mut self, request: &Request) -> Result<()> {
+        let Some(drop_in) = &mut self.files.drop_in else {
+            return Ok(());
+        };
+        for handler in &request.handlers {
+            for option in ["BinaryName", "SystemdCgroup"] {
+                let table = self.version.layout().handler_key(&handler.name);
+                let key = join(&table, &["options", option]);
+                for file in &self.files.configs {
+                    drop_in.document.override_spellings(&file.document, &key)?;
+                }
+            }
         }
         Ok(())
     }

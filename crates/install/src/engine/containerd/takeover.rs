@@ -3,7 +3,7 @@
 //! The copy hides whatever the administrator later changed in the other files. After the takeover, a
 //! key that those files set follows them again, and one that only the copy has is kept.
 
-use gpukit_edit::toml::{self, spell, spell_key};
+use gpukit_edit::toml::{spell, spell_key};
 use gpukit_model::Result;
 use serde_json::Value;
 
@@ -11,7 +11,7 @@ use super::schema::{self, Version};
 use super::{Config, MARK};
 use crate::engine::Request;
 use crate::engine::file::EngineFile;
-use gpukit_edit::document::{at, is_hollow, is_zero, leaves};
+use gpukit_edit::document::{Document, at, is_hollow, is_zero, leaves};
 
 /// containerd refuses a config that sets both keys of a pair.
 const CONFLICTS: [[[&str; 2]; 2]; 2] = [
@@ -79,7 +79,7 @@ impl Config<'_> {
             .all(|(key, _)| key == &["version"])
         {
             let comments = comment_lines(drop_in);
-            drop_in.document = toml::Editor::parse(&comments)?;
+            drop_in.document = Document::parse(&comments)?;
         }
         drop_in.document.set(&["version"], &self.version.0.into())?;
         let home = home.map_or(drop_in, |index| &mut self.files.configs[index]);

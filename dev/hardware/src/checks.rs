@@ -1,0 +1,175 @@
+//! The runs, each of which becomes one row of the table. A new one is an entry in [`ALL`].
+
+use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
+
+use gpukit_linux::{file, program};
+use rustix::process::{Pid, Signal, kill_process};
+use serde_json::Value;
+
+use crate::containers::{self, Route};
+use crate::record::Record;
+use crate::{Result, cuda};
+
+type Check = fn(&mut Record) -> Result<String>;
+
+pub(crate) const ALL: [(&str, Check); 10] = [
+    ("Discovery", discovery),
+    ("`gpukit cdi generate`", spec),
+    ("`gpukit doctor --smoke`", doctor),
+    ("`gpukit agent`", agent),
+    ("A CUDA kernel, by the shim", |_| kernel(Route::Shim)),
+    ("The same in the legacy mode", |_| kernel(Route::Legacy)),
+    ("The same by the prestart hook", |_| kernel(Route::Hook)),
+    ("The same from the CDI spec", |_| kernel(Route::Cdi)),
+    ("The same by `nvidia-container-cli`", |_| kernel(Route::Cli)),
+    ("A container's whole run", start_time),
+];
+
+pub(crate) const TIMEOUT: Duration = Duration::from_secs(180);
+const ROUNDS: usize = 21;
+
+fn gpukit(line: &str) -> Result<String> {
+    let output = program::run(Command::new("gpukit").args(line.split(' ')), TIMEOUT)?;
+    Ok(file::decode(&output).into_owned())
+}
+
+/// The output of a command whose status tells of the GPUs, and not of its own failure.
+fn findings(line: &str) -> Result<(String, Value)> {
+    let output = program::output(Command::new("gpukit").args(line.split(' ')), TIMEOUT)?;
+    let text = file::decode(&output.stdout).into_owned();
+    let value =
+        serde_json::from_str(&text).map_err(|_| file::decode(&output.stderr).into_owned())?;
+    Ok((text, value))
+}
+
+fn items(list: &Value) -> impl Iterator<Item = &Value> {
+    list.as_array().into_iter().flatten()
+}
+
+fn text(value: &Value) -> &str {
+    value.as_str().unwrap_or("unknown")
+}
+
+fn discovery(record: &mut Record) -> Result<String> {
+    let answer = gpukit("info --json")?;
+    record.add("inventory.json", &answer)?;
+    let info: Value = serde_json::from_str(&answer)?;
+    let (driver, gpus) = (&info["driver"], &info["gpus"]);
+    Ok(format!(
+        "{} × {}, driver {} in {}, Linux {}",
+        items(gpus).count(),
+        text(&gpus[0]["name"]),
+        text(&driver["version"]),
+        text(&driver["root"]),
+        rustix::system::uname().release().to_string_lossy()
+    ))
+}
+
+fn spec(record: &mut Record) -> Result<String> {
+    const SPEC: &str = "/var/run/cdi/nvidia.yaml";
+    gpukit(&format!("cdi generate --output={SPEC}"))?;
+    record.add("nvidia.yaml", &std::fs::read_to_string(SPEC)?)?;
+    Ok(format!(
+        "{} device names",
+        gpukit("cdi list")?.lines().count()
+    ))
+}
+
+fn doctor(record: &mut Record) -> Result<String> {
+    let (answer, report) = findings("doctor --smoke --json")?;
+    record.add("doctor.json", &answer)?;
+    let with = |status: &str| {
+        let checks = items(&report["checks"]).filter(|check| check["status"] == status);
+        let checks =
+            checks.map(|check| format!("{}: {}", text(&check["name"]), text(&check["detail"])));
+        Vec::from_iter(checks).join("; ")
+    };
+    match (with("fail"), with("warn")) {
+        (failures, _) if !failures.is_empty() => Err(failures.into()),
+        (_, warnings) if warnings.is_empty() => Ok("No warning or failure".to_owned()),
+        (_, warnings) => Ok(format!("No failure. It warns: {warnings}")),
+    }
+}
+
+fn agent(record: &mut Record) -> Result<String> {
+    let mut agent = Command::new("gpukit")
+        .arg("agent")
+        .stderr(Stdio::null())
+        .spawn()?;
+    let asked = ask_agent(record);
+    kill_process(Pid::from_child(&agent), Signal::TERM)?;
+    match agent.wait()? {
+        status if status.success() => asked,
+        status => asked.and(Err(format!("it ended with {status}").into())),
+    }
+}
+
+fn ask_agent(record: &mut Record) -> Result<String> {
+    let deadline = Instant::now() + TIMEOUT;
+    while let Err(error) = gpukit("raw --uri /readyz") {
+        if Instant::now() > deadline {
+            return Err(error);
+        }
+        std::thread::sleep(Duration::from_millis(200));
+    }
+    let (answer, health) = findings("health --json")?;
+    record.add("health.json", &answer)?;
+    let metrics = record.add("metrics.txt", &gpukit("raw --uri /metrics")?)?;
+    let devices = || items(&health["devices"]);
+    Ok(format!(
+        "Ready, with {} of {} devices healthy and {} metrics",
+        devices()
+            .filter(|device| device["state"] == "healthy")
+            .count(),
+        devices().count(),
+        metrics
+            .lines()
+            .filter(|line| line.starts_with("# TYPE"))
+            .count()
+    ))
+}
+
+/// The index of the first device that can run a workload.
+fn first_device() -> Result<String> {
+    let info: Value = serde_json::from_str(&gpukit("info --json")?)?;
+    let usable = |gpu: &Value| match items(&gpu["mig_devices"]).next() {
+        Some(mig) => Some(format!("{}:{}", gpu["index"], mig["index"])),
+        None => (gpu["mig_enabled"] != true).then(|| gpu["index"].to_string()),
+    };
+    Ok(items(&info["gpus"])
+        .find_map(usable)
+        .ok_or("no GPU can run a workload")?)
+}
+
+fn kernel(route: Route) -> Result<String> {
+    let output = containers::run(route, &first_device()?, "--kernel")?;
+    let said = [output.stdout, output.stderr].concat();
+    let said = file::decode(&said).trim().to_owned();
+    match output.status.code() {
+        Some(0) => Ok(said),
+        Some(code) if code == i32::from(cuda::NO_GPU) => Ok(format!("Could not run: {said}")),
+        _ => Err(said.into()),
+    }
+}
+
+fn start_time(_: &mut Record) -> Result<String> {
+    let (device, mut times) = (first_device()?, [Vec::new(), Vec::new()]);
+    for _ in 0..ROUNDS {
+        for (route, times) in [Route::None, Route::Shim].into_iter().zip(&mut times) {
+            let start = Instant::now();
+            let output = containers::run(route, &device, "--nothing")?;
+            times.push(start.elapsed());
+            if !output.status.success() {
+                return Err(file::decode(&output.stderr).into());
+            }
+        }
+    }
+    let [without, with] = times.map(|mut times| {
+        times.sort();
+        times[ROUNDS / 2].as_millis()
+    });
+    Ok(format!(
+        "{with} ms with a GPU by the shim, and {without} ms under runc alone with none (medians of {ROUNDS})"
+    ))
+}
