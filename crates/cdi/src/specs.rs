@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::io;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use gpukit_linux::file;
 use gpukit_model::cdi::{Spec, SpecDevice, split_name};
@@ -22,6 +22,7 @@ pub struct SpecFile {
 
 #[derive(Debug)]
 pub struct BrokenFile {
+    pub path: PathBuf,
     /// Its cause names the file.
     pub problem: Problem,
     /// The position of its directory.
@@ -66,7 +67,12 @@ impl Specs {
                     .for_each(|path| specs.add(path, priority, &wanted)),
                 Err(error) => {
                     let remedy = "make it a readable directory, or take it out of spec-dirs";
-                    specs.add_broken(Problem::io(&error, remedy), priority, String::new());
+                    specs.add_broken(
+                        directory,
+                        Problem::io(&error, remedy),
+                        priority,
+                        String::new(),
+                    );
                 }
             }
         }
@@ -82,19 +88,22 @@ impl Specs {
                     priority,
                     spec,
                 }),
-                Err(problem) => self.add_broken(problem.within(path.display()), priority, text),
+                Err(problem) => {
+                    self.add_broken(&path, problem.within(path.display()), priority, text)
+                }
             },
             // DRA drivers make and delete a spec for each claim.
             Err(error) if error.kind() == io::ErrorKind::NotFound && !path.is_symlink() => {}
             Err(error) => {
                 let remedy = "make it a readable file, or generate it again";
-                self.add_broken(Problem::io(&error, remedy), priority, String::new());
+                self.add_broken(&path, Problem::io(&error, remedy), priority, String::new());
             }
         }
     }
 
-    fn add_broken(&mut self, problem: Problem, priority: usize, text: String) {
+    fn add_broken(&mut self, path: &Path, problem: Problem, priority: usize, text: String) {
         self.broken.push(BrokenFile {
+            path: path.to_owned(),
             problem,
             priority,
             text,

@@ -139,7 +139,8 @@ table! {
             .setting_kind(Choice(&["auto", "jit-cdi", "cdi", "legacy"])) => mode: Mode;
         /// The low-level runtimes. The first that is installed is used.
         RUNTIMES = key("nvidia-container-runtime.runtimes", List(&["runc", "crun"])).in_default_file()
-            .rule(names_a_runtime, "name a runtime, as in [\"runc\"]") => runtimes: Vec<String> = non_empty;
+            .rule(names_a_runtime, "name a runtime, as in [\"runc\"]")
+            .setting("nvidia-container-runtime.runtimes") => runtimes: Vec<String> = non_empty;
         /// The prefixes of the annotations that name CDI devices.
         ANNOTATION_PREFIXES =
             key("nvidia-container-runtime.modes.cdi.annotation-prefixes", List(&[DEFAULT_ANNOTATION_PREFIX]))
@@ -162,13 +163,15 @@ table! {
         ).in_default_file();
         /// The steps of the hook to leave out, on all but the legacy routes.
         DISABLED_HOOKS = key("nvidia-container-runtime.modes.jit-cdi.nvcdi-disable-hooks", List(&[]))
-            => disabled_hooks: Vec<String>;
+            .setting("nvidia-container-runtime.disable-hooks") => disabled_hooks: Vec<String>;
         /// NVIDIA's feature flags for CDI specs, on all but the legacy routes.
         FEATURE_FLAGS = key("nvidia-container-runtime.modes.jit-cdi.nvcdi-feature-flags", List(&[]))
-            => feature_flags: Vec<String>;
+            .setting("nvidia-container-runtime.feature-flags") => feature_flags: Vec<String>;
         /// The value disabled switches CUDA forward compatibility off on the legacy routes.
         LEGACY_CUDA_COMPAT_MODE = key("nvidia-container-runtime.modes.legacy.cuda-compat-mode", Text("ldconfig"))
-            .in_default_file() => legacy_cuda_compat: bool = |mode: String| mode != "disabled";
+            .in_default_file()
+            .setting("nvidia-container-runtime.legacy-cuda-compat-mode")
+            => legacy_cuda_compat: bool = |mode: String| mode != "disabled";
 
         /// No effect.
         HOOK_PATH = key("nvidia-container-runtime-hook.path", Text("nvidia-container-runtime-hook"))
@@ -188,7 +191,7 @@ table! {
         ALLOW_UNKNOWN_OCI_FIELDS = key("features.allow-unknown-oci-spec-fields", Flag(false));
         /// Switch CUDA forward compatibility off on the legacy routes.
         DISABLE_LEGACY_COMPAT_HOOK = key("features.disable-cuda-compat-lib-hook", Flag(false))
-            => legacy_compat_hook: bool = negated;
+            .setting("nvidia-container-runtime.disable-cuda-compat-lib-hook") => legacy_compat_hook: bool = negated;
         /// Do not create the device nodes of IMEX channels.
         DISABLE_IMEX_CREATION = key("features.disable-imex-channel-creation", Flag(false))
             .setting("nvidia-container-runtime.disable-imex-channel-creation")
@@ -198,7 +201,7 @@ table! {
             .setting("nvidia-container-runtime.ignore-imex-channel-requests");
         /// Do not add the groups that own the device nodes to a container's process.
         NO_ADDITIONAL_GIDS = key("features.no-additional-gids-for-device-nodes", Flag(false))
-            => additional_gids: bool = negated;
+            .setting("nvidia-container-runtime.no-additional-gids-for-device-nodes") => additional_gids: bool = negated;
 
         /// Use an image's CUDA forward-compatibility libraries when they are newer than the driver.
         CUDA_COMPAT = key("gpukit.cuda-compat", Flag(true)).setting("nvidia-container-runtime.cuda-compat")

@@ -81,6 +81,9 @@ pub(crate) fn library_capabilities(stem: &str) -> Capabilities {
 pub(crate) fn extra_link(stem: &str) -> Option<(&'static str, Option<&'static str>)> {
     Some(match stem {
         "libcuda" => ("libcuda.so", Some("libcuda.so.1")),
+        "libnvidia-ml" => ("libnvidia-ml.so", Some("libnvidia-ml.so.1")),
+        "libnvcuvid" => ("libnvcuvid.so", Some("libnvcuvid.so.1")),
+        "libnvidia-encode" => ("libnvidia-encode.so", Some("libnvidia-encode.so.1")),
         "libnvidia-opticalflow" => (
             "libnvidia-opticalflow.so",
             Some("libnvidia-opticalflow.so.1"),

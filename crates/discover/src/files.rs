@@ -98,6 +98,7 @@ impl Collector<'_> {
         } else {
             directory.path.join(name)
         };
+        let path = layout::clear_of_volumes(path);
         let stem = name.split(".so").next().unwrap_or(name);
         let links = library_links(
             directory,
@@ -121,6 +122,7 @@ impl Collector<'_> {
 
     fn xorg_modules(&mut self, directories: &[PathBuf]) -> io::Result<()> {
         if let Some((path, source)) = self.first(directories, "nvidia_drv.so")? {
+            let path = layout::clear_of_volumes(path);
             self.add(FileKind::XorgModule, source, path, Capabilities::RENDERING);
         }
         let name = format!("libglxserver_nvidia.so.{}", self.version);
@@ -143,7 +145,18 @@ impl Collector<'_> {
                 .into_iter()
                 .find(on_path);
             let path = Path::new(directory.unwrap_or("/usr/bin")).join(name);
-            self.add(FileKind::Program, source, path, capabilities);
+            // Where the program is a wrapper script, it calls a hidden file beside it.
+            let hidden = format!(".{name}");
+            let wrapped = self.tree.file(&found.with_file_name(&hidden))?;
+            self.add(FileKind::Program, source, path.clone(), capabilities);
+            if let Some(entry) = wrapped {
+                self.add(
+                    FileKind::Program,
+                    entry.path,
+                    path.with_file_name(hidden),
+                    capabilities,
+                );
+            }
         }
         Ok(())
     }
@@ -152,7 +165,10 @@ impl Collector<'_> {
         let own = format!("nvidia/{}", self.version);
         let usual = layout::firmware_directories()?
             .into_iter()
-            .map(|directory| (directory.clone(), directory));
+            .map(|directory| match layout::is_where_volumes_go(&directory) {
+                true => (directory, "/lib/firmware".into()),
+                false => (directory.clone(), directory),
+            });
         let moved = prefixes
             .iter()
             .map(|prefix| (prefix.join("firmware"), "/lib/firmware".into()));

@@ -112,6 +112,21 @@ pub(crate) fn prefixes(library_directories: &[PathBuf]) -> Vec<&Path> {
         .collect()
 }
 
+/// Users mount volumes over these directories, which would hide a driver there, or fill with its
+/// mount points.
+pub(crate) fn is_where_volumes_go(path: &Path) -> bool {
+    let places = ["/data", "/home", "/mnt", "/opt", "/srv", "/var"];
+    places.iter().any(|place| path.starts_with(place))
+}
+
+/// A library's path in a container.
+pub(crate) fn clear_of_volumes(path: PathBuf) -> PathBuf {
+    match is_where_volumes_go(&path) {
+        true => gpukit_model::beneath(Path::new("/usr/lib/nvidia/host"), &path),
+        false => path,
+    }
+}
+
 /// The entries of `PATH` keep their place before or after the standard directories.
 pub(crate) fn program_directories(prefixes: &[&Path], on_path: &[PathBuf]) -> Vec<PathBuf> {
     let others = [

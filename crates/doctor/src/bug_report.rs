@@ -3,7 +3,9 @@
 //! Nothing is copied whole. Each file is made from named fields, because engines' configs, other
 //! vendors' specs and containers' bundles hold passwords.
 
-use std::io::{self, ErrorKind};
+use std::fs::File;
+use std::io::{self, ErrorKind, Write};
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 use std::process::Command;
 use std::time::{Duration, SystemTime};
@@ -11,7 +13,7 @@ use std::time::{Duration, SystemTime};
 use flate2::Compression;
 use flate2::write::GzEncoder;
 use gpukit_cdi::Format;
-use gpukit_config::{File, keys};
+use gpukit_config::keys;
 use gpukit_grant::OUR_KINDS;
 use gpukit_linux::{Context, atomic, file, program};
 use gpukit_model::programs::is_gpu_runtime;
@@ -29,10 +31,17 @@ const COMMAND_TIMEOUT: Duration = Duration::from_secs(60);
 /// The archive is for its owner alone. The calling process must be `gpukit`.
 pub fn write(output: &Path) -> Result<()> {
     let archive = pack(&collect()).remedy("try again")?;
-    let is_file = output.metadata().map(|file| file.is_file());
+    let is_file = output.symlink_metadata().map(|file| file.is_file());
     let written = match is_file {
-        // A pipe, such as /dev/stdout.
-        Ok(false) => std::fs::write(output, archive).cannot("write", output),
+        // A pipe or a link, such as /dev/stdout, must stay what it is.
+        Ok(false) => (File::options()
+            .write(true)
+            .create(true)
+            .truncate(true)
+            .mode(0o600)
+            .open(output))
+        .and_then(|mut file| file.write_all(&archive))
+        .cannot("write", output),
         // An existing file would pass its mode on.
         _ => atomic::remove(output).and_then(|_| atomic::write(output, &archive, 0o600).map(drop)),
     };
@@ -89,7 +98,9 @@ fn own_output(subcommand: &str) -> io::Result<String> {
 fn config(setup: &Setup) -> Value {
     let mut config = gpukit_settings::describe::effective_json(&setup.config);
     // Administrators pass proxies to NVIDIA's hook by this key.
-    if let Some(at) = keys::of(File::Toml).position(|key| key == keys::CLI_ENVIRONMENT) {
+    if let Some(at) =
+        keys::of(gpukit_config::File::Toml).position(|key| key == keys::CLI_ENVIRONMENT)
+    {
         config["keys"][at]["value"] = json!(HIDDEN);
     }
     config

@@ -1,14 +1,28 @@
 //! Keeps variables and passwords out of a bug report.
 
+use std::path::Path;
+
 use gpukit_model::cdi::Spec;
+use gpukit_model::programs::OUR_RUNTIME;
+use gpukit_model::rootfs::HOOK_NAME;
 
 pub(crate) const HIDDEN: &str = "(hidden)";
+/// Their arguments name only the driver's files.
+const KNOWN_HOOKS: [&str; 3] = [HOOK_NAME, OUR_RUNTIME, "nvidia-ctk"];
 const QUOTES: [char; 2] = ['"', '\''];
 
-/// An administrator may have added variables of any kind to a spec.
+/// An administrator may have added variables, annotations and hooks of any kind to a spec.
 pub(crate) fn hide_in_spec(mut spec: Spec) -> Spec {
-    let of_devices = (spec.devices.iter_mut()).map(|device| &mut device.container_edits);
-    for edits in of_devices.chain([&mut spec.container_edits]) {
+    let devices = spec.devices.iter_mut();
+    let parts = devices.map(|device| (&mut device.annotations, &mut device.container_edits));
+    for (annotations, edits) in parts.chain([(&mut spec.annotations, &mut spec.container_edits)]) {
+        annotations
+            .values_mut()
+            .for_each(|value| *value = HIDDEN.to_owned());
+        let is_known = |path: &Path| KNOWN_HOOKS.iter().any(|name| path.ends_with(name));
+        for hook in edits.hooks.iter_mut().filter(|hook| !is_known(&hook.path)) {
+            hook.args = vec![HIDDEN.to_owned()];
+        }
         let of_hooks = edits.hooks.iter_mut().flat_map(|hook| &mut hook.env);
         for entry in edits.env.iter_mut().chain(of_hooks) {
             let name = entry.split('=').next().unwrap_or_default();

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use gpukit_cdi::specs::Specs;
-use gpukit_config::location::{Location, RESTART_INSTALLER, default_toolkit};
+use gpukit_config::location::{Location, REINSTALL, RESTART_INSTALLER, default_toolkit};
 use gpukit_config::{Effective, Key};
 use gpukit_install::engine::State;
 use gpukit_install::package;
@@ -79,7 +79,10 @@ impl Setup {
 
     /// The remedy for a missing program, handler or spec.
     pub(crate) fn install(&self) -> &'static str {
+        let lacks_runtime = |toolkit: &Toolkit| !toolkit.path().join(OUR_RUNTIME).exists();
         match self.manager {
+            // The installed gpukit copies the runtime that is beside it.
+            Manager::Administrator if self.toolkits.iter().any(lacks_runtime) => REINSTALL,
             Manager::Administrator => "run `sudo gpukit install`",
             Manager::Operator => RESTART_INSTALLER,
             Manager::Chart => "read the log of the node's gpukit pod",

@@ -18,9 +18,13 @@ const ROUTES: [&str; 2] = [HOOK, CONTAINER_CLI];
 /// These are linked only where no package provides them.
 const OTHERS: [&str; 3] = [RUNTIME, "nvidia-ctk", "gpukit"];
 
+pub fn can_link() -> bool {
+    !place::is_read_only(LINK_DIRECTORY)
+}
+
 /// Replaces no file.
 pub(crate) fn add(toolkit: &Toolkit, run: Run) -> Result<bool> {
-    if place::is_read_only(LINK_DIRECTORY) {
+    if !can_link() {
         warn!(
             "{LINK_DIRECTORY} is read-only, so `docker run --gpus` and {CONTAINER_CLI} work only \
              with {} in the caller's PATH",

@@ -1,6 +1,5 @@
 //! The node's CDI spec of its GPUs, from which podman, nerdctl, ctr and Docker serve requests.
 
-use std::path::Path;
 use std::process::Command;
 use std::time::Duration;
 
@@ -25,7 +24,12 @@ const GRACE: Duration = Duration::from_secs(90);
 
 /// Writes the spec as the refresh service would, and so never over a narrowed or edited one. The
 /// service cannot be waited for, since it keeps trying until the driver is usable.
-pub(crate) fn write(toolkit: &Toolkit, config: &Config, run: Run) -> Result<bool> {
+pub(crate) fn write(
+    toolkit: &Toolkit,
+    config: &Config,
+    has_new_programs: bool,
+    run: Run,
+) -> Result<bool> {
     let search = Search {
         prepare: false,
         ..Search::new(config.driver.clone())
@@ -38,7 +42,7 @@ pub(crate) fn write(toolkit: &Toolkit, config: &Config, run: Run) -> Result<bool
     }
     let step = || run.step(format_args!("write {NODE_SPEC}"));
     if run.dry {
-        let is_due = !is_ours(toolkit)? && !may_be_narrowed();
+        let is_due = (has_new_programs || !is_ours(toolkit)?) && !may_be_narrowed();
         return Ok(is_due && !step());
     }
     let (before, was_ours) = (text_of(NODE_SPEC.as_ref())?, is_ours(toolkit)?);
@@ -56,7 +60,7 @@ pub(crate) fn write(toolkit: &Toolkit, config: &Config, run: Run) -> Result<bool
 }
 
 /// Whether the spec calls the toolkit's hook.
-pub(crate) fn is_ours(toolkit: &Toolkit) -> Result<bool> {
+fn is_ours(toolkit: &Toolkit) -> Result<bool> {
     let directory = format!("{}/", toolkit.path().display());
     Ok(text_of(NODE_SPEC.as_ref())?.contains(&directory))
 }
@@ -70,25 +74,29 @@ pub(crate) fn may_be_narrowed() -> bool {
     !is_whole && Specs::load(&Config::default().spec_dirs, &[GPU_KIND]).has_kind(GPU_KIND)
 }
 
+/// Whether the spec is one that goes with the toolkit. A narrowed one is the administrator's.
+pub(crate) fn is_removable(toolkit: &Toolkit) -> Result<bool> {
+    Ok(is_ours(toolkit)? && !may_be_narrowed())
+}
+
+/// Whether ours has replaced a spec from which containers could start again.
 pub(crate) fn has_predecessor() -> bool {
-    Path::new(REPLACED).exists()
+    Existing::read(REPLACED.as_ref()).is_ok_and(|Existing { spec, .. }| {
+        let mut hooks = spec.all_edits().flat_map(|edits| &edits.hooks);
+        hooks.all(|hook| program::is_executable(&hook.path))
+    })
 }
 
 /// Removes our spec, or puts back the one that it replaced.
 pub(crate) fn remove(toolkit: &Toolkit, run: Run) -> Result<()> {
-    if is_ours(toolkit)? {
-        let replaced = text_of(REPLACED.as_ref())?;
-        let verb = if has_predecessor() {
-            "put back"
-        } else {
-            "remove"
-        };
-        if run.step(format_args!("{verb} {NODE_SPEC}")) {
-            match has_predecessor() {
-                true => atomic::write(NODE_SPEC, replaced.as_bytes(), 0o644),
-                false => atomic::remove(NODE_SPEC),
+    if is_removable(toolkit)? {
+        if !has_predecessor() {
+            if run.step(format_args!("remove {NODE_SPEC}")) {
+                atomic::remove(NODE_SPEC).remedy(NOT_WRITABLE)?;
             }
-            .remedy(NOT_WRITABLE)?;
+        } else if run.step(format_args!("put back {NODE_SPEC}")) {
+            let replaced = text_of(REPLACED.as_ref())?;
+            atomic::write(NODE_SPEC, replaced.as_bytes(), 0o644).remedy(NOT_WRITABLE)?;
         }
     }
     if !run.dry {

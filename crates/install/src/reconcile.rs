@@ -148,7 +148,8 @@ fn install_services(desired: &Desired, has_new_programs: bool, run: Run) -> Resu
         (false, false) => Agent::Leave,
     };
     let (toolkit, config) = (&desired.toolkit, Config::salvage(&config::system_text()?));
-    let has_new_spec = !units::is_refresh_masked()? && node_spec::write(toolkit, &config, run)?;
+    let has_new_spec =
+        units::is_refresh_ours()? && node_spec::write(toolkit, &config, has_new_programs, run)?;
     Ok(units::install(toolkit, agent, has_new_programs, run)? || has_new_spec)
 }
 

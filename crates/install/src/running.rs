@@ -7,19 +7,18 @@ use gpukit_model::{Remedy, Result};
 use serde_json::Value;
 
 use crate::Run;
-use crate::engine::{Kind, Request};
+use crate::engine::{Kind, Request, docker_flags};
 use crate::journal::Entry;
+pub use crate::links::can_link;
 pub use crate::service::Feature;
 pub use crate::service::docker_api::{remove_container, run_container};
 pub use crate::service::docker_cdi::release_in;
 use crate::service::pending::{Missing, PendingRestart};
-use crate::service::{docker_api, is_absent};
+use crate::service::{docker, docker_api, is_absent};
 use crate::status::{journal_of, restart_for};
 use crate::target::Target;
 use crate::toolkit::Toolkit;
-
-/// A call on Docker's socket would have systemd start a Docker that is stopped.
-const DOCKER_PID_FILE: &str = "/run/docker.pid";
+pub use crate::units::{is_agent_down, is_spec_renewed};
 
 /// What an install has asked of one engine.
 #[derive(Debug, Default)]
@@ -53,13 +52,27 @@ impl Target {
         })
     }
 
+    /// The variables in which Docker Swarm gives a task the GPUs that this node advertises.
+    pub fn swarm_gpu_variables(&self) -> Vec<String> {
+        // A config that cannot be read is the finding of another check.
+        let settings = Value::from(docker::settings(self).unwrap_or_default());
+        let resources = settings["node-generic-resources"]
+            .as_array()
+            .into_iter()
+            .flatten();
+        let kinds = resources.filter_map(|entry| Some(entry.as_str()?.split_once("=GPU-")?.0));
+        kinds
+            .map(|kind| format!("DOCKER_RESOURCE_{}", kind.to_uppercase()))
+            .collect()
+    }
+
     /// Whether something answers on its socket.
     pub fn is_running(&self) -> bool {
         self.may_be_running() && self.instance().is_ok()
     }
 
     fn may_be_running(&self) -> bool {
-        self.engine.kind != Kind::Docker || Path::new(DOCKER_PID_FILE).exists()
+        self.engine.kind != Kind::Docker || Path::new(docker_flags::PID_FILE).exists()
     }
 
     /// `None` if Docker is not running.

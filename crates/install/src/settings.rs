@@ -52,8 +52,19 @@ pub fn roll_back(toolkit: &Toolkit, run: Run) -> Result<()> {
     let changes = !run.dry && toolkit.is_installed();
     let _lock = changes.then(|| toolkit.lock()).transpose()?;
     let without_settings = || gpukit_settings::without_settings(&config::system_text()?);
+    let before = toolkit.config_location();
     toolkit.roll_back(&without_settings, run)?;
-    // Only programs that know nothing of narrowed specs read a config of their own.
-    let may_widen = toolkit.config_location().is_installed_copy() && node_spec::may_be_narrowed();
+    // Only programs that know nothing of units and narrowed specs read a config of their own.
+    let is_old = toolkit.config_location().is_installed_copy();
+    if is_old && toolkit.config_location() != before {
+        warn!(
+            "the config in force is now {}, and edits of {} have no effect. The earlier programs \
+             cannot remove the units, nor read settings that are newer than they are: keep this \
+             release's gpukit to uninstall, or to unset those",
+            toolkit.config_path().display(),
+            before.path.display()
+        );
+    }
+    let may_widen = is_old && node_spec::may_be_narrowed();
     units::follow_rollback(toolkit, may_widen, run)
 }

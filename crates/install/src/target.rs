@@ -11,6 +11,7 @@ use gpukit_model::engines::{ENGINES, EnginePaths, K3S, RKE2};
 use gpukit_model::{Remedy, Result};
 use serde::{Deserialize, Serialize};
 
+use crate::engine::docker_flags::DockerFlags;
 use crate::engine::{Engine, Kind, Replaced, Source, State};
 
 /// containerd reloads the state of every container before it answers.
@@ -144,6 +145,9 @@ impl Target {
             service: Service::new(paths),
         };
         target.service.socket = host.seen(paths.socket);
+        if kind == Kind::Docker {
+            target.engine.config = host.seen(DockerFlags::of(host).config());
+        }
         if [K3S.name, RKE2.name].contains(&paths.name) {
             let on_host = Path::new(config).with_file_name(RANCHER_DROP_IN);
             target.engine.drop_in = Some(host.seen(&on_host));

@@ -99,10 +99,10 @@ pub fn uninstall(toolkit: &Toolkit, restarts: Restarts, run: Run) -> Result<Unin
             left_behind.push(spec);
         }
     }
-    // Where another spec takes the place of the node's, containers start from that one.
-    let has_successor = node_spec::has_predecessor() || units::has_successor()?;
-    let is_needed = !has_successor && node_spec::is_ours(toolkit)?;
-    left_behind.retain(|spec| !program::is_same(spec, NODE_SPEC.as_ref()));
+    let is_removable = node_spec::is_removable(toolkit)?;
+    left_behind.retain(|spec| !is_removable || !program::is_same(spec, NODE_SPEC.as_ref()));
+    // Where the earlier spec is put back, containers start from that one.
+    let is_needed = is_removable && !node_spec::has_predecessor();
     if is_needed || !left_behind.is_empty() {
         needs.extend(users_of_specs(toolkit, &targets)?);
     }
@@ -111,7 +111,7 @@ pub fn uninstall(toolkit: &Toolkit, restarts: Restarts, run: Run) -> Result<Unin
         warn!(
             "{} stays until {}; then run `gpukit uninstall --root={}`",
             path.display(),
-            needs.join(" and "),
+            needs.join(", and until "),
             quoted(&toolkit.directory)
         );
         return Ok(Uninstalled::Partly);

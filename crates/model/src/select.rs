@@ -63,9 +63,20 @@ impl Inventory {
     }
 
     pub fn find(&self, name: &str) -> Result<Device<'_>> {
-        self.devices()
-            .find(|device| device.answers_to(name))
+        (self.devices().find(|device| device.answers_to(name)))
+            .or_else(|| self.find_by_short_uuid(name))
             .ok_or_else(|| self.unknown(name))
+    }
+
+    /// Docker's manual has Swarm advertise a GPU by the first group of its UUID.
+    fn find_by_short_uuid(&self, name: &str) -> Option<Device<'_>> {
+        let starts = |device: &Device<'_>| {
+            let start = device.uuid().get(..name.len());
+            name.len() >= "GPU-01234567".len()
+                && start.is_some_and(|start| start.eq_ignore_ascii_case(name))
+        };
+        let mut matches = self.devices().filter(starts);
+        matches.next().filter(|_| matches.next().is_none())
     }
 
     /// `all` and `none` may be among the names. The result has no repeats.

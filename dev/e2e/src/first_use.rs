@@ -9,6 +9,8 @@ const DAEMON_JSON: &str = "/etc/docker/daemon.json";
 pub fn install_from(directory: &str) {
     let node = Node::default().with(|node| node.modify_device_files = false);
     let node = node.install();
+    // Where the test bed has fetched podman, it is in `PATH` without a config.
+    sh("rm -f /usr/local/bin/podman").ok();
     let docker = Engine::Docker.start();
     let (before, image) = (read(DAEMON_JSON), docker.load(&Image::debian(), &[]));
     sh(&format!(

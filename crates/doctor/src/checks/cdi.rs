@@ -8,7 +8,7 @@ use gpukit_cdi::stale;
 use gpukit_cdi::{Existing, Header};
 use gpukit_grant::{OUR_KINDS, why_moved};
 use gpukit_linux::program;
-use gpukit_model::cdi::{DEVICE_PLUGIN_KIND, GPU_KIND, MANAGEMENT_KIND};
+use gpukit_model::cdi::{DEVICE_PLUGIN_KIND, GPU_KIND, MANAGEMENT_KIND, NODE_SPEC};
 use gpukit_model::edits::Edits;
 use gpukit_model::text::quoted;
 use gpukit_node::kernel;
@@ -33,7 +33,24 @@ pub(super) fn specs(facts: &Facts) -> Findings {
     for broken in &specs.broken {
         // Engines pass over a broken file, which hurts if no other stands in for it.
         let only_one = |kind: &&str| broken.may_be_of(kind) && specs.of_kind(kind).next().is_none();
-        faults.push(Finding::of(OUR_KINDS.iter().any(only_one), &broken.problem));
+        // A file that does not show its kind is no sign that the rarer kinds are in use.
+        let is_nameless = OUR_KINDS.iter().all(|kind| broken.may_be_of(kind));
+        let kinds = if is_nameless {
+            &[GPU_KIND][..]
+        } else {
+            &OUR_KINDS
+        };
+        let finding = Finding::of(kinds.iter().any(only_one), &broken.problem);
+        let (setup, on_host) = (facts.setup(), facts.setup().host.on_host(&broken.path));
+        faults.push(
+            match on_host == Path::new(NODE_SPEC) && setup.is_installed() {
+                true => finding.remedy(format!(
+                    "for a spec of every GPU, run `sudo gpukit cdi generate --output={NODE_SPEC}`; \
+                 add the --device-id that it had, if any"
+                )),
+                false => finding,
+            },
+        );
     }
 
     let (mut in_use, mut conflicts) = (BTreeSet::new(), BTreeSet::new());
@@ -145,7 +162,9 @@ fn out_of_date(facts: &Facts, file: &SpecFile, in_use: bool) -> Option<Finding> 
         )
     };
     let reason = match stale::why(&edits) {
-        Ok(reason) => reason.or_else(moved),
+        Ok(reason) => reason
+            .or_else(moved)
+            .or_else(|| why_incomplete(facts, file)),
         Err(problem) => return Some(Finding::of(in_use, &problem)),
     };
     if let Some(reason) = reason {
@@ -162,6 +181,18 @@ fn out_of_date(facts: &Facts, file: &SpecFile, in_use: bool) -> Option<Finding> 
         gone.path.display()
     );
     Some(Finding::fault(in_use, detail, remedy()))
+}
+
+/// A spec that was made for every GPU lacks one that has come since.
+fn why_incomplete(facts: &Facts, file: &SpecFile) -> Option<String> {
+    let inventory = (facts.inventory().ok()).filter(|_| is_narrow(facts, file) == Some(false))?;
+    let nodes = file.spec.all_edits().flat_map(|edits| &edits.device_nodes);
+    let paths = BTreeSet::from_iter(nodes.map(|node| &node.path));
+    let missing = inventory.usable_devices().find(|device| {
+        let of_instance = device.mig.iter().flat_map(|mig| &mig.nodes);
+        !(of_instance.chain([&device.gpu.node])).all(|node| paths.contains(&node.path))
+    })?;
+    Some(format!("it lacks GPU {}", missing.index()))
 }
 
 /// With the host's paths turned into ours.

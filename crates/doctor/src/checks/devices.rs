@@ -75,13 +75,22 @@ fn managed_nodes(facts: &Facts, given: &[Node]) -> Findings {
             findings.push(Finding::fail(detail, MAKE_CONTROL_NODES));
         }
     }
-    let mut detail = "ModifyDeviceFiles is 0, so no node is made".to_owned();
-    if let Ok(inventory) = facts.inventory()
-        && !inventory.withheld_gpus.is_empty()
-    {
-        detail = format!("{detail}; withheld: {}", listed(&inventory.withheld_gpus));
-    }
-    findings.push(Finding::ok(detail));
+    let detail = "ModifyDeviceFiles is 0, so no node is made";
+    findings.push(
+        match facts
+            .inventory()
+            .map(|inventory| &inventory.withheld_gpus[..])
+        {
+            Ok(gpus @ [_, ..]) => Finding::warn(
+                format!(
+                    "{detail}, and a GPU without one is withheld: {}",
+                    listed(gpus)
+                ),
+                "unless that is meant, make the GPU's /dev/nvidia node",
+            ),
+            _ => Finding::ok(detail),
+        },
+    );
     Ok(findings)
 }
 

@@ -1,15 +1,21 @@
 //! The GPUs on the bus, the kernel modules, and the libraries that go with them.
 
 use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::ErrorKind;
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::time::Duration;
 
 use gpukit_discover::roots::{self, Verdict};
-use gpukit_linux::program;
+use gpukit_linux::{elf, program};
+use gpukit_model::beneath;
+use gpukit_model::inventory::{Driver, FileKind};
+use gpukit_model::text::quoted;
 use gpukit_node::kernel::{self, Majors, PCI_DEVICES};
 use gpukit_node::lookup;
 
-use super::Findings;
+use super::{Findings, or_ok};
 use crate::facts::{Facts, unreadable};
 use crate::report::{Finding, counted, listed};
 
@@ -196,7 +202,35 @@ pub(super) fn libraries(facts: &Facts) -> Findings {
             "install the driver's package that holds libcuda",
         ));
     }
-    Ok(vec![Finding::ok(format!(
-        "libcuda and NVML are there ({directory})"
-    ))])
+    let drivers = facts
+        .inventory()
+        .into_iter()
+        .map(|inventory| &inventory.driver);
+    let faults = drivers.flat_map(unusable_library).collect();
+    or_ok(faults, format!("libcuda and NVML are there ({directory})"))
+}
+
+/// The worst of the driver's libraries that is cut short, or that only root may read.
+fn unusable_library(driver: &Driver) -> Option<Finding> {
+    let libraries = driver
+        .files
+        .iter()
+        .filter(|file| file.kind == FileKind::Library);
+    let faults = libraries.filter_map(|library| {
+        let file = File::open(beneath(&driver.roots.root, &library.source)).ok()?;
+        let path = driver.roots.file_on_host(&library.source);
+        if elf::Library::read(&file).is_err_and(|error| error.kind() == ErrorKind::InvalidData) {
+            let breaks = path.ends_with(format!("libcuda.so.{}", driver.version));
+            let detail = format!("{} is damaged", path.display());
+            return Some(Finding::fault(breaks, detail, "install the driver again"));
+        }
+        (file.metadata().ok()?.mode() & 0o004 == 0).then(|| {
+            let detail = format!(
+                "a container's user other than root cannot read {}",
+                path.display()
+            );
+            Finding::warn(detail, format!("run `sudo chmod a+r {}`", quoted(&path)))
+        })
+    });
+    faults.max_by_key(|finding| finding.status)
 }

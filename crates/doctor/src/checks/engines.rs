@@ -2,6 +2,7 @@
 
 use gpukit_install::engine::{Kind, State};
 use gpukit_install::package;
+use gpukit_install::running::is_agent_down;
 use gpukit_install::target::Target;
 use gpukit_install::toolkit::{Fault, HOOK, RUNTIME};
 use gpukit_model::cdi::{DEVICE_PLUGIN_KIND, GPU_KIND};
@@ -10,6 +11,7 @@ use gpukit_model::programs::{OUR_RUNTIME, is_gpu_runtime};
 use super::{Findings, cdi};
 use crate::facts::Facts;
 use crate::report::{Finding, is_denial, listed};
+use crate::routes::check_renewal;
 use crate::setup::{Manager, Setup};
 
 pub(super) fn toolkit(facts: &Facts) -> Findings {
@@ -31,7 +33,10 @@ pub(super) fn toolkit(facts: &Facts) -> Findings {
     }
     let packaged = package::version().filter(|_| setup.host.is_here());
     let findings = setup.toolkits.iter().map(|toolkit| {
-        let status = toolkit.status();
+        let mut status = toolkit.status();
+        // The check of the config says that, with its own remedy.
+        let damage = setup.config.intact().err().filter(|_| setup.manager == Manager::Administrator);
+        (status.faults).retain(|fault| Some(&fault.problem) != damage.as_ref());
         let path = setup.host.on_host(&status.path);
         match &status.current {
             Some(release) if status.faults.is_empty() && packaged.as_ref().is_some_and(|version| *version != release.version) => Finding::warn(
@@ -58,7 +63,14 @@ pub(super) fn toolkit(facts: &Facts) -> Findings {
             }
         }
     });
-    Ok(findings.collect())
+    let agent = (setup.host.is_here() && is_agent_down()).then(|| {
+        let detail = "the agent is enabled but not running, so no fault of a GPU is recorded";
+        Finding::warn(
+            detail,
+            "run `sudo systemctl start gpukit-agent`, and see `journalctl -u gpukit-agent`",
+        )
+    });
+    Ok(findings.chain(agent).collect())
 }
 
 pub(super) fn handlers(facts: &Facts) -> Findings {
@@ -111,13 +123,12 @@ pub(super) fn handlers(facts: &Facts) -> Findings {
 }
 
 pub(super) fn routes(facts: &Facts) -> Findings {
-    match facts.routes() {
-        [] => Err(Finding::skip("no engine offers a way to ask for a GPU")),
-        routes => Ok(routes
-            .iter()
-            .map(|route| route.finding(facts.setup()))
-            .collect()),
+    let (setup, routes) = (facts.setup(), facts.routes());
+    if routes.is_empty() {
+        return Err(Finding::skip("no engine offers a way to ask for a GPU"));
     }
+    let findings = routes.iter().map(|route| route.finding(setup));
+    Ok(findings.chain(check_renewal(setup, routes)).collect())
 }
 
 fn of_engine(setup: &Setup, target: &Target, state: &State) -> Vec<Finding> {

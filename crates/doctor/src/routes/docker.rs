@@ -4,15 +4,16 @@ use std::path::PathBuf;
 
 use gpukit_config::{Config, Mode, keys};
 use gpukit_install::engine::State;
-use gpukit_install::running::{Feature, RunningDocker, release_in};
+use gpukit_install::running::{Feature, RunningDocker, can_link, release_in};
 use gpukit_install::target::Target;
 use gpukit_install::toolkit::HOOK;
 use gpukit_linux::program;
 use gpukit_model::programs::is_gpu_runtime;
 use gpukit_model::rootfs::HOOK_NAME;
+use gpukit_model::text::quoted;
 
 use super::{Client, Gap, Route, Way, asked, by_runtime, by_spec, check_cgroups};
-use crate::report::Finding;
+use crate::report::{Finding, Status};
 use crate::setup::{Setup, set};
 
 /// From this release on, `--gpus` is served from a CDI spec if `nvidia-cdi-hook` is in Docker's
@@ -28,15 +29,28 @@ struct Docker<'a> {
 
 pub(super) fn routes(setup: &Setup, target: &Target, state: &State) -> Vec<Route> {
     let answer = (setup.host.is_here()).then(|| target.running_docker());
-    let mut routes = Vec::new();
-    let running = answer.unwrap_or(Ok(None)).unwrap_or_else(|problem| {
-        routes.push(Route {
+    let whole = |finding| {
+        vec![Route {
             name: "docker".to_owned(),
             client: Client::None,
-            way: Err(Gap::Broken(Finding::of(false, &problem))),
-        });
-        None
-    });
+            way: Err(Gap::Broken(finding)),
+        }]
+    };
+    // What a Docker has loaded cannot be guessed, if it runs and does not answer this user.
+    let running = match answer.unwrap_or(Ok(None)) {
+        Ok(running) => running,
+        Err(problem) => return whole(Finding::of(false, &problem)),
+    };
+    let mut routes = match (&running, setup.host.is_here().then(|| target.failed_unit())) {
+        (None, Some(Some(unit))) => whole(Finding::fail(
+            "it has failed",
+            format!("see `journalctl -u {unit}`"),
+        )),
+        (None, Some(None)) => whole(Finding::skip(
+            "it is not running, so only its files are judged",
+        )),
+        _ => Vec::new(),
+    };
     let docker = Docker {
         setup,
         target,
@@ -57,6 +71,12 @@ pub(super) fn routes(setup: &Setup, target: &Target, state: &State) -> Vec<Route
         docker.route(&name, runtime),
         docker.route("--device", docker.cdi()),
     ]);
+    let swarm = docker.check_swarm().map(|finding| Route {
+        name: "docker service".to_owned(),
+        client: Client::None,
+        way: Err(Gap::Broken(finding)),
+    });
+    routes.extend(swarm);
     routes
 }
 
@@ -94,6 +114,19 @@ impl Docker<'_> {
         }
     }
 
+    /// Swarm names a task's GPU in a variable. Unless that is read, the image's `all` counts.
+    fn check_swarm(&self) -> Option<Finding> {
+        let read = &self.setup.config.config.requests.swarm_variables;
+        let variables = self.target.swarm_gpu_variables();
+        let unread = variables.iter().find(|name| !read.contains(name))?;
+        let detail = format!("Swarm assigns GPUs by {unread}, which swarm-resource does not name");
+        let all = [&read[..], std::slice::from_ref(unread)].concat().join(",");
+        Some(Finding::fail(
+            detail,
+            set(keys::SWARM_RESOURCE, &quoted(all)),
+        ))
+    }
+
     /// One of the programs that Docker looks for.
     fn find(&self, name: &str) -> Option<PathBuf> {
         let usual = program::SYSTEM_DIRECTORIES.map(PathBuf::from);
@@ -110,12 +143,24 @@ impl Docker<'_> {
                 .filter_map(|path| Some(path.as_str()?.into()))
                 .collect(),
             None if self.target.is_set_up_for_cdi() => Config::default().spec_dirs,
+            None if self.target.installed_release().is_none() => {
+                return Err(Gap::Closed(
+                    "it is not known whether Docker has CDI".to_owned(),
+                ));
+            }
             None => Vec::new(),
         };
         if directories.is_empty() {
             return Err(Gap::Closed("CDI is not on in Docker".to_owned()));
         }
-        by_spec(self.setup, &directories)
+        by_spec(self.setup, &directories).map_err(|gap| match gap {
+            // Docker switches CDI on by itself, so the route does not show that anyone wants it.
+            Gap::NotSetUp(finding) if !self.setup.is_installed() => Gap::NotSetUp(Finding {
+                status: Status::Warn,
+                ..finding
+            }),
+            gap => gap,
+        })
     }
 
     fn gpus(&self) -> Result<Way, Gap> {
@@ -132,7 +177,14 @@ impl Docker<'_> {
         }
         let hook = self.find(HOOK).ok_or_else(|| {
             let detail = format!("there is no {HOOK} in Docker's PATH");
-            Gap::NotSetUp(Finding::fail(detail, self.setup.install()))
+            let remedy = match self.setup.toolkits.first().filter(|_| !can_link()) {
+                Some(toolkit) => format!(
+                    "add {} to PATH in Docker's unit, and restart Docker",
+                    toolkit.path().display()
+                ),
+                None => self.setup.install().to_owned(),
+            };
+            Gap::NotSetUp(Finding::fail(detail, remedy))
         })?;
         let (config, file) = (&self.setup.config.config, self.setup.config.path.display());
         if config.requests.unprivileged_env.is_ignored() {

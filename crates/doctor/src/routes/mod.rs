@@ -10,10 +10,10 @@ use gpukit_cdi::specs::Specs;
 use gpukit_config::{Mode, keys};
 use gpukit_install::engine::{Kind, State};
 use gpukit_install::package;
-use gpukit_install::running::Asked;
+use gpukit_install::running::{Asked, is_spec_renewed};
 use gpukit_install::target::Target;
 use gpukit_linux::namespace::we_are_in_a_user_namespace;
-use gpukit_model::cdi::GPU_KIND;
+use gpukit_model::cdi::{GPU_KIND, NODE_SPEC};
 use gpukit_model::programs::{OUR_RUNTIME, is_gpu_runtime};
 
 use crate::report::Finding;
@@ -80,6 +80,23 @@ pub(crate) fn find(setup: &Setup) -> Vec<Route> {
     routes
 }
 
+/// A spec in /var/run lasts only until the next boot.
+pub(crate) fn check_renewal(setup: &Setup, routes: &[Route]) -> Option<Finding> {
+    let needs_it = |route: &Route| matches!(&route.way, Ok(Way::Cdi { spec, .. }) if spec == Path::new(NODE_SPEC));
+    let is_ours = setup.manager == Manager::Administrator && setup.is_installed();
+    let is_lost = setup.host.has_systemd() && is_spec_renewed(&setup.host) == Some(false);
+    (is_ours && is_lost && routes.iter().any(needs_it)).then(|| {
+        let detail = format!("no unit is enabled that writes {NODE_SPEC} again after a reboot");
+        let remedy = match setup.toolkits.is_empty() {
+            true => {
+                "run `sudo systemctl enable nvidia-cdi-refresh.service nvidia-cdi-refresh.path`"
+            }
+            false => setup.install(),
+        };
+        Finding::warn(detail, remedy)
+    })
+}
+
 impl Route {
     pub(crate) fn finding(&self, setup: &Setup) -> Finding {
         let finding = match &self.way {
@@ -109,7 +126,12 @@ impl Way {
             return Finding::ok(format!("the {what} {path}"));
         };
         if program.ends_with(OUR_RUNTIME) || program.ends_with("gpukit") {
-            return Finding::ok(format!("gpukit's {what} {path}"));
+            let rule = &setup.config.config.requests.unprivileged_env;
+            let limit = match matches!(self, Self::Runtime { .. }) && rule.is_ignored() {
+                true => ", which ignores NVIDIA_VISIBLE_DEVICES in unprivileged containers",
+                false => "",
+            };
+            return Finding::ok(format!("gpukit's {what} {path}{limit}"));
         }
         let detail = format!("NVIDIA's {what} {path}");
         if package::is_placeholder(&setup.host.seen(program)) {
@@ -163,6 +185,23 @@ fn by_runtime(
             return broken(format!("{config} no longer makes {name} the default"));
         }
     }
+    for (name, program) in &state.handlers {
+        let program = program
+            .as_deref()
+            .filter(|path| !path.is_empty())
+            .unwrap_or("runc");
+        let was_asked = request.handlers.iter().any(|handler| handler.name == *name);
+        // Any other program under that name may be the administrator's wrapper.
+        let is_plain = name == "nvidia"
+            && ["runc", "crun"]
+                .iter()
+                .any(|plain| Path::new(program).ends_with(plain));
+        if is_plain || (was_asked && !is_gpu_runtime(program)) {
+            return broken(format!(
+                "the runtime {name} in {config} is {program}, which gives no GPU"
+            ));
+        }
+    }
     let handlers = state.handlers.iter();
     let handlers = handlers.filter_map(|(name, program)| Some((name, program.as_deref()?)));
     // A program whose name has an extension forces a mode.
@@ -190,9 +229,22 @@ fn by_spec(setup: &Setup, directories: &[PathBuf]) -> Result<Way, Gap> {
         let detail = format!("there is no usable CDI spec of {GPU_KIND}");
         return Err(match specs.broken.first() {
             Some(broken) => Gap::Broken(Finding::of(true, &broken.problem)),
+            None if is_spec_renewed(&setup.host).is_none() => {
+                Gap::Closed(format!("{detail}, as nvidia-cdi-refresh.service is masked"))
+            }
             None => Gap::NotSetUp(Finding::fail(detail, setup.install())),
         });
     };
+    let names = file
+        .spec
+        .devices
+        .iter()
+        .map(|device| format!("{GPU_KIND}={}", device.name));
+    // Engines pass over a broken file, so only a conflict counts here.
+    let mut names = names.filter(|_| specs.broken.is_empty());
+    if let Some(conflict) = names.find_map(|name| specs.find(&name).err()) {
+        return Err(Gap::Broken(Finding::of(true, &conflict)));
+    }
     let mut hooks = file.spec.all_edits().flat_map(|edits| &edits.hooks);
     Ok(Way::Cdi {
         spec: setup.host.on_host(&file.path),

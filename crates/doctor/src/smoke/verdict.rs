@@ -60,7 +60,7 @@ pub(super) fn judge(expected: &Expected<'_>, answer: &Answer) -> Finding {
     if let Some(Some(code)) = on_host.first() {
         return Finding::ok(format!(
             "{container} may open that GPU and no other, and loads libcuda and NVML; \
-             neither was tried, since the GPU does not answer the host either: {}",
+             they were not started, since the GPU does not answer the host either: {}",
             io::Error::from_raw_os_error(*code)
         ));
     }

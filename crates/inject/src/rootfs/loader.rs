@@ -237,10 +237,9 @@ fn entries<'a>(search: &'a Search<'a>, winners: &Winners<'a>, order: &[Place]) -
     for at in positions {
         let directory = &search.directories[at];
         let subdirectory = directory.subdirectory.as_deref().map(OsStrExt::as_bytes);
-        // An entry under glibc-hwcaps would beat the driver's, whatever their order.
-        let others = directory.libraries.iter().filter(|found| {
-            (winners.get(&found.key())).is_none_or(|(_, won)| *won != at && subdirectory.is_none())
-        });
+        // A second entry for a name of the driver is never used, or under glibc-hwcaps would win.
+        let others = directory.libraries.iter();
+        let others = others.filter(|found| !winners.contains_key(&found.key()));
         entries.extend(others.map(|found| found.entry(subdirectory)));
     }
     entries.extend(unsearched(false));

@@ -4,6 +4,7 @@ use gpukit_edit::json;
 use gpukit_model::{Problem, Result};
 use serde_json::json;
 
+use super::docker_flags::DockerFlags;
 use super::file::EngineFile;
 use super::handlers::Layout;
 use super::{Engine, Plan, Replaced, Request, State};
@@ -21,10 +22,31 @@ fn open(engine: &Engine, undo: &Replaced) -> Result<EngineFile<json::Editor>> {
     EngineFile::open(engine, &engine.config, undo)
 }
 
+/// A rootless or a second daemon has another config, and other flags.
+fn flags(engine: &Engine) -> DockerFlags {
+    let flags = DockerFlags::of(&engine.host);
+    match engine.host.seen(flags.config()) == engine.config {
+        true => flags,
+        false => DockerFlags::default(),
+    }
+}
+
 pub(super) fn inspect(engine: &Engine, undo: &Replaced) -> Result<State> {
-    Ok(layout()
-        .read(open(engine, undo)?.document.values())
-        .state(undo, false))
+    let file = open(engine, undo)?;
+    let mut state = layout().read(file.document.values()).state(undo, false);
+    if let Some(name) = flags(engine).value("--default-runtime") {
+        state.default = Some(name.to_owned());
+    }
+    Ok(state)
+}
+
+fn conflict(flag: &str, wanted: &str) -> Problem {
+    let cause =
+        format!("dockerd is started with {flag}, and would not start with that in its config too");
+    Problem::invalid(
+        cause,
+        format!("give dockerd {flag}={wanted} yourself, or take the flag out of its unit"),
+    )
 }
 
 pub(super) fn configure(engine: &Engine, request: &Request, undo: &Replaced) -> Result<Plan> {
@@ -46,9 +68,19 @@ pub(super) fn configure(engine: &Engine, request: &Request, undo: &Replaced) -> 
             file.set(&join(&key, &["args"]), json!([]))?;
         }
     }
-    layout.set_default(&mut file, request)?;
-    if request.enable_cdi {
-        file.set(&["features", "cdi"], true)?;
+    let flags = flags(engine);
+    match (flags.value("--default-runtime"), &request.default) {
+        (Some(given), Some(wanted)) if given != wanted => {
+            return Err(conflict("--default-runtime", wanted));
+        }
+        (Some(_), Some(_)) => {}
+        _ => layout.set_default(&mut file, request)?,
+    }
+    match flags.value("--feature").filter(|_| request.enable_cdi) {
+        Some("cdi" | "cdi=true") => {}
+        Some(_) => return Err(conflict("--feature", "cdi")),
+        None if request.enable_cdi => file.set(&["features", "cdi"], true)?,
+        None => {}
     }
     Ok(Plan {
         changes: file.finish(&mut undo).into_iter().collect(),

@@ -7,6 +7,7 @@ mod check;
 mod containerd;
 mod crio;
 mod docker;
+pub(crate) mod docker_flags;
 mod file;
 mod handlers;
 pub mod hook;

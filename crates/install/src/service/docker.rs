@@ -14,7 +14,7 @@ use gpukit_edit::change::{self, FileChange};
 const RELOAD_TIME: Duration = Duration::from_secs(30);
 
 /// What its config file says.
-pub(super) fn settings(target: &Target) -> Result<Map<String, Value>> {
+pub(crate) fn settings(target: &Target) -> Result<Map<String, Value>> {
     parse(target, change::read(&target.engine.config)?.as_deref())
 }
 

@@ -9,6 +9,7 @@ use serde_json::Value;
 
 use super::{docker, docker_api};
 use crate::engine::Kind;
+use crate::engine::docker_flags::DockerFlags;
 use crate::target::Target;
 
 const FIRST: (u32, u32) = (25, 0);
@@ -43,6 +44,7 @@ impl Target {
         // A config that cannot be read is reported when it is to be edited.
         self.engine.kind == Kind::Docker
             && self.cdi_feature() != Ok(Some(false))
+            && (DockerFlags::of(&self.engine.host).value("--feature")).is_none()
             && (self.installed_release()).is_some_and(|it| (FIRST..ON_BY_DEFAULT).contains(&it))
     }
 

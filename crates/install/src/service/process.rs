@@ -105,6 +105,11 @@ impl Target {
         units.find(|unit| has_systemd && self.systemctl(&[question, unit]).is_ok())
     }
 
+    /// The unit that systemd has given up starting, if any.
+    pub fn failed_unit(&self) -> Option<&String> {
+        self.unit("is-failed")
+    }
+
     pub(super) fn systemctl(&self, arguments: &[&str]) -> io::Result<String> {
         (self.engine.host).systemctl(arguments, self.service.timeout())
     }

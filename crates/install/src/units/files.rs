@@ -61,7 +61,7 @@ impl UnitFile {
         Path::new(self.directory).join(self.name)
     }
 
-    fn wants_link(self) -> PathBuf {
+    pub(super) fn wants_link(self) -> PathBuf {
         (Path::new(DIRECTORY).join("multi-user.target.wants")).join(self.name)
     }
 

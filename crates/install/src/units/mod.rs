@@ -4,7 +4,7 @@
 mod files;
 
 use std::path::Path;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use gpukit_linux::host::Host;
 use gpukit_model::cdi::NODE_SPEC;
@@ -18,6 +18,8 @@ use crate::{Run, in_use};
 
 /// The agent gives its services 20 seconds to stop, and systemd waits 90 for it to start.
 const TIMEOUT: Duration = Duration::from_secs(150);
+const FIRST_TRY: Duration = Duration::from_secs(30);
+const POLL: Duration = Duration::from_millis(50);
 const ALL: [UnitFile; 5] = [AGENT, WATCH, REFRESH, HOOK_DROP_IN, UDEV_RULE];
 
 /// What an install does about the agent.
@@ -29,20 +31,31 @@ pub(crate) enum Agent {
     Leave,
 }
 
-pub(crate) fn is_refresh_masked() -> Result<bool> {
-    Ok(REFRESH.owner()? == Owner::Masked)
+/// Otherwise it is masked, or is the administrator's and may name only some GPUs.
+pub(crate) fn is_refresh_ours() -> Result<bool> {
+    Ok(matches!(REFRESH.owner()?, Owner::Nobody | Owner::Gpukit))
+}
+
+/// Whether anything writes the node's spec again after a reboot. `None` if the administrator has
+/// masked the service, and so wants no spec.
+pub fn is_spec_renewed(host: &Host) -> Option<bool> {
+    let is_enabled = |unit: &UnitFile| host.seen(unit.wants_link()).is_symlink();
+    let link = host.seen(REFRESH.path()).read_link();
+    let is_masked = link.is_ok_and(|to| to == Path::new("/dev/null"));
+    (!is_masked).then(|| [REFRESH, AGENT].iter().any(is_enabled))
+}
+
+/// Whether the agent is enabled, and is not running.
+pub fn is_agent_down() -> bool {
+    let is_down = |state: String| state != "active";
+    AGENT.wants_link().exists()
+        && Host::here().has_systemd()
+        && property(AGENT, "ActiveState").is_ok_and(is_down)
 }
 
 /// Whether `path` is one of the files that [`install`] writes.
 pub(crate) fn holds(path: &Path) -> bool {
     ALL.iter().any(|file| file.path() == path)
-}
-
-/// Whether another package has a refresh service, which takes over again when ours goes.
-pub(crate) fn has_successor() -> Result<bool> {
-    let directories = ["/lib/systemd/system", "/usr/lib/systemd/system"].map(Path::new);
-    let is_shadowed = (directories.iter()).any(|path| path.join(REFRESH.name).exists());
-    Ok(is_shadowed || REFRESH.owner()? == Owner::Other)
 }
 
 /// Tells whether anything changed.
@@ -72,15 +85,16 @@ pub(crate) fn install(
         Agent::Disable => AGENT.disable(run)?,
         Agent::Leave => false,
     };
-    if run.dry || !Host::here().has_systemd() {
+    if !Host::here().has_systemd() {
         return Ok(changed);
     }
     reload_if_due(toolkit, run)?;
-    if WATCH.is_for(toolkit)? && !is_refresh_masked()? {
+    let will_be_ours = run.dry && !toolkit.is_packaged() && is_refresh_ours()?;
+    if will_be_ours || (WATCH.is_for(toolkit)? && is_loaded(REFRESH)?) {
         changed |= start(WATCH, run)?;
-        if changed || has_new_programs || !Path::new(NODE_SPEC).exists() {
-            systemctl(&["start", "--no-block", REFRESH.name])?;
-        }
+    }
+    if !run.dry && (changed || has_new_programs || !Path::new(NODE_SPEC).exists()) {
+        refresh()?;
     }
     if agent == Agent::Disable {
         changed |= stop(AGENT, run)?;
@@ -88,6 +102,22 @@ pub(crate) fn install(
         restart_agent(run)?;
     }
     Ok((agent == Agent::Enable && start(AGENT, run)?) || changed)
+}
+
+/// Runs the refresh service, whoever's it is. It keeps trying until the driver is usable, so only
+/// its first try is waited for.
+fn refresh() -> Result<()> {
+    if is_loaded(REFRESH)? {
+        systemctl(&["start", "--no-block", REFRESH.name])?;
+        let deadline = Instant::now() + FIRST_TRY;
+        while Instant::now() < deadline
+            && !property(REFRESH, "Job")?.is_empty()
+            && property(REFRESH, "SubState")? != "auto-restart"
+        {
+            std::thread::sleep(POLL);
+        }
+    }
+    Ok(())
 }
 
 fn write_files(toolkit: &Toolkit, run: Run) -> Result<bool> {
@@ -124,12 +154,9 @@ pub(crate) fn follow_rollback(toolkit: &Toolkit, may_widen: bool, run: Run) -> R
         return Ok(());
     }
     if REFRESH.is_for(toolkit)? {
-        systemctl(&["start", "--no-block", REFRESH.name])?;
+        refresh()?;
     }
-    match AGENT.is_for(toolkit)? {
-        true => restart_agent(run),
-        false => Ok(()),
-    }
+    restart_agent(run)
 }
 
 /// With the package, this only undoes `--enable-agent`.
@@ -140,16 +167,28 @@ pub(crate) fn disable_agent(run: Run) -> Result<()> {
 
 /// Stops and removes the toolkit's units. Tells whether there were any.
 pub(crate) fn remove(toolkit: &Toolkit, run: Run) -> Result<bool> {
+    let is_left = AGENT.owner()? == Owner::Other && is_running(AGENT)?;
+    if is_left {
+        warn!(
+            "your own {0} still runs, and needs gpukit. To fix: run `sudo systemctl disable --now {0}`",
+            AGENT.name
+        );
+    }
     remove_files(toolkit, &ALL, run)
 }
 
 /// Lets the refresh service of another package, which ours had hidden, write its spec again.
 pub(crate) fn hand_back(run: Run) -> Result<()> {
-    let is_loaded = || Ok::<_, Problem>(property(REFRESH, "NeedDaemonReload")? == "no");
-    if !run.dry && Host::here().has_systemd() && has_successor()? && is_loaded()? {
-        for unit in [WATCH, REFRESH] {
-            // One that the administrator has masked fails to start, and that is as it should be.
-            let _ = systemctl(&["start", "--no-block", unit.name]);
+    if run.dry || !Host::here().has_systemd() {
+        return Ok(());
+    }
+    for unit in [WATCH, REFRESH] {
+        // Until a reload that was held back, systemd still has ours.
+        if unit.wants_link().exists()
+            && is_loaded(unit)?
+            && property(unit, "NeedDaemonReload")? == "no"
+        {
+            systemctl(&["start", "--no-block", unit.name])?;
         }
     }
     Ok(())
@@ -173,7 +212,9 @@ fn remove_files(toolkit: &Toolkit, files: &[UnitFile], run: Run) -> Result<bool>
 fn reload_if_due(toolkit: &Toolkit, run: Run) -> Result<()> {
     let mut is_due = false;
     for unit in [REFRESH, WATCH, AGENT] {
-        let is_hidden = unit.is_for(toolkit)? && unit.path() != property(unit, "FragmentPath")?;
+        // A unit that failed before its file was removed stays unloadable.
+        let is_hidden = unit.is_for(toolkit)?
+            && (unit.path() != property(unit, "FragmentPath")? || !is_loaded(unit)?);
         is_due |= is_hidden || property(unit, "NeedDaemonReload")? == "yes";
     }
     if !is_due {
@@ -215,6 +256,10 @@ fn restart_agent(run: Run) -> Result<()> {
         systemctl(&["try-restart", AGENT.name])?;
     }
     Ok(())
+}
+
+fn is_loaded(unit: UnitFile) -> Result<bool> {
+    Ok(property(unit, "LoadState")? == "loaded")
 }
 
 fn is_running(unit: UnitFile) -> Result<bool> {

@@ -106,7 +106,7 @@ fn a_fault_says_which_devices_it_affects() {
     let place = |ledger: &Value| {
         let fault = found(&[ledger], Ok("first")).unwrap().remove(0);
         assert!(
-            fault.remedy.contains("gpukit health clear 0000:"),
+            fault.remedy.contains("`gpukit health ") && fault.remedy.contains(" 0000:"),
             "{fault:?}"
         );
         (fault.address, fault.uuid, fault.instance)

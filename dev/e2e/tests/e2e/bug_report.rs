@@ -25,9 +25,10 @@ fn the_report_has_what_a_maintainer_needs_and_no_secret() {
             format!("[nvidia-container-cli]\nenvironment = ['TOKEN={SECRET}']\n"),
         );
         sh("gpukit install --no-restart").ok();
+        let hook = json!({"hookName": "prestart", "path": "/bin/true", "args": ["true", SECRET]});
         write(
             "/etc/cdi/own.json",
-            json!({"cdiVersion": "0.5.0", "kind": "nvidia.com/gpu", "devices": [{"name": "own", "containerEdits": {"env": [format!("KEY={SECRET}")]}}]}).to_string(),
+            json!({"cdiVersion": "0.6.0", "kind": "nvidia.com/gpu", "devices": [{"name": "own", "annotations": {"token": SECRET}, "containerEdits": {"env": [format!("KEY={SECRET}")], "hooks": [hook]}}]}).to_string(),
         );
         write(
             "/etc/cdi/nic.json",
@@ -71,6 +72,8 @@ fn the_report_has_what_a_maintainer_needs_and_no_secret() {
         ] {
             assert_has(&read(format!("/srv/gpukit-report/{file}")), &[words]);
         }
+
+        sh("gpukit bug-report --output /dev/stdout >/srv/piped; test -L /dev/stdout; tar -tf /srv/piped").ok();
 
         // A parser's error must not quote the line that it stumbled over.
         write(DAEMON_JSON, format!("{{\"auth\": {SECRET}}}"));

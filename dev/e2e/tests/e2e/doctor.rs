@@ -262,6 +262,7 @@ fn each_fault_of_the_config_and_the_specs_is_named_with_its_remedy() {
         generate("/var/run/cdi/nvidia.json");
         transcript.see_and_follow("A newer spec hides the stale one");
         remove("/run/cdi");
+        remove("/usr/bin/podman");
 
         run("mount", &["-t", "tmpfs", "tmpfs", "/sys/fs"]).ok();
         write("/sys/fs/selinux/enforce", "1");

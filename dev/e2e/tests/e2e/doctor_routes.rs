@@ -100,8 +100,13 @@ fn doctor_fails_exactly_when_a_change_of_the_set_up_costs_a_container_its_gpu() 
             "rm /usr/local/bin/nvidia-container-runtime-hook",
             "rm /usr/local/bin/nvidia-container-cli",
             &format!("rm {NODE_SPEC}"),
+            &format!("truncate -s 3000 {NODE_SPEC}"),
             &format!(
                 r#"echo '{{"bridge": "none", "iptables": false, "runtimes": {{}}}}' >{DAEMON_JSON}; systemctl restart docker; until docker ps; do sleep 0.1; done"#
+            ),
+            &format!(
+                r#"sed -i 's|"{TOOLKIT}/nvidia-container-runtime"|"/usr/local/bin/runc"|' {DAEMON_JSON}
+                systemctl restart docker; until docker ps; do sleep 0.1; done"#
             ),
             &format!("rm {TOOLKIT}/nvidia-cdi-hook"),
         ] {
@@ -118,6 +123,8 @@ fn doctor_fails_exactly_when_a_change_of_the_set_up_costs_a_container_its_gpu() 
         ] {
             bench.breaks(&format!("echo '{text}' >{CONFIG}"), Repair::Script(restore));
         }
+        bench.is_harmless("systemctl disable nvidia-cdi-refresh.service");
+        assert_has(&doctor("").ok(), &["no unit is enabled"]);
         bench.is_harmless(&format!("echo 'misspelt = 1' >>{CONFIG}"));
         bench.is_harmless(
             r#"mkdir -p /etc/cdi; echo '{"kind": "example.com/nic"' >/etc/cdi/nic.json"#,
@@ -139,12 +146,35 @@ fn doctor_fails_exactly_when_a_change_of_the_driver_costs_a_container_its_gpu() 
             (node.gpus[0].minor, node.gpus[1].minor) = (node.gpus[1].minor, node.gpus[0].minor)
         });
         bench.breaks("true", Repair::Remedy);
-        bench.is_harmless("rm /dev/nvidia-uvm");
+        // Root's engines make a missing node from the spec's numbers. Doctor fails for the sake of
+        // rootless ones, which must bind it.
+        sh("rm /dev/nvidia-uvm").ok();
+        assert_has(
+            &doctor("").stdout,
+            &["fail  cdi-specs", "/dev/nvidia-uvm is gone"],
+        );
+        bench.is_harmless("gpukit refresh");
+        bench.breaks(
+            "cp /usr/lib64/libcuda.so.580.65.06 /srv; : >/usr/lib64/libcuda.so.580.65.06",
+            Repair::Script("mv /srv/libcuda.so.* /usr/lib64"),
+        );
+        bench.node.change(|node| _ = node.gpus.pop());
+        sh(&format!("gpukit cdi generate --output={NODE_SPEC}")).ok();
+        bench.node.change(|node| {
+            node.gpus = Node::default().with_gpus(2).gpus;
+            node.gpus[0].minor = 3;
+            node.gpus[1].minor = 2;
+        });
+        bench.breaks("true", Repair::Remedy);
         bench.breaks(
             "mv /usr/lib64/libcuda.so.580.65.06 /srv",
             Repair::Script("mv /srv/libcuda.so.* /usr/lib64"),
         );
-        bench.breaks(&format!("echo 'devices: [' >>{NODE_SPEC}"), Repair::Remedy);
+        bench.breaks(
+            &format!("cp {NODE_SPEC} /run/cdi/backup.yaml"),
+            Repair::Script("rm /run/cdi/backup.yaml"),
+        );
+        bench.is_harmless("touch /run/cdi/fpga.yaml");
         bench.node.change(|node| node.gpus[1].persistence = false);
         bench.is_harmless("true");
 

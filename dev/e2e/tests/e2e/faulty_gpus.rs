@@ -7,7 +7,7 @@ use crate::health_common::{Agent, LEDGER};
 use crate::pod_allocation::in_pod;
 
 const SPEC: &str = "/var/run/cdi/nvidia.yaml";
-const REFUSAL: [&str; 3] = ["XID 48", "To fix", "gpukit health clear"];
+const REFUSAL: [&str; 3] = ["XID 48", "To fix", "gpukit health reset"];
 const SOUND: [usize; 7] = [0, 1, 2, 4, 5, 6, 7];
 
 /// Leaves no agent running.

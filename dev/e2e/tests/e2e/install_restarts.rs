@@ -74,7 +74,8 @@ fn a_busy_docker_is_only_reloaded(suite: Part) {
             "doctor",
         ] {
             let outcome = gpukit(command);
-            assert_eq!(outcome.succeeded(), command != "status", "{command}");
+            let is_check = ["status", "doctor"].contains(&command);
+            assert_eq!(outcome.succeeded(), !is_check, "{command}");
             let said = outcome
                 .stdout
                 .split_whitespace()

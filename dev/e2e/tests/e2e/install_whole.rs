@@ -6,7 +6,7 @@ use gpukit_e2e::*;
 
 use crate::common::*;
 use crate::container_cli::unprivileged;
-use crate::install_fixture::{TOOLKIT, call, pid_of, unpack_releases};
+use crate::install_fixture::{DAEMON_JSON, TOOLKIT, call, pid_of, unpack_releases};
 use crate::packages_fixture::Manager;
 use crate::routes_fixture::*;
 
@@ -82,8 +82,16 @@ fn every_route_works_through_a_reboot_and_upgrades_until_the_uninstall() {
         check(&node);
 
         let agent = pid_of("gpukit-agent");
+        let steps = [
+            "would write /var/run/cdi/nvidia.yaml",
+            "would restart gpukit-agent",
+        ];
+        assert_has(&gpukit("install --dry-run").ok(), &steps);
         gpukit("install").ok();
         assert!(![&*agent, "0"].contains(&&*pid_of("gpukit-agent")));
+        sh("systemctl stop gpukit-agent").ok();
+        assert_has(&gpukit("doctor").ok(), &["enabled but not running"]);
+        sh("systemctl start gpukit-agent").ok();
         gpukit("install --enable-agent=false").ok();
         assert_eq!(pid_of("gpukit-agent"), "0");
         upgrade_driver(&mut node);
@@ -145,35 +153,74 @@ fn a_directory_with_a_space_or_a_percent_sign_still_gives_working_units() {
 }
 
 #[test]
-fn the_administrators_own_units_and_narrowed_specs_are_kept() {
+fn a_masked_service_or_a_narrowed_spec_means_no_spec_of_every_gpu() {
     sandboxed(Sandbox::plain().systemd(), || {
         let _node = Node::default().with_gpus(2).install();
         unpack_releases();
-        let unit = format!("/etc/systemd/system/{REFRESH}");
-        symlink("/dev/null", &unit);
-        assert_has(&gpukit("install").ok(), &["is masked"]);
+        write_program("/usr/local/bin/podman", "#!/bin/sh\n");
+        sh(&format!("systemctl mask {REFRESH}")).ok();
+        for command in ["install", "doctor"] {
+            assert_has(&gpukit(command).ok(), &["is masked"]);
+        }
         assert!(!Path::new(NODE_SPEC).exists());
         gpukit("uninstall").ok();
-        assert!(Path::new(&unit).is_symlink());
-
-        let own = "[Service]\nType=oneshot\nExecStart=/bin/true\n";
-        sh(&format!("rm {unit}")).ok();
-        write(&unit, own);
-        gpukit("install").ok();
-        assert_has(
-            &sh(&format!("systemctl show -p Environment {REFRESH}")).ok(),
-            &[TOOLKIT],
-        );
-        gpukit("uninstall").ok();
-        assert_eq!(
-            sh(&format!("cat {unit}; rm {unit}; ls /etc/systemd/system")).ok() + "\n",
-            own
-        );
+        sh(&format!(
+            "test -L /etc/systemd/system/{REFRESH}; systemctl unmask {REFRESH}"
+        ))
+        .ok();
 
         gpukit("cdi generate --device-id=1 --output=/etc/cdi/nvidia.yaml").ok();
         gpukit("install").ok();
-        settle();
         assert!(!Path::new(NODE_SPEC).exists());
+        gpukit("uninstall").ok();
+
+        sh("rm -r /etc/cdi").ok();
+        gpukit(&format!(
+            "cdi generate --nvidia-cdi-hook-path=/bin/true --output={NODE_SPEC}"
+        ))
+        .ok();
+        sh(&format!(
+            "sed -i '/^#/d' {NODE_SPEC}; /srv/new/gpukit install
+            gpukit cdi generate --device-id=1 --output={NODE_SPEC}"
+        ))
+        .ok();
+        let narrowed = read(NODE_SPEC);
+        assert_has(&gpukit("uninstall").ok(), &["names the toolkit's hook"]);
+        assert_eq!(read(NODE_SPEC), narrowed);
+    });
+}
+
+#[test]
+fn the_administrators_own_service_alone_writes_the_spec() {
+    sandboxed(Sandbox::plain().suite(Part::Forky).systemd(), || {
+        let _node = Node::default().with_gpus(2).install();
+        unpack_releases();
+        Engine::Docker.start();
+        let unit = format!("/etc/systemd/system/{REFRESH}");
+        let own = format!(
+            "[Service]\nType=oneshot\nExecStart={TOOLKIT}/nvidia-ctk cdi generate --device-id=1 --output={NODE_SPEC}\n"
+        );
+        write(&unit, &own);
+        for _ in 0..2 {
+            sh(&format!("rm -f {NODE_SPEC}; /srv/new/gpukit install")).ok();
+            let names = gpukit("cdi list").ok();
+            assert!(
+                names.contains("gpu=1") && !names.contains("gpu=0"),
+                "{names}"
+            );
+        }
+        sh("docker run -d --name web --network none --device nvidia.com/gpu=1 --stop-timeout 0 localhost/busybox:test sleep 600").ok();
+        assert_has(&gpukit("uninstall").ok(), &["web, made with CDI devices"]);
+        sh("docker restart web; docker rm -f web; gpukit uninstall").ok();
+        assert!(read(&unit) == own && !Path::new(&format!("{unit}.d")).exists());
+
+        // Its program is gone now, and systemd remembers the failure after the file is removed.
+        sh(&format!(
+            "systemctl start {REFRESH} || rm {unit} {NODE_SPEC}; systemctl daemon-reload"
+        ))
+        .ok();
+        gpukit("install").ok();
+        sh("systemctl is-active nvidia-cdi-refresh.path").ok();
     });
 }
 
@@ -229,7 +276,6 @@ fn the_cdi_route_is_taken_over_from_nvidias_packages_and_handed_back() {
 fn docker_26_gets_cdi_and_doctor_fails_until_it_has_been_restarted() {
     sandboxed(Sandbox::plain().suite(Part::Trixie).systemd(), || {
         let node = Node::default().with_gpus(2).install();
-        // Docker finds a hook as it starts, so only CDI needs the restart.
         let docker = Engine::Docker.start();
         unpack_releases();
         let image = docker.load(&Image::debian(), &[]);
@@ -249,6 +295,8 @@ fn docker_26_gets_cdi_and_doctor_fails_until_it_has_been_restarted() {
             &doctor.stdout,
             &["fail  routes", "docker run --device", "install --restart"],
         );
+        let as_user = "setpriv --reuid 65534 --regid 65534 --clear-groups gpukit doctor";
+        assert!(!sh(as_user).stdout.contains("docker run"));
         sh("docker rm -f job").ok();
         gpukit("install").ok();
         assert!(has_gpu_1(&by_cdi().report(), &node));
@@ -256,5 +304,14 @@ fn docker_26_gets_cdi_and_doctor_fails_until_it_has_been_restarted() {
             &gpukit("doctor --smoke").ok(),
             &["asked by docker run --device"],
         );
+
+        // Docker would not start with features in both places.
+        gpukit("uninstall").ok();
+        write(
+            "/etc/systemd/system/docker.service.d/flags.conf",
+            "[Service]\nExecStart=\nExecStart=dockerd --feature containerd-snapshotter\n",
+        );
+        sh("systemctl daemon-reload; /srv/new/gpukit install --no-restart").ok();
+        assert!(!read(DAEMON_JSON).contains("features"));
     });
 }

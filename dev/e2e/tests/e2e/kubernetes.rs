@@ -124,8 +124,17 @@ fn the_chart_serves_gpus_through_faults_restarts_an_upgrade_and_its_removal() {
         let [five] = cluster.run([cluster.pod("five", &[("gpu", 5)])]);
         assert_eq!(holds(&five, 5), minors(&node, free[1..].iter().copied()));
         cluster.delete("five");
+        // The node has no gpukit of its own, so doctor's remedies must work through the pod.
+        let said = cluster.sh(&format!("{IN_AGENT} gpukit doctor")).stdout;
+        assert!(
+            said.contains(" 1 fail") && !said.contains("gpukit install"),
+            "{said}"
+        );
+        let remedy = said
+            .split('`')
+            .find(|part| part.contains("gpukit health reset"));
         cluster
-            .sh(&format!("{IN_AGENT} gpukit health clear {}", free[0]))
+            .sh(&remedy.unwrap().replace("NAMESPACE", "kube-system"))
             .ok();
         cluster.offers(&[("gpu", 8)]);
 

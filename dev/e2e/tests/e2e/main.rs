@@ -69,6 +69,7 @@ mod plugin_kubelet;
 mod plugin_start;
 mod pod_allocation;
 mod prestart;
+mod public_reports;
 mod real_images;
 mod real_nodes;
 mod routes_fixture;

@@ -140,7 +140,21 @@ fn follow(page: &str, build: &str, provide: impl FnOnce()) {
             .iter()
             .find(|block| block[0].starts_with(build))
             .unwrap();
-        let typed = |line| sh(&format!("cd /srv; {line}")).ok();
+        let typed = |line: &String| {
+            let outcome = sh(&format!("cd /srv; rm -f /usr/local/bin/podman; {line}"));
+            if !line.contains("doctor") {
+                return outcome.ok();
+            }
+            // The job holds back the restart that this one route needs.
+            let words = [
+                "fail  routes",
+                "--gpus until it is restarted",
+                "ok    smoke",
+                " 1 fail",
+            ];
+            assert_has(&outcome.stdout, &words);
+            outcome.stdout
+        };
         let output: String = block[1..].iter().map(typed).collect();
         assert!(
             output.contains("nvidia-smi") && output.contains("(simulated)"),

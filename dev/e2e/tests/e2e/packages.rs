@@ -85,7 +85,7 @@ fn install_upgrade_and_remove(manager: Manager) {
         manager.verify();
         assert_eq!((read(DAEMON_JSON), pid_of("docker")), (site.clone(), first));
         assert_has(&gpukit("doctor").stdout, &["does not offer --gpus"]);
-        gpukit("install --on-gpu-failure=refuse").fails(&["nvidia-ctk config"]);
+        gpukit("install --on-gpu-failure=refuse").fails(&["gpukit set"]);
         assert_has(
             &gpukit("install --set-as-default").ok(),
             &["restart docker"],

@@ -353,6 +353,11 @@ fn flags_and_keys_are_taken_as_users_of_nvidias_programs_write_them() {
             config["accept-nvidia-visible-devices-as-volume-mounts"] == true
                 && config["nvidia-container-cli"]["no-cgroups"] == true
         );
+        sh("gpukit set nvidia-container-runtime.runtimes=crun,runc").ok();
+        assert_eq!(
+            toml(CONFIG)["nvidia-container-runtime"]["runtimes"],
+            json!(["crun", "runc"])
+        );
         sh("gpukit set nvidia-container-cli.ldconfig=/sbin/ldconfig")
             .fails(&["nvidia-ctk config --in-place"]);
         sh("gpukit set nvidia-container-runtime.driver-root=/nope").fails(&["is no directory"]);

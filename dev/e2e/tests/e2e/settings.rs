@@ -140,7 +140,8 @@ fn the_sites_files_are_kept_and_given_back() {
         );
         sh(&format!("chmod 640 {CONFIG}")).ok();
         let before = files();
-        let change = format!("{P}.pass-device-specs=false {R}.log-level=debug {R}.driver-root=/d");
+        let change =
+            format!("{P}.pass-device-specs=false {R}.log-level=debug {R}.driver-root=/srv");
         let diff = gpukit(&format!("set --dry-run {change}")).ok();
         for line in [
             "-  log-level = 'error'",
@@ -160,7 +161,7 @@ fn the_sites_files_are_kept_and_given_back() {
             "# Ours.\r\naccept-nvidia-visible-devices-as-volume-mounts=true # audited\r\n\
              accept-nvidia-visible-devices-envvar-when-unprivileged = false\r\n\r\n\
              [nvidia-container-runtime]\r\n  log-level = \"debug\"\r\n  site-key = 1\r\n\r\n\
-             [nvidia-container-cli]\r\nroot = \"/d\"\r\n"
+             [nvidia-container-cli]\r\nroot = \"/srv\"\r\n"
         );
         assert_eq!(sh(&format!("stat -c %a {CONFIG}")).ok(), "640");
         let copies = "grep -rl migStrategy.*mixed /var/lib/gpukit | xargs stat -c '%a %n'";
@@ -172,7 +173,7 @@ fn the_sites_files_are_kept_and_given_back() {
             sh(&format!("cat {STORE}")).json(),
             json!({"format": 1, "settings": {
                 "kubelet-device-plugins.nvidia.pass-device-specs": false,
-                "nvidia-container-runtime.driver-root": "/d",
+                "nvidia-container-runtime.driver-root": "/srv",
                 "nvidia-container-runtime.log-level": "debug",
             }})
         );

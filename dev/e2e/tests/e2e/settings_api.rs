@@ -241,6 +241,7 @@ fn concurrent_writers_lose_nothing_and_never_mix() {
     sandboxed(Sandbox::plain(), || {
         let agent = start_agent(&[]);
         // Every change sets one number in two files. Each writer has a key of its own besides.
+        sh("cd /; mkdir $(seq 100)").ok();
         let shared = |n: usize| format!("{P}.time-slicing.replicas={n} {R}.driver-root=/{n}");
         said(&format!(
             "set {} {P}.device-sharing-strategy=time-slicing",

@@ -5,7 +5,7 @@ use std::path::Path;
 use gpukit_e2e::*;
 
 use crate::common::*;
-use crate::doctor_common::{doctor, no_alarm, without_engines};
+use crate::doctor_common::{doctor, without_engines};
 use crate::health_common::{Agent, FAST, faults, health};
 use crate::plugin_kubelet::{Daemon, GPU, Kubelet, readiness_is};
 
@@ -55,8 +55,8 @@ fn a_gpu_whose_node_was_removed_is_neither_handed_out_nor_reported_as_faulty() {
         }
         readiness_is(true, "the CDI refresh is serving");
         assert_has(
-            &no_alarm(&doctor()),
-            &[&format!("withheld: {}", withheld.bus_id)],
+            &doctor().ok(),
+            &[&format!("withheld: {}", withheld.bus_id), " 1 warn"],
         );
         drop(agent);
         let (kubelet, _plugin) = (Kubelet::start(), Daemon::start("nvidia-device-plugin"));
