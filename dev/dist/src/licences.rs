@@ -20,7 +20,38 @@ pub(crate) struct Crate {
     pub version: String,
     pub directory: PathBuf,
     licence: String,
+    repository: String,
     authors: Vec<String>,
+}
+
+impl Crate {
+    /// Some projects publish their notice with only one of their crates.
+    fn notices(&self, all: &[Self]) -> io::Result<Vec<PathBuf>> {
+        let is_sibling = |other: &&Self| {
+            !self.repository.is_empty()
+                && (&other.repository, &other.licence) == (&self.repository, &self.licence)
+        };
+        for one in [self].into_iter().chain(all.iter().filter(is_sibling)) {
+            let notices = Vec::from_iter(
+                list(&one.directory)?
+                    .into_iter()
+                    .filter(|path| is_notice(path)),
+            );
+            if !notices.is_empty() {
+                return Ok(notices);
+            }
+        }
+        Ok(Vec::new())
+    }
+}
+
+fn is_notice(path: &Path) -> bool {
+    let name = path
+        .file_name()
+        .unwrap_or_default()
+        .to_string_lossy()
+        .to_uppercase();
+    path.is_file() && NOTICE_NAMES.iter().any(|start| name.starts_with(start))
 }
 
 fn cargo(line: &str, target_flag: &str) -> Command {
@@ -50,6 +81,7 @@ pub(crate) fn crates() -> io::Result<Vec<Crate>> {
         version: text(&package["version"]),
         directory: PathBuf::from(text(&package["manifest_path"])).with_file_name(""),
         licence: text(&package["license"]),
+        repository: text(&package["repository"]),
         authors: (package["authors"]
             .as_array()
             .into_iter()
@@ -67,20 +99,10 @@ pub fn third_party(debian: &Path, versions: &str) -> io::Result<String> {
     let values = [("VERSION", VERSION), ("DEBIAN", versions.trim_end())];
     let mut text = template("licences.txt", &values)?;
     let mut users: BTreeMap<String, Vec<String>> = BTreeMap::new();
-    for one in crates()? {
+    let crates = crates()?;
+    for one in &crates {
         let label = format!("{} {}", one.name, one.version);
-        let is_notice = |path: &PathBuf| {
-            let name = path
-                .file_name()
-                .unwrap_or_default()
-                .to_string_lossy()
-                .to_uppercase();
-            path.is_file() && NOTICE_NAMES.iter().any(|start| name.starts_with(start))
-        };
-        let notices: Vec<_> = list(&one.directory)?
-            .into_iter()
-            .filter(is_notice)
-            .collect();
+        let notices = one.notices(&crates)?;
         text += &format!("{label}: {}", one.licence);
         if notices.is_empty() {
             // The Apache licence's text is in LICENSE, and asks for no notice that the crate lacks.
