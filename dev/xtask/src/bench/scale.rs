@@ -34,6 +34,9 @@ pub(super) fn report_all(rounds: usize, node: &mut Simulation, usual: &Stage, ou
         ));
     }
     let spec = read(ours.specs.join("gpus.yaml"));
+    // gpukit's header names the kind too, and no other vendor's spec would have it.
+    let lines = spec.split_inclusive('\n');
+    let plain = String::from_iter(lines.filter(|line| !line.starts_with('#')));
     for (whose, before) in [
         ("other vendors'", "kind: "),
         ("all of one kind", "name: \""),
@@ -41,7 +44,7 @@ pub(super) fn report_all(rounds: usize, node: &mut Simulation, usual: &Stage, ou
         for count in [20, 200] {
             let specs = scratch("cdi");
             for number in 1..count {
-                let renamed = spec.replace(before, &format!("{before}other{number}-"));
+                let renamed = plain.replace(before, &format!("{before}other{number}-"));
                 write(specs.join(format!("{number}.yaml")), renamed);
             }
             write(specs.join("gpus.yaml"), &spec);
