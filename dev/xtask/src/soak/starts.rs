@@ -123,7 +123,13 @@ impl Start {
             _ => settings.accept_variable,
         };
         if !counts {
-            return Seen::NoGpu;
+            // Whoever wrote --gpus has asked for a GPU, and is told that the variable is not accepted.
+            let is_by_variable =
+                !matches!(self.request, Request::Nothing | Request::UuidByMount(_));
+            return match self.route == Route::Hook && is_by_variable {
+                true => refused,
+                false => Seen::NoGpu,
+            };
         }
         let is_shut_out = match &self.request {
             Request::UuidByCdi(_) => settings.mode == "legacy",
