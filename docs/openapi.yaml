@@ -173,13 +173,13 @@ paths:
   /healthz:
     get:
       summary: Whether the agent runs, whatever the state of the GPUs
-      description: Also on `--metrics-address`.
+      description: Also on the metrics address.
       responses:
         "200": { description: The text `ok`. }
   /metrics:
     get:
-      summary: The metrics that health.md lists
-      description: Also on `--metrics-address`.
+      summary: The metrics that monitoring.md lists
+      description: Also on the metrics address.
       responses:
         "200": { description: "Prometheus's text format, version 0.0.4." }
 components:
@@ -217,6 +217,7 @@ components:
         since: { type: [string, "null"], format: date-time }
         action:
           enum: [wait, check-cooling, check-access, check-driver, check-fabric-manager, check-ledger, reset-gpu, reboot, inspect-hardware, null]
+        fault: { type: [string, "null"], description: "The reason for programs, such as `xid-79` or `heat`." }
     Event:
       type: object
       properties:

@@ -20,15 +20,14 @@ groups:
           description: "`gpukit health` on the node gives the reason and the remedy."
 
       # A missing GPU is unhealthy. This also covers one that was cleared, or given to another driver.
+      # It goes by the node's name, since a pod's address changes when the node reboots.
       - alert: GpuMissing
-        expr: |
-          count by (instance) (gpukit_device_info{parent=""})
-            < max_over_time(count by (instance) (gpukit_device_info{parent=""})[1d:5m])
+        expr: max by (node) (gpukit_node_gpus) < max by (node) (max_over_time(gpukit_node_gpus[1d]))
         for: 10m
         labels:
           severity: warning
         annotations:
-          summary: "{{ $labels.instance }} has fewer GPUs than in the last day"
+          summary: "{{ $labels.node }} has fewer GPUs than in the last day"
           description: "Compare `gpukit info` with `lspci -d 10de:`."
 
       # Long enough for a driver container to build and load its modules.
@@ -49,6 +48,15 @@ groups:
         annotations:
           summary: "Faults on {{ $labels.instance }} may go unseen"
           description: "`gpukit health` on the node says what cannot be watched."
+
+      - alert: GpukitServiceDown
+        expr: gpukit_service_up == 0
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: "The service {{ $labels.service }} on {{ $labels.node }} is not serving"
+          description: "`gpukit raw --uri /readyz` on the node gives the reason and the remedy."
 
       - alert: GpukitAgentDown
         expr: up{job="gpukit"} == 0

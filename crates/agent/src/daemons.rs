@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
+use axum::routing::get;
 use gpukit_health::{HealthConfig, Monitor};
 use gpukit_install::pid_file::PidFile;
 use gpukit_install::reconcile::withdraw;
@@ -18,10 +19,12 @@ use gpukit_settings::PLUGIN_CONFIG;
 use tokio::sync::watch;
 
 use crate::api::socket::Socket;
+use crate::api::web_config::Protection;
+use crate::metrics::{DcgmOptions, Exporter, Kubelet};
 use crate::services::nri::NriFlags;
 use crate::services::{
     api, cdi_refresh, device_plugin, driver_config, health, install_repair, metrics, nri,
-    ready_file, settings, settings_recovery,
+    pod_labels, ready_file, settings, settings_recovery,
 };
 use crate::supervisor::{Shutdown, supervise};
 
@@ -54,7 +57,7 @@ pub fn agent(flags: AgentFlags) -> Result<()> {
         let listener = flags
             .metrics_addresses
             .as_deref()
-            .map(metrics::listen)
+            .map(|addresses| metrics::listen(addresses, "--metrics-address"))
             .transpose()?;
         // A damaged config must not stop the agent, through which it can be fixed.
         let mut config = HealthConfig::new(gpukit_config::effective(&Host::here()).config.driver);
@@ -62,6 +65,7 @@ pub fn agent(flags: AgentFlags) -> Result<()> {
         config.probe_interval = flags.probe_interval.unwrap_or(config.probe_interval);
         let interval = config.probe_interval;
         let monitor = &Arc::new(Monitor::start(config)?);
+        let exporter = &Exporter::new(monitor.clone(), DcgmOptions::default(), Kubelet::Search);
         let (publisher, stored) = watch::channel(None);
         let has_own_file = flags.plugin_config.is_some();
         let mut plugin = PluginOptions::new(ConfigFile {
@@ -86,15 +90,63 @@ pub fn agent(flags: AgentFlags) -> Result<()> {
             device_plugin::run(it, plugin, monitor.subscribe(), settings)
         });
         all.spawn("the NRI plugin", |it| {
-            nri::run_if_enabled(it, flags.nri, stored)
+            nri::run_if_enabled(it, flags.nri, stored.clone())
         });
-        if let Some(listener) = listener {
-            // Not graceful, since any client on the network could delay the shutdown.
-            all.spawn("the metrics", |it| {
-                metrics::run(it, listener, monitor.clone())
-            });
+        // Not graceful, since any client on the network could delay the shutdown.
+        match listener {
+            Some(listener) => all.spawn("the metrics", |it| {
+                let routes = exporter.clone().routes(it.statuses());
+                metrics::run(it, listener, routes, None)
+            }),
+            None => all.spawn("the metrics", |it| {
+                metrics::run_if_enabled(it, exporter.clone(), stored)
+            }),
         }
-        all.spawn_graceful("the API", |it| api::run(it, socket, monitor.clone()));
+        all.spawn_graceful("the API", |it| {
+            api::run(it, socket, monitor.clone(), exporter.clone())
+        });
+        Ok(())
+    })
+}
+
+/// The flags of `dcgm-exporter`.
+pub struct ExporterFlags {
+    pub addresses: Vec<SocketAddr>,
+    pub web_config: Option<PathBuf>,
+    pub interval: Duration,
+    pub dcgm: DcgmOptions,
+    pub kubelet: Kubelet,
+    pub with_pod_labels: bool,
+}
+
+/// `dcgm-exporter`: the agent's metrics and its health monitor, alone.
+pub fn exporter(flags: ExporterFlags, driver: DriverSettings) -> Result<()> {
+    let shutdown = Shutdown {
+        on_hangup: false,
+        grace: GRACE,
+    };
+    flags
+        .web_config
+        .as_deref()
+        .map(Protection::read)
+        .transpose()?;
+    supervise(shutdown, |all| {
+        let listener = metrics::listen(&flags.addresses, "--address")?;
+        let mut config = HealthConfig::new(driver);
+        config.probe_interval = flags.interval;
+        let monitor = Arc::new(Monitor::start(config)?);
+        let exporter = Exporter::new(monitor.clone(), flags.dcgm, flags.kubelet);
+        all.spawn("the health monitor", |it| health::run(it, monitor));
+        if flags.with_pod_labels {
+            all.spawn("the pod labels", |it| pod_labels::run(it, exporter.clone()));
+        }
+        all.spawn("the metrics", |it| {
+            // The probes of NVIDIA's chart use this path.
+            let routes = exporter
+                .routes(it.statuses())
+                .route("/health", get(async || "OK"));
+            metrics::run(it, listener, routes, flags.web_config)
+        });
         Ok(())
     })
 }

@@ -2,7 +2,9 @@
 
 pub mod api;
 pub mod daemons;
+pub mod metrics;
 mod services;
 mod supervisor;
 
+pub use services::metrics::addresses;
 pub use services::nri::NriFlags;

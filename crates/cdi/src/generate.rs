@@ -9,7 +9,7 @@ use gpukit_model::inventory::{FileKind, Inventory, Roots};
 use gpukit_model::plan::{Plan, PlanOptions};
 use gpukit_model::programs::OUR_RUNTIME;
 use gpukit_model::request::Extra;
-use gpukit_model::rootfs::{FaultyGpus, HOOK_NAME};
+use gpukit_model::rootfs::{FaultyGpus, GRANT_BY_CDI_NAME, GRANT_VARIABLE, HOOK_NAME};
 use gpukit_model::select::Device;
 use gpukit_model::{ErrorKind, Problem, Result};
 use gpukit_node::devices::is_gpu_node;
@@ -166,7 +166,10 @@ impl Generator {
         devices.sort_by(|(a, _), (b, _)| a.cmp(b));
         devices.dedup_by(|(a, _), (b, _)| a == b);
         shared.mark_served();
-        let container_edits = shared.into_edits(self.hook.clone(), &[]);
+        let mut container_edits = shared.into_edits(self.hook.clone(), &[]);
+        for hook in &mut container_edits.hooks {
+            (hook.env).push(format!("{GRANT_VARIABLE}={GRANT_BY_CDI_NAME}"));
+        }
         for (name, edits) in &mut devices {
             // The shared hook refuses a faulty GPU unless one of these two hooks comes with it.
             let has_gpus = edits.node_paths().any(is_gpu_node);

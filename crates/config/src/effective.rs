@@ -29,8 +29,8 @@ pub struct Effective {
     /// The config.toml in force.
     pub path: PathBuf,
     pub state: State,
-    /// If the file is damaged, this only tells the low-level runtime, `on-gpu-failure` and what
-    /// counts as a request. [`Self::intact`] is for everything else.
+    /// If the file is damaged, this only tells the low-level runtime, `on-gpu-failure`, `exclusive-gpus`
+    /// and what counts as a request. [`Self::intact`] is for everything else.
     pub config: Config,
     values: KeyValues,
     /// The origins other than the file and the defaults.

@@ -10,6 +10,7 @@
 //!     => field: Type = conversion;            what code reads; the conversion is optional
 //! ```
 
+use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -214,6 +215,9 @@ table! {
         /// The driver root belongs to a driver container. /run/nvidia/driver and the roots in
         /// driver-ready always do.
         DRIVER_CONTAINER = key("gpukit.driver-container", Flag(false));
+        /// Refuse a container that asks for a GPU that another container or a process holds.
+        EXCLUSIVE_GPUS = key("gpukit.exclusive-gpus", Flag(false))
+            .setting("nvidia-container-runtime.exclusive-gpus") => exclusive_gpus: bool;
         /// What to do when a container requests a GPU and the driver or the config is broken.
         ON_GPU_FAILURE = key("gpukit.on-gpu-failure", Choice(OnGpuFailure::WORDS))
             .setting("nvidia-container-runtime.on-gpu-failure") => on_gpu_failure: OnGpuFailure;
@@ -320,6 +324,12 @@ table! {
             setting("kubelet-device-plugins.nvidia.device-sharing-strategy", Choice(&["none", "time-slicing"]))
             .setting_default("none");
 
+        /// `gpukit agent` serves /metrics on this TCP address, without authentication. :PORT is
+        /// every address of the node.
+        METRICS_ADDRESS = setting("metrics.address", Text(""))
+            .rule(is_listen_address, "an IP address and a port, as in 127.0.0.1:9400, or :9400")
+            => metrics_address: String;
+
         /// `gpukit agent` gives containers the CDI devices that their pod's nvidia.cdi.k8s.io
         /// annotations name.
         NRI = setting("nri-plugin.enabled", Flag(false)) => nri: bool;
@@ -412,6 +422,15 @@ fn names_a_runtime(names: &Value) -> bool {
 
 fn is_capabilities(list: &Value) -> bool {
     (list.as_str()).is_some_and(|list| Capabilities::parse(list).is_ok())
+}
+
+fn is_listen_address(address: &Value) -> bool {
+    address.as_str().is_some_and(|address| {
+        let is_port = |port: &str| port.parse::<u16>().is_ok();
+        address.is_empty()
+            || address.strip_prefix(':').is_some_and(is_port)
+            || address.parse::<SocketAddr>().is_ok()
+    })
 }
 
 fn is_resource_name(name: &Value) -> bool {

@@ -17,7 +17,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::keys::{
-    ACCEPT_UNPRIVILEGED_ENV, ACCEPT_VOLUME_MOUNTS, Config, ON_GPU_FAILURE, RUNTIMES,
+    ACCEPT_UNPRIVILEGED_ENV, ACCEPT_VOLUME_MOUNTS, Config, EXCLUSIVE_GPUS, ON_GPU_FAILURE, RUNTIMES,
 };
 use crate::paths::toolkit_of;
 use crate::schema::{Key, KeyValues};
@@ -210,7 +210,7 @@ impl Record {
     }
 
     /// The values that replace those of a damaged file. `None` means that the key was unset.
-    pub(crate) fn values(&self) -> [(Key, Option<Value>); 4] {
+    pub(crate) fn values(&self) -> [(Key, Option<Value>); 5] {
         let accepted =
             (self.keys()).and_then(|keys| keys.get(ACCEPT_UNPRIVILEGED_ENV.name)?.as_bool());
         [
@@ -218,6 +218,11 @@ impl Record {
             (ON_GPU_FAILURE, Some(json!(self.on_gpu_failure))),
             (ACCEPT_UNPRIVILEGED_ENV, accepted.map(Value::from)),
             (ACCEPT_VOLUME_MOUNTS, Some(json!(self.accept_volume_mounts))),
+            (
+                EXCLUSIVE_GPUS,
+                self.keys()
+                    .and_then(|mut keys| keys.remove(EXCLUSIVE_GPUS.name)),
+            ),
         ]
     }
 }

@@ -1,12 +1,12 @@
 //! The flags of `gpukit agent`.
 
-use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
+use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use gpukit_agent::NriFlags;
 use gpukit_agent::api::DEFAULT_SOCKET;
 use gpukit_agent::daemons::{self, AgentFlags};
+use gpukit_agent::{NriFlags, addresses};
 use gpukit_health::parse_period;
 use gpukit_kube::nri;
 use gpukit_model::{Result, comma_list};
@@ -19,7 +19,7 @@ pub(crate) struct Args {
     /// Let this group use the socket, and so change the node's settings
     #[arg(long, value_name = "GID")]
     socket_gid: Option<u32>,
-    /// Also serve /metrics and /healthz, and nothing else, on this TCP address; :PORT is every address
+    /// Also serve /metrics and /healthz, and nothing else, on this TCP address; :PORT is every address [default: the setting metrics.address]
     #[arg(long, value_name = "[HOST]:PORT", value_parser = addresses)]
     metrics_address: Option<Addresses>,
     /// How long a transient fault must stay away before it clears [default: 5m]
@@ -62,19 +62,7 @@ struct KubernetesArgs {
 }
 
 /// The alias keeps clap from taking the flag for one that is repeated.
-type Addresses = Vec<SocketAddr>;
-
-/// As Go's programs read an address. The first of the results that can be bound is used.
-fn addresses(text: &str) -> Result<Addresses, String> {
-    let resolved = match text.strip_prefix(':').and_then(|port| port.parse().ok()) {
-        Some(port) => Ok(vec![
-            (Ipv6Addr::UNSPECIFIED, port).into(),
-            (Ipv4Addr::UNSPECIFIED, port).into(),
-        ]),
-        None => text.to_socket_addrs().map(Vec::from_iter),
-    };
-    resolved.map_err(|error| format!("{error}; write it like :9400 or 127.0.0.1:9400"))
-}
+pub(crate) type Addresses = Vec<SocketAddr>;
 
 fn absolute(text: &str) -> Result<PathBuf, &'static str> {
     let path = PathBuf::from(text);

@@ -7,13 +7,18 @@ use gpukit_model::{Problem, Result};
 
 /// Writes a command's result to standard output, as it is.
 pub(crate) fn print(text: impl Display) -> Result<()> {
+    print_while_read(text).map(drop)
+}
+
+/// Like [`print`]. False once the reader has gone.
+pub(crate) fn print_while_read(text: impl Display) -> Result<bool> {
     let mut stdout = std::io::stdout().lock();
     match write!(stdout, "{text}").and_then(|()| stdout.flush()) {
         Err(error) if error.kind() != ErrorKind::BrokenPipe => Err(Problem::new(
             format!("cannot write to standard output: {error}"),
             "free space where the output goes",
         )),
-        _ => Ok(()),
+        written => Ok(written.is_ok()),
     }
 }
 

@@ -4,20 +4,19 @@
 //! process with a deadline, and all containers that are waiting share the answer.
 
 use std::io;
-use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::path::Path;
 use std::time::{Duration, Instant, SystemTime};
 
 use gpukit_linux::file::MIB;
 use gpukit_linux::lock::{Holder, Lock};
-use gpukit_linux::program;
 use gpukit_linux::store::Format;
+use gpukit_model::Problem;
 use gpukit_model::inventory::{DriverSettings, Inventory};
-use gpukit_model::{ErrorKind, Problem, Remedy};
 use gpukit_node::fingerprint::Fingerprint;
 use gpukit_node::storage::{Directories, hash};
-use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+
+use crate::helper;
 
 /// The subcommand of `gpukit` that takes [`DriverSettings`] as JSON and prints a [`Reply`].
 pub const DISCOVER_COMMAND: &str = "discover-for-cache";
@@ -151,28 +150,6 @@ fn read(path: &Path) -> Option<Stored> {
 }
 
 fn discover(settings: &DriverSettings) -> Reply {
-    let argument = serde_json::to_string(settings).remedy("use paths that are UTF-8")?;
-    let mut command = Command::new(gpukit_program()?);
-    command.args([DISCOVER_COMMAND, &argument]).current_dir("/");
-    let output = program::run(&mut command, settings.timeout + GRACE)
-        .remedy("run `gpukit info` to see where discovery stops")?;
-    last_line(&output)
-        .remedy("install gpukit and gpukit-runtime of the same release side by side")?
-}
-
-/// A driver library may have printed something before the reply.
-fn last_line<T: DeserializeOwned>(output: &[u8]) -> Result<T, String> {
-    let mut lines = output.trim_ascii_end().rsplit(|byte| *byte == b'\n');
-    let line = lines.next().unwrap_or_default();
-    serde_json::from_slice(line).map_err(|error| format!("cannot read gpukit's answer: {error}"))
-}
-
-fn gpukit_program() -> Result<PathBuf, Problem> {
-    program::beside_this_one("gpukit")
-        .or_else(|| program::find("gpukit"))
-        .ok_or_else(|| {
-            let cause = "cannot find the program gpukit, which asks the driver for its GPUs";
-            Problem::new(cause, "put it in the same directory as gpukit-runtime")
-                .with_kind(ErrorKind::NotFound)
-        })
+    let remedy = "run `gpukit info` to see where discovery stops";
+    helper::ask(DISCOVER_COMMAND, settings, settings.timeout + GRACE, remedy)?
 }

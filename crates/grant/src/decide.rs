@@ -9,6 +9,8 @@ use gpukit_model::request::{Asked, Container, VISIBLE_DEVICES};
 use gpukit_model::text::abridged;
 use gpukit_model::{ErrorKind, Problem, Result};
 
+use crate::claim::{self, Start};
+use crate::kubelet::PodContainer;
 use crate::live::{Request, serve};
 use crate::outcome::{Failure, Grant, Warnings};
 use crate::{allocation, from_specs};
@@ -34,9 +36,10 @@ pub fn decide(
     effective: &Effective,
     mode: Mode,
     route: Route,
+    start: &mut Start,
     warnings: &mut Warnings,
 ) -> Result<Option<Grant>> {
-    match try_to_grant(container, effective, mode, route, warnings) {
+    match try_to_grant(container, effective, mode, route, start, warnings) {
         Err(Failure::Node(node))
             if node.driver_container_down
                 || effective.config.on_gpu_failure == OnGpuFailure::StartWithoutGpu =>
@@ -54,9 +57,17 @@ fn try_to_grant(
     effective: &Effective,
     mode: Mode,
     route: Route,
+    start: &mut Start,
     warnings: &mut Warnings,
 ) -> Result<Option<Grant>, Failure> {
-    let container = &*allocation::confine(container, &effective.config.requests, warnings)?;
+    // A pod that asks for `free` is told why not, before its allocation replaces its request.
+    if PodContainer::of(container).is_some()
+        && let Asked::Devices(names) = asked(container, &effective.config, mode)
+    {
+        claim::free_request(&names)?;
+    }
+    let (as_given, rules) = (container, &effective.config.requests);
+    let container = &*allocation::confine(container, rules, warnings)?;
     let names = match asked(container, &effective.config, mode) {
         Asked::Nothing => return Ok(None),
         Asked::Ignored => return ignore(container, effective, route, warnings).map(|()| None),
@@ -76,7 +87,13 @@ fn try_to_grant(
     // The defaults may allow more than the administrator's rules, so a damaged config grants
     // nothing.
     let config = effective.intact().map_err(Failure::node)?;
-    grant(names, container, config, mode, warnings).map(Some)
+    let names = start.resolve_free(names, config, mode, warnings)?;
+    let scope = claim::scope_of(&names);
+    let mut grant = grant(names, container, config, mode, warnings)?;
+    let is_exclusive =
+        config.exclusive_gpus && !grant.is_for_monitoring && !claim::may_share(as_given, scope);
+    grant.holding = start.hold(scope, grant.nodes(), is_exclusive, config, warnings)?;
+    Ok(Some(grant))
 }
 
 /// Each name is looked up in every spec and may be quoted in an error, and any container can send one.

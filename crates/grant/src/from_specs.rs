@@ -17,8 +17,8 @@ use gpukit_model::{ErrorKind, Problem};
 use gpukit_node::devices::is_gpu_node;
 use gpukit_node::{devices, extras};
 
-use crate::faulty;
 use crate::live::{self, Request};
+use crate::out_of_use::{self, Exemption};
 use crate::outcome::{Failure, Grant, Warnings};
 
 /// The kinds of spec that describe NVIDIA GPUs.
@@ -68,7 +68,10 @@ pub(crate) fn grant(
     }
 
     let is_for_monitoring = (wanted.iter()).any(|(kind, name)| is_for_monitoring(kind, name));
-    let may_have_faulty_gpus = is_for_monitoring || faulty::may_have_faulty_gpus(container);
+    let exemption = match is_for_monitoring {
+        true => Exemption::Monitoring,
+        false => Exemption::of(container),
+    };
     let mut grant = Grant {
         is_for_monitoring,
         ..Grant::default()
@@ -92,9 +95,7 @@ pub(crate) fn grant(
         }
         if is_current[&file.path] {
             let mut edits = device.container_edits.clone();
-            if !may_have_faulty_gpus {
-                faulty::withhold_nodes(&mut edits, device.name != "all", warnings)?;
-            }
+            out_of_use::withhold_nodes(&mut edits, device.name != "all", exemption, warnings)?;
             grant.from_specs.append(edits);
         } else {
             let (name, stale) = (&device.name, Some((file, device)));
@@ -109,7 +110,7 @@ pub(crate) fn grant(
             &live_names,
             container,
             config,
-            may_have_faulty_gpus,
+            exemption,
             warnings,
         )?);
     }
@@ -173,7 +174,7 @@ fn serve_live(
     names: &[LiveName<'_>],
     container: &Container,
     config: &Config,
-    may_have_faulty_gpus: bool,
+    exemption: Exemption,
     warnings: &mut Warnings,
 ) -> Result<Plan, Failure> {
     let plain: Vec<_> = names.iter().map(|live| live.name.to_owned()).collect();
@@ -183,7 +184,7 @@ fn serve_live(
         ids.extend(live.ids(&inventory).map_err(Failure::Request)?);
     }
     let mut request = Request::new(ids, container, config, false)?;
-    request.may_have_faulty_gpus = may_have_faulty_gpus;
+    request.exemption = exemption;
     request.stands_for_all = plain == ["all"];
     let mut stale_files = names.iter().filter_map(|live| Some(live.stale?.0));
     if names.iter().any(|live| live.stale.is_some()) {

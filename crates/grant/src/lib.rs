@@ -2,14 +2,16 @@
 
 mod allocation;
 pub mod cache;
+pub mod claim;
 mod decide;
-pub mod faulty;
 mod from_specs;
+mod helper;
 pub mod kubelet;
 mod live;
+pub mod out_of_use;
 mod outcome;
 
 pub use decide::{Route, asked, decide};
 pub use from_specs::{OUR_KINDS, why_moved};
 pub use live::{Request, serve};
-pub use outcome::{Failure, Grant, Warnings};
+pub use outcome::{Failure, Grant, Holding, Warnings};

@@ -9,8 +9,9 @@ use gpukit_model::select::Device;
 use gpukit_model::{Problem, Result, requirement};
 use gpukit_node::extras;
 
+use crate::cache;
+use crate::out_of_use::{self, Exemption};
 use crate::outcome::{Failure, Warnings};
-use crate::{cache, faulty};
 
 /// A request, whether it came from a container's config or from a command line.
 #[derive(Debug, Clone, Default)]
@@ -28,7 +29,7 @@ pub struct Request {
     pub extras: Vec<Extra>,
     pub mig_config: bool,
     pub mig_monitor: bool,
-    pub may_have_faulty_gpus: bool,
+    pub exemption: Exemption,
 }
 
 impl Request {
@@ -50,7 +51,7 @@ impl Request {
             imex_channels: container.imex_channels(&config.requests),
             create_imex_channels: legacy && config.create_imex_channels,
             extras: container.extras(),
-            may_have_faulty_gpus: faulty::may_have_faulty_gpus(container),
+            exemption: Exemption::of(container),
             ..Self::default()
         };
         if legacy {
@@ -146,10 +147,8 @@ pub(crate) fn plan(
             .for_user
             .extend(lost.map(|gpu| gpu.warning() + "; once it is back, run `gpukit refresh`"));
     }
-    if !request.may_have_faulty_gpus {
-        let are_named = request.devices != ["all"] && !request.stands_for_all;
-        faulty::withhold(&mut devices, are_named, warnings)?;
-    }
+    let are_named = request.devices != ["all"] && !request.stands_for_all;
+    out_of_use::withhold(&mut devices, are_named, request.exemption, warnings)?;
     match requirement::check(&request.requirements, driver, &devices) {
         Err(problem) if request.legacy => return Err(Failure::Request(problem)),
         Err(problem) => warnings.for_log.push(problem.cause),

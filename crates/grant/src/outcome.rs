@@ -3,6 +3,8 @@
 use gpukit_model::Problem;
 use gpukit_model::edits::Edits;
 use gpukit_model::plan::Plan;
+use gpukit_node::gpu_nodes::GpuNodes;
+use gpukit_node::grants::Record;
 
 use crate::cache::Unavailable;
 
@@ -12,8 +14,25 @@ pub struct Grant {
     pub plan: Option<Plan>,
     /// From CDI specs on disk, in the order in which they apply.
     pub from_specs: Edits,
-    /// The container asked for a monitoring device, which includes faulty GPUs.
+    /// The container asked for a monitoring device, which includes GPUs that are out of use.
     pub is_for_monitoring: bool,
+    /// `None` if it gets no GPU.
+    pub holding: Option<Holding>,
+}
+
+impl Grant {
+    pub(crate) fn nodes(&self) -> GpuNodes {
+        let planned = self.plan.iter().flat_map(|plan| plan.edits.node_paths());
+        GpuNodes::among(planned.chain(self.from_specs.node_paths()))
+    }
+}
+
+/// What is to be recorded of a container that gets GPUs.
+#[derive(Debug)]
+pub struct Holding {
+    pub record: Record,
+    /// The GPUs are promised to this container alone, so it must not start without a record.
+    pub is_claimed: bool,
 }
 
 #[derive(Debug, Default)]

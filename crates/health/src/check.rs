@@ -3,9 +3,9 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use gpukit_model::{ErrorKind, Problem};
+use gpukit_model::{ErrorKind, Problem, Result};
 use gpukit_node::faults::{Time, XidFilter};
-use gpukit_nvml::Reading;
+use gpukit_nvml::{Reading, Usage};
 
 use crate::config::HealthConfig;
 use crate::ledgers::Ledgers;
@@ -25,18 +25,33 @@ pub struct Measurement {
 /// Container starts obey only the stored faults, so there is a warning wherever the result differs
 /// from those.
 pub fn check(config: &HealthConfig, timeout: Duration) -> Snapshot {
-    let (Measurement { mut snapshot, .. }, differences) = examine(config, timeout);
+    let probe = Probe::once(&config.driver, timeout, false);
+    let (Measurement { mut snapshot, .. }, differences) = examine(config, &probe);
     snapshot.warnings.extend(differences);
     snapshot
 }
 
 /// Like [`check`], with the sensors' readings and without those warnings.
 pub fn measure(config: &HealthConfig, timeout: Duration) -> Measurement {
-    examine(config, timeout).0
+    examine(config, &Probe::once(&config.driver, timeout, false)).0
 }
 
-fn examine(config: &HealthConfig, timeout: Duration) -> (Measurement, Vec<Problem>) {
-    let probe = Probe::once(&config.driver, timeout);
+/// Like [`measure`], with the processes on each device instead of the sensors.
+pub fn check_with_usage(
+    config: &HealthConfig,
+    timeout: Duration,
+) -> (Snapshot, Result<Vec<Usage>>) {
+    let mut probe = Probe::once(&config.driver, timeout, true);
+    let snapshot = examine(config, &probe).0.snapshot;
+    let failure = probe.problem().cloned();
+    let usage = probe.usage.take();
+    (
+        snapshot,
+        usage.unwrap_or_else(|| Err(failure.unwrap_or_else(gpukit_nvml::hung))),
+    )
+}
+
+fn examine(config: &HealthConfig, probe: &Probe) -> (Measurement, Vec<Problem>) {
     let mut ledgers = Ledgers::new(&config.directories);
     ledgers.read();
     let filters = ledgers.stored_filters();
@@ -47,10 +62,10 @@ fn examine(config: &HealthConfig, timeout: Duration) -> (Measurement, Vec<Proble
     let stored = blocked(&ledgers);
     let ledger = &mut ledgers.own.ledger;
     let warnings = Vec::from_iter(ledger.enter_log(config.quiet_period).err());
-    ledger.enter_probe(&probe, config.quiet_period);
+    ledger.enter_probe(probe, config.quiet_period);
     let view = View {
         ledgers: &ledgers,
-        probe: &probe,
+        probe,
         failing_since: Time::now(),
         filters: if config.xids == XidFilter::default() {
             &filters

@@ -12,7 +12,7 @@ use crate::store::Store;
 /// that a probe still shows stays. Monitors notice at their next probe. The inner error means that
 /// there is no such device.
 pub fn clear(config: &HealthConfig, device: &str) -> Result<Result<Cleared>> {
-    let probe = Probe::once(&config.driver, config.driver.timeout);
+    let probe = Probe::once(&config.driver, config.driver.timeout, false);
     clear_after(Some(&probe), config, device)
 }
 

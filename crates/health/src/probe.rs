@@ -12,11 +12,13 @@ use gpukit_model::{ErrorKind, Problem, Remedy, Result, beneath};
 use gpukit_node::faults::Uptime;
 use gpukit_node::fingerprint::Fingerprint;
 use gpukit_node::kernel;
-use gpukit_nvml::{KernelGpu, ListKernelGpus, ReadSensors, Reading, Worker};
+use gpukit_nvml::{KernelGpu, ListKernelGpus, ReadSensors, ReadUsage, Reading, Usage, Worker};
 use rustix::fs::{Access, access};
 
 /// The part of a timeout that is kept for killing a worker that hangs.
 const KILL_TIME: Duration = Duration::from_millis(300);
+/// The driver samples the utilisation of processes about once a second.
+pub(crate) const MIN_USAGE_WINDOW: Duration = Duration::from_secs(2);
 /// Has an entry for each NVSwitch. Its parent exists even on a node without one.
 const PROC_SWITCHES: &str = "/proc/driver/nvidia-nvswitch/devices";
 const CHECK_PROC: &str =
@@ -33,6 +35,8 @@ pub(crate) struct Probe {
     /// `None` while the driver is released, or there is none.
     pub(crate) sensors: Option<Result<Vec<Reading>>>,
     pub(crate) released: bool,
+    /// Only a single probe that was asked to reads it.
+    pub(crate) usage: Option<Result<Vec<Usage>>>,
 }
 
 impl Probe {
@@ -45,16 +49,17 @@ impl Probe {
             has_nvswitch: !matches!(needs_fabric_manager(), Ok(Err(_))),
             sensors: None,
             released: false,
+            usage: None,
         }
     }
 
     /// Probes with a worker of its own, and changes nothing on the node.
-    pub(crate) fn once(settings: &DriverSettings, timeout: Duration) -> Self {
+    pub(crate) fn once(settings: &DriverSettings, timeout: Duration, with_usage: bool) -> Self {
         let deadline = Instant::now() + timeout.saturating_sub(KILL_TIME);
         // The search can hang too, on a stalled mount, so it has a thread that can be left behind.
         let (settings, (sender, probed)) = (settings.clone(), mpsc::channel());
-        let thread =
-            Builder::new().spawn(move || _ = sender.send(Self::until(&settings, deadline)));
+        let thread = Builder::new()
+            .spawn(move || _ = sender.send(Self::until(&settings, deadline, with_usage)));
         let probe = thread.remedy("raise the limit on threads").and_then(|_| {
             probed.recv_timeout(timeout + KILL_TIME).map_err(|_| {
                 let remedy = "see `dmesg` for a driver or a file system that hangs";
@@ -65,7 +70,7 @@ impl Probe {
         probe.unwrap_or_else(|problem| Self::new(Err(problem)))
     }
 
-    fn until(settings: &DriverSettings, deadline: Instant) -> Self {
+    fn until(settings: &DriverSettings, deadline: Instant, with_usage: bool) -> Self {
         let mut search = Search::new(settings.clone());
         search.prepare = false;
         let (_, located) = roots::locate(&search, &mut Fingerprint::default());
@@ -87,7 +92,10 @@ impl Probe {
         if let Ok(inventory) = &probe.inventory {
             probe.sensors = Some(started.and_then(|(mut worker, _)| {
                 probe.unlisted = unlisted(inventory, &mut worker, deadline)?;
-                read_sensors(inventory, &probe.unlisted, &mut worker, deadline)
+                let readings = read_sensors(inventory, &probe.unlisted, &mut worker, deadline)?;
+                probe.usage = with_usage
+                    .then(|| worker.ask(ReadUsage::new(inventory, MIN_USAGE_WINDOW), deadline));
+                Ok(readings)
             }));
         }
         probe

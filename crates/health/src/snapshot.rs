@@ -63,6 +63,9 @@ pub struct Device {
     pub reason: Option<String>,
     pub since: Option<Time>,
     pub action: Option<Action>,
+    /// The reason as a word for programs, such as `xid-79` or `heat`.
+    #[serde(default)]
+    pub fault: Option<String>,
 }
 
 impl Device {

@@ -3,12 +3,23 @@
 use std::cmp::Reverse;
 
 use gpukit_model::Problem;
-use gpukit_node::faults::{Action, Fault, KnownGpu, State, Time, XidFilter};
+use gpukit_node::faults::{Action, Cause, Fault, KnownGpu, State, Time, XidFilter};
 
+use crate::catalogue;
 use crate::ledger::Event;
 use crate::ledgers::Ledgers;
 use crate::probe::Probe;
 use crate::snapshot::{Device, Snapshot};
+
+/// An XID whose fault or quiet period has not ended.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct LatestXid {
+    pub pci_bus_id: String,
+    /// The MIG GPU instance to which it is confined.
+    pub instance: Option<u32>,
+    pub code: u32,
+    pub meaning: &'static str,
+}
 
 pub(crate) struct View<'a> {
     pub(crate) ledgers: &'a Ledgers,
@@ -46,6 +57,22 @@ impl View<'_> {
         }
     }
 
+    /// Oldest first.
+    pub(crate) fn latest_xids(&self) -> Vec<LatestXid> {
+        let mut faults = Vec::from_iter(self.ledgers.faults());
+        faults.sort_by_key(|fault| (fault.since, fault.raised));
+        let xids = faults.into_iter().filter_map(|fault| match fault.cause {
+            Cause::Xid(code) => Some(LatestXid {
+                pci_bus_id: fault.address.clone(),
+                instance: fault.instance,
+                code,
+                meaning: catalogue::xid(code, "").1,
+            }),
+            _ => None,
+        });
+        xids.collect()
+    }
+
     fn devices(&self, gpu: &KnownGpu) -> Vec<Device> {
         let whole = Device {
             uuid: gpu.id().to_owned(),
@@ -58,6 +85,7 @@ impl View<'_> {
             reason: None,
             since: None,
             action: None,
+            fault: None,
         };
         let parts = gpu.mig_devices.iter().map(|mig| {
             let part = Device {
@@ -77,28 +105,53 @@ impl View<'_> {
     fn judge(&self, device: Device, gpu: &KnownGpu, instance: Option<u32>) -> Device {
         let faults = self.ledgers.faults().map(|fault| {
             let state = self.effect(fault, gpu, instance);
-            (state, fault.action, fault.since, &*fault.reason)
+            (
+                state,
+                fault.action,
+                fault.since,
+                &*fault.reason,
+                fault.cause.to_string(),
+            )
         });
         // A device whose state is unknown is unhealthy too.
         let (mut unknown, since) = (Vec::new(), self.failing_since);
         if let Some(problem) = self.probe.problem() {
             let state = XidFilter::mildest(self.filters, None, State::Unhealthy);
-            unknown.push((state, Action::CheckDriver, since, &*problem.cause));
+            unknown.push((
+                state,
+                Action::CheckDriver,
+                since,
+                &*problem.cause,
+                "no-driver".into(),
+            ));
         }
         if self.probe.is_forbidden(&gpu.address) {
             let reason = "this process may not open the GPU";
-            unknown.push((State::Unhealthy, Action::CheckAccess, since, reason));
+            unknown.push((
+                State::Unhealthy,
+                Action::CheckAccess,
+                since,
+                reason,
+                "no-access".into(),
+            ));
         }
         let unreadable = self.ledgers.why_unknown();
         if let Some(Problem { cause, .. }) = &unreadable {
-            unknown.push((State::Unhealthy, Action::CheckLedger, since, cause));
+            unknown.push((
+                State::Unhealthy,
+                Action::CheckLedger,
+                since,
+                cause,
+                "no-ledger".into(),
+            ));
         }
         // Of equally bad faults, the first is likeliest to have caused the others.
         let worst =
             (faults.chain(unknown)).min_by_key(|(state, action, ..)| Reverse((*state, *action)));
         match worst {
             None | Some((State::Healthy, ..)) => device,
-            Some((state, action, since, reason)) => Device {
+            Some((state, action, since, reason, fault)) => Device {
+                fault: Some(fault),
                 state,
                 reason: Some(reason.to_owned()),
                 since: Some(since),

@@ -35,11 +35,16 @@ fn running() -> Result<Vec<Running>> {
         });
     }
     let processes = processes::list(&Host::here()).remedy(UNREADABLE)?;
-    let monitors = processes.iter().filter(|one| one.program() == "conmon");
+    let monitors = processes
+        .iter()
+        .filter(|one| one.command.program() == "conmon");
     running.extend(monitors.filter_map(|conmon| {
         Some(Running {
-            runtime: conmon.option(&["-r", "--runtime"])?.to_owned(),
-            bundle: conmon.option(&["-b", "--bundle"]).map(PathBuf::from),
+            runtime: conmon.command.option(&["-r", "--runtime"])?.to_owned(),
+            bundle: conmon
+                .command
+                .option(&["-b", "--bundle"])
+                .map(PathBuf::from),
         })
     }));
     Ok(running)

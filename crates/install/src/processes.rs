@@ -1,53 +1,32 @@
 //! The host's processes, which include the shims and monitors of containers.
 
 use std::io;
-use std::path::{Path, PathBuf};
 
-use gpukit_linux::Context;
 use gpukit_linux::host::Host;
-use gpukit_node::kernel;
+use gpukit_linux::process::{CommandLine, Proc};
 
 pub(crate) struct Process {
-    directory: PathBuf,
-    arguments: Vec<String>,
+    proc: Proc,
+    pid: u32,
+    pub(crate) command: CommandLine,
 }
 
 impl Process {
-    /// Without its directory.
-    pub(crate) fn program(&self) -> &str {
-        let path = self.arguments.first().map_or("", String::as_str);
-        path.rsplit('/').next().unwrap_or(path)
-    }
-
-    /// The argument after the first of `flags`.
-    pub(crate) fn option(&self, flags: &[&str]) -> Option<&str> {
-        let mut arguments = self.arguments.iter().map(String::as_str);
-        arguments.find(|argument| flags.contains(argument))?;
-        arguments.next()
-    }
-
     /// The systemd service whose cgroup holds it.
     pub(crate) fn service(&self) -> io::Result<Option<String>> {
-        Ok(read(&self.directory, "cgroup")?.and_then(|cgroups| service_in(&cgroups)))
+        let cgroups = self.proc.read(self.pid, "cgroup")?;
+        Ok(cgroups.and_then(|cgroups| service_in(&cgroups)))
     }
 }
 
 pub(crate) fn list(host: &Host) -> io::Result<Vec<Process>> {
-    let proc = host.seen("/proc");
+    let proc = Proc::at(host.seen("/proc"));
     let mut processes = Vec::new();
-    for directory in kernel::list(&proc)? {
-        let name = directory.file_name().and_then(|name| name.to_str());
-        if name.is_some_and(|name| name.parse::<u32>().is_ok())
-            && let Some(line) = read(&directory, "cmdline")?
-        {
-            processes.push(Process {
-                directory,
-                arguments: line.split('\0').map(str::to_owned).collect(),
-            });
+    for pid in proc.pids()? {
+        if let Some(command) = proc.command_line(pid)? {
+            let proc = proc.clone();
+            processes.push(Process { proc, pid, command });
         }
-    }
-    if processes.is_empty() {
-        return Err(io::Error::other("it is not mounted")).cannot("list", &proc);
     }
     Ok(processes)
 }
@@ -60,12 +39,4 @@ pub(crate) fn service_in(cgroups: &str) -> Option<String> {
     parts
         .find(|part| part.ends_with(".service"))
         .map(str::to_owned)
-}
-
-/// `None` once the process has ended, which the kernel reports in more than one way.
-fn read(process: &Path, name: &str) -> io::Result<Option<String>> {
-    match kernel::read(process.join(name)) {
-        Err(_) if !process.try_exists()? => Ok(None),
-        result => result,
-    }
 }

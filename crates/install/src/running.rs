@@ -11,7 +11,9 @@ use crate::engine::{Kind, Request, docker_flags};
 use crate::journal::Entry;
 pub use crate::links::can_link;
 pub use crate::service::Feature;
-pub use crate::service::docker_api::{remove_container, run_container};
+pub use crate::service::docker_api::{
+    ListedContainer, list_containers, remove_container, run_container,
+};
 pub use crate::service::docker_cdi::release_in;
 use crate::service::pending::{Missing, PendingRestart};
 use crate::service::{docker, docker_api, is_absent};

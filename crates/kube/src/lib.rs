@@ -3,9 +3,10 @@
 pub mod cri;
 pub mod nri;
 pub mod plugin;
+pub mod pod_resources;
 pub mod prefer;
 pub mod proto;
 pub mod resources;
+mod sockets;
 #[cfg(test)]
 mod tests;
-mod topology;

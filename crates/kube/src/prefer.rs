@@ -2,10 +2,9 @@
 
 use std::collections::{HashSet, VecDeque};
 
-use gpukit_model::{Problem, Result};
+use gpukit_model::{Problem, Result, topology};
 
 use crate::resources::{Device, find};
-use crate::topology;
 use gpukit_config::plugin::Policy;
 
 /// The position of a device in the resource, and one of its ids.

@@ -3,8 +3,8 @@ use proptest::prelude::*;
 use crate::cri::Engine;
 use crate::prefer::prefer;
 use crate::resources::Device;
-use crate::topology::choose;
 use gpukit_config::plugin::Policy;
+use gpukit_model::topology::choose;
 
 fn worth(scores: &[Vec<u32>], group: &[usize]) -> u32 {
     let pairs = group

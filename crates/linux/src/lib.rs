@@ -19,6 +19,7 @@ pub mod ldconf;
 pub mod lock;
 pub mod mount_table;
 pub mod namespace;
+pub mod process;
 pub mod program;
 pub mod root;
 pub mod store;

@@ -46,6 +46,22 @@ impl Lock {
         let mut options = OpenOptions::new();
         options.read(true).write(true).create(true).mode(0o600);
         let file = options.open(path).cannot("lock", path)?;
+        Self::wait_for(file, path, deadline, tell)
+    }
+
+    /// Like [`Self::acquire`], for a lock that all users share: whoever may list the directory can
+    /// hold it.
+    pub fn on_directory(path: impl AsRef<Path>, deadline: Instant) -> io::Result<Self> {
+        let directory = File::open(&path).cannot("lock", &path)?;
+        Self::wait_for(directory, path.as_ref(), deadline, |_| {})
+    }
+
+    fn wait_for(
+        file: File,
+        path: &Path,
+        deadline: Instant,
+        tell: impl FnOnce(String),
+    ) -> io::Result<Self> {
         let (mut tell, mut next_look) = (Some(tell), Instant::now() + HOLDER_POLL);
         loop {
             match file.try_lock() {

@@ -6,6 +6,7 @@ pub mod edits;
 pub mod engines;
 #[cfg(test)]
 mod fixture;
+pub mod free;
 pub mod inventory;
 pub mod plan;
 pub mod problem;
@@ -16,6 +17,7 @@ pub mod reroot;
 pub mod rootfs;
 pub mod select;
 pub mod text;
+pub mod topology;
 pub mod version;
 
 use std::path::{Path, PathBuf};

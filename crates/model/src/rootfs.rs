@@ -14,14 +14,23 @@ pub const HOOK_COMMAND: &str = "prepare-rootfs";
 /// Where NVIDIA's images keep the forward-compatible `libcuda`.
 pub const CUDA_COMPAT_DIRECTORY: &str = "/usr/local/cuda/compat";
 
-/// The hooks by which a CDI device says what to do with a GPU that has a fatal fault. A container
-/// that has such a GPU and neither hook is refused.
+/// The hook's subcommand that passes the shim's claim of GPUs on to the container.
+pub const CLAIM_HOOK: &str = "claim-gpus";
+/// A variable of our hooks, with the record that the shim wants written for the container. It is
+/// no flag, because the release that a rollback returns to refuses a flag that it does not know.
+pub const GRANT_VARIABLE: &str = "GPUKIT_GRANT";
+/// The value of [`GRANT_VARIABLE`] in a CDI spec. It says that the spec's `all` has a hook of its
+/// own, so a container without that hook has named its GPUs.
+pub const GRANT_BY_CDI_NAME: &str = "by-cdi-name";
+
+/// The hooks by which a CDI device says what to do with a GPU that has a fatal fault or is
+/// cordoned. A container that has such a GPU and neither hook is refused. Both also record that the
+/// container was given `all`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum FaultyGpus {
     /// For `all`.
     LeaveOut,
-    /// For monitoring. The hook does nothing and is only a marker, which an image cannot forge as
-    /// it could a variable.
+    /// For monitoring. The hook is a marker, which an image cannot forge as it could a variable.
     Keep,
 }
 
@@ -35,12 +44,14 @@ impl FaultyGpus {
 
     /// `program` is `gpukit-runtime` under any name.
     pub fn hook(self, program: PathBuf) -> Hook {
-        own_hook(
-            "createRuntime",
-            program,
-            [HOOK_NAME, self.command()].map(str::to_owned).into(),
-        )
+        host_hook(program, self.command())
     }
+}
+
+/// A hook that runs on the host, once the container's process exists.
+pub fn host_hook(program: PathBuf, command: &str) -> Hook {
+    let args = [HOOK_NAME, command].map(str::to_owned);
+    own_hook("createRuntime", program, args.into())
 }
 
 pub(crate) fn own_hook(stage: &str, path: PathBuf, args: Vec<String>) -> Hook {

@@ -24,6 +24,15 @@ pub fn quoted(word: impl AsRef<OsStr>) -> String {
     format!("{name}$'{}'", String::from_iter(escaped))
 }
 
+/// `text` with each control character written as an escape, so that it cannot steer a terminal.
+pub fn printable(text: &str) -> String {
+    let shown = |letter: char| match letter.is_control() {
+        true => letter.escape_default().to_string(),
+        false => letter.to_string(),
+    };
+    text.chars().map(shown).collect()
+}
+
 /// Joins the first `most` items with commas, and counts the rest.
 pub fn abridged(items: impl IntoIterator<Item = impl Display>, most: usize) -> String {
     let mut items = items.into_iter();

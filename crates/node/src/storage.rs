@@ -76,7 +76,7 @@ pub fn problem(error: store::Error, without_it: &str) -> Problem {
 }
 
 /// The user id is no guide: a rootless engine runs us as 0 in its own user namespace.
-fn may_write(directory: &Path) -> bool {
+pub(crate) fn may_write(directory: &Path) -> bool {
     let mut answers = directory
         .ancestors()
         .map(|directory| access(directory, Access::WRITE_OK));

@@ -6,6 +6,7 @@ use nvml_wrapper::enum_wrappers::device::TemperatureSensor;
 use nvml_wrapper::error::{NvmlError, nvml_sym, nvml_try};
 use nvml_wrapper::{Device, Nvml};
 use nvml_wrapper_sys::bindings::{self as sys, nvmlReturn_t};
+use serde::{Deserialize, Serialize};
 
 use crate::errors::{ends_session, is_missing};
 
@@ -13,6 +14,8 @@ type Result<T> = std::result::Result<T, NvmlError>;
 
 /// Above `NVML_NVLINK_MAX_LINKS`, which grows: 12, then 18, and 36 in NVML 13.3.
 const MAX_NVLINKS: u32 = 64;
+/// Far more than fit into a GPU's memory.
+const MAX_PROCESSES: u32 = 1 << 16;
 
 /// Calls a function whose parameters after the GPU are numbers, and references that it writes through.
 macro_rules! ask {
@@ -49,14 +52,18 @@ pub(crate) fn instance_ids(device: &Device<'_>) -> Result<(u32, u32)> {
 }
 
 /// In bytes.
-pub(crate) struct Memory {
-    pub(crate) total: u64,
-    pub(crate) used: u64,
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Memory {
+    pub total: u64,
+    pub used: u64,
+    pub free: u64,
+    /// The driver's own share.
+    pub reserved: Option<u64>,
 }
 
 /// Before NVML 11.6 there is only the first version, whose `used` includes the driver's own share.
 pub(crate) fn memory(gpu: &Device<'_>) -> Result<Memory> {
-    let (total, used) = match gpu.memory_info() {
+    let (total, used, free, reserved) = match gpu.memory_info() {
         Err(error) if is_missing(&error) => {
             let mut info = sys::nvmlMemory_t {
                 total: 0,
@@ -64,11 +71,133 @@ pub(crate) fn memory(gpu: &Device<'_>) -> Result<Memory> {
                 used: 0,
             };
             ask!(gpu, nvmlDeviceGetMemoryInfo, &mut info)?;
-            (info.total, info.used)
+            (info.total, info.used, info.free, None)
         }
-        answer => answer.map(|info| (info.total, info.used))?,
+        answer => answer.map(|info| (info.total, info.used, info.free, Some(info.reserved)))?,
     };
-    Ok(Memory { total, used })
+    Ok(Memory {
+        total,
+        used,
+        free,
+        reserved,
+    })
+}
+
+/// One of NVML's three lists of the processes on a device.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum ProcessList {
+    Compute,
+    Graphics,
+    Mps,
+}
+
+/// Each pid, with its memory where that is known. Drivers 535.43 to 535.86 write longer entries in
+/// `_v3` than any other, and 535.98 lacks it, so `trusts_v3` must be false for those.
+pub(crate) fn processes(
+    device: &Device<'_>,
+    list: ProcessList,
+    trusts_v3: bool,
+) -> Result<Vec<(u32, Option<u64>)>> {
+    let lib = device.nvml().lib();
+    let (v3, v2) = match list {
+        ProcessList::Compute => (
+            &lib.nvmlDeviceGetComputeRunningProcesses_v3,
+            &lib.nvmlDeviceGetComputeRunningProcesses_v2,
+        ),
+        ProcessList::Graphics => (
+            &lib.nvmlDeviceGetGraphicsRunningProcesses_v3,
+            &lib.nvmlDeviceGetGraphicsRunningProcesses_v2,
+        ),
+        ProcessList::Mps => (
+            &lib.nvmlDeviceGetMPSComputeRunningProcesses_v3,
+            &lib.nvmlDeviceGetMPSComputeRunningProcesses_v2,
+        ),
+    };
+    let function = nvml_sym(
+        v3.as_ref()
+            .ok()
+            .filter(|_| trusts_v3)
+            .map_or(v2.as_ref(), Ok),
+    )?;
+    let empty = sys::nvmlProcessInfo_v2_t {
+        pid: 0,
+        usedGpuMemory: 0,
+        gpuInstanceId: 0,
+        computeInstanceId: 0,
+    };
+    let mut count = 64;
+    loop {
+        let room = count;
+        let mut entries = vec![empty; room as usize];
+        // SAFETY: the handle is live, as in `ask!`. The function writes at most `count` entries, for
+        // which there is room, and keeps no pointer.
+        match nvml_try(unsafe { function(device.handle(), &mut count, entries.as_mut_ptr()) }) {
+            // More may start before the next call.
+            Err(NvmlError::InsufficientSize(_)) if count.max(room) < MAX_PROCESSES => {
+                count = 2 * count.max(room);
+            }
+            answer => {
+                answer?;
+                let known = |bytes| Some(bytes).filter(|bytes| *bytes != u64::MAX);
+                let entries = entries.iter().take(count as usize);
+                return Ok(entries
+                    .map(|one| (one.pid, known(one.usedGpuMemory)))
+                    .collect());
+            }
+        }
+    }
+}
+
+/// The value of each field, for the whole GPU. nvml-wrapper cannot ask for the sum over all NVLinks.
+pub(crate) fn fields<const N: usize>(gpu: &Device<'_>, ids: [u32; N]) -> Result<[Option<u64>; N]> {
+    use sys::field_id::{
+        NVML_FI_DEV_NVLINK_THROUGHPUT_DATA_RX, NVML_FI_DEV_NVLINK_THROUGHPUT_DATA_TX,
+    };
+    let by_link = [
+        NVML_FI_DEV_NVLINK_THROUGHPUT_DATA_TX,
+        NVML_FI_DEV_NVLINK_THROUGHPUT_DATA_RX,
+    ];
+    let mut values = ids.map(|id| sys::nvmlFieldValue_t {
+        fieldId: id,
+        scopeId: if by_link.contains(&id) { u32::MAX } else { 0 },
+        timestamp: 0,
+        latencyUsec: 0,
+        valueType: 0,
+        nvmlReturn: sys::nvmlReturn_enum_NVML_ERROR_NOT_SUPPORTED,
+        value: sys::nvmlValue_t { ullVal: 0 },
+    });
+    let function = nvml_sym(gpu.nvml().lib().nvmlDeviceGetFieldValues.as_ref())?;
+    let count = i32::try_from(N).map_err(|_| NvmlError::InvalidArg)?;
+    // SAFETY: the handle is live, as in `ask!`. The function writes `count` entries, and keeps no
+    // pointer.
+    nvml_try(unsafe { function(gpu.handle(), count, values.as_mut_ptr()) })?;
+    Ok(values.map(|field| {
+        nvml_try(field.nvmlReturn).ok()?;
+        // SAFETY: all eight bytes of the union were set above, and any bits are a valid number.
+        let (narrow, wide) = unsafe { (field.value.uiVal, field.value.ullVal) };
+        match field.valueType {
+            // Some drivers state the wrong type for this one.
+            _ if field.fieldId == sys::field_id::NVML_FI_DEV_MEMORY_TEMP => Some(narrow.into()),
+            sys::nvmlValueType_enum_NVML_VALUE_TYPE_UNSIGNED_INT => Some(narrow.into()),
+            sys::nvmlValueType_enum_NVML_VALUE_TYPE_UNSIGNED_LONG
+            | sys::nvmlValueType_enum_NVML_VALUE_TYPE_UNSIGNED_LONG_LONG => Some(wide),
+            _ => None,
+        }
+    }))
+}
+
+/// Whether a virtual GPU has its licence. Any other GPU has none.
+pub(crate) fn is_licensed(gpu: &Device<'_>) -> Result<bool> {
+    // SAFETY: the struct holds only numbers, for which zero is valid.
+    let mut info: sys::nvmlGridLicensableFeatures_t = unsafe { std::mem::zeroed() };
+    let mut read = || ask!(gpu, nvmlDeviceGetGridLicensableFeatures_v4, &mut info);
+    match read() {
+        Ok(()) | Err(NvmlError::NotSupported) => {}
+        Err(error) => return Err(error),
+    }
+    let mut features =
+        (info.gridLicensableFeatures.iter()).take(info.licensableFeaturesCount as usize);
+    Ok(info.isGridLicenseSupported != 0 && features.any(|feature| feature.featureState != 0))
 }
 
 /// NVML 13.0 deprecates the usual functions for the temperature, the throttle reasons and the fabric.

@@ -15,11 +15,14 @@ mod serve;
 mod session;
 mod worker;
 
+pub use calls::Memory;
 pub use protocol::Request;
+pub use requests::counters::{Activity, Counters, ReadCounters};
 pub use requests::gpus::{GpuInfo, GpuList, ListGpus};
 pub use requests::kernel::{KernelGpu, ListKernelGpus, kernel_gpus};
 pub use requests::sensors::{Failure, ReadSensors, Reading};
 pub use requests::topology::ReadTopology;
+pub use requests::usage::{GpuProcess, ProcessKind, ReadUsage, Usage};
 pub use requests::xids::{WatchXids, XidEvent};
 pub use serve::serve;
 pub use worker::{WORKER_COMMAND, Worker, hung};

@@ -14,14 +14,16 @@ use serde_json::Value;
 
 use crate::errors::RAISE_LIMITS;
 use crate::protocol::{self, Request};
-use crate::requests::{gpus, kernel, sensors, topology, xids};
+use crate::requests::{counters, gpus, kernel, sensors, topology, usage, xids};
 use crate::session::Session;
 
 const HANDLERS: &[Handler] = &[
+    handle::<counters::ReadCounters>,
     handle::<gpus::ListGpus>,
     handle::<kernel::ListKernelGpus>,
     handle::<sensors::ReadSensors>,
     handle::<topology::ReadTopology>,
+    handle::<usage::ReadUsage>,
     handle::<xids::WatchXids>,
 ];
 

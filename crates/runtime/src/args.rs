@@ -55,6 +55,8 @@ const COMMANDS: [&str; 19] = [
 pub(crate) struct Call {
     /// The bundle of a `create` or `run`. We change nothing for any other command.
     pub(crate) bundle: Option<PathBuf>,
+    /// The container's id, for those two commands.
+    pub(crate) id: Option<String>,
     pub(crate) log: Option<PathBuf>,
     pub(crate) json_log: bool,
     pub(crate) debug: bool,
@@ -78,10 +80,9 @@ impl Call {
                 Some(("version" | "v", _)) => call.version = true,
                 Some(_) => {}
                 None if word == "create" || word == "run" => {
-                    return Self {
-                        bundle: bundle(words),
-                        ..call
-                    };
+                    let (bundle, id) = bundle_and_id(words).unzip();
+                    let id = id.flatten();
+                    return Self { bundle, id, ..call };
                 }
                 None if after_flag && !COMMANDS.iter().any(|command| word == *command) => {}
                 None => break,
@@ -92,20 +93,25 @@ impl Call {
     }
 }
 
-fn bundle<'a>(mut words: impl Iterator<Item = &'a OsStr>) -> Option<PathBuf> {
-    let mut bundle = OsStr::new("");
+fn bundle_and_id<'a>(
+    mut words: impl Iterator<Item = &'a OsStr>,
+) -> Option<(PathBuf, Option<String>)> {
+    let (mut bundle, mut id) = (OsStr::new(""), None);
     while let Some(word) = words.next().filter(|word| *word != "--") {
         match flag(word, &CREATE_FLAGS_WITH_VALUE, &mut words) {
             Some(("bundle" | "b", Some(value))) => bundle = value,
             Some(("help" | "h", _)) => return None,
-            _ => {}
+            Some(_) => {}
+            None => id = Some(word),
         }
     }
-    Some(if bundle.is_empty() {
+    let bundle = if bundle.is_empty() {
         ".".into()
     } else {
         bundle.into()
-    })
+    };
+    let id = words.next().or(id).and_then(OsStr::to_str);
+    Some((bundle, id.map(str::to_owned)))
 }
 
 /// A flag's name, however many dashes it has, and its value.
@@ -158,6 +164,11 @@ mod tests {
             ("create --help", None),
         ] {
             assert_eq!(parse(line).bundle, expected.map(PathBuf::from), "{line}");
+            assert_eq!(
+                parse(line).id.as_deref(),
+                expected.and(Some("id")),
+                "{line}"
+            );
         }
     }
 

@@ -8,6 +8,7 @@ use std::process::ExitCode;
 use gpukit_config::Effective;
 use gpukit_config::Mode;
 use gpukit_config::location::Location;
+use gpukit_grant::claim::{Owner, Start};
 use gpukit_grant::kubelet::PodContainer;
 use gpukit_grant::{self as grant, Route, Warnings};
 use gpukit_inject::hook::{State, print};
@@ -130,15 +131,18 @@ fn prestart(effective: &Effective, log: &mut Log) -> Result<()> {
     (container.env).retain(|entry| !Extra::is_variable(entry));
     check_mode(&container, effective)?;
     let mut warnings = Warnings::default();
+    let mut start = Start::new(pid.map_or(Owner::Parent, Owner::Pid), state.id.clone());
     let decided = grant::decide(
         &container,
         effective,
         Mode::Legacy,
         route(&container),
+        &mut start,
         &mut warnings,
     );
     log.warn_of(&warnings, pid);
-    let Some(plan) = decided?.and_then(|grant| grant.plan) else {
+    let Some((plan, holding)) = decided?.and_then(|grant| Some((grant.plan?, grant.holding)))
+    else {
         return Ok(());
     };
     if pid.is_none() {
@@ -146,6 +150,9 @@ fn prestart(effective: &Effective, log: &mut Log) -> Result<()> {
             "the container's state has no pid",
             as_a_hook,
         ));
+    }
+    if let Err(problem) = start.record(holding.as_ref()) {
+        log.warn(problem);
     }
     let target = Target {
         pid,

@@ -10,7 +10,9 @@ use gpukit_config::Mode;
 use gpukit_config::location::Location;
 use gpukit_config::low_level::LowLevel;
 use gpukit_config::{Effective, State};
+use gpukit_grant::claim::{Owner, Start};
 use gpukit_grant::{self as grant, Grant, Route, Warnings};
+use gpukit_inject::hook;
 use gpukit_inject::log::{Level, Log};
 use gpukit_inject::oci::{self, Bundle};
 use gpukit_linux::{Context, program};
@@ -47,6 +49,7 @@ pub(crate) fn main(args: &[OsString], forced_mode: Option<Mode>) -> ExitCode {
             remember(&effective, &runtime.name, &log);
             prepare(
                 bundle,
+                Start::new(Owner::Runtime, call.id.clone()),
                 &effective,
                 forced_mode.unwrap_or(effective.config.mode),
                 &log,
@@ -74,7 +77,13 @@ fn remember(effective: &Effective, runtime: &str, log: &Log) {
     }
 }
 
-fn prepare(directory: &Path, effective: &Effective, mode: Mode, log: &Log) -> Result<()> {
+fn prepare(
+    directory: &Path,
+    mut start: Start,
+    effective: &Effective,
+    mode: Mode,
+    log: &Log,
+) -> Result<()> {
     // One retry: after a transient read error, the low-level runtime would start the container
     // without its GPUs.
     let bundle = match Bundle::read(directory).or_else(|_| Bundle::read(directory)) {
@@ -94,6 +103,7 @@ fn prepare(directory: &Path, effective: &Effective, mode: Mode, log: &Log) -> Re
         effective,
         mode,
         Route::Shared,
+        &mut start,
         &mut warnings,
     );
     let for_log = &mut warnings.for_log;
@@ -120,6 +130,9 @@ fn edit(bundle: &Bundle, grant: Grant, log: &Log, warnings: &mut Vec<String>) ->
     // A spec that another tool wrote, or one that is out of date, does not bring this hook.
     if grant.is_for_monitoring {
         edits.hooks.push(FaultyGpus::Keep.hook(hook()?));
+    }
+    if let Some(holding) = &grant.holding {
+        hook::record_by_hook(holding, &mut edits.hooks, hook)?;
     }
     edits.tidy();
     for node in edits

@@ -26,8 +26,8 @@ pub use first_use::install_from;
 pub use gpukit_dist::image::NAME as PRODUCT_IMAGE;
 pub use gpukit_dist::repository;
 pub use gpukit_sim::{
-    Brand, Driver, Fabric, Files, Gpu, Layout, Library, Link, MigDevice, Module, Node, Nvml,
-    Sensors, Simulation, TRIPLET, in_sandbox,
+    Brand, Driver, Fabric, Files, Gpu, GpuProcess, Layout, Library, Link, MigDevice, Module, Node,
+    Nvml, ProcessList, Sensors, Simulation, TRIPLET, Work, in_sandbox,
 };
 pub use image::Image;
 pub use outcome::{Outcome, eventually, run, sh};

@@ -13,6 +13,7 @@ mod configs;
 mod engines;
 mod host;
 mod loader;
+mod monitoring;
 mod oci;
 mod requests;
 mod sockets;
@@ -48,6 +49,7 @@ pub fn targets() -> impl Iterator<Item = &'static Target> {
         configs::TARGETS,
         engines::TARGETS,
         sockets::TARGETS,
+        monitoring::TARGETS,
     ]
     .into_iter()
     .flatten()

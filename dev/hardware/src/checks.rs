@@ -13,7 +13,7 @@ use crate::{Result, cuda};
 
 type Check = fn(&mut Record) -> Result<String>;
 
-pub(crate) const ALL: [(&str, Check); 10] = [
+pub(crate) const ALL: [(&str, Check); 11] = [
     ("Discovery", discovery),
     ("`gpukit cdi generate`", spec),
     ("`gpukit doctor --smoke`", doctor),
@@ -23,6 +23,7 @@ pub(crate) const ALL: [(&str, Check); 10] = [
     ("The same by the prestart hook", |_| kernel(Route::Hook)),
     ("The same from the CDI spec", |_| kernel(Route::Cdi)),
     ("The same by `nvidia-container-cli`", |_| kernel(Route::Cli)),
+    ("`gpukit ps`", holders),
     ("A container's whole run", start_time),
 ];
 
@@ -150,6 +151,36 @@ fn kernel(route: Route) -> Result<String> {
         Some(0) => Ok(said),
         Some(code) if code == i32::from(cuda::NO_GPU) => Ok(format!("Could not run: {said}")),
         _ => Err(said.into()),
+    }
+}
+
+/// Whether the pids that NVML reports lead to the container that runs a kernel.
+fn holders(record: &mut Record) -> Result<String> {
+    let device = first_device()?;
+    let run =
+        move || containers::run(Route::Shim, &device, "--linger").map_err(|why| why.to_string());
+    let (container, mut seen) = (std::thread::spawn(run), None);
+    while !container.is_finished() {
+        let (answer, report) = findings("ps --json")?;
+        let holder = (items(&report["gpus"]).flat_map(|gpu| items(&gpu["holders"])))
+            .find(|holder| text(&holder["container_id"]).starts_with("gpukit-hardware"));
+        if let Some(holder) = holder.cloned() {
+            let has_process = items(&holder["pids"]).next().is_some();
+            if has_process || !matches!(seen, Some((_, _, true))) {
+                seen = Some((answer, holder, has_process));
+            }
+        }
+    }
+    let output = container.join().map_err(|_| "the thread has panicked")??;
+    let (answer, holder, has_process) = seen.ok_or("it does not show the container")?;
+    record.add("ps.json", &answer)?;
+    match (has_process, output.status.success()) {
+        (true, _) => Ok(format!(
+            "Shows the container's process, with {} MiB",
+            holder["memory_mib"]
+        )),
+        (false, true) => Err("it shows the container, but not its process".into()),
+        (false, false) => Ok("Shows the container, whose kernel could not run".into()),
     }
 }
 

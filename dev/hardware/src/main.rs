@@ -9,6 +9,7 @@ mod record;
 
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
+use std::time::Duration;
 
 use self::record::Record;
 
@@ -16,13 +17,20 @@ type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
 
 const USAGE: &str = "Usage, as root: gpukit-hardware [DIRECTORY]
 Tries gpukit on this machine's GPUs, prints a table, and fills DIRECTORY (default: ./gpukit-record).";
+/// Long enough for `gpukit ps` to see a process that has its CUDA context.
+const LINGER: Duration = Duration::from_secs(3);
 
 fn main() -> ExitCode {
     let arguments = Vec::from_iter(std::env::args().skip(1));
     let done = match Vec::from_iter(arguments.iter().map(String::as_str))[..] {
-        // The program calls itself with these four.
+        // The program calls itself with these five.
         ["--inside", directory] => run(directory.as_ref()),
         ["--kernel"] => return cuda::main(),
+        ["--linger"] => {
+            let status = cuda::main();
+            std::thread::sleep(LINGER);
+            return status;
+        }
         ["--nothing"] => Ok(()),
         ["--configure", device, rootfs] => containers::configure(device, rootfs),
         [] => isolation::enter("gpukit-record".as_ref()),

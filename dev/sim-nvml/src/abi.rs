@@ -53,6 +53,19 @@ impl<T: Copy> Buffer<T> {
     }
 }
 
+impl<T> Buffer<T> {
+    /// The `count` values that the caller has filled in, and wants completed.
+    pub(crate) fn edit(self, count: usize, change: impl FnMut(&mut T)) -> Result {
+        if self.0.is_null() {
+            return Err(INVALID_ARGUMENT);
+        }
+        // SAFETY: by NVML's contract the caller has set `count` values, and waits for us.
+        let values = unsafe { std::slice::from_raw_parts_mut(self.0, count) };
+        values.iter_mut().for_each(change);
+        Ok(())
+    }
+}
+
 impl Buffer<u8> {
     pub(crate) fn text(self, capacity: u32, text: &str) -> Result {
         self.fill(capacity, format!("{text}\0").as_bytes())

@@ -1,6 +1,7 @@
 //! Finding devices, and their plain properties.
 
 use crate::abi::*;
+use crate::processes;
 use crate::state::{Handle, State, call};
 
 #[repr(C)]
@@ -57,7 +58,8 @@ fn memory_bytes(state: &State, device: Handle) -> Result<u64> {
 }
 
 fn used_bytes(state: &State, device: Handle) -> u64 {
-    state.of::<u64>(device, "memory_used_mib").unwrap_or(0) << 20
+    let own = state.of::<u64>(device, "memory_used_mib").unwrap_or(0) << 20;
+    own + processes::memory(state, device)
 }
 
 #[unsafe(no_mangle)]
@@ -147,7 +149,7 @@ extern "C" fn nvmlDeviceGetCudaComputeCapability(
 extern "C" fn nvmlDeviceGetMemoryInfo(device: Handle, out: Out<[u64; 3]>) -> Code {
     call(|state| {
         let (total, used) = (memory_bytes(state, device)?, used_bytes(state, device));
-        put(out, [total, total - used, used])
+        put(out, [total, total.saturating_sub(used), used])
     })
 }
 
@@ -158,11 +160,12 @@ extern "C" fn nvmlDeviceGetMemoryInfo_v2(device: Handle, out: Option<&mut Memory
         state.since(11060)?;
         check_version::<MemoryV2>(out.version, 2)?;
         let used = used_bytes(state, device);
+        let reserved = state.of::<u64>(device, "memory_reserved_mib").unwrap_or(0) << 20;
         *out = MemoryV2 {
             version: out.version,
             total,
-            reserved: 0,
-            free: total - used,
+            reserved,
+            free: total.saturating_sub(used + reserved),
             used,
         };
         Ok(())

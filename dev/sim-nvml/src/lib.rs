@@ -3,9 +3,11 @@
 #![allow(unsafe_code, non_snake_case, reason = "this is a C interface")]
 
 mod abi;
+mod counters;
 mod device;
 mod events;
 mod mig;
+mod processes;
 mod sensors;
 mod state;
 mod system;

@@ -73,7 +73,18 @@ extern "C" fn nvmlDeviceGetTotalEnergyConsumption(gpu: Handle, out: Out<u64>) ->
 /// The result is that of the GPU and that of its memory.
 #[unsafe(no_mangle)]
 extern "C" fn nvmlDeviceGetUtilizationRates(gpu: Handle, out: Out<[u32; 2]>) -> Code {
-    call(|state| put(out, [state.of(gpu, "utilization")?, 0]))
+    call(|state| {
+        if state.recorded(gpu, "mig") == Ok(true) {
+            return Err(NOT_SUPPORTED);
+        }
+        put(
+            out,
+            [
+                state.of(gpu, "utilization")?,
+                state.of(gpu, "memory_activity")?,
+            ],
+        )
+    })
 }
 
 #[unsafe(no_mangle)]

@@ -1,6 +1,6 @@
 //! The description of one GPU.
 
-use crate::Sensors;
+use crate::{GpuProcess, ProcessList, Sensors};
 
 /// NVML's brand numbers.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -64,6 +64,8 @@ pub struct Gpu {
     /// Registering it for events fails, and spoils the event set.
     pub spoils_events: bool,
     pub sensors: Sensors,
+    pub processes: Vec<GpuProcess>,
+    pub process_list: ProcessList,
 }
 
 impl Gpu {
@@ -91,6 +93,8 @@ impl Gpu {
             refusal: None,
             spoils_events: false,
             sensors: Sensors::default(),
+            processes: Vec::new(),
+            process_list: ProcessList::Given,
         }
     }
 
@@ -103,6 +107,16 @@ impl Gpu {
             compute_capability: (8, 9),
             memory_mib: 24564,
             mig_capable: false,
+            ..Self::new(index)
+        }
+    }
+
+    /// It has GPM, which the A100 lacks.
+    pub fn h100(index: u32) -> Self {
+        Self {
+            name: "NVIDIA H100 80GB HBM3".into(),
+            pci_device: 0x2330,
+            compute_capability: (9, 0),
             ..Self::new(index)
         }
     }

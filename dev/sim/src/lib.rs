@@ -14,6 +14,7 @@ mod packaged;
 mod sensors;
 mod simulation;
 mod tree;
+mod usage;
 
 pub use driver::{Driver, Files};
 pub use gpu::{Brand, Gpu, Link, MigDevice};
@@ -22,6 +23,7 @@ pub use library::Library;
 pub use node::{Module, Node, Nvml};
 pub use sensors::{Fabric, Sensors};
 pub use simulation::Simulation;
+pub use usage::{GpuProcess, ProcessList, Work};
 
 /// The multiarch directory name, such as `x86_64-linux-gnu`.
 pub const TRIPLET: &str = if cfg!(target_arch = "aarch64") {

@@ -3,7 +3,7 @@
 use std::fmt::Display;
 
 use crate::kernel::{NVSWITCH_PCI_DEVICE, nvswitch_bus_id};
-use crate::{Gpu, Link, Node, Nvml, Sensors, patched};
+use crate::{Gpu, GpuProcess, Link, Node, Nvml, Sensors, patched};
 
 /// HW_SLOWDOWN and HW_THERMAL_SLOWDOWN.
 const THERMAL_SLOWDOWN: u64 = 0x8 | 0x40;
@@ -81,7 +81,13 @@ impl State {
     }
 
     fn add_sensors(&mut self, owner: &str, sensors: &Sensors) {
-        self.set(owner, &[(".memory_used_mib", &sensors.memory_used_mib)]);
+        self.set(
+            owner,
+            &[
+                (".memory_used_mib", &sensors.memory_used_mib),
+                (".memory_reserved_mib", &sensors.memory_reserved_mib),
+            ],
+        );
         if sensors.supported {
             let throttle_reasons = u64::from(sensors.thermal_slowdown) * THERMAL_SLOWDOWN;
             self.set(
@@ -98,8 +104,48 @@ impl State {
                     (".remap_pending", &sensors.remap_pending),
                     (".remap_failed", &sensors.remap_failed),
                     (".fabric", &(sensors.fabric as u8)),
+                    (".memory_activity", &sensors.memory_activity_percent),
+                    (".memory_celsius", &sensors.memory_celsius),
+                    (".sm_clock", &sensors.sm_clock_mhz),
+                    (".memory_clock", &sensors.memory_clock_mhz),
+                    (".encoder", &sensors.encoder_percent),
+                    (".decoder", &sensors.decoder_percent),
+                    (".pcie_replays", &sensors.pcie_replays),
+                    (".correctable_rows", &sensors.remapped_rows[0]),
+                    (".uncorrectable_rows", &sensors.remapped_rows[1]),
+                    (".nvlink_rate", &sensors.nvlink_kib_per_second),
                 ],
             );
+        }
+    }
+
+    /// Each list is one line, since a key costs the stand-in a search.
+    fn add_usage(&mut self, owner: &str, gpu: &Gpu) {
+        let processes = gpu.processes.iter().map(|process| {
+            let GpuProcess {
+                pid,
+                work,
+                utilization_percent,
+                is_foreign,
+                ..
+            } = process;
+            let bytes = process.memory_mib.map_or(u64::MAX, |mib| mib << 20);
+            let device = process.mig.map(|place| &gpu.mig_devices()[place]);
+            let (gi, ci) = device.map_or((u32::MAX, u32::MAX), |device| (device.gi, device.ci));
+            format!("{pid},{work:?},{bytes},{utilization_percent},{gi},{ci},{is_foreign} ")
+        });
+        self.set(owner, &[(".processes", &String::from_iter(processes))]);
+        self.set(
+            owner,
+            &[(".process_list", &format!("{:?}", gpu.process_list))],
+        );
+        if gpu.compute_capability.0 >= 9 {
+            let metrics = gpu
+                .sensors
+                .gpm
+                .iter()
+                .map(|(id, value)| format!("{id}:{value} "));
+            self.set(owner, &[(".gpm", &String::from_iter(metrics))]);
         }
     }
 
@@ -178,6 +224,7 @@ pub(crate) fn state(node: &Node) -> String {
             state.add_mig(&owner, gpu);
         }
         state.add_sensors(&owner, &gpu.sensors);
+        state.add_usage(&owner, gpu);
         state.add_links(&owner, gpu, node);
     }
     state.0

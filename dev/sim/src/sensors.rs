@@ -20,7 +20,22 @@ pub struct Sensors {
     /// A reset turns it back.
     pub millijoules: u64,
     pub utilization_percent: u32,
+    /// Besides that of the GPU's processes.
     pub memory_used_mib: u64,
+    pub memory_reserved_mib: u64,
+    pub memory_activity_percent: u32,
+    pub memory_celsius: u32,
+    pub sm_clock_mhz: u32,
+    pub memory_clock_mhz: u32,
+    pub encoder_percent: u32,
+    pub decoder_percent: u32,
+    pub pcie_replays: u32,
+    /// After correctable errors, and after uncorrectable ones.
+    pub remapped_rows: [u32; 2],
+    /// In each direction. It needs NVLinks.
+    pub nvlink_kib_per_second: u64,
+    /// By GPM's metric id. It needs compute capability 9. A MIG GPU instance reports the value plus its id.
+    pub gpm: Vec<(u32, f64)>,
     pub thermal_slowdown: bool,
     pub corrected_ecc_errors: u64,
     pub uncorrected_ecc_errors: u64,
@@ -39,6 +54,19 @@ impl Default for Sensors {
             millijoules: 5_000_000_000,
             utilization_percent: 0,
             memory_used_mib: 0,
+            memory_reserved_mib: 0,
+            memory_activity_percent: 0,
+            memory_celsius: 41,
+            sm_clock_mhz: 210,
+            memory_clock_mhz: 1512,
+            encoder_percent: 0,
+            decoder_percent: 0,
+            pcie_replays: 0,
+            remapped_rows: [0; 2],
+            nvlink_kib_per_second: 0,
+            gpm: [1, 2, 3, 5, 10, 11, 12, 13, 20, 21]
+                .map(|id| (id, 0.0))
+                .into(),
             thermal_slowdown: false,
             corrected_ecc_errors: 0,
             uncorrected_ecc_errors: 0,

@@ -42,7 +42,14 @@ pub(crate) fn cargo(arch: Arch, line: &str) -> Result<Command> {
         .env_remove("RUSTFLAGS");
     for arch in Arch::ALL {
         let linker = format!("{}-conda-linux-gnu-gcc", arch.machine());
-        command.env(variable(arch, "LINKER"), tools.join(linker));
+        command.env(variable(arch, "LINKER"), tools.join(&linker));
+        // The crate ring has C and assembly.
+        let target = arch.rust_target();
+        command.env(format!("CC_{target}"), tools.join(&linker));
+        command.env(
+            format!("AR_{target}"),
+            tools.join(linker.replace("-gcc", "-ar")),
+        );
     }
     // Panic messages name the crates' files, and should not tell whose home those were in.
     let flag = format!("--remap-path-prefix={}=cargo", cargo_home().display());

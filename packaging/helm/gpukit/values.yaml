@@ -34,7 +34,7 @@ health:
   ignoredXids: []
 
 metrics:
-  # Serves /metrics on the pod's address, without authentication.
+  # Serves /metrics on the pod's address, without authentication, and gives the pod hostPID.
   enabled: false
   # Use "[::]" in an IPv6 cluster.
   address: 0.0.0.0

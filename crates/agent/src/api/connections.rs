@@ -2,6 +2,7 @@
 //! services need.
 
 use std::convert::Infallible;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use axum::Router;
@@ -19,8 +20,11 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until};
+use tokio_rustls::TlsAcceptor;
 
 use super::reply::{self, ApiError};
+use super::web_config::Protection;
+use crate::supervisor::blocking;
 
 const MAX_CONNECTIONS: usize = 128;
 /// How long a client may take to send a whole request, or to take a reply and send the next.
@@ -31,9 +35,15 @@ const SHORT_IDLE_TIMEOUT: Duration = Duration::from_millis(250);
 const BODY_LIMIT: usize = 256 << 10;
 
 /// A request that is being worked on is never cut off, and is answered before this returns.
-pub(crate) async fn serve(
+pub(crate) async fn serve(listener: impl Listener, routes: Router, stop: impl Future<Output = ()>) {
+    serve_protected(listener, routes, None, stop).await;
+}
+
+/// With the path of a web config, each connection gets what that says.
+pub(crate) async fn serve_protected(
     mut listener: impl Listener,
     routes: Router,
+    web_config: Option<PathBuf>,
     stop: impl Future<Output = ()>,
 ) {
     let mut stop = std::pin::pin!(stop);
@@ -49,7 +59,11 @@ pub(crate) async fn serve(
         timeout.send_if_modified(|old| std::mem::replace(old, due) != due);
         tokio::select! {
             (stream, _) = listener.accept(), if has_room => {
-                connections.spawn(serve_connection(stream, routes.clone(), timeout.subscribe()));
+                let (routes, timeout) = (routes.clone(), timeout.subscribe());
+                match web_config.clone() {
+                    None => connections.spawn(serve_connection(stream, routes, timeout)),
+                    Some(path) => connections.spawn(protect(stream, routes, timeout, path)),
+                };
             }
             Some(_) = connections.join_next() => {}
             () = &mut stop => break,
@@ -57,6 +71,36 @@ pub(crate) async fn serve(
     }
     timeout.send_replace(SHORT_IDLE_TIMEOUT);
     while connections.join_next().await.is_some() {}
+}
+
+async fn protect(
+    stream: impl AsyncRead + AsyncWrite + Unpin,
+    routes: Router,
+    mut timeout: watch::Receiver<Duration>,
+    web_config: PathBuf,
+) {
+    let mut protection = match blocking(move || Protection::read(&web_config))
+        .await
+        .flatten()
+    {
+        Ok(protection) => protection,
+        Err(problem) => return tracing::warn!("refusing a connection: {problem}"),
+    };
+    let (tls, routes) = (protection.tls.take(), protection.guard(routes));
+    let Some(tls) = tls else {
+        return serve_connection(stream, routes, timeout).await;
+    };
+    let (mut handshake, since) = (TlsAcceptor::from(tls).accept(stream), Instant::now());
+    loop {
+        let deadline = since + *timeout.borrow_and_update();
+        tokio::select! {
+            Ok(()) = timeout.changed() => {}
+            shaken = tokio::time::timeout_at(deadline, &mut handshake) => match shaken {
+                Ok(Ok(stream)) => return serve_connection(stream, routes, timeout).await,
+                _ => return,
+            },
+        }
+    }
 }
 
 async fn serve_connection(

@@ -3,10 +3,10 @@
 pub mod client;
 pub(crate) mod connections;
 pub(crate) mod health;
-pub(crate) mod metrics;
 pub(crate) mod readiness;
 pub(crate) mod reply;
 pub(crate) mod settings;
 pub(crate) mod socket;
+pub mod web_config;
 
 pub const DEFAULT_SOCKET: &str = "/run/gpukit/api.sock";

@@ -8,11 +8,17 @@ use gpukit_model::{ErrorKind, Problem, Result};
 
 use crate::api::reply::ApiError;
 use crate::api::socket::Socket;
-use crate::api::{connections, health, metrics, readiness, settings};
+use crate::api::{connections, health, readiness, settings};
+use crate::metrics::Exporter;
 use crate::supervisor::{Service, State, blocking};
 
-pub(crate) async fn run(service: Service, socket: Socket, monitor: Arc<Monitor>) -> Result<()> {
-    let routes = metrics::routes(monitor.clone())
+pub(crate) async fn run(
+    service: Service,
+    socket: Socket,
+    monitor: Arc<Monitor>,
+    exporter: Arc<Exporter>,
+) -> Result<()> {
+    let routes = (exporter.routes(service.statuses()))
         .merge(health::routes(monitor))
         .merge(readiness::routes(service.statuses()))
         .merge(settings::routes())

@@ -9,6 +9,7 @@ pub(crate) mod health;
 pub(crate) mod install_repair;
 pub(crate) mod metrics;
 pub(crate) mod nri;
+pub(crate) mod pod_labels;
 pub(crate) mod ready_file;
 pub(crate) mod settings;
 pub(crate) mod settings_recovery;

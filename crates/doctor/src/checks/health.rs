@@ -3,7 +3,8 @@
 use std::fs::File;
 use std::io::ErrorKind;
 
-use gpukit_health::{Action, Device, Measurement, State};
+use gpukit_health::cordons::Cordons;
+use gpukit_health::{Action, Device, Measurement, Snapshot, State};
 
 use super::Findings;
 use crate::facts::{CONTROL_NODE, Facts};
@@ -123,9 +124,39 @@ pub(super) fn gpus(facts: &Facts) -> Findings {
             "see `sudo dmesg | grep NVRM`",
         )];
     }
+    findings.extend(cordoned(snapshot));
     let unseen = snapshot.warnings.iter();
     findings.extend(unseen.map(|problem| Finding::skip(&problem.cause).remedy(&problem.remedy)));
     Ok(findings)
+}
+
+fn cordoned(snapshot: &Snapshot) -> Option<Finding> {
+    let cordons = match Cordons::read() {
+        Ok(cordons) => cordons,
+        Err(problem) => return Some(Finding::of(true, &problem)),
+    };
+    let is_cordoned = |uuid: &str| {
+        snapshot
+            .device(uuid)
+            .is_some_and(|one| cordons.of(one, snapshot).is_some())
+    };
+    let names = snapshot
+        .devices
+        .iter()
+        .filter(|device| is_cordoned(&device.uuid));
+    let names =
+        Vec::from_iter(names.map(|device| device.index.as_ref().unwrap_or(&device.pci_bus_id)));
+    let mut usable = snapshot
+        .inventory
+        .iter()
+        .flat_map(|inventory| inventory.usable_devices());
+    (!names.is_empty()).then(|| {
+        Finding::fault(
+            usable.all(|device| is_cordoned(device.uuid())),
+            format!("GPU {} is cordoned", listed(&names)),
+            "see why with `gpukit ps`, and end it with `sudo gpukit uncordon DEVICE`",
+        )
+    })
 }
 
 /// NVML also fails on a working node, for a user or a container that may not reach the driver.

@@ -15,6 +15,8 @@ use std::time::Duration;
 use gpukit_config::Mode;
 use gpukit_config::low_level::LowLevel;
 use gpukit_grant::cache;
+use gpukit_health::cordons::Cordons;
+use gpukit_holders::{DeviceHolders, Overview};
 use gpukit_linux::{file, program};
 use gpukit_model::beneath;
 use gpukit_model::cdi::{GPU_KIND, LIVE_KIND};
@@ -38,6 +40,8 @@ const CLEANUP_TIMEOUT: Duration = Duration::from_secs(20);
 struct Trial<'a> {
     facts: &'a Facts,
     inventory: &'a Inventory,
+    /// The UUIDs of the sound devices that a container would be refused.
+    withheld: &'a [String],
     /// What the container asks, as a user would name it.
     asked: String,
     client: &'a Client,
@@ -71,6 +75,7 @@ fn attempt(facts: &Facts) -> Result<Vec<Finding>, Finding> {
         .map_err(|unavailable| Finding::of(true, &unavailable.problem))?
         .inventory;
     remove_leftovers(facts, runtime);
+    let withheld = &withheld(facts);
 
     let directly = Way::Runtime {
         handler: String::new(),
@@ -79,6 +84,7 @@ fn attempt(facts: &Facts) -> Result<Vec<Finding>, Finding> {
     let trial = |asked, client, way| Trial {
         facts,
         inventory,
+        withheld,
         asked,
         client,
         way,
@@ -99,6 +105,26 @@ fn attempt(facts: &Facts) -> Result<Vec<Finding>, Finding> {
     }
     let run = |trial: &Trial<'_>| trial.run().unwrap_or_else(|finding| finding);
     Ok(trials.iter().map(run).collect())
+}
+
+/// If that cannot be told, the container's own error says why.
+fn withheld(facts: &Facts) -> Vec<String> {
+    let config = &facts.setup().config.config;
+    if config.exclusive_gpus {
+        let rows = Overview::read(&config.driver)
+            .into_iter()
+            .flat_map(|overview| overview.devices);
+        let taken = rows.filter(|row| {
+            row.cordon.is_some() || row.holders.as_ref().is_some_and(DeviceHolders::is_held)
+        });
+        return taken.map(|row| row.device.uuid).collect();
+    }
+    let (Ok(gpus), Ok(cordons)) = (facts.gpus(), Cordons::read()) else {
+        return Vec::new();
+    };
+    let devices = gpus.snapshot.devices.iter();
+    let cordoned = devices.filter(|device| cordons.of(device, &gpus.snapshot).is_some());
+    cordoned.map(|device| device.uuid.clone()).collect()
 }
 
 fn remove_leftovers(facts: &Facts, runtime: &Path) {
@@ -166,8 +192,16 @@ impl<'a> Trial<'a> {
                 .usable_devices()
                 .filter(|one| !is_unhealthy(one)),
         );
+        if devices.is_empty() {
+            return Err(Finding::fail(
+                "there is no usable GPU to ask for",
+                "see `gpukit health`",
+            ));
+        }
+        devices.retain(|device| !self.withheld.iter().any(|uuid| uuid == device.uuid()));
         devices.reverse();
-        let none = || Finding::fail("there is no usable GPU to ask for", "see `gpukit health`");
+        let none =
+            || Finding::skip("every usable GPU is cordoned or held").remedy("see `gpukit ps`");
         let first = *devices.first().ok_or_else(none)?;
         // `ctr run --gpus` takes only the index of a whole GPU.
         let by_index =

@@ -1,11 +1,13 @@
 //! gpukit's own command line.
 
 mod apiclient;
+mod cordon;
 mod doctor;
 mod health;
 mod info;
 mod install;
 mod manual;
+mod ps;
 mod refresh;
 mod settings;
 mod status;
@@ -16,6 +18,7 @@ use std::process::ExitCode;
 use clap::{Parser, Subcommand};
 use gpukit_config::location::Location;
 use gpukit_grant::cache::DISCOVER_COMMAND;
+use gpukit_grant::claim::CLAIM_COMMAND;
 use gpukit_model::Result;
 
 /// Gives NVIDIA GPUs to containers.
@@ -46,6 +49,18 @@ enum Command {
     Refresh(refresh::Args),
     /// Show the health of each GPU and MIG device, and recent events
     Health(health::Args),
+    /// Show who holds each GPU and MIG device, and how much of it they use
+    Ps(ps::Args),
+    /// Keep new containers and pods from a GPU or MIG device, and leave running ones alone
+    Cordon(cordon::CordonArgs),
+    /// Give a cordoned GPU or MIG device to containers again
+    Uncordon(cordon::UncordonArgs),
+    /// Serve the metrics alone, with the flags and variables of NVIDIA's dcgm-exporter
+    #[command(disable_help_flag = true)]
+    DcgmExporter {
+        #[arg(allow_hyphen_values = true, trailing_var_arg = true)]
+        flags: Vec<std::ffi::OsString>,
+    },
     /// Run the daemon that keeps the GPUs' health and serves the API
     Agent(crate::agent::Args),
     /// Send one request to the agent
@@ -75,6 +90,8 @@ enum Command {
     SmokeProbe { question: String },
     #[command(name = DISCOVER_COMMAND, hide = true)]
     DiscoverForCache { settings: String },
+    #[command(name = CLAIM_COMMAND, hide = true)]
+    ClaimForRuntime { claim: String },
 }
 
 pub(crate) fn main() -> Result<ExitCode> {
@@ -90,6 +107,11 @@ pub(crate) fn main() -> Result<ExitCode> {
         Command::Info(args) => info::run(&args)?,
         Command::Refresh(args) => refresh::run(&args)?,
         Command::Health(args) => return args.run(),
+        Command::Ps(args) => ps::run(&args)?,
+        Command::Cordon(args) => cordon::cordon(&args)?,
+        Command::Uncordon(args) => cordon::uncordon(&args)?,
+        Command::DcgmExporter { .. } => return crate::nvidia::dcgm_exporter::main(1),
+        Command::ClaimForRuntime { claim } => ps::claim_for_runtime(&claim)?,
         Command::NvmlWorker { library } => gpukit_nvml::serve(&library)?,
         Command::Agent(args) => crate::agent::run(&args)?,
         Command::Raw(args) => args.run()?,

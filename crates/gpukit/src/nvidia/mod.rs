@@ -2,6 +2,7 @@
 
 pub(crate) mod container_cli;
 pub(crate) mod ctk;
+pub(crate) mod dcgm_exporter;
 pub(crate) mod device_plugin;
 pub(crate) mod installer;
 pub(crate) mod switch;

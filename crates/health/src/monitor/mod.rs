@@ -4,6 +4,7 @@
 mod input;
 mod prober;
 mod recorder;
+mod telemetry;
 
 use std::sync::mpsc::{self, Sender, SyncSender};
 use std::time::Duration;
@@ -14,6 +15,7 @@ use input::{Input, spawn};
 use prober::{Command, Prober};
 pub use recorder::Measurements;
 use recorder::Recorder;
+pub use telemetry::Telemetry;
 use tokio::sync::watch;
 
 use crate::clear::clear_for_monitor;
@@ -32,6 +34,7 @@ pub struct Monitor {
     config: HealthConfig,
     snapshots: watch::Receiver<Snapshot>,
     measurements: watch::Receiver<Measurements>,
+    telemetry: watch::Receiver<Option<Telemetry>>,
     inputs: SyncSender<Input>,
     commands: Sender<Command>,
 }
@@ -46,7 +49,8 @@ impl Monitor {
         let (inputs, received) = mpsc::sync_channel(QUEUE);
         let (commands, commanded) = mpsc::channel();
         let (first_probe, probed) = mpsc::channel();
-        let prober = Prober::new(config.clone(), inputs.clone());
+        let (telemetry_in, telemetry) = watch::channel(None);
+        let prober = Prober::new(config.clone(), inputs.clone(), telemetry_in);
         let mut recorder = Recorder::new(
             config.clone(),
             inputs.clone(),
@@ -65,6 +69,7 @@ impl Monitor {
             config,
             snapshots,
             measurements,
+            telemetry,
             inputs,
             commands,
         })
@@ -83,6 +88,14 @@ impl Monitor {
 
     pub fn measurements(&self) -> Measurements {
         self.measurements.borrow().clone()
+    }
+
+    /// It is read from the first call on, and is `None` until the first reading.
+    pub fn telemetry(&self) -> watch::Receiver<Option<Telemetry>> {
+        if self.telemetry.borrow().is_none() {
+            let _ = self.commands.send(Command::StartTelemetry);
+        }
+        self.telemetry.clone()
     }
 
     /// Follows another driver from now on, if these settings differ.

@@ -12,9 +12,11 @@ use gpukit_model::inventory::DriverSettings;
 use gpukit_model::{ErrorKind, Problem, Result};
 use gpukit_node::faults::Uptime;
 use gpukit_node::fingerprint::Fingerprint;
-use gpukit_nvml::{KernelGpu, Reading, WatchXids, Worker};
+use gpukit_nvml::{KernelGpu, ReadCounters, ReadUsage, Reading, WatchXids, Worker};
+use tokio::sync::watch;
 
 use super::input::{Input, spawn};
+use super::telemetry::{Backoff, Telemetry, unless_paused};
 use crate::config::HealthConfig;
 use crate::kernel_log::{Source, Xid};
 use crate::probe::{self, Probe};
@@ -27,6 +29,7 @@ const MAX_BACKOFF: Duration = Duration::from_secs(5 * 60);
 
 pub(super) enum Command {
     ProbeNow,
+    StartTelemetry,
     Follow(DriverSettings),
 }
 
@@ -38,18 +41,15 @@ struct Driver {
     silent: Vec<String>,
 }
 
-/// A discovery that failed although the driver is there.
-struct Backoff {
-    problem: Problem,
-    since: Instant,
-    period: Duration,
-}
-
 pub(super) struct Prober {
     config: HealthConfig,
     inputs: SyncSender<Input>,
+    telemetry: watch::Sender<Option<Telemetry>>,
     driver: Option<Driver>,
+    /// A discovery that failed although the driver is there.
     backoff: Option<Backoff>,
+    /// For the usage and for the counters. `None` until telemetry is asked for.
+    pauses: Option<[Option<Backoff>; 2]>,
     worker: Option<Worker>,
     /// A worker that was killed and has not ended. While there is one, no other is started.
     stuck: Option<Worker>,
@@ -60,12 +60,18 @@ pub(super) struct Prober {
 }
 
 impl Prober {
-    pub(super) fn new(config: HealthConfig, inputs: SyncSender<Input>) -> Self {
+    pub(super) fn new(
+        config: HealthConfig,
+        inputs: SyncSender<Input>,
+        telemetry: watch::Sender<Option<Telemetry>>,
+    ) -> Self {
         Self {
             config,
             inputs,
+            telemetry,
             driver: None,
             backoff: None,
+            pauses: None,
             worker: None,
             stuck: None,
             driver_lock: None,
@@ -81,18 +87,36 @@ impl Prober {
             if Instant::now() >= due || self.needs_early_probe() {
                 let probe = Box::new(self.probe());
                 due = Instant::now() + self.config.probe_interval;
+                let has_answered = matches!(probe.sensors, Some(Ok(_)));
                 if self.inputs.send(Input::Probe(probe)).is_err() {
                     return;
+                }
+                if let Some(mut pauses) = self.pauses.take() {
+                    let had_worker = self.worker.is_some();
+                    let telemetry = has_answered
+                        .then(|| self.read_telemetry(&mut pauses))
+                        .flatten();
+                    self.pauses = Some(pauses);
+                    self.telemetry
+                        .send_replace(Some(telemetry.unwrap_or_default()));
+                    // A reading that fails ends the worker, and only a probe starts its XIDs again.
+                    if had_worker && self.worker.is_none() {
+                        due = Instant::now();
+                    }
                 }
             }
             let wait = due.saturating_duration_since(Instant::now());
             match commands.recv_timeout(wait.min(POLL_INTERVAL)) {
                 Ok(Command::ProbeNow) => (due, self.backoff) = (Instant::now(), None),
+                Ok(Command::StartTelemetry) if self.pauses.is_none() => {
+                    (due, self.pauses) = (Instant::now(), Some(Default::default()));
+                }
                 Ok(Command::Follow(settings)) if settings != self.config.driver => {
                     self.config.driver = settings;
                     (due, self.backoff, self.driver) = (Instant::now(), None, None);
                 }
-                Ok(Command::Follow(_)) | Err(RecvTimeoutError::Timeout) => {}
+                Ok(Command::Follow(_) | Command::StartTelemetry)
+                | Err(RecvTimeoutError::Timeout) => {}
                 Err(RecvTimeoutError::Disconnected) => return,
             }
         }
@@ -217,6 +241,36 @@ impl Prober {
         }
         driver.silent = silent;
         Ok(readings)
+    }
+
+    fn read_telemetry(
+        &mut self,
+        [for_usage, for_counters]: &mut [Option<Backoff>; 2],
+    ) -> Option<Telemetry> {
+        let driver = self.driver.as_ref()?;
+        let (library, inventory) = (driver.library.clone(), &driver.discovery.inventory);
+        let window = self.config.probe_interval.max(probe::MIN_USAGE_WINDOW);
+        let (usage, counters) = (
+            ReadUsage::new(inventory, window),
+            ReadCounters::new(inventory),
+        );
+        let interval = self.config.probe_interval;
+        let usage = unless_paused(for_usage, interval, || {
+            self.with_worker(&library, |worker, deadline| worker.ask(usage, deadline))
+        });
+        // The next worker is the probe's to start.
+        let counters = match self.worker {
+            Some(_) => unless_paused(for_counters, interval, || {
+                self.with_worker(&library, |worker, deadline| worker.ask(counters, deadline))
+            }),
+            None => Ok(Vec::new()),
+        };
+        let problems = [usage.as_ref().err(), counters.as_ref().err()];
+        Some(Telemetry {
+            problems: problems.into_iter().flatten().cloned().collect(),
+            usage: usage.unwrap_or_default(),
+            counters: counters.unwrap_or_default(),
+        })
     }
 
     /// Starts a worker if there is none, and stops it if `ask` fails.

@@ -16,7 +16,7 @@ use crate::ledger::{ErrorCount, Ledger};
 use crate::ledgers::Ledgers;
 use crate::probe::Probe;
 use crate::snapshot::Snapshot;
-use crate::view::View;
+use crate::view::{LatestXid, View};
 
 /// The shortest time between two writes. What arrives meanwhile is stored in one batch.
 const WRITE_PAUSE: Duration = Duration::from_millis(250);
@@ -30,6 +30,7 @@ pub struct Measurements {
     /// When a probe last succeeded.
     pub probed: Option<Time>,
     pub errors: Vec<ErrorCount>,
+    pub xids: Vec<LatestXid>,
 }
 
 /// How far the kernel log has been read.
@@ -165,7 +166,14 @@ impl Recorder {
         let Some(probe) = &self.probe else {
             return;
         };
+        let view = View {
+            ledgers: &self.ledgers,
+            probe,
+            failing_since: self.failing_since,
+            filters: std::slice::from_ref(&self.config.xids),
+        };
         self.measurements.send_modify(|measurements| {
+            measurements.xids = view.latest_xids();
             measurements.readings = probe.readings().to_vec();
             measurements.errors = self.ledgers.own.ledger.error_counts();
             if matches!(probe.sensors, Some(Ok(_))) {
@@ -183,12 +191,6 @@ impl Recorder {
         let log_problem = match &self.log {
             Log::Failed(problem) => Some(problem.clone()),
             Log::Unread | Log::Followed => None,
-        };
-        let view = View {
-            ledgers: &self.ledgers,
-            probe,
-            failing_since: self.failing_since,
-            filters: std::slice::from_ref(&self.config.xids),
         };
         let snapshot = view.snapshot(log_problem.into_iter().chain(store_problem).collect());
         self.snapshots

@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
 use gpukit_model::rootfs::{
-    CUDA_COMPAT_DIRECTORY, CudaCompat, FaultyGpus, HOOK_COMMAND, Link, RootfsEdits,
+    CLAIM_HOOK, CUDA_COMPAT_DIRECTORY, CudaCompat, FaultyGpus, HOOK_COMMAND, Link, RootfsEdits,
 };
 use gpukit_model::{Problem, Result, Version, parse_bool};
 use lexopt::{Arg, Parser, ValueExt};
@@ -21,10 +21,12 @@ pub(super) enum Hook {
     Profile,
     Chmod,
     LeaveOutFaultyGpus,
+    KeepFaultyGpus,
+    Claim,
     Noop,
 }
 
-const HOOKS: [(&str, Hook); 10] = [
+const HOOKS: [(&str, Hook); 11] = [
     (HOOK_COMMAND, Hook::PrepareRootfs),
     ("create-symlinks", Hook::Symlinks),
     ("enable-cuda-compat", Hook::CudaCompat),
@@ -33,7 +35,8 @@ const HOOKS: [(&str, Hook); 10] = [
     ("update-application-profile", Hook::Profile),
     ("chmod", Hook::Chmod),
     (FaultyGpus::LeaveOut.command(), Hook::LeaveOutFaultyGpus),
-    (FaultyGpus::Keep.command(), Hook::Noop),
+    (FaultyGpus::Keep.command(), Hook::KeepFaultyGpus),
+    (CLAIM_HOOK, Hook::Claim),
     ("noop", Hook::Noop),
 ];
 

@@ -1,7 +1,8 @@
 //! `nvidia-cdi-hook` and `nvidia-ctk hook`: our one hook, and NVIDIA's as parts of it.
 
 mod args;
-mod faulty;
+mod out_of_use;
+mod record;
 mod state;
 
 use std::ffi::OsString;
@@ -9,11 +10,12 @@ use std::io::{ErrorKind, Write};
 use std::path::Path;
 use std::process::ExitCode;
 
-use gpukit_config::location::Location;
 use gpukit_model::version::TOOLKIT_VERSION;
 use gpukit_model::{Remedy, Result};
 
 use self::args::{Hook, HookFlags, Request};
+use self::record::Recorder;
+pub use self::record::record_by_hook;
 use self::state::Invocation;
 pub use self::state::State;
 use crate::log::Log;
@@ -55,15 +57,22 @@ pub fn print(text: &str) -> Result<()> {
 
 fn run(hook: Hook, mut flags: HookFlags, log: &Log) -> Result<()> {
     let invocation = Invocation::new(flags.state_file.as_deref());
+    let recorder = Recorder::new(&invocation, log);
+    // Every spec of ours calls the first hook, and every spec of NVIDIA's the second.
+    let comes_with_every_device = matches!(hook, Hook::PrepareRootfs | Hook::Ldcache);
     match hook {
         Hook::Noop => return Ok(()),
-        Hook::LeaveOutFaultyGpus => return faulty::leave_out(&invocation, log),
-        // Every spec of ours calls the first hook, and every spec of NVIDIA's the second.
-        Hook::PrepareRootfs | Hook::Ldcache => faulty::refuse_named(&invocation)?,
+        Hook::Claim => return recorder.take_over_claim(),
+        Hook::KeepFaultyGpus => return recorder.record_all(),
+        Hook::LeaveOutFaultyGpus => {
+            out_of_use::leave_out(&invocation, log)?;
+            return recorder.record_all();
+        }
+        _ if comes_with_every_device => out_of_use::refuse_named(&invocation)?,
         _ => {}
     }
     // config.toml may have switched cuda-compat off since the spec was generated.
-    (flags.edits.cuda_compat).take_if(|_| !Location::find(None).load().config.cuda_compat);
+    (flags.edits.cuda_compat).take_if(|_| !invocation.effective().config.cuda_compat);
     let edits = &flags.edits;
     let version = edits.driver_version.as_ref();
     let compat = edits.cuda_compat.as_ref();
@@ -72,6 +81,9 @@ fn run(hook: Hook, mut flags: HookFlags, log: &Log) -> Result<()> {
         return Ok(());
     }
     let root = invocation.open_root()?;
+    if comes_with_every_device {
+        recorder.record_from_inside(&root, hook == Hook::PrepareRootfs)?;
+    }
     let container = &Container::new(&root, log)?;
     match hook {
         Hook::PrepareRootfs => return rootfs::apply(container, edits),
@@ -94,7 +106,7 @@ fn run(hook: Hook, mut flags: HookFlags, log: &Log) -> Result<()> {
         Hook::FreezeNodes => devices::freeze_nodes(container),
         Hook::Profile => devices::write_profile(container),
         Hook::Chmod => chmod(container, &flags)?,
-        Hook::Noop | Hook::LeaveOutFaultyGpus => {}
+        Hook::Noop | Hook::Claim | Hook::LeaveOutFaultyGpus | Hook::KeepFaultyGpus => {}
     }
     container.check_reads()
 }

@@ -5,6 +5,8 @@ use std::io::Read;
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 
+use gpukit_config::Effective;
+use gpukit_config::location::Location;
 use gpukit_linux::Root;
 use gpukit_linux::file::{self, MIB};
 use gpukit_model::{Problem, Remedy, Result};
@@ -17,6 +19,8 @@ const REMEDY: &str = "run this as an OCI hook, or name a state file with --conta
 
 #[derive(Deserialize)]
 pub struct State {
+    #[serde(default)]
+    pub id: Option<String>,
     /// gVisor says -1.
     #[serde(default)]
     pid: i64,
@@ -58,12 +62,20 @@ impl State {
 pub(super) struct Invocation<'a> {
     state_file: Option<&'a Path>,
     state: OnceCell<Result<State>>,
+    effective: OnceCell<Effective>,
 }
 
 impl<'a> Invocation<'a> {
     pub(super) fn new(state_file: Option<&'a Path>) -> Self {
-        let state = OnceCell::new();
-        Self { state_file, state }
+        Self {
+            state_file,
+            state: OnceCell::new(),
+            effective: OnceCell::new(),
+        }
+    }
+
+    pub(super) fn effective(&self) -> &Effective {
+        self.effective.get_or_init(|| Location::find(None).load())
     }
 
     pub(super) fn state(&self) -> Result<&State> {

@@ -185,6 +185,14 @@ impl Bundle {
         }
     }
 
+    /// Whether it has the capabilities that only an engine's `--privileged` brings together.
+    pub(crate) fn has_full_privileges(&self) -> bool {
+        let bounding = &self.spec.process.capabilities.bounding;
+        ["CAP_SYS_ADMIN", "CAP_SYS_MODULE", "CAP_SYS_RAWIO"]
+            .iter()
+            .all(|wanted| bounding.iter().any(|name| name == wanted))
+    }
+
     pub(crate) fn has_hook(&self, hook: FaultyGpus) -> bool {
         let mut args = self
             .spec

@@ -23,6 +23,15 @@ pub(crate) const SHORT_ID: usize = 12;
 struct Summary {
     id: String,
     names: Option<Vec<String>>,
+    #[serde(default)]
+    image: String,
+}
+
+/// A container that `docker ps` shows.
+pub struct ListedContainer {
+    pub id: String,
+    pub name: String,
+    pub image: String,
 }
 
 /// What a container was created with, and needs again at each start.
@@ -123,10 +132,23 @@ pub(crate) fn info(socket: &Path) -> io::Result<Value> {
     call(socket, "GET", "/info", "")?.parse()
 }
 
-/// The names of the containers that `docker ps` shows: running, paused and restarting ones.
-pub(super) fn running_containers(socket: &Path) -> io::Result<Vec<String>> {
+/// The running, paused and restarting containers.
+pub fn list_containers(socket: &Path) -> io::Result<Vec<ListedContainer>> {
     let running: Vec<Summary> = call(socket, "GET", "/containers/json", "")?.parse()?;
-    Ok(running.iter().map(Summary::name).collect())
+    let listed = running.into_iter().map(|container| ListedContainer {
+        name: container.name(),
+        id: container.id,
+        image: container.image,
+    });
+    Ok(listed.collect())
+}
+
+/// Their names.
+pub(super) fn running_containers(socket: &Path) -> io::Result<Vec<String>> {
+    Ok(list_containers(socket)?
+        .into_iter()
+        .map(|one| one.name)
+        .collect())
 }
 
 /// Every container by name, stopped ones included.

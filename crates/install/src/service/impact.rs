@@ -89,7 +89,8 @@ impl Target {
         if !killed.is_empty() {
             let lists_dockers = !stopped.is_empty();
             for process in processes::list(&self.engine.host)? {
-                let is_listed = lists_dockers && process.option(&["-namespace"]) == Some("moby");
+                let is_listed =
+                    lists_dockers && process.command.option(&["-namespace"]) == Some("moby");
                 if let Some(name) = supervised_by(&process).filter(|_| !is_listed)
                     && (process.service()?).is_some_and(|unit| killed.contains(&&*unit))
                 {
@@ -142,9 +143,9 @@ fn stopped_by_docker(socket: &Path, restarts_clients: bool) -> io::Result<Vec<St
 
 /// The container or pod of a containerd shim or of conmon.
 fn supervised_by(process: &Process) -> Option<String> {
-    let name = match process.program() {
-        "conmon" => process.option(&["-n", "--name"])?,
-        program if program.starts_with("containerd-shim") => process.option(&["-id"])?,
+    let name = match process.command.program() {
+        "conmon" => process.command.option(&["-n", "--name"])?,
+        program if program.starts_with("containerd-shim") => process.command.option(&["-id"])?,
         _ => return None,
     };
     let is_id = name.chars().all(|letter| letter.is_ascii_hexdigit());

@@ -12,12 +12,9 @@ use gpukit_grant::kubelet::Checkpoint;
 use gpukit_linux::host::Host;
 use gpukit_model::{Problem, Remedy, Result};
 
-use super::sockets;
 use super::stamp::Stamp;
-use crate::proto;
 use crate::proto::device_plugin::DIRECTORY;
-use crate::proto::pod_resources::ListPodResourcesRequest;
-use crate::proto::pod_resources::pod_resources_lister_client::PodResourcesListerClient as Client;
+use crate::{pod_resources, sockets};
 
 pub(super) const REACH_THE_API: &str = "start the kubelet; in a pod, mount the host at /host, or the \
                                  kubelet's pod-resources directory at /var/lib/kubelet/pod-resources";
@@ -68,21 +65,15 @@ impl Allocations {
 
 async fn list(host: Option<&Host>) -> Option<(Option<Stamp>, Vec<Allocation>)> {
     for socket in sockets::pod_resources(host) {
-        let send = |channel| async { Client::new(channel).list(ListPodResourcesRequest {}).await };
-        let Ok(response) = proto::call(&socket, send).await else {
+        let Ok(devices) = pod_resources::list_at(&socket).await else {
             continue;
         };
-        let mut allocations = Vec::new();
-        for pod in &response.pod_resources {
-            let containers = pod.containers.iter();
-            for held in containers.flat_map(|container| &container.devices) {
-                allocations.extend(held.device_ids.iter().map(|id| Allocation {
-                    pod: format!("{}/{}", pod.namespace, pod.name),
-                    resource: held.resource_name.clone(),
-                    id: id.clone(),
-                }));
-            }
-        }
+        let allocations = devices.into_iter().map(|device| Allocation {
+            pod: format!("{}/{}", device.namespace, device.pod),
+            resource: device.resource,
+            id: device.id,
+        });
+        let allocations = allocations.collect();
         return Some((Stamp::of(&socket), allocations));
     }
     None

@@ -17,7 +17,6 @@ mod options;
 mod planner;
 mod prerequisites;
 mod server;
-mod sockets;
 mod stamp;
 mod stored;
 
@@ -36,6 +35,7 @@ pub use self::options::PluginOptions;
 use self::planner::Planner;
 use self::stamp::Stamp;
 use crate::cri::Engine;
+use crate::sockets;
 use gpukit_config::plugin::ResourceName;
 
 /// Dropping it removes its sockets.

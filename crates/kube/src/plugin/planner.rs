@@ -3,7 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use gpukit_health::Snapshot;
+use gpukit_health::cordons::Cordons;
+use gpukit_health::{Device, Snapshot};
 use gpukit_model::inventory::{Inventory, Node};
 use gpukit_model::{Problem, Result};
 use gpukit_node::extras;
@@ -164,10 +165,13 @@ impl Planner {
             let options = self.node_config.options(self.options.cdi, host, warnings);
             common.other_cdi_devices = cdi::write_specs(&common, &hook, options)?;
         }
+        let cordoned = cordoned(snapshot, warnings);
         let common = Arc::new(common);
         let offers = resources.into_iter().map(|(name, devices)| {
             let uuids = devices.iter().map(|device| device.uuid.clone());
-            let unusable = uuids.filter(|uuid| !snapshot.is_usable(uuid)).collect();
+            let unusable = uuids
+                .filter(|uuid| !snapshot.is_usable(uuid) || cordoned.contains(&uuid))
+                .collect();
             let offer = Offer {
                 common: common.clone(),
                 devices,
@@ -178,6 +182,23 @@ impl Planner {
         });
         Ok(offers.collect())
     }
+}
+
+/// The UUIDs of the cordoned devices. While the cordons cannot be read, any device may be one.
+fn cordoned<'a>(snapshot: &'a Snapshot, warnings: &mut Vec<String>) -> Vec<&'a String> {
+    let cordons = Cordons::read();
+    if let Err(problem) = &cordons {
+        warnings.push(format!("every device is withheld: {problem}"));
+    }
+    let is_cordoned = |device: &&Device| {
+        let Ok(cordons) = &cordons else { return true };
+        let (name, cordon) = (device.index.as_ref(), cordons.of(device, snapshot));
+        let name = name.unwrap_or(&device.uuid);
+        warnings.extend(cordon.map(|cordon| format!("device {name} {}", cordon.describe())));
+        cordon.is_some()
+    };
+    let devices = snapshot.devices.iter().filter(is_cordoned);
+    devices.map(|device| &device.uuid).collect()
 }
 
 fn imex_channels(

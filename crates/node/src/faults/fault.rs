@@ -1,5 +1,7 @@
 //! A stored fault, and the rules for which devices it affects and how long it lasts.
 
+use std::fmt::{self, Display};
+
 use serde::{Deserialize, Serialize};
 
 use super::{Action, KnownGpu, State, Time, Uptime, XidFilter};
@@ -38,6 +40,23 @@ pub enum Cause {
     Heat,
     LinkDown,
     Fabric,
+}
+
+impl Display for Cause {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Xid(code) => return write!(f, "xid-{code}"),
+            Self::Sxid(code) => return write!(f, "sxid-{code}"),
+            Self::NoAnswer => "no-answer",
+            Self::UncorrectedEcc => "uncorrected-ecc",
+            Self::RemapPending => "remap-pending",
+            Self::RemapFailed => "remap-failed",
+            Self::Slowdown => "slowdown",
+            Self::Heat => "heat",
+            Self::LinkDown => "link-down",
+            Self::Fabric => "fabric",
+        })
+    }
 }
 
 /// What ends a fault, from the least effort to the most. Each also ends those before it.

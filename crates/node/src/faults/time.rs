@@ -29,7 +29,7 @@ impl Time {
         Duration::from_secs(self.0.abs_diff(other.0))
     }
 
-    fn ago(age: Duration) -> Self {
+    pub fn ago(age: Duration) -> Self {
         let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
         Self(now.saturating_sub(age).as_secs().min(LATEST))
     }

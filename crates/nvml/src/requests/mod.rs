@@ -1,7 +1,9 @@
 //! The operations that a worker offers.
 
+pub(crate) mod counters;
 pub(crate) mod gpus;
 pub(crate) mod kernel;
 pub(crate) mod sensors;
 pub(crate) mod topology;
+pub(crate) mod usage;
 pub(crate) mod xids;

@@ -2,6 +2,8 @@
 
 use gpukit_e2e::*;
 
+use crate::holders_fixture::User;
+
 const CUDA: &str = "libcuda.so.1";
 const ALL_CAPABILITIES: &str = "NVIDIA_DRIVER_CAPABILITIES=all";
 const GENERATE: &str = "nvidia-ctk cdi generate --output=/var/run/cdi/nvidia.yaml";
@@ -161,24 +163,9 @@ fn podman_serves_cdi_devices_with_runc_and_crun_also_rootless() {
             assert_served(&podman.probe(&words(hook), &image, &[CUDA]), hook);
 
             // The same config serves the user and root: there is no no-cgroups in it.
-            let home = "/var/lib/containers/user";
-            sh(&format!(
-                "useradd -u 4321 -m -d {home} rootless; chmod 755 /var/lib/containers
-             echo rootless:200000:65536 | tee /etc/subuid >/etc/subgid
-             install -d -o rootless -m 700 /run/user/4321; podman save -q -o /srv/image.tar {image}
-             directory=$TESTBED_CACHE
-             while [ $directory != / ]; do
-                 [ $(stat -f -c %T $directory) != overlayfs ] || chmod o+x $directory
-                 directory=$(dirname $directory)
-             done"
-            ))
-            .ok();
-            let as_user = |arguments: &str| {
-                sh(&format!(
-                    "cd /; HOME={home} USER=rootless XDG_RUNTIME_DIR=/run/user/4321 \
-                 setpriv --reuid rootless --regid rootless --clear-groups podman {arguments}"
-                ))
-            };
+            sh(&format!("podman save -q -o /srv/image.tar {image}")).ok();
+            let user = User::add("rootless", 1);
+            let as_user = |arguments: &str| user.sh(&format!("podman {arguments}"));
             as_user("load -i /srv/image.tar").ok();
             // With nomap, crun 1.21 gives up before it runs a createContainer hook.
             let new_crun = Part::NewCrun.directory().join("usr/bin/crun");

@@ -1,39 +1,11 @@
 //! The metrics and the alert rules, against a real Prometheus on the sandbox's own loopback.
 
-use std::io::{Read, Write};
 use std::net::TcpStream;
-use std::process::{Command, Stdio};
 
 use gpukit_e2e::*;
 
 use crate::health_common::*;
-
-const AGENT: &str = "127.0.0.1:9400";
-const PROMETHEUS: &str = "127.0.0.1:9090";
-
-/// The status and the body.
-fn http(address: &str, request: &str) -> Option<(u16, String)> {
-    let (mut stream, mut reply) = (TcpStream::connect(address).ok()?, String::new());
-    write!(stream, "{request} HTTP/1.0\r\nContent-Length: 0\r\n\r\n").ok()?;
-    stream.read_to_string(&mut reply).ok()?;
-    let (head, body) = reply.split_once("\r\n\r\n")?;
-    Some((head.split(' ').nth(1)?.parse().ok()?, body.to_owned()))
-}
-
-/// The value of each series.
-fn query(expression: &str) -> Vec<String> {
-    let encoded: String = expression
-        .bytes()
-        .map(|byte| format!("%{byte:02x}"))
-        .collect();
-    let (_, body) =
-        http(PROMETHEUS, &format!("GET /api/v1/query?query={encoded}")).unwrap_or_default();
-    let reply: Value = serde_json::from_str(&body).unwrap_or_default();
-    let series = reply["data"]["result"].as_array().into_iter().flatten();
-    series
-        .map(|series| series["value"][1].as_str().unwrap().to_owned())
-        .collect()
-}
+use crate::metrics_fixture::*;
 
 #[test]
 fn clients_that_never_leave_do_not_use_up_the_agents_descriptors() {
@@ -52,8 +24,6 @@ fn clients_that_never_leave_do_not_use_up_the_agents_descriptors() {
 #[test]
 fn prometheus_scrapes_the_agent_and_the_alerts_fire() {
     sandboxed(Sandbox::plain().needs(Part::Prometheus), || {
-        let program = |name| Part::Prometheus.directory().join("usr/bin").join(name);
-        let promtool = || Command::new(program("promtool"));
         let directory = repository().join("packaging/prometheus");
         let rules = directory.join("gpukit.rules.yaml");
         Outcome::of(promtool().args(["check", "rules"]).arg(&rules)).ok();
@@ -100,21 +70,7 @@ fn prometheus_scrapes_the_agent_and_the_alerts_fire() {
         let second = ["agent", "-s", "/run/b.sock", "--metrics-address", AGENT];
         run("gpukit", &second).fails(&["cannot listen on", AGENT, "free port"]);
 
-        let config = json!({
-            "global": {"scrape_interval": "1s", "evaluation_interval": "1s"},
-            "rule_files": [rules],
-            "scrape_configs": [{"job_name": "gpukit", "static_configs": [{"targets": [AGENT]}]}],
-        });
-        write("/run/prometheus.yaml", config.to_string());
-        let mut prometheus = Command::new(program("prometheus"));
-        prometheus.args([
-            "--config.file=/run/prometheus.yaml",
-            "--storage.tsdb.path=/run/series",
-        ]);
-        prometheus.arg(format!("--web.listen-address={PROMETHEUS}"));
-        let _prometheus = Background(prometheus.stderr(Stdio::null()).spawn().unwrap());
-        eventually("the agent is scraped", || query("up") == ["1"]);
-
+        let _prometheus = start_prometheus(&[&rules]);
         let gpu = format!("uuid='{}'", node.gpus[2].uuid);
         for (name, value) in [
             ("temperature_celsius", "71"),
@@ -143,10 +99,10 @@ fn prometheus_scrapes_the_agent_and_the_alerts_fire() {
         eventually("both are counted once", || {
             query(&format!("gpukit_xid_errors_total{{xid='48',{gpu}}}")) == ["2"]
         });
-        Outcome::with_input(
-            promtool().args(["check", "metrics"]),
-            &(agent.get("/metrics") + "\n"),
-        )
-        .ok();
+        // DCGM's names break Prometheus's conventions.
+        let metrics = agent.get("/metrics");
+        let ours = metrics.lines().filter(|line| !line.contains("DCGM_"));
+        let ours = String::from_iter(ours.map(|line| format!("{line}\n")));
+        Outcome::with_input(promtool().args(["check", "metrics"]), &ours).ok();
     });
 }

@@ -3,6 +3,8 @@
 use gpukit_e2e::*;
 
 use crate::common::{assert_has, minors};
+use crate::holders_fixture::holders;
+use crate::metrics_fixture::{AGENT as AGENT_ADDRESS, metrics_with, values};
 
 const AGENT: &str = "-n kube-system -l app.kubernetes.io/name=gpukit";
 const IN_AGENT: &str = "kubectl exec -n kube-system daemonset/gpukit --";
@@ -72,6 +74,80 @@ fn until_registered_again(cluster: &Cluster, disturb: &str) {
     let before = cluster.sh(count).ok();
     cluster.sh(disturb).ok();
     cluster.until(&format!("[ $({count}) -gt {before} ]"));
+}
+
+/// The pods `two` and `five` run, the latter on `gpu`, and one GPU is lost.
+fn shows_pods_and_cordons(cluster: &Cluster, node: &mut Simulation, gpu: usize) {
+    let scrape = format!("{IN_AGENT} busybox wget -qO- http://127.0.0.1:9400/metrics");
+    let id = "kubectl get pod five -o jsonpath='{.status.containerStatuses[0].containerID}'";
+    let id = cluster.until(&format!("{id} | grep -o '[0-9a-f]\\{{64\\}}'"));
+    let pid = sh(&format!(
+        "ctr task ls | awk '$1 == \"{id}\" {{ print $2 }}'"
+    ))
+    .ok();
+    node.change(|node| {
+        node.gpus[gpu].processes = vec![GpuProcess::new(pid.parse().unwrap(), 2, 75)]
+    });
+    let labels =
+        format!(r#"gpu="{gpu}",container_id="{id}",name="main",pod="five",namespace="default""#);
+    cluster.until(&format!("{scrape} | grep -F '{labels}}} 0.75'"));
+    let metrics = cluster.sh(&scrape).ok();
+    assert_has(
+        &metrics,
+        &[
+            &format!("{labels}}} 2097152"),
+            r#"gpukit_holders_warnings{node="testbed"} 0"#,
+        ],
+    );
+    assert_eq!(
+        values(&metrics, "DCGM_FI_DEV_GPU_TEMP", &[r#"pod="two""#]).len(),
+        2
+    );
+    let report = cluster.sh(&format!("{IN_AGENT} gpukit ps --json")).json();
+    assert_eq!(holders(&report, "pod").concat().matches("five").count(), 5);
+    assert_has(&holders(&report, "image")[0], &["localhost/"]);
+
+    // NVIDIA's name for the exporter, with labels from the API server.
+    cluster
+        .sh(
+            "kubectl label pod two app.kubernetes.io/name=trainer gpu=many
+        kubectl create clusterrole pods --verb=list --resource=pods
+        kubectl create clusterrolebinding pods --clusterrole=pods --serviceaccount=default:default",
+        )
+        .ok();
+    let variables = [
+        ("NODE_NAME", "testbed"),
+        ("KUBERNETES_SERVICE_HOST", "192.0.2.1"),
+    ];
+    cluster.apply(&[json!({
+        "apiVersion": "v1", "kind": "Pod", "metadata": {"name": "exporter"},
+        "spec": {
+            "hostNetwork": true,
+            "containers": [{
+                "name": "main", "image": PRODUCT_IMAGE, "securityContext": {"privileged": true},
+                "args": ["dcgm-exporter", "-k", "--kubernetes-enable-pod-labels", "-a", AGENT_ADDRESS],
+                "env": variables.map(|(name, value)| json!({"name": name, "value": value})),
+                "volumeMounts": [{"name": "host", "mountPath": "/host"}, {"name": "pods", "mountPath": "/var/lib/kubelet/pod-resources"}],
+            }],
+            "volumes": [{"name": "host", "hostPath": {"path": "/"}}, {"name": "pods", "hostPath": {"path": "/var/lib/kubelet/pod-resources"}}],
+        },
+    })]);
+    let labelled = metrics_with(
+        AGENT_ADDRESS,
+        r#"pod="two",app_kubernetes_io_name="trainer",pod_label_gpu="many"}"#,
+    );
+    // Without hostPID it does not guess whose the process is.
+    assert!(values(&labelled, "gpukit_container_gpu_memory_used_bytes", &[]).is_empty());
+
+    cluster.sh(&format!("{IN_AGENT} gpukit cordon {gpu}")).ok();
+    cluster.offers(&[("gpu", 6)]);
+    holds(&cluster.probe("five"), 5);
+    sh(&format!(
+        "{}/gpukit uncordon {gpu}",
+        build_product().display()
+    ))
+    .ok();
+    cluster.offers(&[("gpu", 7)]);
 }
 
 #[test]
@@ -155,10 +231,7 @@ fn the_chart_serves_gpus_through_faults_restarts_an_upgrade_and_its_removal() {
         cluster.offers(&[("gpu", 7)]);
         let [five] = cluster.run([cluster.pod("five", &[("gpu", 5)])]);
         assert_eq!(holds(&five, 5), minors(&node, free[..5].iter().copied()));
-        let metrics = cluster.sh(&format!(
-            "{IN_AGENT} busybox wget -qO- http://127.0.0.1:9400/metrics"
-        ));
-        assert_has(&metrics.ok(), &[&node.gpus[free[0]].uuid]);
+        shows_pods_and_cordons(&cluster, &mut node, free[0]);
 
         cluster.sh("helm uninstall -n kube-system gpukit").ok();
         cluster.offers(&[("gpu", 0)]);

@@ -208,7 +208,10 @@ impl Kubelet {
             PodResources {
                 name: "old".into(),
                 namespace: "default".into(),
-                containers: vec![ContainerResources { devices }],
+                containers: vec![ContainerResources {
+                    name: "main".into(),
+                    devices,
+                }],
             }
         });
         self.known.lock().unwrap().pods = Vec::from_iter(pod);

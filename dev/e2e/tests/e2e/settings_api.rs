@@ -173,7 +173,7 @@ fn the_openapi_file_has_the_agents_routes_and_their_statuses() {
         }
         let source = concat!(
             include_str!("../../../../crates/agent/src/api/settings.rs"),
-            include_str!("../../../../crates/agent/src/api/metrics.rs"),
+            include_str!("../../../../crates/agent/src/metrics/mod.rs"),
             include_str!("../../../../crates/agent/src/api/readiness.rs"),
             include_str!("../../../../crates/agent/src/api/health.rs"),
         );

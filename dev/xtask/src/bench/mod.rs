@@ -2,6 +2,7 @@
 
 mod chart;
 mod engines;
+mod holders;
 mod race;
 mod resources;
 mod scale;
@@ -48,6 +49,7 @@ enum Measure {
     Idle,
     Scale,
     Engines,
+    Holders,
 }
 
 pub(crate) fn run(options: &Options) -> Result<ExitCode> {
@@ -137,5 +139,8 @@ fn measure(options: &Options) {
     }
     if wanted(Measure::Engines) {
         engines::report_all(rounds, &stage, &toolkits);
+    }
+    if wanted(Measure::Holders) {
+        holders::report_all(rounds, &mut node);
     }
 }

@@ -186,8 +186,7 @@ pub(super) fn idle_plugins(peer: Option<&Toolkit>) {
             );
             sh(&script).ok()
         };
-        let frames: HashSet<u64> = pids.split(' ').flat_map(page_frames).collect();
-        let resident = (frames.len() * page_size()) as f64 / 1e6;
+        let resident = resident_megabytes(&pids);
         println!(
             "| {name} | {resident:.1} | {} | {} |",
             sum("Rss"),
@@ -195,6 +194,12 @@ pub(super) fn idle_plugins(peer: Option<&Toolkit>) {
         );
         let _ = child.kill().and_then(|()| child.wait());
     }
+}
+
+/// Of the processes with these pids together, which have spaces between them.
+pub(super) fn resident_megabytes(pids: &str) -> f64 {
+    let frames: HashSet<u64> = pids.split(' ').flat_map(page_frames).collect();
+    (frames.len() * page_size()) as f64 / 1e6
 }
 
 /// The physical pages that a process has mapped. Two processes of one executable share most.

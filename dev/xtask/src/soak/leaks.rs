@@ -126,7 +126,10 @@ impl Usage {
         let mut leaks: Vec<_> = grown
             .map(|(what, was, is, _)| format!("a leak: {was} {what} have become {is}"))
             .collect();
-        let new: Vec<_> = self.files.difference(&first.files).take(10).collect();
+        // The records of the last few containers stay until the next start.
+        let is_recent = |name: &&String| name.contains("/grants") && !name.ends_with("++++++++");
+        let new = self.files.difference(&first.files);
+        let new: Vec<_> = new.filter(|name| !is_recent(name)).take(10).collect();
         if !new.is_empty() {
             leaks.push(format!("a leak of files, here without digits: {new:?}"));
         }

@@ -24,6 +24,10 @@ spec:
       # The agent never talks to the API server.
       automountServiceAccountToken: false
       enableServiceLinks: false
+      {{- if .Values.metrics.enabled }}
+      # NVML shows the processes on a GPU only to a caller in their PID namespace.
+      hostPID: true
+      {{- end }}
       {{- range $key := list "priorityClassName" "imagePullSecrets" "nodeSelector" "affinity" "tolerations" }}
       {{- with get $.Values $key }}
       {{- dict $key . | toYaml | nindent 6 }}
@@ -59,6 +63,7 @@ spec:
             - {name: metrics, containerPort: {{ .Values.metrics.port }}}
             {{- end }}
           env:
+            - {name: NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
             - {name: NVIDIA_CTK_CONFIG_FILE_PATH, value: /config/driver.toml}
             {{- with .Values.health.ignoredXids }}
             - {name: DP_DISABLE_HEALTHCHECKS, value: {{ join "," . | quote }}}

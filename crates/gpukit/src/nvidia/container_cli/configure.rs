@@ -2,9 +2,14 @@
 
 use std::path::PathBuf;
 
+use gpukit_config::{Config, Mode};
+use gpukit_grant::claim::{Owner, Start, scope_of};
+use gpukit_grant::{Failure, Request, Warnings};
 use gpukit_inject::live::{self, Target};
 use gpukit_model::capability::Capabilities;
+use gpukit_model::plan::Plan;
 use gpukit_model::{Problem, Result};
+use gpukit_node::gpu_nodes::GpuNodes;
 
 use super::{Global, Selection};
 
@@ -75,7 +80,10 @@ impl Command {
         request.options.firmware = !self.no_gsp_firmware;
         request.options.steps.cuda_compat &=
             !self.no_cntlibs && self.cuda_compat_mode.as_deref() != Some("disabled");
-        let plan = self.selection.plan(&request, global)?;
+        let mut warnings = Warnings::default();
+        let planned = self.plan(request, global, &mut warnings);
+        global.log.warn_of(&warnings, None);
+        let plan = planned.map_err(Failure::into_problem)?;
         let target = Target {
             pid: self.pid,
             rootfs: self.rootfs,
@@ -84,6 +92,37 @@ impl Command {
             device_nodes: !self.no_devbind,
         };
         live::apply(plan, &target, &global.log)
+    }
+
+    /// Also claims or records the GPUs.
+    fn plan(
+        &self,
+        mut request: Request,
+        global: &Global,
+        warnings: &mut Warnings,
+    ) -> Result<Plan, Failure> {
+        let config = &Config {
+            driver: global.settings.clone(),
+            ..global.config.clone()
+        };
+        let mut start = Start::new(self.pid.map_or(Owner::Parent, Owner::Pid), None);
+        request.devices = start.resolve_free(request.devices, config, Mode::Legacy, warnings)?;
+        let plan = self
+            .selection
+            .plan(&request, global)
+            .map_err(Failure::Request)?;
+        let (scope, nodes) = (
+            scope_of(&request.devices),
+            GpuNodes::among(plan.edits.node_paths()),
+        );
+        let holding = start.hold(scope, nodes, config.exclusive_gpus, config, warnings)?;
+        warnings.for_log.extend(
+            start
+                .record(holding.as_ref())
+                .err()
+                .map(|why| why.to_string()),
+        );
+        Ok(plan)
     }
 
     fn capabilities(&self, global: &Global) -> Capabilities {

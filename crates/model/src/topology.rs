@@ -6,13 +6,13 @@
 use std::convert::identity;
 use std::rc::Rc;
 
-use gpukit_model::inventory::{PciePath, Peer};
+use crate::inventory::{PciePath, Peer};
 
 /// Up to here the search is exact. It keeps a table with an entry for each subset.
 const EXACT: usize = Set::BITS as usize;
 
 /// What it is worth to have two GPUs in one group.
-pub(crate) fn score(peer: &Peer) -> u32 {
+pub fn score(peer: &Peer) -> u32 {
     let pcie = match peer.pcie {
         Some(PciePath::Board) => 60,
         Some(PciePath::OneSwitch) => 50,
@@ -28,7 +28,7 @@ pub(crate) fn score(peer: &Peer) -> u32 {
 /// Chooses `size` places in the square table `scores`, among them all of `required`.
 ///
 /// The caller sees to it that `required.len() <= size <= scores.len()`.
-pub(crate) fn choose(scores: &[Vec<u32>], required: &[usize], size: usize) -> Vec<usize> {
+pub fn choose(scores: &[Vec<u32>], required: &[usize], size: usize) -> Vec<usize> {
     if required.len() == size {
         return required.to_vec();
     }

@@ -14,7 +14,7 @@ const KUBELET_ROOTS: [&str; 3] = [
 ];
 
 /// Only `named`, if it is given.
-pub(super) fn cri(host: Option<&Host>, named: Option<&Path>) -> impl Iterator<Item = PathBuf> {
+pub(crate) fn cri(host: Option<&Host>, named: Option<&Path>) -> impl Iterator<Item = PathBuf> {
     let usual = match named {
         Some(socket) => vec![socket.to_owned()],
         None => cri_sockets().map(PathBuf::from).into(),
@@ -29,7 +29,7 @@ pub(super) fn cri(host: Option<&Host>, named: Option<&Path>) -> impl Iterator<It
     seen(host, usual).chain(unusual)
 }
 
-pub(super) fn pod_resources(host: Option<&Host>) -> impl Iterator<Item = PathBuf> {
+pub(crate) fn pod_resources(host: Option<&Host>) -> impl Iterator<Item = PathBuf> {
     let usual = KUBELET_ROOTS.map(|root| Path::new(root).join(POD_RESOURCES));
     // The kubelet binds the socket under a temporary name in the same directory.
     let unusual = bound(host, |path| {

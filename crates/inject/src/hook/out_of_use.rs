@@ -1,12 +1,12 @@
-//! Keeps faulty GPUs from a container whose engine has applied a CDI spec by itself.
+//! Keeps faulty and cordoned GPUs from a container whose engine has applied a CDI spec by itself.
 //!
-//! A spec cannot know of a fault that came after it was written, so its hooks check at each start.
-//! The device `all` brings the hook `leave-out-faulty-gpus`, which removes them. A container
-//! without that hook has named its GPUs, so the hook that every device brings refuses it.
+//! A spec cannot know what happened after it was written, so its hooks check at each start. The
+//! device `all` brings the hook `leave-out-faulty-gpus`, which removes them. A container without
+//! that hook has named its GPUs, so the hook that every device brings refuses it.
 
 use std::path::{Path, PathBuf};
 
-use gpukit_grant::faulty::{FaultyDevice, left_out, may_have_faulty_gpus, none_left};
+use gpukit_grant::out_of_use::{Exemption, OutOfUse, is_everything_in_use, left_out, none_left};
 use gpukit_linux::Root;
 use gpukit_linux::cgroup::CharDevice;
 use gpukit_linux::confined::Writer;
@@ -15,18 +15,19 @@ use gpukit_linux::namespace::Namespaces;
 use gpukit_model::rootfs::FaultyGpus;
 use gpukit_model::{Problem, Remedy, Result};
 use gpukit_node::devices::is_gpu_node;
-use gpukit_node::faults;
+use gpukit_node::gpu_nodes::GpuNodes;
+use gpukit_node::kernel;
 
 use super::state::Invocation;
 use crate::live::access::own_cgroup;
 use crate::log::Log;
 use crate::oci::Bundle;
 
-const NAME_THEM: &str = "ask for the healthy GPUs by index or UUID instead of `all`";
+const NAME_THEM: &str = "ask for the other GPUs by index or UUID instead of `all`";
 
-/// Refuses a container that has named a faulty GPU.
+/// Refuses a container that has named a GPU that is out of use.
 pub(super) fn refuse_named(invocation: &Invocation<'_>) -> Result<()> {
-    if has_no_faults() {
+    if is_everything_in_use() {
         return Ok(());
     }
     let bundle = invocation
@@ -39,36 +40,41 @@ pub(super) fn refuse_named(invocation: &Invocation<'_>) -> Result<()> {
         // then show which GPUs the container has.
         Err(_) => with_nodes_in(&invocation.open_root()?)?,
     };
-    let Some(FaultyDevice { fault, .. }) = held.into_iter().next() else {
+    let Some(OutOfUse { why, .. }) = held.into_iter().next() else {
         return Ok(());
     };
     let older = "if this is `all` of an older spec, generate the spec again";
-    let remedy = format!("{}; {older}", fault.remedy);
-    Err(fault.with_remedy(remedy))
+    let remedy = format!("{}; {older}", why.remedy);
+    Err(why.with_remedy(remedy))
 }
 
-/// False if the record of faults cannot be read. [`held`] then reports that, unless the container
-/// may have faulty GPUs anyway.
-fn has_no_faults() -> bool {
-    faults::fatal().is_ok_and(|faults| faults.is_empty())
-}
-
-/// The faulty devices that the config gives to a container that may not have them.
-fn held(bundle: &Bundle) -> Result<Vec<FaultyDevice>> {
-    if may_have_faulty_gpus(&bundle.container())
-        || bundle.has_hook(FaultyGpus::Keep)
-        || !bundle.device_paths().any(is_gpu_node)
-    {
+/// The devices out of use that the config gives to a container that may not have them.
+fn held(bundle: &Bundle) -> Result<Vec<OutOfUse>> {
+    if bundle.has_hook(FaultyGpus::Keep) || !bundle.device_paths().any(is_gpu_node) {
         return Ok(Vec::new());
     }
-    let mut faulty = FaultyDevice::all()?;
-    faulty.retain(|device| bundle.device_paths().any(|path| path == device.node));
-    Ok(faulty)
+    let exemption = match Exemption::of(&bundle.container()) {
+        // An engine gives a privileged container every node, so they do not show what it has named.
+        Exemption::Faults if !bundle.has_hook(FaultyGpus::LeaveOut) && has_hosts_nodes(bundle) => {
+            Exemption::Monitoring
+        }
+        exemption => exemption,
+    };
+    let mut held = OutOfUse::all(exemption)?;
+    held.retain(|device| bundle.device_paths().any(|path| path == device.node));
+    Ok(held)
 }
 
-fn with_nodes_in(root: &Root) -> Result<Vec<FaultyDevice>> {
+/// Whether the engine has given it every GPU for being privileged. False if that is not known.
+pub(super) fn has_hosts_nodes(bundle: &Bundle) -> bool {
+    let own = GpuNodes::among(bundle.device_paths()).gpus.len();
+    bundle.has_full_privileges()
+        && kernel::list(kernel::PROC_GPUS).is_ok_and(|gpus| own >= gpus.len())
+}
+
+fn with_nodes_in(root: &Root) -> Result<Vec<OutOfUse>> {
     let mut held = Vec::new();
-    for device in FaultyDevice::all()? {
+    for device in OutOfUse::all(Exemption::None)? {
         let node =
             optional(root.find(&device.node)).remedy("give the container a /dev of its own")?;
         held.extend(node.map(|_| device));
@@ -78,20 +84,20 @@ fn with_nodes_in(root: &Root) -> Result<Vec<FaultyDevice>> {
 
 /// A `createRuntime` hook: it runs on the host, after the runtime has made the nodes.
 pub(super) fn leave_out(invocation: &Invocation<'_>, log: &Log) -> Result<()> {
-    if has_no_faults() {
+    if is_everything_in_use() {
         return Ok(());
     }
     let state = invocation.state()?;
     let bundle = Bundle::read(&state.bundle)?;
     let held = held(&bundle)?;
-    let Some(first) = held.first().map(|device| device.fault.clone()) else {
+    let Some(first) = held.first().map(|device| device.why.clone()) else {
         return Ok(());
     };
-    let is_faulty = |path: &Path| held.iter().any(|device| device.has_node(path));
+    let is_out_of_use = |path: &Path| held.iter().any(|device| device.has_node(path));
     if bundle
         .device_paths()
         .filter(|path| is_gpu_node(path))
-        .all(is_faulty)
+        .all(is_out_of_use)
     {
         return Err(none_left(first));
     }
@@ -100,9 +106,9 @@ pub(super) fn leave_out(invocation: &Invocation<'_>, log: &Log) -> Result<()> {
         return Err(first.with_remedy(NAME_THEM));
     };
     for device in &held {
-        log.tell_user(left_out(&device.fault), Some(pid));
+        log.tell_user(left_out(&device.why), Some(pid));
     }
-    let paths = bundle.device_paths().filter(|path| is_faulty(path));
+    let paths = bundle.device_paths().filter(|path| is_out_of_use(path));
     let paths: Vec<_> = paths.map(Path::to_owned).collect();
     take_away(pid, &bundle, &paths).map_err(|error| Problem {
         cause: format!("{}, and {error}", first.cause),

@@ -1,0 +1,23 @@
+//! Keeps the pods' labels for dcgm-exporter's series. While the API server is away, the last ones stay.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use gpukit_model::Result;
+
+use crate::metrics::{Exporter, pod_labels};
+use crate::supervisor::Service;
+
+/// Every node asks, so a short interval of the sensors must not become the API server's load.
+const INTERVAL: Duration = Duration::from_secs(30);
+
+pub(crate) async fn run(service: Service, exporter: Arc<Exporter>) -> Result<()> {
+    loop {
+        let fetched = pod_labels::fetch(&exporter.node).await;
+        service.report(fetched.map(|labels| {
+            exporter.pod_labels.send_replace(labels);
+            "the API server answers".to_owned()
+        }));
+        tokio::time::sleep(INTERVAL).await;
+    }
+}

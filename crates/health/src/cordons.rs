@@ -1,0 +1,211 @@
+//! `gpukit cordon` and `uncordon`, and which devices the cordons cover.
+
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use gpukit_linux::atomic;
+use gpukit_linux::lock::Lock;
+use gpukit_model::inventory::normal_bus_id;
+use gpukit_model::{ErrorKind, Problem, Remedy, Result};
+pub use gpukit_node::cordons::Cordon;
+use gpukit_node::faults::{POD_DIRECTORY, Time};
+use gpukit_node::{cordons, lookup};
+
+use crate::directories::Directories;
+use crate::snapshot::{Device, Snapshot};
+
+const LOCK: &str = "cordons.lock";
+const LOCK_WAIT: Duration = Duration::from_secs(30);
+/// In characters. The reason becomes part of one-line errors and of labels.
+const MAX_REASON: usize = 500;
+const AS_ROOT: &str = "run this as root, and check the disk's free space";
+
+/// The cordons of this node, as the host or a device plugin's pod sees them.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Cordons(pub Vec<Cordon>);
+
+impl Cordons {
+    pub fn read() -> Result<Self> {
+        let Directories { own, other } = Directories::find();
+        cordons::in_either(&own, &other).map(Self)
+    }
+
+    /// The cordon that keeps this GPU or MIG device from new containers.
+    pub fn of(&self, device: &Device, snapshot: &Snapshot) -> Option<&Cordon> {
+        let (gpu, instance) = place(device, snapshot);
+        let exists = |id: &u32| {
+            let mut all = snapshot.devices.iter().map(|other| place(other, snapshot));
+            all.any(|other| other == (gpu, Some(*id)))
+        };
+        self.0.iter().find(|cordon| {
+            cordon.is_of_gpu(&device.pci_bus_id, gpu)
+                && (cordon.instance.filter(exists)).is_none_or(|id| instance == Some(id))
+        })
+    }
+}
+
+/// The UUID of the device's GPU and the id of its MIG GPU instance, as far as they are known.
+fn place<'a>(device: &'a Device, snapshot: &Snapshot) -> (Option<&'a str>, Option<u32>) {
+    let gpu = device.parent.as_ref().unwrap_or(&device.uuid);
+    let inventory = snapshot
+        .inventory
+        .iter()
+        .filter(|_| device.parent.is_some());
+    let mut parts = inventory
+        .flat_map(|inventory| &inventory.gpus)
+        .flat_map(|gpu| &gpu.mig_devices);
+    let instance = parts
+        .find(|mig| mig.uuid == device.uuid)
+        .map(|mig| mig.gpu_instance);
+    (Some(&**gpu).filter(|id| *id != device.pci_bus_id), instance)
+}
+
+/// Cordons the devices with these names, or none if one is unknown. Returns them.
+pub fn cordon<'a>(
+    snapshot: &'a Snapshot,
+    names: &[String],
+    reason: Option<&str>,
+) -> Result<Vec<&'a Device>> {
+    let reason = reason.map(str::trim).filter(|reason| !reason.is_empty());
+    if reason
+        .is_some_and(|text| text.chars().count() > MAX_REASON || text.contains(char::is_control))
+    {
+        let remedy = format!("give one line of at most {MAX_REASON} characters");
+        return Err(Problem::invalid(
+            "the reason is too long, or has a control character",
+            remedy,
+        ));
+    }
+    let mut devices = Vec::new();
+    for name in names {
+        devices.extend(find(snapshot, name).ok_or_else(|| unknown(snapshot, name))?);
+    }
+    change(|cordons| {
+        for device in &devices {
+            let (gpu, instance) = place(device, snapshot);
+            let is_same = |old: &mut Cordon| {
+                old.is_of_gpu(&device.pci_bus_id, gpu) && old.instance == instance
+            };
+            let old = cordons.extract_if(.., is_same).last();
+            cordons.push(Cordon {
+                uuid: gpu.map(str::to_owned),
+                address: device.pci_bus_id.clone(),
+                instance,
+                since: old.as_ref().map_or_else(Time::now, |old| old.since),
+                reason: (reason.map(str::to_owned)).or(old.and_then(|old| old.reason)),
+            });
+        }
+        Ok(())
+    })?;
+    Ok(devices)
+}
+
+/// Ends the cordons of the devices with these names, and returns those cordons. A UUID or a PCI
+/// address also names a GPU that is gone.
+pub fn uncordon(snapshot: &Snapshot, names: &[String]) -> Result<Vec<Cordon>> {
+    let mut ended = Vec::new();
+    change(|cordons| {
+        for name in names {
+            let devices = find(snapshot, name);
+            let is_named = |cordon: &mut Cordon| match &devices {
+                _ if name == "all" => true,
+                Some(devices) => devices.iter().any(|device| {
+                    let (gpu, instance) = place(device, snapshot);
+                    cordon.is_of_gpu(&device.pci_bus_id, gpu)
+                        && (device.parent.is_none()
+                            || (instance.is_some() && cordon.instance == instance))
+                }),
+                None => {
+                    cordon.gpu().eq_ignore_ascii_case(name)
+                        || normal_bus_id(name).as_ref() == Some(&cordon.address)
+                }
+            };
+            let count = ended.len();
+            ended.extend(cordons.extract_if(.., is_named));
+            if devices.is_none() && name != "all" && ended.len() == count {
+                return Err(unknown(snapshot, name));
+            }
+            let remaining = Cordons(cordons.clone());
+            if let Some(cordon) = devices
+                .iter()
+                .flatten()
+                .find_map(|device| remaining.of(device, snapshot))
+            {
+                return Err(Problem::invalid(
+                    format!("the whole GPU of {name} is cordoned"),
+                    format!("run `gpukit uncordon {}`", cordon.gpu()),
+                ));
+            }
+        }
+        Ok(())
+    })?;
+    Ok(ended)
+}
+
+fn find<'a>(snapshot: &'a Snapshot, name: &str) -> Option<Vec<&'a Device>> {
+    let address = normal_bus_id(name);
+    let is_named = |device: &&Device| {
+        let is_whole = device.parent.is_none();
+        device.uuid.eq_ignore_ascii_case(name)
+            || device.index.as_deref() == Some(name)
+            || (is_whole && (name == "all" || address.as_ref() == Some(&device.pci_bus_id)))
+    };
+    Some(Vec::from_iter(snapshot.devices.iter().filter(is_named))).filter(|found| !found.is_empty())
+}
+
+fn unknown(snapshot: &Snapshot, name: &str) -> Problem {
+    let cause = format!("no GPU or MIG device is called {name:?}");
+    match &snapshot.inventory {
+        Err(problem) => problem.clone().within(cause),
+        Ok(_) => Problem::new(
+            cause,
+            "give an index, a UUID or a PCI address that `gpukit health` shows",
+        )
+        .with_kind(ErrorKind::NotFound),
+    }
+}
+
+/// Edits the node's cordons, and stores the result wherever a reader looks.
+fn change(edit: impl FnOnce(&mut Vec<Cordon>) -> Result<()>) -> Result<()> {
+    let directories = Directories::find();
+    let mut writable = vec![directories.own.clone()];
+    // A plugin's pod may mount nothing else of the host. Its directory is made before it first runs.
+    let for_pods = PathBuf::from(POD_DIRECTORY);
+    let has_kubelet =
+        lookup::exists(for_pods.parent().unwrap_or(&for_pods)).map_err(lookup::problem)?;
+    if has_kubelet && directories.own != for_pods {
+        writable.push(for_pods);
+    }
+    let deadline = Instant::now() + LOCK_WAIT;
+    let lock = |directory: &Path| {
+        atomic::create_directories(directory)?;
+        Lock::acquire(directory.join(LOCK), deadline)
+    };
+    let locks = writable
+        .iter()
+        .map(|directory| lock(directory).remedy(AS_ROOT));
+    let _locks = locks.collect::<Result<Vec<_>>>()?;
+
+    let Cordons(mut cordons) = Cordons::read()?;
+    edit(&mut cordons)?;
+    if !writable.contains(&directories.other)
+        && lookup::exists(&directories.other).map_err(lookup::problem)?
+    {
+        let on_host = cordons::read(&directories.other)?;
+        let is_kept = |old: &Cordon| {
+            cordons
+                .iter()
+                .any(|new| (new.gpu(), new.instance) == (old.gpu(), old.instance))
+        };
+        if let Some(cordon) = on_host.iter().find(|old| !is_kept(old)) {
+            return Err(Problem::refused(
+                format!(
+                    "{} was cordoned on the host, which this pod cannot change",
+                    cordon.gpu()
+                ),
+                "run this command on the host",
+            ));
+        }
+    }
+    (writable.iter()).try_for_each(|directory| cordons::save(directory, cordons.clone()))
+}

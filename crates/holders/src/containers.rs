@@ -1,0 +1,254 @@
+//! Finds the running containers that have GPUs, and tells which of them a process is in.
+//!
+//! Most have a record. The others, such as those from before gpukit was installed, are known by
+//! the device nodes in their root, which every route and engine has to put there.
+
+use std::collections::{BTreeMap, HashMap};
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+
+use gpukit_linux::host::Host;
+use gpukit_linux::process::{Proc, ProcessId};
+use gpukit_linux::{Context, Root, mount_table};
+use gpukit_node::gpu_nodes::GpuNodes;
+use gpukit_node::grants::{self, Record, Scope};
+
+use crate::cgroups;
+
+/// Longer than any real chain of parents. It ends a walk whose processes change under it.
+const MAX_ANCESTORS: usize = 256;
+
+#[derive(Debug)]
+pub(crate) struct Container {
+    /// Its first process.
+    pub(crate) process: ProcessId,
+    pub(crate) record: Record,
+    /// It may have GPUs, but we may not see which.
+    pub(crate) is_opaque: bool,
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Containers {
+    pub(crate) all: Vec<Container>,
+    /// Each of these gives a place in `all`.
+    by_namespace: HashMap<u64, usize>,
+    by_id: HashMap<String, usize>,
+    by_pid: HashMap<u32, usize>,
+}
+
+/// `None` also for a process that this one may not look into.
+pub(crate) fn if_allowed<T>(result: io::Result<Option<T>>) -> io::Result<Option<T>> {
+    match result {
+        Err(error) if error.kind() == ErrorKind::PermissionDenied => Ok(None),
+        result => result,
+    }
+}
+
+impl Containers {
+    pub(crate) fn find(host: &Host, proc: &Proc) -> io::Result<Self> {
+        let hosts = match if_allowed(proc.namespace(1, "mnt"))? {
+            Some(namespace) => Some(namespace),
+            None => proc.namespace(proc.this_process()?.id.pid, "mnt")?,
+        };
+        let mut found = Self::default();
+        let records = grants::current(host, proc)?;
+        let (reserved, running): (Vec<_>, Vec<_>) = records
+            .into_iter()
+            .partition(|(_, record)| record.is_reservation);
+        for (process, mut record) in running {
+            if record.container_id.is_none() {
+                record.container_id = id_in_cgroups(proc, process.pid)?;
+            }
+            let namespace = if_allowed(proc.namespace(process.pid, "mnt"))?;
+            found.add(process, record, namespace.filter(|_| namespace != hosts));
+        }
+        for (process, record) in reserved {
+            // `runc run` lives as long as its container, which has a record of its own by now.
+            let own = (record.container_id.as_ref()).and_then(|id| found.by_id.get(id));
+            if own.is_none_or(|place| found.all[*place].record.nodes != record.nodes) {
+                found.add(process, record, None);
+            }
+        }
+
+        let (mut namespaces, mut closed) = (BTreeMap::<u64, Vec<u32>>::new(), Vec::new());
+        for pid in proc.pids()? {
+            match proc.namespace(pid, "mnt") {
+                Ok(Some(namespace))
+                    if Some(namespace) != hosts && !found.by_namespace.contains_key(&namespace) =>
+                {
+                    namespaces.entry(namespace).or_default().push(pid);
+                }
+                Err(error) if error.kind() == ErrorKind::PermissionDenied => closed.push(pid),
+                other => drop(other?),
+            }
+        }
+        let dev = host.seen("/dev");
+        let hosts_dev = dev.metadata().cannot("look at", &dev)?.dev();
+        for (namespace, pids) in namespaces {
+            found.look_into(proc, namespace, &pids, hosts_dev)?;
+        }
+        found.read_mounts(proc, &closed)?;
+        Ok(found)
+    }
+
+    fn add(&mut self, process: ProcessId, record: Record, namespace: Option<u64>) {
+        let place = self.all.len();
+        self.by_pid.insert(process.pid, place);
+        self.by_namespace
+            .extend(namespace.map(|namespace| (namespace, place)));
+        self.by_id
+            .extend(record.container_id.clone().map(|id| (id, place)));
+        let is_opaque = record.nodes.is_empty();
+        self.all.push(Container {
+            process,
+            record,
+            is_opaque,
+        });
+    }
+
+    /// Adds the container of this mount namespace, if it is one and has GPUs.
+    fn look_into(
+        &mut self,
+        proc: &Proc,
+        namespace: u64,
+        pids: &[u32],
+        hosts_dev: u64,
+    ) -> io::Result<()> {
+        let Some(first) = earliest(proc, pids)? else {
+            return Ok(());
+        };
+        let nodes = match nodes_in_root(proc, pids, hosts_dev) {
+            // Not even root may enter a rootless engine's FUSE mount. But such an engine has to
+            // mount each node.
+            Err(error) if error.kind() == ErrorKind::PermissionDenied => {
+                let (nodes, _) = mounted(proc, first.pid)?;
+                if nodes.is_empty() && !proc.is_rootless(first.pid)? {
+                    let id = id_in_cgroups(proc, first.pid)?;
+                    self.add(first, Record::new(Scope::Unknown, nodes, id), None);
+                    return Ok(());
+                }
+                nodes
+            }
+            nodes => nodes?,
+        };
+        if nodes.is_empty() {
+            return Ok(());
+        }
+        let id = id_in_cgroups(proc, first.pid)?;
+        // A container may make mount namespaces of its own, as a browser's sandbox does.
+        let known = id.as_ref().and_then(|id| self.by_id.get(id)).copied();
+        // A user's record can have any id, so it does not speak for one of root's containers.
+        let is_users = known
+            .map(|place| proc.is_rootless(self.all[place].process.pid))
+            .transpose()?;
+        let is_same = is_users != Some(true) || proc.is_rootless(first.pid)?;
+        match known.filter(|_| is_same) {
+            Some(place) => drop(self.by_namespace.insert(namespace, place)),
+            None => self.add(
+                first,
+                Record::new(Scope::Unknown, nodes, id),
+                Some(namespace),
+            ),
+        }
+        Ok(())
+    }
+
+    /// Adds the containers of processes that this one may not look into. Their mounts show the driver,
+    /// and under a rootless engine or NVIDIA's hook also the device nodes.
+    fn read_mounts(&mut self, proc: &Proc, pids: &[u32]) -> io::Result<()> {
+        let mut unrecorded = BTreeMap::<String, Vec<u32>>::new();
+        for pid in pids {
+            if let Some(id) = id_in_cgroups(proc, *pid)?.filter(|id| !self.by_id.contains_key(id)) {
+                unrecorded.entry(id).or_default().push(*pid);
+            }
+        }
+        for (id, pids) in unrecorded {
+            let Some(first) = earliest(proc, &pids)? else {
+                continue;
+            };
+            let (nodes, has_driver) = mounted(proc, first.pid)?;
+            if !nodes.is_empty() || has_driver && !proc.is_rootless(first.pid)? {
+                self.add(first, Record::new(Scope::Unknown, nodes, Some(id)), None);
+            }
+        }
+        Ok(())
+    }
+
+    /// The place of the container that a process is in.
+    pub(crate) fn of_process(&self, proc: &Proc, pid: u32) -> io::Result<Option<usize>> {
+        let namespace = if_allowed(proc.namespace(pid, "mnt"))?;
+        if let Some(place) = namespace.and_then(|namespace| self.by_namespace.get(&namespace)) {
+            return Ok(Some(*place));
+        }
+        let cgroups = proc.read(pid, "cgroup")?.unwrap_or_default();
+        if let Some(place) = cgroups::container_id(&cgroups).and_then(|id| self.by_id.get(id)) {
+            return Ok(Some(*place));
+        }
+        let mut ancestor = pid;
+        for _ in 0..MAX_ANCESTORS {
+            if let Some(place) = self.by_pid.get(&ancestor) {
+                return Ok(Some(*place));
+            }
+            match proc.process(ancestor)? {
+                Some(process) if process.parent > 1 => ancestor = process.parent,
+                _ => break,
+            }
+        }
+        // What `exec` starts in a container does not descend from its first process.
+        let mut ids = self.by_id.iter().filter(|_| namespace.is_none());
+        Ok(ids
+            .find(|(id, _)| cgroups::has_name(&cgroups, id))
+            .map(|(_, place)| *place))
+    }
+}
+
+/// The nodes in the root that these processes share, unless they are the host's own.
+fn nodes_in_root(proc: &Proc, pids: &[u32], hosts_dev: u64) -> io::Result<GpuNodes> {
+    for pid in pids {
+        let root = match Root::open(proc.path(*pid, "root")) {
+            Err(_) if proc.process(*pid)?.is_none() => continue,
+            // A process that is ending has no root, and is no zombie yet.
+            Err(error) if error.kind() == ErrorKind::NotFound => continue,
+            root => root?,
+        };
+        // A service with a private /tmp has a mount namespace too, but the host's /dev.
+        let shares_dev = root
+            .find("/dev")
+            .is_ok_and(|dev| dev.stat.st_dev == hosts_dev);
+        if shares_dev && id_in_cgroups(proc, *pid)?.is_none() {
+            break;
+        }
+        let nodes = match GpuNodes::in_root(&root) {
+            Err(error) if error.kind() == ErrorKind::PermissionDenied => return Err(error),
+            // A container decides what its /dev holds, so only a fault of the host is an error.
+            nodes => nodes.unwrap_or_default(),
+        };
+        return root.check_reads().map(|()| nodes);
+    }
+    Ok(GpuNodes::default())
+}
+
+/// The nodes among a process's mounts, and whether the driver is among them.
+fn mounted(proc: &Proc, pid: u32) -> io::Result<(GpuNodes, bool)> {
+    let table = proc.read(pid, "mountinfo")?.unwrap_or_default();
+    let mounts = Vec::from_iter(table.lines().filter_map(mount_table::parse));
+    let nodes = GpuNodes::among(mounts.iter().map(|mount| Path::new(&mount.point)));
+    Ok((
+        nodes,
+        mounts
+            .iter()
+            .any(|mount| mount.point.contains("/libcuda.so")),
+    ))
+}
+
+pub(crate) fn id_in_cgroups(proc: &Proc, pid: u32) -> io::Result<Option<String>> {
+    let cgroups = proc.read(pid, "cgroup")?;
+    Ok(cgroups.and_then(|cgroups| cgroups::container_id(&cgroups).map(str::to_owned)))
+}
+
+fn earliest(proc: &Proc, pids: &[u32]) -> io::Result<Option<ProcessId>> {
+    let processes = pids.iter().filter_map(|pid| proc.process(*pid).transpose());
+    let processes = processes.collect::<io::Result<Vec<_>>>()?;
+    Ok(processes.into_iter().map(|process| process.id).min())
+}

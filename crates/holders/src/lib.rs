@@ -1,0 +1,27 @@
+//! Finds out who holds each GPU, and hands out free ones.
+//!
+//! ```text
+//! grant records ──┐
+//! /proc ──────────┴─▶ containers ──┐
+//! NVML's processes ────────────────┼─▶ Holders
+//! the kubelet's allocations ───────┘
+//! ```
+//!
+//! A container *holds* the GPUs that it named, whether or not it uses them. A container that was
+//! given `all`, and a process on the host, hold those on which they have a process. Nothing is kept
+//! up to date by a daemon: each answer is worked out from what runs now.
+
+pub mod cgroups;
+mod claim;
+mod containers;
+mod devices;
+mod finder;
+mod holder;
+mod identity;
+mod overview;
+
+pub use claim::claim;
+pub use finder::Finder;
+pub use holder::{DeviceHolders, Holder, HolderKind, Holders, Unattributed};
+pub use identity::Identity;
+pub use overview::{DeviceOverview, Overview};

@@ -1,0 +1,98 @@
+//! Each device's state together with its holders, as `gpukit ps` shows it and a claim needs it.
+
+use gpukit_health::cordons::{Cordon, Cordons};
+use gpukit_health::{Device, HealthConfig, Snapshot, State, check_with_usage};
+use gpukit_kube::pod_resources::{self, PodDevice};
+use gpukit_linux::host::Host;
+use gpukit_model::inventory::DriverSettings;
+use gpukit_model::{Problem, Result};
+use gpukit_nvml::Usage;
+
+use crate::finder::Finder;
+use crate::holder::{DeviceHolders, Holder};
+
+#[derive(Debug)]
+pub struct Overview {
+    /// Each GPU, followed by its MIG devices.
+    pub devices: Vec<DeviceOverview>,
+    pub idle_with_all: Vec<Holder>,
+    pub(crate) opaque: usize,
+    pub warnings: Vec<Problem>,
+}
+
+#[derive(Debug)]
+pub struct DeviceOverview {
+    pub device: Device,
+    pub cordon: Option<Cordon>,
+    /// `None` for a GPU in MIG mode.
+    pub holders: Option<DeviceHolders>,
+}
+
+impl DeviceOverview {
+    /// Its health, or `cordoned` unless that is worse.
+    pub fn state(&self) -> String {
+        match &self.cordon {
+            Some(_) if self.device.state != State::Unhealthy => "cordoned".to_owned(),
+            _ => self.device.state.to_string(),
+        }
+    }
+
+    pub fn is_free(&self) -> bool {
+        self.device.state == State::Healthy
+            && self.cordon.is_none()
+            && (self.holders.as_ref()).is_some_and(|held| held.is_known() && !held.is_held())
+    }
+}
+
+/// What NVML has said. That may take seconds, so a claim asks before it takes the lock.
+pub(crate) struct Observation {
+    pub(crate) snapshot: Snapshot,
+    pub(crate) usage: Result<Vec<Usage>>,
+}
+
+impl Observation {
+    pub(crate) fn new(settings: &DriverSettings) -> Self {
+        let config = HealthConfig::new(settings.clone());
+        let (snapshot, usage) = check_with_usage(&config, settings.timeout);
+        Self { snapshot, usage }
+    }
+
+    pub(crate) fn overview(
+        &self,
+        finder: &mut Finder,
+        allocations: &[PodDevice],
+    ) -> Result<Overview> {
+        let (snapshot, cordons) = (&self.snapshot, Cordons::read()?);
+        let usage = self.usage.as_deref().unwrap_or_default();
+        let mut found = finder.find(snapshot, &cordons, usage, allocations)?;
+        let devices = snapshot.devices.iter().map(|device| DeviceOverview {
+            device: device.clone(),
+            cordon: cordons.of(device, snapshot).cloned(),
+            holders: found.devices.remove(&device.uuid),
+        });
+        Ok(Overview {
+            devices: devices.collect(),
+            idle_with_all: found.idle_with_all,
+            opaque: found.opaque,
+            warnings: found.warnings,
+        })
+    }
+}
+
+impl Overview {
+    /// It asks NVML, so the calling process must be `gpukit`.
+    pub fn read(settings: &DriverSettings) -> Result<Self> {
+        let (observation, host) = (Observation::new(settings), Host::visible());
+        let allocations = pod_resources::list(host.as_ref(), None);
+        let listed = allocations.as_deref().unwrap_or_default();
+        let mut overview = observation.overview(&mut Finder::new(host), listed)?;
+        overview.warnings.extend(
+            observation
+                .usage
+                .err()
+                .map(|why| why.within("no process is known")),
+        );
+        overview.warnings.extend(allocations.err());
+        Ok(overview)
+    }
+}
