@@ -94,11 +94,11 @@ pub fn agent(flags: AgentFlags) -> Result<()> {
         });
         // Not graceful, since any client on the network could delay the shutdown.
         match listener {
-            Some(listener) => all.spawn("the metrics", |it| {
+            Some(listener) => all.spawn("the metrics endpoint", |it| {
                 let routes = exporter.clone().routes(it.statuses());
                 metrics::run(it, listener, routes, None)
             }),
-            None => all.spawn("the metrics", |it| {
+            None => all.spawn("the metrics endpoint", |it| {
                 metrics::run_if_enabled(it, exporter.clone(), stored)
             }),
         }
@@ -140,7 +140,7 @@ pub fn exporter(flags: ExporterFlags, driver: DriverSettings) -> Result<()> {
         if flags.with_pod_labels {
             all.spawn("the pod labels", |it| pod_labels::run(it, exporter.clone()));
         }
-        all.spawn("the metrics", |it| {
+        all.spawn("the metrics endpoint", |it| {
             // The probes of NVIDIA's chart use this path.
             let routes = exporter
                 .routes(it.statuses())

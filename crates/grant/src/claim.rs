@@ -124,16 +124,15 @@ impl Start {
         is_exclusive: bool,
         config: &Config,
         warnings: &mut Warnings,
-    ) -> Result<Option<Holding>, Failure> {
-        if nodes.is_empty() {
-            return Ok(None);
-        }
+    ) -> Result<Holding, Failure> {
+        // One without GPUs has a record too, since to a user it looks like one that hides them.
+        let is_exclusive = is_exclusive && !nodes.is_empty();
         let record = Record::new(scope, nodes, self.container_id.clone());
         if is_exclusive && !self.is_claimed {
             self.claim(record.clone(), None, config, warnings)?;
         }
         let is_claimed = self.is_claimed;
-        Ok(Some(Holding { record, is_claimed }))
+        Ok(Holding { record, is_claimed })
     }
 
     /// Writes the record, unless a claim or an earlier hook has. The container's device nodes show

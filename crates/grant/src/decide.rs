@@ -92,7 +92,7 @@ fn try_to_grant(
     let mut grant = grant(names, container, config, mode, warnings)?;
     let is_exclusive =
         config.exclusive_gpus && !grant.is_for_monitoring && !claim::may_share(as_given, scope);
-    grant.holding = start.hold(scope, grant.nodes(), is_exclusive, config, warnings)?;
+    grant.holding = Some(start.hold(scope, grant.nodes(), is_exclusive, config, warnings)?);
     Ok(Some(grant))
 }
 

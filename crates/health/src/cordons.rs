@@ -154,11 +154,10 @@ fn find<'a>(snapshot: &'a Snapshot, name: &str) -> Option<Vec<&'a Device>> {
 }
 
 fn unknown(snapshot: &Snapshot, name: &str) -> Problem {
-    let cause = format!("no GPU or MIG device is called {name:?}");
     match &snapshot.inventory {
-        Err(problem) => problem.clone().within(cause),
+        Err(problem) => problem.clone().within(format!("cannot look up {name:?}")),
         Ok(_) => Problem::new(
-            cause,
+            format!("no GPU or MIG device is called {name:?}"),
             "give an index, a UUID or a PCI address that `gpukit health` shows",
         )
         .with_kind(ErrorKind::NotFound),

@@ -13,9 +13,8 @@ use gpukit_model::text::abridged;
 use gpukit_model::{ErrorKind, Problem, Remedy, Result, free};
 use gpukit_node::gpu_nodes::GpuNodes;
 use gpukit_node::grants::SHARED_DIRECTORY;
-use rustix::process::geteuid;
 
-use crate::finder::{Finder, blindness};
+use crate::finder::{Finder, blindness, opacity};
 use crate::overview::{DeviceOverview, Observation, Overview};
 
 /// How many devices, and how many holders of each, a refusal names.
@@ -43,12 +42,8 @@ pub fn claim(mut claim: Claim) -> Result<Claimed> {
             Problem::io(&error, remedy).within("cannot claim GPUs")
         })?;
     let mut overview = observation.overview(&mut finder, &[])?;
-    // A user has to make do with a warning. Root is kept out only by a fault or a security module.
-    if overview.opaque > 0 && geteuid().is_root() && !we_are_in_a_user_namespace() {
-        return Err(Problem::new(
-            "cannot tell which GPUs are held: root may not look into a running container",
-            "look for a denial in the audit log, or restart the containers from before the install",
-        ));
+    if overview.opaque > 0 {
+        return Err(opacity(overview.opaque).within("cannot tell which GPUs are held"));
     }
     // A hook's container is there already, and its device nodes may show.
     for held in overview
@@ -158,9 +153,10 @@ fn choose<'a>(
     if !taken.is_empty() {
         cause += &format!("; {}", joined(&Vec::from_iter(taken.iter().map(why))));
     }
-    let remedy = match count > total {
-        true => format!("ask for at most {total}"),
-        false => "ask for fewer, or wait until `gpukit ps` shows enough as free".to_owned(),
+    let remedy = match (count > total, free.len()) {
+        (true, _) => format!("ask for at most {total}"),
+        (false, 0) => "wait until `gpukit ps` shows enough as free".to_owned(),
+        (false, _) => "ask for fewer, or wait until `gpukit ps` shows enough as free".to_owned(),
     };
     Err(Problem::new(cause, remedy).with_kind(ErrorKind::Busy))
 }

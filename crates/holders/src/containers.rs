@@ -3,18 +3,15 @@
 //! Most have a record. The others, such as those from before gpukit was installed, are known by
 //! the device nodes in their root, which every route and engine has to put there.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::io::{self, ErrorKind};
-use std::os::unix::fs::MetadataExt;
-use std::path::Path;
 
 use gpukit_linux::host::Host;
 use gpukit_linux::process::{Proc, ProcessId};
-use gpukit_linux::{Context, Root, mount_table};
-use gpukit_node::gpu_nodes::GpuNodes;
 use gpukit_node::grants::{self, Record, Scope};
 
 use crate::cgroups;
+use crate::evidence::{HostFiles, Mounts, id_in_cgroups};
 
 /// Longer than any real chain of parents. It ends a walk whose processes change under it.
 const MAX_ANCESTORS: usize = 256;
@@ -35,6 +32,10 @@ pub(crate) struct Containers {
     by_namespace: HashMap<u64, usize>,
     by_id: HashMap<String, usize>,
     by_pid: HashMap<u32, usize>,
+    /// The first processes of those whose record says that they have the driver and no GPU.
+    driver_only: HashSet<ProcessId>,
+    /// Those that were found by their roots, with or without GPUs.
+    unrecorded: Vec<(ProcessId, Record)>,
 }
 
 /// `None` also for a process that this one may not look into.
@@ -57,6 +58,10 @@ impl Containers {
             .into_iter()
             .partition(|(_, record)| record.is_reservation);
         for (process, mut record) in running {
+            if record.nodes.is_empty() {
+                found.driver_only.insert(process);
+                continue;
+            }
             if record.container_id.is_none() {
                 record.container_id = id_in_cgroups(proc, process.pid)?;
             }
@@ -83,10 +88,9 @@ impl Containers {
                 other => drop(other?),
             }
         }
-        let dev = host.seen("/dev");
-        let hosts_dev = dev.metadata().cannot("look at", &dev)?.dev();
+        let hosts_files = HostFiles::of(host)?;
         for (namespace, pids) in namespaces {
-            found.look_into(proc, namespace, &pids, hosts_dev)?;
+            found.look_into(proc, namespace, &pids, hosts_files)?;
         }
         found.read_mounts(proc, &closed)?;
         Ok(found)
@@ -113,16 +117,16 @@ impl Containers {
         proc: &Proc,
         namespace: u64,
         pids: &[u32],
-        hosts_dev: u64,
+        hosts_files: HostFiles,
     ) -> io::Result<()> {
         let Some(first) = earliest(proc, pids)? else {
             return Ok(());
         };
-        let nodes = match nodes_in_root(proc, pids, hosts_dev) {
+        let nodes = match hosts_files.nodes_in_root(proc, pids) {
             // Not even root may enter a rootless engine's FUSE mount. But such an engine has to
             // mount each node.
             Err(error) if error.kind() == ErrorKind::PermissionDenied => {
-                let (nodes, _) = mounted(proc, first.pid)?;
+                let nodes = Mounts::of(proc, first.pid)?.nodes;
                 if nodes.is_empty() && !proc.is_rootless(first.pid)? {
                     let id = id_in_cgroups(proc, first.pid)?;
                     self.add(first, Record::new(Scope::Unknown, nodes, id), None);
@@ -133,6 +137,10 @@ impl Containers {
             nodes => nodes?,
         };
         if nodes.is_empty() {
+            if !self.driver_only.contains(&first) {
+                self.unrecorded
+                    .push((first, Record::new(Scope::Unknown, nodes, None)));
+            }
             return Ok(());
         }
         let id = id_in_cgroups(proc, first.pid)?;
@@ -145,34 +153,53 @@ impl Containers {
         let is_same = is_users != Some(true) || proc.is_rootless(first.pid)?;
         match known.filter(|_| is_same) {
             Some(place) => drop(self.by_namespace.insert(namespace, place)),
-            None => self.add(
-                first,
-                Record::new(Scope::Unknown, nodes, id),
-                Some(namespace),
-            ),
+            None => {
+                let record = Record::new(Scope::Unknown, nodes, id);
+                self.unrecorded.push((first, record.clone()));
+                self.add(first, record, Some(namespace));
+            }
         }
         Ok(())
     }
 
-    /// Adds the containers of processes that this one may not look into. Their mounts show the driver,
-    /// and under a rootless engine or NVIDIA's hook also the device nodes.
+    /// Adds the containers of processes that this one may not look into.
     fn read_mounts(&mut self, proc: &Proc, pids: &[u32]) -> io::Result<()> {
-        let mut unrecorded = BTreeMap::<String, Vec<u32>>::new();
+        let mut groups = BTreeMap::<_, Vec<u32>>::new();
         for pid in pids {
-            if let Some(id) = id_in_cgroups(proc, *pid)?.filter(|id| !self.by_id.contains_key(id)) {
-                unrecorded.entry(id).or_default().push(*pid);
-            }
+            let key = match id_in_cgroups(proc, *pid)? {
+                Some(id) if self.by_id.contains_key(&id) => continue,
+                Some(id) => (Some(id), String::new()),
+                // Without systemd, a rootless container has no cgroup of its own.
+                None if proc.is_rootless(*pid)? => (None, Mounts::of(proc, *pid)?.first),
+                None => continue,
+            };
+            groups.entry(key).or_default().push(*pid);
         }
-        for (id, pids) in unrecorded {
-            let Some(first) = earliest(proc, &pids)? else {
+        for ((id, _), pids) in groups {
+            let is_recorded = pids.iter().any(|pid| self.by_pid.contains_key(pid));
+            let Some(first) = earliest(proc, &pids)?.filter(|_| !is_recorded) else {
                 continue;
             };
-            let (nodes, has_driver) = mounted(proc, first.pid)?;
-            if !nodes.is_empty() || has_driver && !proc.is_rootless(first.pid)? {
-                self.add(first, Record::new(Scope::Unknown, nodes, Some(id)), None);
+            let Mounts {
+                nodes, has_driver, ..
+            } = Mounts::of(proc, first.pid)?;
+            let may_hide_nodes = has_driver && !self.driver_only.contains(&first);
+            if !nodes.is_empty() || may_hide_nodes && !proc.is_rootless(first.pid)? {
+                self.add(first, Record::new(Scope::Unknown, nodes, id), None);
             }
         }
         Ok(())
+    }
+
+    /// Writes the missing records, for the users who may not look into those containers. One that
+    /// cannot be written leaves them with their warning.
+    pub(crate) fn record_the_rest(&self, proc: &Proc) {
+        for (process, record) in &self.unrecorded {
+            let has_driver = || Mounts::of(proc, process.pid).is_ok_and(|mounts| mounts.has_driver);
+            if !record.nodes.is_empty() || has_driver() {
+                let _ = record.write(*process);
+            }
+        }
     }
 
     /// The place of the container that a process is in.
@@ -201,50 +228,6 @@ impl Containers {
             .find(|(id, _)| cgroups::has_name(&cgroups, id))
             .map(|(_, place)| *place))
     }
-}
-
-/// The nodes in the root that these processes share, unless they are the host's own.
-fn nodes_in_root(proc: &Proc, pids: &[u32], hosts_dev: u64) -> io::Result<GpuNodes> {
-    for pid in pids {
-        let root = match Root::open(proc.path(*pid, "root")) {
-            Err(_) if proc.process(*pid)?.is_none() => continue,
-            // A process that is ending has no root, and is no zombie yet.
-            Err(error) if error.kind() == ErrorKind::NotFound => continue,
-            root => root?,
-        };
-        // A service with a private /tmp has a mount namespace too, but the host's /dev.
-        let shares_dev = root
-            .find("/dev")
-            .is_ok_and(|dev| dev.stat.st_dev == hosts_dev);
-        if shares_dev && id_in_cgroups(proc, *pid)?.is_none() {
-            break;
-        }
-        let nodes = match GpuNodes::in_root(&root) {
-            Err(error) if error.kind() == ErrorKind::PermissionDenied => return Err(error),
-            // A container decides what its /dev holds, so only a fault of the host is an error.
-            nodes => nodes.unwrap_or_default(),
-        };
-        return root.check_reads().map(|()| nodes);
-    }
-    Ok(GpuNodes::default())
-}
-
-/// The nodes among a process's mounts, and whether the driver is among them.
-fn mounted(proc: &Proc, pid: u32) -> io::Result<(GpuNodes, bool)> {
-    let table = proc.read(pid, "mountinfo")?.unwrap_or_default();
-    let mounts = Vec::from_iter(table.lines().filter_map(mount_table::parse));
-    let nodes = GpuNodes::among(mounts.iter().map(|mount| Path::new(&mount.point)));
-    Ok((
-        nodes,
-        mounts
-            .iter()
-            .any(|mount| mount.point.contains("/libcuda.so")),
-    ))
-}
-
-pub(crate) fn id_in_cgroups(proc: &Proc, pid: u32) -> io::Result<Option<String>> {
-    let cgroups = proc.read(pid, "cgroup")?;
-    Ok(cgroups.and_then(|cgroups| cgroups::container_id(&cgroups).map(str::to_owned)))
 }
 
 fn earliest(proc: &Proc, pids: &[u32]) -> io::Result<Option<ProcessId>> {

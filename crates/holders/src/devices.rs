@@ -130,7 +130,7 @@ impl<'a> Devices<'a> {
     }
 }
 
-fn is_privileged(proc: &Proc, pid: u32) -> io::Result<bool> {
+pub(crate) fn is_privileged(proc: &Proc, pid: u32) -> io::Result<bool> {
     let set = proc
         .status(pid, "CapBnd")?
         .and_then(|bits| u64::from_str_radix(&bits, 16).ok());

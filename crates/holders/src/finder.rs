@@ -7,14 +7,17 @@ use gpukit_health::cordons::Cordons;
 use gpukit_health::{Snapshot, Time};
 use gpukit_kube::pod_resources::PodDevice;
 use gpukit_linux::host::Host;
+use gpukit_linux::namespace::we_are_in_a_user_namespace;
 use gpukit_linux::process::{Proc, ProcessId};
 use gpukit_model::{ErrorKind, Problem, Remedy, Result};
 use gpukit_node::gpu_nodes::GpuNodes;
 use gpukit_node::grants::Scope;
 use gpukit_nvml::{GpuProcess, ProcessKind, Usage};
+use rustix::process::geteuid;
 
-use crate::containers::{Containers, id_in_cgroups};
-use crate::devices::{Device, Devices};
+use crate::containers::{Container, Containers};
+use crate::devices::{Device, Devices, is_privileged};
+use crate::evidence::id_in_cgroups;
 use crate::holder::{DeviceHolders, Holder, HolderKind, Holders, MAX_IDLE_MEMORY, Unattributed};
 use crate::identity::{Identities, Identity};
 
@@ -23,6 +26,8 @@ pub struct Finder {
     /// `None` in a pod that does not mount the host.
     host: Option<Host>,
     identities: Identities,
+    /// Whether it writes the records that it finds missing.
+    pub(crate) records: bool,
 }
 
 /// One search.
@@ -40,7 +45,11 @@ struct Search<'a> {
 impl Finder {
     pub fn new(host: Option<Host>) -> Self {
         let identities = Identities::default();
-        Self { host, identities }
+        Self {
+            host,
+            identities,
+            records: false,
+        }
     }
 
     /// Whether /proc leaves out other users' processes, as with `hidepid`.
@@ -78,6 +87,9 @@ impl Finder {
             (self.host.as_ref()).map_or_else(Proc::here, |host| Proc::at(host.seen("/proc")));
         let containers = self.host.as_ref().map(|host| Containers::find(host, &proc));
         let containers = containers.transpose()?.unwrap_or_default();
+        if self.records && is_hosts_root() && self.host.as_ref().is_some_and(Host::is_here) {
+            containers.record_the_rest(&proc);
+        }
         self.identities
             .keep_only(containers.all.iter().map(|container| container.process));
         let named = containers
@@ -108,7 +120,7 @@ impl Finder {
         found.idle_with_all = search.idle_with_all(&found);
         let containers = search.containers.all.iter();
         found.opaque = containers.filter(|container| container.is_opaque).count();
-        found.warnings = search.warnings(found.opaque);
+        found.warnings = search.warnings(&found);
         Ok(found)
     }
 }
@@ -136,6 +148,34 @@ fn add_unlisted_memory(devices: &Devices<'_>, found: &mut Holders) {
                 held.unattributed.computes |= is_work;
             }
         }
+    }
+}
+
+pub(crate) fn is_hosts_root() -> bool {
+    geteuid().is_root() && !we_are_in_a_user_namespace()
+}
+
+/// Records the GPU containers that run already, so that users other than root can see them.
+pub fn record_running() -> io::Result<()> {
+    if is_hosts_root() {
+        let proc = Proc::here();
+        Containers::find(&Host::here(), &proc)?.record_the_rest(&proc);
+    }
+    Ok(())
+}
+
+pub(crate) fn opacity(count: usize) -> Problem {
+    match is_hosts_root() {
+        true => Problem::new(
+            format!("root may not look into {count} of the containers, which may hold GPUs"),
+            "look for a denial in the audit log, or restart the containers from before the install",
+        ),
+        false => Problem::new(
+            format!(
+                "{count} of the containers may hold GPUs that only root can see, since gpukit did not start them"
+            ),
+            "ask root to run `gpukit ps` once, which records them",
+        ),
     }
 }
 
@@ -281,11 +321,16 @@ impl Search<'_> {
         let busy = Vec::from_iter(holders.filter_map(|holder| holder.leader));
         let mut idle = Vec::new();
         for place in 0..self.containers.all.len() {
-            let (process, record) = (
-                self.containers.all[place].process,
-                &self.containers.all[place].record,
-            );
-            if record.scope == Scope::All && !busy.contains(&process.pid) {
+            let Container {
+                process, record, ..
+            } = &self.containers.all[place];
+            let process = *process;
+            // Privileged containers have every node without having asked, and a node has many.
+            let has_all = record.scope == Scope::All
+                || self.named[place].is_empty()
+                    && !record.nodes.is_empty()
+                    && matches!(is_privileged(&self.proc, process.pid), Ok(false));
+            if has_all && !busy.contains(&process.pid) {
                 idle.push(Holder {
                     kind: HolderKind::Container,
                     identity: self.identity(place),
@@ -300,11 +345,17 @@ impl Search<'_> {
         idle
     }
 
-    fn warnings(&self, opaque: usize) -> Vec<Problem> {
-        let unseen = (opaque > 0).then(|| {
+    fn warnings(&self, found: &Holders) -> Vec<Problem> {
+        let unseen = (found.opaque > 0).then(|| opacity(found.opaque));
+        let unlisted = found
+            .devices
+            .values()
+            .filter(|device| !device.is_known())
+            .count();
+        let unlisted = (unlisted > 0).then(|| {
             Problem::new(
-                format!("{opaque} of the containers may hold GPUs that only root can see, since gpukit did not start them"),
-                "ask root to run `gpukit ps`, or to restart those containers",
+                format!("NVML does not list the processes of {unlisted} of the devices"),
+                "see `gpukit health`",
             )
         });
         let outside = (!self.sees_processes).then(|| {
@@ -313,6 +364,6 @@ impl Search<'_> {
                 "give its pod hostPID: true, and the host's root at /host",
             )
         });
-        unseen.into_iter().chain(outside).collect()
+        [unseen, unlisted, outside].into_iter().flatten().collect()
     }
 }

@@ -15,13 +15,14 @@ pub mod cgroups;
 mod claim;
 mod containers;
 mod devices;
+mod evidence;
 mod finder;
 mod holder;
 mod identity;
 mod overview;
 
 pub use claim::claim;
-pub use finder::Finder;
+pub use finder::{Finder, record_running};
 pub use holder::{DeviceHolders, Holder, HolderKind, Holders, Unattributed};
 pub use identity::Identity;
 pub use overview::{DeviceOverview, Overview};

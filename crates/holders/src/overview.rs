@@ -85,7 +85,9 @@ impl Overview {
         let (observation, host) = (Observation::new(settings), Host::visible());
         let allocations = pod_resources::list(host.as_ref(), None);
         let listed = allocations.as_deref().unwrap_or_default();
-        let mut overview = observation.overview(&mut Finder::new(host), listed)?;
+        let mut finder = Finder::new(host);
+        finder.records = true;
+        let mut overview = observation.overview(&mut finder, listed)?;
         overview.warnings.extend(
             observation
                 .usage

@@ -172,7 +172,7 @@ fn load_shared(path: &Path, process: ProcessId, proc: &Proc) -> io::Result<Optio
         Some((file.stat.st_uid, record))
     });
     directory.check_reads()?;
-    let Some((owner, record)) = read.filter(|(_, record)| !record.nodes.is_empty()) else {
+    let Some((owner, record)) = read else {
         return Ok(None);
     };
     // The hook ran as the engine's user, whose monitor is the parent, or as one in the container.

@@ -117,9 +117,15 @@ struct Until<'a> {
 
 impl Read for Until<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let left = time_left(self.deadline)?;
-        self.socket.set_read_timeout(Some(left))?;
-        self.socket.read(buffer)
+        loop {
+            // The kernel rounds a socket's timeout up by as much as an eighth, so it is kept short.
+            let left = time_left(self.deadline)?.min(Duration::from_millis(500));
+            self.socket.set_read_timeout(Some(left))?;
+            match self.socket.read(buffer) {
+                Err(error) if error.kind() == WouldBlock => {}
+                read => return read,
+            }
+        }
     }
 }
 

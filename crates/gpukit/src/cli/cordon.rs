@@ -35,7 +35,9 @@ pub(super) fn cordon(args: &CordonArgs) -> Result<()> {
         let index = device.index.as_ref().unwrap_or(&device.pci_bus_id);
         output::print(format_args!("GPU {index} ({}) is cordoned.\n", device.uuid))?;
     }
-    output::print("Running work goes on, and `gpukit ps` shows it.\n")
+    output::print(
+        "Any running work goes on, and `gpukit ps` shows it. A container that restarts counts as new.\n",
+    )
 }
 
 pub(super) fn uncordon(args: &UncordonArgs) -> Result<()> {

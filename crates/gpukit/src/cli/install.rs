@@ -122,6 +122,13 @@ pub(super) fn install(args: &InstallArgs) -> Result<()> {
     let restarts = restarts(args.restart, args.no_restart)?;
     let desired = host_install::desired(toolkit, &given, args.reset, restarts)?;
     let outcome = reconcile(&desired, if run.dry { Pass::DryRun } else { Pass::Install })?;
+    if !run.dry
+        && let Err(error) = gpukit_holders::record_running()
+    {
+        tracing::warn!(
+            "cannot record the GPU containers that run: {error}. To fix: run `gpukit ps` as root"
+        );
+    }
     match (outcome.changed, outcome.awaits_restart) {
         (false, false) => info!("Already installed; nothing to change."),
         _ if run.dry => info!("Nothing was changed: this was a dry run."),

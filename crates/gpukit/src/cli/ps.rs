@@ -133,7 +133,7 @@ fn as_text(overview: &Overview) -> String {
     }
     if !overview.idle_with_all.is_empty() {
         notes += &format!(
-            "Given all GPUs, and using none: {}\n",
+            "Given all GPUs, and seen on none: {}\n",
             abridged(&overview.idle_with_all, 10)
         );
     }

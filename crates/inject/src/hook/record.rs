@@ -162,7 +162,7 @@ impl<'a> Recorder<'a> {
             &mut warnings,
         );
         self.log.warn_of(&warnings, None);
-        if let Err(problem) = start.record(holding.map_err(Failure::into_problem)?.as_ref()) {
+        if let Err(problem) = start.record(Some(&holding.map_err(Failure::into_problem)?)) {
             self.log.debug(problem);
         }
         Ok(())

@@ -245,6 +245,16 @@ fn free_works_under_docker_compose_and_rootless_podman_of_several_users_at_once(
         let another = podman.replace("job", "another");
         ann.sh(&another).fails(&["0 of 8 free", "held by job"]);
         asking("free").run(&[PROBE]).fails(&["job of bob"]);
+        ann.sh("podman kill monitor").ok();
+        // logind empties a user's /dev/shm at their logout.
+        sh("rm /dev/shm/gpukit-grant-*").ok();
+        ann.sh("podman start another").fails(&["0 of 8 free"]);
+        // Root's containers from before an install have no record, until the install writes them.
+        sh("rm -r /run/gpukit/grants").ok();
+        ann.sh("podman start another")
+            .fails(&["only root can see", "gpukit ps"]);
+        sh("gpukit install --no-runtime-config").ok();
+        ann.sh("podman start another").fails(&["0 of 8 free"]);
         bob.sh("podman kill job").ok();
         ann.sh("podman start another").ok();
     });

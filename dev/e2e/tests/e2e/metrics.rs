@@ -1,6 +1,6 @@
 //! dcgm-exporter's series, the containers' series and the dashboard, as the agent serves them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use gpukit_e2e::*;
 
@@ -170,13 +170,15 @@ fn the_address_is_a_setting_and_a_service_that_fails_shows() {
         let agent = Agent::start("");
         sh("gpukit set metrics.address=9400").fails(&["127.0.0.1:9400"]);
         sh(&format!("gpukit set metrics.address={AGENT}")).ok();
-        let metrics = metrics_with(AGENT, r#"service="metrics"} 1"#);
+        let metrics = metrics_with(AGENT, r#"service="metrics-endpoint"} 1"#);
         assert!(!metrics.contains("device-plugin"));
 
         let taken = std::net::TcpListener::bind("127.0.0.1:9401").unwrap();
         sh("gpukit set metrics.address=127.0.0.1:9401").ok();
         eventually("it fails", || {
-            agent.get("/metrics").contains(r#"service="metrics"} 0"#)
+            agent
+                .get("/metrics")
+                .contains(r#"service="metrics-endpoint"} 0"#)
         });
         sh("gpukit raw -u /readyz").fails(&["cannot listen on 127.0.0.1:9401", "metrics.address"]);
         assert_eq!(http(AGENT, "GET /metrics"), None);
@@ -203,7 +205,7 @@ fn a_call_that_only_the_metrics_need_waits_for_a_scrape_and_never_costs_health()
         assert_eq!(node.nvml_starts(), before);
 
         eventually("the other calls are still made", || {
-            let metrics = metrics_with(AGENT, r#"gpukit_holders_warnings{node="testbed"} 1"#);
+            let metrics = metrics_with(AGENT, r#"gpukit_holders_warnings{node="testbed"} 2"#);
             metrics.contains("DCGM_FI_DEV_SM_CLOCK{")
         });
         node.raise_xid(0, 48, None);
@@ -252,7 +254,7 @@ fn each_query_of_the_dashboard_returns_the_planted_values() {
         metrics_with(AGENT, "TENSOR_ACTIVE");
         let _prometheus = start_prometheus(&[]);
 
-        let job = id_of(&job);
+        let (job, [first, second, _, idle]) = (id_of(&job), bundles.each_ref().map(id_of));
         let mut expected = BTreeMap::from([
             ("GPUs", "4".to_owned()),
             ("Allocated devices", "3".into()),
@@ -270,17 +272,19 @@ fn each_query_of_the_dashboard_returns_the_planted_values() {
             (
                 "Memory by container",
                 format!(
-                    "{job} 1048576, main lab note\"book 0, main ml train 4294967296, main ml tune 1073741824"
+                    "{first} main ml train 4294967296, {second} main ml tune 1073741824, {idle} main lab note\"book 0, {job} {job} 1048576"
                 ),
             ),
             (
                 "Utilisation by container",
-                format!("{job} 0.5, main lab note\"book 0, main ml train 0.6, main ml tune 0.02"),
+                format!(
+                    "{first} main ml train 0.6, {second} main ml tune 0.02, {idle} main lab note\"book 0, {job} {job} 0.5"
+                ),
             ),
             ("Idle GPUs by namespace", "lab 1, ml 0.5".into()),
             (
                 "Idle containers",
-                "main lab testbed note\"book 1, main ml testbed tune 0.5".into(),
+                "main lab testbed note\"book root 1, main ml testbed tune root 0.5".into(),
             ),
         ]);
         let dashboard: Value = read(repository().join("packaging/grafana/gpukit.json"))
@@ -303,7 +307,12 @@ fn each_query_of_the_dashboard_returns_the_planted_values() {
                 .unwrap()
                 .replace("$node", "testbed")
                 .replace("$idle", "1h");
-            assert_eq!(Some(table(&expression)), expected.remove(title), "{title}");
+            let rows = |table: String| BTreeSet::from_iter(table.split(", ").map(str::to_owned));
+            assert_eq!(
+                Some(rows(table(&expression))),
+                expected.remove(title).map(rows),
+                "{title}"
+            );
         }
         assert_eq!(expected, BTreeMap::new());
         assert_eq!(

@@ -160,7 +160,7 @@ fn ps_shows_idle_and_busy_containers_host_processes_and_what_cannot_be_attribute
         // A user cannot look into these containers, and learns of them from their records.
         let seen = sh("setpriv --reuid 4321 --regid 4321 --clear-groups gpukit ps --json").json();
         let expected = [
-            "0=0", "1=1024", "1=2048", "2=300", "3=70", "4=null", "7:1=4000",
+            "0=0", "1=1024", "1=2048", "2=300", "3=70", "4=null", "5=0", "7:1=4000",
         ];
         assert_eq!(holders(&seen, "memory_mib"), expected);
 
@@ -221,6 +221,10 @@ fn ps_names_the_containers_of_every_engine_and_route_with_or_without_a_record() 
             (format!("{docker} --name builder --privileged"), ""),
             (format!("{docker} --name plain"), ""),
             (
+                format!("{docker} --name none --runtime nvidia -e NVIDIA_VISIBLE_DEVICES=none"),
+                "",
+            ),
+            (
                 "podman run -d --name podman --device nvidia.com/gpu=4".into(),
                 "",
             ),
@@ -258,11 +262,16 @@ fn ps_names_the_containers_of_every_engine_and_route_with_or_without_a_record() 
         let as_member =
             || sh("setpriv --reuid member --regid member --init-groups gpukit ps --json").json();
         assert_eq!(holders(&as_member(), "name"), names);
+        assert_eq!(as_member()["warnings"], json!([]));
 
         // Without records, as for containers from before the install, root sees the same.
         sh("rm -r /run/gpukit/grants").ok();
-        assert_eq!(holders(&ps(), "name"), names);
         assert_has(&as_member()["warnings"].to_string(), &["only root can see"]);
+        let report = ps();
+        assert_eq!(holders(&report, "name"), names);
+        assert_eq!(report["idle_with_all"][0]["name"], "monitor");
+        // Root has recorded them for the others.
+        assert_eq!(as_member()["warnings"], json!([]));
         let pid = |name| {
             sh(&format!("docker inspect -f {{{{.State.Pid}}}} {name}"))
                 .ok()

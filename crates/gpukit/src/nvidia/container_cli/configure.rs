@@ -118,7 +118,7 @@ impl Command {
         let holding = start.hold(scope, nodes, config.exclusive_gpus, config, warnings)?;
         warnings.for_log.extend(
             start
-                .record(holding.as_ref())
+                .record(Some(&holding))
                 .err()
                 .map(|why| why.to_string()),
         );

@@ -104,8 +104,8 @@ impl Toolkit {
 /// No config can give these protections to NVIDIA's programs or to our first release.
 fn warn_of_lost_protections() {
     let problem = Problem::new(
-        "the earlier programs give out GPUs that have a fatal fault, give a pod whatever its \
-         NVIDIA_VISIBLE_DEVICES names, and may override a narrowed CDI spec",
+        "the earlier programs give out GPUs that have a fatal fault or a cordon, know neither `free` \
+         nor exclusive-gpus, give a pod whatever its NVIDIA_VISIBLE_DEVICES names, and may override a narrowed CDI spec",
         format!(
             "see `gpukit health` first; on a Kubernetes node set {} = false; with a narrowed spec run \
              the agent with --no-cdi-spec",
