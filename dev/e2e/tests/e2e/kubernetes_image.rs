@@ -95,7 +95,7 @@ fn the_chart_passes_lint_and_refuses_wrong_values() {
             ])
         );
         assert_eq!(agent["image"], "localhost/site/gpukit:7");
-        assert_eq!(agent["env"][1]["value"], "48,79");
+        assert_eq!(agent["env"][2]["value"], "48,79");
         assert_eq!(pod["spec"]["affinity"], Value::Null);
         assert_eq!(pod["spec"]["nodeSelector"], everything["nodeSelector"]);
         // The DaemonSet would no longer select its pods.

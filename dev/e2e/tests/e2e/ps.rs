@@ -180,7 +180,8 @@ fn ps_shows_idle_and_busy_containers_host_processes_and_what_cannot_be_attribute
         let lost = ps();
         assert_eq!(device(&lost, "5")["state"], "unhealthy");
         assert_eq!(device(&lost, "5")["holders"][0]["name"], json!(old));
-        write(CONFIG, "gpukit.discovery-timeout-seconds = 1");
+        // From here on the kernel would round a timeout up by seconds.
+        write(CONFIG, "gpukit.discovery-timeout-seconds = 17");
         node.change(|node| node.nvml = Nvml::Hung);
         let hung = ps();
         assert_eq!(holders(&hung, "name"), names);

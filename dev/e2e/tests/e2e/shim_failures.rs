@@ -293,7 +293,7 @@ fn nothing_of_ours_has_to_be_sound_or_writable() {
         );
         let assert_served = || assert_eq!(asking("1").probe(&[]).gpu_minors(), minors(&node, [1]));
         assert_served();
-        sh("for file in /run/gpukit/* /var/lib/gpukit/records/*; do echo '{\"format\"' >$file; done").ok();
+        sh("for file in $(find /run/gpukit /var/lib/gpukit/records -type f); do echo '{\"format\"' >$file; done").ok();
         assert_served();
         sh("for directory in /run/gpukit /var/lib/gpukit; do mount -t tmpfs -o ro none $directory; done")
             .ok();
