@@ -11,7 +11,7 @@ use gpukit_linux::process::{Proc, ProcessId};
 use gpukit_node::grants::{self, Record, Scope};
 
 use crate::cgroups;
-use crate::evidence::{HostFiles, Mounts, id_in_cgroups};
+use crate::evidence::{HostFiles, Mounts, id_in_cgroups, if_allowed, request};
 
 /// Longer than any real chain of parents. It ends a walk whose processes change under it.
 const MAX_ANCESTORS: usize = 256;
@@ -38,16 +38,17 @@ pub(crate) struct Containers {
     unrecorded: Vec<(ProcessId, Record)>,
 }
 
-/// `None` also for a process that this one may not look into.
-pub(crate) fn if_allowed<T>(result: io::Result<Option<T>>) -> io::Result<Option<T>> {
-    match result {
-        Err(error) if error.kind() == ErrorKind::PermissionDenied => Ok(None),
-        result => result,
-    }
-}
-
 impl Containers {
     pub(crate) fn find(host: &Host, proc: &Proc) -> io::Result<Self> {
+        let found = Self::search(host, proc)?;
+        // One that has started during the search has its record by now.
+        match found.all.iter().any(|container| container.is_opaque) {
+            true => Self::search(host, proc),
+            false => Ok(found),
+        }
+    }
+
+    fn search(host: &Host, proc: &Proc) -> io::Result<Self> {
         let hosts = match if_allowed(proc.namespace(1, "mnt"))? {
             Some(namespace) => Some(namespace),
             None => proc.namespace(proc.this_process()?.id.pid, "mnt")?,
@@ -134,7 +135,8 @@ impl Containers {
                 }
                 nodes
             }
-            nodes => nodes?,
+            Ok(Some(nodes)) => nodes,
+            other => return other.map(drop),
         };
         if nodes.is_empty() {
             if !self.driver_only.contains(&first) {
@@ -154,7 +156,10 @@ impl Containers {
         match known.filter(|_| is_same) {
             Some(place) => drop(self.by_namespace.insert(namespace, place)),
             None => {
-                let record = Record::new(Scope::Unknown, nodes, id);
+                let record = Record {
+                    request: request(proc, first.pid)?,
+                    ..Record::new(Scope::Unknown, nodes, id)
+                };
                 self.unrecorded.push((first, record.clone()));
                 self.add(first, record, Some(namespace));
             }
@@ -169,8 +174,10 @@ impl Containers {
             let key = match id_in_cgroups(proc, *pid)? {
                 Some(id) if self.by_id.contains_key(&id) => continue,
                 Some(id) => (Some(id), String::new()),
-                // Without systemd, a rootless container has no cgroup of its own.
-                None if proc.is_rootless(*pid)? => (None, Mounts::of(proc, *pid)?.first),
+                // LXC and ctr name cgroups otherwise, and rootless engines may have none.
+                None if proc.is_nested(*pid)? || proc.is_rootless(*pid)? => {
+                    (None, Mounts::of(proc, *pid)?.first)
+                }
                 None => continue,
             };
             groups.entry(key).or_default().push(*pid);
@@ -193,13 +200,20 @@ impl Containers {
 
     /// Writes the missing records, for the users who may not look into those containers. One that
     /// cannot be written leaves them with their warning.
-    pub(crate) fn record_the_rest(&self, proc: &Proc) {
+    pub(crate) fn record_the_rest(&self, proc: &Proc) -> io::Result<()> {
+        if self.unrecorded.is_empty() {
+            return Ok(());
+        }
+        // One that has started since has a better record of its own.
+        let recorded = grants::current(&Host::here(), proc)?;
         for (process, record) in &self.unrecorded {
-            let has_driver = || Mounts::of(proc, process.pid).is_ok_and(|mounts| mounts.has_driver);
-            if !record.nodes.is_empty() || has_driver() {
+            if !recorded.contains_key(process)
+                && (!record.nodes.is_empty() || Mounts::of(proc, process.pid)?.has_driver)
+            {
                 let _ = record.write(*process);
             }
         }
+        Ok(())
     }
 
     /// The place of the container that a process is in.

@@ -3,17 +3,15 @@
 use std::io;
 use std::path::Path;
 
-use gpukit_health::cordons::Cordons;
-use gpukit_health::{Snapshot, State};
+use gpukit_health::Snapshot;
 use gpukit_linux::process::Proc;
 use gpukit_model::comma_list;
 use gpukit_model::inventory::Inventory;
-use gpukit_model::request::VISIBLE_DEVICES;
 use gpukit_node::gpu_nodes::GpuNodes;
 use gpukit_node::grants::Scope;
 use gpukit_node::kernel;
 
-use crate::containers::{Container, if_allowed};
+use crate::containers::Container;
 
 /// `CAP_SYS_MODULE`, `CAP_SYS_RAWIO` and `CAP_SYS_ADMIN`, which only `--privileged` brings together.
 const PRIVILEGED: u64 = 1 << 16 | 1 << 17 | 1 << 21;
@@ -24,7 +22,7 @@ pub(crate) struct Device {
     pub(crate) nodes: GpuNodes,
     /// Its GPU's minor and its GPU instance. Compute instances that have these in common share memory.
     pub(crate) instance: Option<(u32, u32)>,
-    /// Whether `all` brings it now.
+    /// Whether `all` brings it while it is in use.
     is_in_all: bool,
 }
 
@@ -34,11 +32,11 @@ pub(crate) struct Devices<'a> {
 }
 
 impl<'a> Devices<'a> {
-    pub(crate) fn new(inventory: &'a Inventory, snapshot: &Snapshot, cordons: &Cordons) -> Self {
+    pub(crate) fn new(inventory: &'a Inventory, snapshot: &Snapshot) -> Self {
         let mut all = Vec::new();
         for known in &snapshot.devices {
             let listed = inventory.devices().find(|one| one.uuid() == known.uuid);
-            let (nodes, is_usable) = match listed {
+            let (nodes, is_in_all) = match listed {
                 Some(one) if one.mig.is_none() && one.gpu.mig_enabled => continue,
                 Some(one) => (GpuNodes::of_device(&one), !one.gpu.is_dgx_display()),
                 None if known.parent.is_some() => continue,
@@ -58,9 +56,7 @@ impl<'a> Devices<'a> {
                 uuid: known.uuid.clone(),
                 nodes,
                 instance: listed.and_then(|one| Some((one.gpu.minor, one.mig?.gpu_instance))),
-                is_in_all: is_usable
-                    && known.state != State::Unhealthy
-                    && cordons.of(known, snapshot).is_none(),
+                is_in_all,
             });
         }
         Self { all, inventory }
@@ -74,36 +70,29 @@ impl<'a> Devices<'a> {
     ) -> io::Result<Option<GpuNodes>> {
         let (nodes, pid) = (&container.record.nodes, container.process.pid);
         let in_all = || self.all.iter().filter(|device| device.is_in_all);
-        let has = |device: &Device| nodes.includes(&device.nodes);
-        let has_all = self.all.iter().all(has) || in_all().next().is_some() && in_all().all(has);
-        // Such a container has the nodes that the host had at its start, so perhaps none for MIG.
-        let has_hosts_nodes = || {
-            let has_gpus = in_all().all(|device| nodes.gpus.is_superset(&device.nodes.gpus));
-            io::Result::Ok(has_gpus && is_privileged(proc, pid)?)
-        };
+        let has_gpus = in_all().all(|device| nodes.gpus.is_superset(&device.nodes.gpus));
+        // NVIDIA's hook gives no MIG device for `all`.
+        let has_all = has_gpus
+            && (nodes.capabilities.is_empty()
+                || in_all().all(|device| nodes.includes(&device.nodes)));
+        // Such a container has the nodes that the host had at its start, so perhaps not all for MIG.
+        let has_hosts_nodes = || io::Result::Ok(has_gpus && is_privileged(proc, pid)?);
         Ok(match container.record.scope {
             Scope::All => None,
             Scope::NamedCdi if has_hosts_nodes()? => None,
             Scope::Unknown if has_all || has_hosts_nodes()? => {
-                self.named_in_environment(proc, pid)?
+                self.named_in(container.record.request.as_deref().unwrap_or_default())
             }
             Scope::Named | Scope::NamedCdi | Scope::Unknown => Some(nodes.clone()),
         })
     }
 
-    /// NVIDIA's hook leaves the request in the container's environment.
-    fn named_in_environment(&self, proc: &Proc, pid: u32) -> io::Result<Option<GpuNodes>> {
-        let environment = if_allowed(proc.read(pid, "environ"))?.unwrap_or_default();
-        let mut entries = environment.split('\0');
-        let list = entries.find_map(|entry| entry.strip_prefix(VISIBLE_DEVICES)?.strip_prefix('='));
+    fn named_in(&self, request: &str) -> Option<GpuNodes> {
         let mut nodes = GpuNodes::default();
-        for name in comma_list(list.unwrap_or_default()).take(self.all.len() + 1) {
-            match self.inventory.find(name) {
-                Ok(device) => nodes.add(GpuNodes::of_device(&device)),
-                Err(_) => return Ok(None),
-            }
+        for name in comma_list(request).take(self.all.len() + 1) {
+            nodes.add(GpuNodes::of_device(&self.inventory.find(name).ok()?));
         }
-        Ok(Some(nodes).filter(|nodes| !nodes.is_empty()))
+        Some(nodes).filter(|nodes| !nodes.is_empty())
     }
 
     /// The device that the kubelet knows by this id. A share of a device ends in `::N`. GKE's plugin
@@ -133,7 +122,8 @@ impl<'a> Devices<'a> {
 pub(crate) fn is_privileged(proc: &Proc, pid: u32) -> io::Result<bool> {
     let set = proc
         .status(pid, "CapBnd")?
-        .and_then(|bits| u64::from_str_radix(&bits, 16).ok());
+        .first()
+        .and_then(|bits| u64::from_str_radix(bits, 16).ok());
     Ok(set.is_some_and(|set| set & PRIVILEGED == PRIVILEGED))
 }
 

@@ -6,9 +6,31 @@ use std::path::Path;
 use gpukit_linux::host::Host;
 use gpukit_linux::process::Proc;
 use gpukit_linux::{Root, mount_table};
+use gpukit_model::request::VISIBLE_DEVICES;
 use gpukit_node::gpu_nodes::GpuNodes;
 
 use crate::cgroups;
+
+/// Room for the UUIDs of hundreds of devices, within the size of a record.
+const MAX_REQUEST: usize = 16 << 10;
+
+/// `None` also for a process that this one may not look into.
+pub(crate) fn if_allowed<T>(result: io::Result<Option<T>>) -> io::Result<Option<T>> {
+    match result {
+        Err(error) if error.kind() == ErrorKind::PermissionDenied => Ok(None),
+        result => result,
+    }
+}
+
+/// NVIDIA's hook leaves the request in the container's environment.
+pub(crate) fn request(proc: &Proc, pid: u32) -> io::Result<Option<String>> {
+    let environment = if_allowed(proc.read(pid, "environ"))?.unwrap_or_default();
+    let mut entries = environment.split('\0');
+    let list = entries.find_map(|entry| entry.strip_prefix(VISIBLE_DEVICES)?.strip_prefix('='));
+    Ok(list
+        .filter(|list| list.len() <= MAX_REQUEST)
+        .map(str::to_owned))
+}
 
 /// The device and inode of the host's `/`, and the device of its `/dev`.
 #[derive(Clone, Copy)]
@@ -26,8 +48,8 @@ impl HostFiles {
         })
     }
 
-    /// The nodes in the root that these processes share, unless they are the host's own.
-    pub(crate) fn nodes_in_root(self, proc: &Proc, pids: &[u32]) -> io::Result<GpuNodes> {
+    /// The nodes in the root that these processes share. `None` if it is the host's own, or they have ended.
+    pub(crate) fn nodes_in_root(self, proc: &Proc, pids: &[u32]) -> io::Result<Option<GpuNodes>> {
         for pid in pids {
             let root = match Root::open(proc.path(*pid, "root")) {
                 Err(_) if proc.process(*pid)?.is_none() => continue,
@@ -49,9 +71,9 @@ impl HostFiles {
                 // A container decides what its /dev holds, so only a fault of the host is an error.
                 nodes => nodes.unwrap_or_default(),
             };
-            return root.check_reads().map(|()| nodes);
+            return root.check_reads().map(|()| Some(nodes));
         }
-        Ok(GpuNodes::default())
+        Ok(None)
     }
 }
 

@@ -3,7 +3,6 @@
 use std::collections::{BTreeMap, HashMap};
 use std::io;
 
-use gpukit_health::cordons::Cordons;
 use gpukit_health::{Snapshot, Time};
 use gpukit_kube::pod_resources::PodDevice;
 use gpukit_linux::host::Host;
@@ -61,12 +60,11 @@ impl Finder {
     pub fn find(
         &mut self,
         snapshot: &Snapshot,
-        cordons: &Cordons,
         usage: &[Usage],
         allocations: &[PodDevice],
     ) -> Result<Holders> {
         let inventory = snapshot.inventory.as_ref().map_err(Problem::clone)?;
-        let devices = Devices::new(inventory, snapshot, cordons);
+        let devices = Devices::new(inventory, snapshot);
         let found = self.search(devices, usage, allocations);
         let remedy = "check that /proc is mounted, and that the limit on open files is not reached";
         let mut found =
@@ -88,7 +86,7 @@ impl Finder {
         let containers = self.host.as_ref().map(|host| Containers::find(host, &proc));
         let containers = containers.transpose()?.unwrap_or_default();
         if self.records && is_hosts_root() && self.host.as_ref().is_some_and(Host::is_here) {
-            containers.record_the_rest(&proc);
+            containers.record_the_rest(&proc)?;
         }
         self.identities
             .keep_only(containers.all.iter().map(|container| container.process));
@@ -159,7 +157,7 @@ pub(crate) fn is_hosts_root() -> bool {
 pub fn record_running() -> io::Result<()> {
     if is_hosts_root() {
         let proc = Proc::here();
-        Containers::find(&Host::here(), &proc)?.record_the_rest(&proc);
+        Containers::find(&Host::here(), &proc)?.record_the_rest(&proc)?;
     }
     Ok(())
 }

@@ -64,7 +64,7 @@ impl Observation {
     ) -> Result<Overview> {
         let (snapshot, cordons) = (&self.snapshot, Cordons::read()?);
         let usage = self.usage.as_deref().unwrap_or_default();
-        let mut found = finder.find(snapshot, &cordons, usage, allocations)?;
+        let mut found = finder.find(snapshot, usage, allocations)?;
         let devices = snapshot.devices.iter().map(|device| DeviceOverview {
             device: device.clone(),
             cordon: cordons.of(device, snapshot).cloned(),

@@ -16,6 +16,7 @@ use crate::file::{self, MIB, optional};
 const MAX_SIZE: u64 = 64 * MIB;
 /// `USER_HZ`, which is the same on every architecture that has NVIDIA's driver.
 const TICK: Duration = Duration::from_millis(10);
+const PF_EXITING: u64 = 4;
 
 /// Names one process for a whole boot. The kernel uses a pid again, but not within one tick.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -41,6 +42,8 @@ pub struct Process {
     pub name: String,
     /// It waits for its parent to collect its status.
     pub has_ended: bool,
+    /// Its first thread is ending or has ended, so most of its files give errors.
+    is_ending: bool,
 }
 
 impl Process {
@@ -49,7 +52,8 @@ impl Process {
         let (pid, rest) = line.split_once(" (")?;
         let (name, rest) = rest.rsplit_once(") ")?;
         let fields: Vec<_> = rest.split(' ').take(20).collect();
-        let [state, parent, .., threads, _, started] = <[&str; 20]>::try_from(fields).ok()?;
+        let [state, parent, _, _, _, _, flags, .., threads, _, started] =
+            <[&str; 20]>::try_from(fields).ok()?;
         Some(Self {
             id: ProcessId {
                 pid: pid.parse().ok()?,
@@ -59,6 +63,7 @@ impl Process {
             name: name.to_owned(),
             // A process whose first thread has ended also shows as a zombie.
             has_ended: matches!(state, "Z" | "X") && matches!(threads, "0" | "1"),
+            is_ending: flags.parse::<u64>().ok()? & PF_EXITING != 0,
         })
     }
 }
@@ -164,7 +169,7 @@ impl Proc {
 
     pub fn read(&self, pid: u32, name: &str) -> io::Result<Option<String>> {
         match file::read_text(self.path(pid, name), MAX_SIZE) {
-            Err(_) if self.process(pid)?.is_none() => Ok(None),
+            Err(_) if self.process(pid)?.is_none_or(|process| process.is_ending) => Ok(None),
             read => optional(read),
         }
     }
@@ -174,16 +179,28 @@ impl Proc {
         Ok(line.map(|line| CommandLine(line.split('\0').map(str::to_owned).collect())))
     }
 
-    /// The first word after `field` in the process's `status`.
-    pub fn status(&self, pid: u32, field: &str) -> io::Result<Option<String>> {
+    /// The words after `field` in the process's `status`.
+    pub fn status(&self, pid: u32, field: &str) -> io::Result<Vec<String>> {
         let status = self.read(pid, "status")?.unwrap_or_default();
         let value = (status.lines()).find_map(|line| line.strip_prefix(field)?.strip_prefix(':'));
-        Ok(value.and_then(|value| Some(value.split_whitespace().next()?.to_owned())))
+        Ok(value
+            .unwrap_or_default()
+            .split_whitespace()
+            .map(str::to_owned)
+            .collect())
+    }
+
+    /// Whether it is in a PID namespace within that of this /proc.
+    pub fn is_nested(&self, pid: u32) -> io::Result<bool> {
+        Ok(self.status(pid, "NSpid")?.len() > 1)
     }
 
     /// Its real user id.
     pub fn user(&self, pid: u32) -> io::Result<Option<u32>> {
-        Ok(self.status(pid, "Uid")?.and_then(|id| id.parse().ok()))
+        Ok(self
+            .status(pid, "Uid")?
+            .first()
+            .and_then(|id| id.parse().ok()))
     }
 
     /// The number of one of its namespaces, such as `mnt`. Only root and the process's owner may ask.
@@ -223,7 +240,7 @@ mod tests {
         fn no_name_can_forge_a_field(name in "[()Z 0-9\n]{0,15}", started: u64) {
             let line = format!("47 ({name}) S 11 47 47 0 -1 0 0 0 0 0 0 0 0 0 20 0 1 0 {started} 9 9\n");
             let id = ProcessId { pid: 47, started };
-            prop_assert_eq!(Process::parse(&line), Some(Process { id, parent: 11, name, has_ended: false }));
+            prop_assert_eq!(Process::parse(&line), Some(Process { id, parent: 11, name, has_ended: false, is_ending: false }));
         }
     }
 

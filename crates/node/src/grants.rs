@@ -53,6 +53,9 @@ pub struct Record {
     pub container_id: Option<String>,
     /// The process is the runtime that is still making the container.
     pub is_reservation: bool,
+    /// For a container that was found running, its `NVIDIA_VISIBLE_DEVICES`, which only root can read.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub request: Option<String>,
 }
 
 impl Record {
@@ -62,6 +65,7 @@ impl Record {
             nodes,
             container_id,
             is_reservation: false,
+            request: None,
         }
     }
 

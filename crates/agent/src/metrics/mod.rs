@@ -162,9 +162,8 @@ impl Search {
             Kubelet::Never => Ok(Vec::new()),
         };
         let cordons = Cordons::read();
-        let known = cordons.clone().unwrap_or_default();
         let listed = allocations.as_deref().unwrap_or_default();
-        let mut holders = self.finder.find(snapshot, &known, &telemetry.usage, listed);
+        let mut holders = self.finder.find(snapshot, &telemetry.usage, listed);
         let warnings = match &mut holders {
             Ok(found) => {
                 found

@@ -93,7 +93,7 @@ impl Prober {
                 }
                 if let Some(mut pauses) = self.pauses.take() {
                     let had_worker = self.worker.is_some();
-                    let telemetry = has_answered
+                    let telemetry = (has_answered && had_worker)
                         .then(|| self.read_telemetry(&mut pauses))
                         .flatten();
                     self.pauses = Some(pauses);

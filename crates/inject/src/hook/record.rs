@@ -108,9 +108,21 @@ impl<'a> Recorder<'a> {
         };
         match GpuNodes::in_root(root).remedy("give the container a /dev of its own") {
             Ok(nodes) if nodes.is_empty() => Ok(()),
-            Ok(nodes) => self.hold_unless_recorded(Owner::Parent, Record::new(scope, nodes, None)),
+            Ok(nodes) => self
+                .hold_unless_recorded(Owner::Parent, Record::new(scope, self.given(nodes), None)),
             Err(problem) => self.fail_if_exclusive(problem),
         }
+    }
+
+    /// A container that mounts the host's /dev has every node, but can open only those in its config.
+    fn given(&self, in_root: GpuNodes) -> GpuNodes {
+        let read = || Bundle::read(&self.invocation.state().ok()?.bundle).ok();
+        let bundle = (in_root.gpus.len() > 1)
+            .then(read)
+            .flatten()
+            .filter(Bundle::binds_dev);
+        let listed = bundle.map(|bundle| GpuNodes::among(bundle.device_paths()));
+        listed.filter(|nodes| !nodes.is_empty()).unwrap_or(in_root)
     }
 
     /// A sandboxed runtime has no process of the container on the host, so its own stands in.

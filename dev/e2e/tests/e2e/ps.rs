@@ -180,8 +180,7 @@ fn ps_shows_idle_and_busy_containers_host_processes_and_what_cannot_be_attribute
         let lost = ps();
         assert_eq!(device(&lost, "5")["state"], "unhealthy");
         assert_eq!(device(&lost, "5")["holders"][0]["name"], json!(old));
-        // From here on the kernel would round a timeout up by seconds.
-        write(CONFIG, "gpukit.discovery-timeout-seconds = 17");
+        write(CONFIG, "gpukit.discovery-timeout-seconds = 1");
         node.change(|node| node.nvml = Nvml::Hung);
         let hung = ps();
         assert_eq!(holders(&hung, "name"), names);
@@ -334,5 +333,51 @@ fn another_users_record_counts_for_nothing_and_a_users_bundle_leads_to_no_specia
         let report = sh("strace -f -y -o /run/trace -e trace=open,openat gpukit ps --json").json();
         assert_eq!(holders(&report, "name"), ["0=posing"]);
         assert!(!read("/run/trace").contains("</srv/special>"));
+    });
+}
+
+#[test]
+fn a_container_holds_what_it_named_whatever_else_is_cordoned_or_mounted() {
+    sandboxed(Sandbox::plain().podman(), || {
+        let node = Node::default()
+            .with_gpus(2)
+            .with(|node| node.modify_device_files = false)
+            .install();
+        let as_user =
+            || sh("setpriv --reuid 4321 --regid 4321 --clear-groups gpukit ps --json").json();
+        let without_record = |indices: &[usize], request: &str| {
+            let bundle = Bundle::new(&Image::debian()).runtime("runc").gpus(request);
+            let gpus = indices.iter().map(|index| &node.gpus[*index]);
+            gpus.fold(bundle, |bundle, gpu| {
+                bundle.device(&gpu.node(), 195, gpu.minor)
+            })
+        };
+        let held = |report: Value| holders(&report, "kind");
+
+        // It has every GPU that is in use, and still was not given `all`.
+        let first = without_record(&[0], "void");
+        let running = first.start();
+        sh("gpukit cordon 1").ok();
+        assert_eq!(held(ps()), ["0=container"]);
+        sh("gpukit uncordon 1").ok();
+        drop(running);
+
+        // Only its environment says so, which a user cannot read.
+        let both = without_record(&[0, 1], "0,1");
+        let running = both.start();
+        assert_eq!(held(ps()), ["0=container", "1=container"]);
+        assert_eq!(held(as_user()), ["0=container", "1=container"]);
+        drop(running);
+
+        // A user sees a mounted node without any record, as with LXC.
+        let lxc = without_record(&[], "void").bind(node.gpus[1].node(), "/dev/nvidia3", &[]);
+        let running = lxc.start();
+        assert_eq!(held(as_user()), ["1=container"]);
+        drop(running);
+
+        sh(GENERATE).ok();
+        Engine::Podman.start();
+        sh(&format!("podman run -d --runtime runc -v /dev:/dev --device nvidia.com/gpu=1 {BUSYBOX} sleep 3600")).ok();
+        assert_eq!(held(ps()), ["1=container"]);
     });
 }
