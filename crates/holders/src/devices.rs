@@ -23,7 +23,7 @@ pub(crate) struct Device {
     /// Its GPU's minor and its GPU instance. Compute instances that have these in common share memory.
     pub(crate) instance: Option<(u32, u32)>,
     /// Whether `all` brings it while it is in use.
-    is_in_all: bool,
+    pub(crate) is_in_all: bool,
 }
 
 pub(crate) struct Devices<'a> {

@@ -345,10 +345,11 @@ impl Search<'_> {
 
     fn warnings(&self, found: &Holders) -> Vec<Problem> {
         let unseen = (found.opaque > 0).then(|| opacity(found.opaque));
-        let unlisted = found
-            .devices
-            .values()
-            .filter(|device| !device.is_known())
+        // A lost GPU has no processes to list.
+        let expected = self.devices.all.iter().filter(|device| device.is_in_all);
+        let unlisted = expected
+            .filter_map(|device| found.devices.get(&device.uuid))
+            .filter(|held| !held.is_known())
             .count();
         let unlisted = (unlisted > 0).then(|| {
             Problem::new(
