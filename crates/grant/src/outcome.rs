@@ -16,7 +16,7 @@ pub struct Grant {
     pub from_specs: Edits,
     /// The container asked for a monitoring device, which includes GPUs that are out of use.
     pub is_for_monitoring: bool,
-    /// `None` if it gets no GPU.
+    /// `None` until the GPUs have been claimed, where they have to be.
     pub holding: Option<Holding>,
 }
 

@@ -69,3 +69,10 @@ pub(crate) fn with_sys_admin(mut bundle: Bundle) -> Bundle {
         .push(json!("CAP_SYS_ADMIN"));
     bundle
 }
+
+/// The first YAML example on a page of the manual.
+pub(crate) fn first_yaml_in(page: &str) -> String {
+    let text = read(repository().join("docs").join(page));
+    let (_, rest) = text.split_once("```yaml\n").unwrap();
+    rest.split_once("```").unwrap().0.to_owned()
+}

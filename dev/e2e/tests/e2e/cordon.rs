@@ -7,7 +7,6 @@ use crate::holders_fixture::*;
 use crate::plugin::start;
 use crate::plugin_kubelet::{GPU, Kubelet};
 
-const GENERATE: &str = "nvidia-ctk cdi generate --output /var/run/cdi/nvidia.yaml";
 const STORE: &str = "/var/lib/gpukit/health/cordons.json";
 const REFUSAL: [&str; 3] = ["is cordoned", "(ticket 4711)", "gpukit uncordon"];
 const OTHERS: [usize; 7] = [0, 1, 2, 4, 5, 6, 7];

@@ -9,8 +9,6 @@ use crate::faulty_gpus::record_fatal_fault;
 use crate::holders_fixture::*;
 use crate::pod_allocation::{allocated, in_pod, write_checkpoint};
 
-const GENERATE: &str = "nvidia-ctk cdi generate --output /var/run/cdi/nvidia.yaml";
-
 #[test]
 fn free_gives_the_best_connected_gpus_that_nobody_holds_and_names_the_holders() {
     sandboxed(Sandbox::plain(), || {
@@ -188,14 +186,7 @@ fn free_works_under_docker_compose_and_rootless_podman_of_several_users_at_once(
         for user in &users {
             user.sh("podman load -i /srv/image.tar").ok();
         }
-        let page = read(repository().join("docs/shared-server.md"));
-        let file = page
-            .split("```yaml\n")
-            .nth(1)
-            .unwrap()
-            .split("```")
-            .next()
-            .unwrap();
+        let file = first_yaml_in("shared-server.md");
         let service = format!(
             "image: {image}\n    network_mode: none\n    container_name: composed\n    command: sleep 3600"
         );

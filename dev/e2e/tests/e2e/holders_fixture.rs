@@ -2,6 +2,7 @@
 
 use gpukit_e2e::*;
 
+pub(crate) const GENERATE: &str = "nvidia-ctk cdi generate --output /var/run/cdi/nvidia.yaml";
 pub(crate) const SHIM: &str = "/usr/bin/nvidia-container-runtime";
 
 pub(crate) fn ps() -> Value {

@@ -13,14 +13,7 @@ fn every_service_of_the_manuals_compose_file_gets_its_gpus() {
         unpack_releases();
         let image = Engine::Docker.start().load(&Image::debian(), &[]);
         call("new", "gpukit install").ok();
-        let page = read(repository().join("docs/docker-podman.md"));
-        let file = page
-            .split("```yaml\n")
-            .nth(1)
-            .unwrap()
-            .split("```")
-            .next()
-            .unwrap();
+        let file = first_yaml_in("docker-podman.md");
         write(
             "/srv/app/compose.yaml",
             file.replace(

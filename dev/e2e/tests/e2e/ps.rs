@@ -5,7 +5,6 @@ use gpukit_e2e::*;
 use crate::common::*;
 use crate::holders_fixture::*;
 
-const GENERATE: &str = "nvidia-ctk cdi generate --output /var/run/cdi/nvidia.yaml";
 const BUSYBOX: &str = "localhost/busybox:test";
 
 #[test]
