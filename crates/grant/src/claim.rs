@@ -106,6 +106,13 @@ impl Start {
         let Some(FreeRequest { kind, count }) = free_request(&names)? else {
             return Ok(names);
         };
+        // The caller may end before the container's nodes show, and its claim would end with it.
+        if self.owner == Owner::Parent {
+            return Err(Failure::Request(Problem::refused(
+                "`free` is not served here, because the container's process is not known",
+                "name the GPUs, or give nvidia-container-cli --pid",
+            )));
+        }
         // This reports a driver that is down as for any other request.
         live::inventory(&[], &config.driver, warnings)?;
         let kind = kind.or((mode == Mode::Cdi).then_some(&*config.default_kind));

@@ -97,19 +97,24 @@ impl Containers {
         Ok(found)
     }
 
-    fn add(&mut self, process: ProcessId, record: Record, namespace: Option<u64>) {
+    fn add(
+        &mut self,
+        process: ProcessId,
+        record: Record,
+        namespace: Option<u64>,
+    ) -> &mut Container {
         let place = self.all.len();
         self.by_pid.insert(process.pid, place);
         self.by_namespace
             .extend(namespace.map(|namespace| (namespace, place)));
         self.by_id
             .extend(record.container_id.clone().map(|id| (id, place)));
-        let is_opaque = record.nodes.is_empty();
         self.all.push(Container {
             process,
             record,
-            is_opaque,
+            is_opaque: false,
         });
+        &mut self.all[place]
     }
 
     /// Adds the container of this mount namespace, if it is one and has GPUs.
@@ -130,7 +135,8 @@ impl Containers {
                 let nodes = Mounts::of(proc, first.pid)?.nodes;
                 if nodes.is_empty() && !proc.is_rootless(first.pid)? {
                     let id = id_in_cgroups(proc, first.pid)?;
-                    self.add(first, Record::new(Scope::Unknown, nodes, id), None);
+                    self.add(first, Record::new(Scope::Unknown, nodes, id), None)
+                        .is_opaque = true;
                     return Ok(());
                 }
                 nodes
@@ -190,9 +196,13 @@ impl Containers {
             let Mounts {
                 nodes, has_driver, ..
             } = Mounts::of(proc, first.pid)?;
-            let may_hide_nodes = has_driver && !self.driver_only.contains(&first);
-            if !nodes.is_empty() || may_hide_nodes && !proc.is_rootless(first.pid)? {
-                self.add(first, Record::new(Scope::Unknown, nodes, id), None);
+            // Root's engines need not mount the nodes. Where they do, only the container's
+            // environment tells whether it has named them.
+            let is_opaque =
+                has_driver && !self.driver_only.contains(&first) && !proc.is_rootless(first.pid)?;
+            if is_opaque || !nodes.is_empty() {
+                self.add(first, Record::new(Scope::Unknown, nodes, id), None)
+                    .is_opaque = is_opaque;
             }
         }
         Ok(())

@@ -147,6 +147,8 @@ fn free_keeps_to_the_specs_to_mig_devices_and_out_of_a_kubelets_way() {
         let by_specs = asking("free:2").runtime("nvidia-container-runtime.cdi");
         by_specs.run(&[PROBE]).fails(&["at most 1"]);
         asking("free:3").run(&[PROBE]).fails(&["at most 2"]);
+        let configure = "unshare -m nvidia-container-cli configure --no-cgroups --device=free";
+        sh(&format!("{configure} {}", by_specs.rootfs().display())).fails(&["`free`", "--pid"]);
 
         node.change(|node| drop(node.gpus.drain(..2)));
         let (first, second) = (asking("free"), asking("free"));

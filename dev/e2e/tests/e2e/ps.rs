@@ -374,6 +374,17 @@ fn a_container_holds_what_it_named_whatever_else_is_cordoned_or_mounted() {
         assert_eq!(held(as_user()), ["1=container"]);
         drop(running);
 
+        // NVIDIA's hook mounts the nodes too, but they do not show whether it was asked for `all`.
+        let by_hook = (node.gpus.iter()).fold(without_record(&[], "0,1"), |bundle, gpu| {
+            bundle.bind(gpu.node(), &gpu.node(), &[])
+        });
+        let by_hook = by_hook.bind("/usr/lib64/libcuda.so.1", "/opt/libcuda.so.1", &[]);
+        let running = by_hook.start();
+        assert_has(&as_user()["warnings"].to_string(), &["only root can see"]);
+        assert_eq!(held(ps()), held(as_user()));
+        assert_eq!(as_user()["warnings"], json!([]));
+        drop(running);
+
         sh(GENERATE).ok();
         Engine::Podman.start();
         sh(&format!("podman run -d --runtime runc -v /dev:/dev --device nvidia.com/gpu=1 {BUSYBOX} sleep 3600")).ok();
