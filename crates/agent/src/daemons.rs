@@ -6,30 +6,42 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use axum::routing::get;
+use gpukit_cluster::ReportOptions;
 use gpukit_health::{HealthConfig, Monitor};
 use gpukit_install::pid_file::PidFile;
 use gpukit_install::reconcile::withdraw;
 use gpukit_install::{Desired, Outcome, Pass, reconcile};
+use gpukit_kube::cri::Cri;
 use gpukit_kube::nri::{NriPlugin, Rules};
 use gpukit_kube::plugin::{ConfigFile, PluginOptions};
 use gpukit_linux::host::Host;
 use gpukit_model::Result;
 use gpukit_model::inventory::DriverSettings;
+use gpukit_node::pci;
 use gpukit_settings::PLUGIN_CONFIG;
 use tokio::sync::watch;
 
 use crate::api::socket::Socket;
 use crate::api::web_config::Protection;
 use crate::metrics::{DcgmOptions, Exporter, Kubelet};
+use crate::services::config_link::LinkOptions;
+use crate::services::device_plugin::{Inputs, Role};
+use crate::services::feature_labels::FeatureOptions;
+use crate::services::node_watch::{NodeAddress, Watched};
 use crate::services::nri::NriFlags;
 use crate::services::{
-    api, cdi_refresh, device_plugin, driver_config, health, install_repair, metrics, nri,
-    pod_labels, ready_file, settings, settings_recovery,
+    api, cdi_refresh, config_link, device_plugin, driver_config, driver_pause, events,
+    feature_labels, health, install_repair, metrics, node_report, node_watch, nri, pod_labels,
+    ready_file, settings, settings_recovery,
 };
-use crate::supervisor::{Shutdown, supervise};
+use crate::supervisor::{Shutdown, Supervisor, supervise};
 
-/// Kubernetes kills a pod after 30 seconds.
-const GRACE: Option<Duration> = Some(Duration::from_secs(20));
+/// SIGHUP asks NVIDIA's daemons to read their config again, which ours do every second. Kubernetes
+/// kills a pod after 30 seconds.
+const SHUTDOWN: Shutdown = Shutdown {
+    on_hangup: false,
+    grace: Some(Duration::from_secs(20)),
+};
 
 /// The flags of `gpukit agent`, which outrank the settings.
 pub struct AgentFlags {
@@ -41,19 +53,26 @@ pub struct AgentFlags {
     pub probe_interval: Option<Duration>,
     pub refreshes_cdi_spec: bool,
     pub plugin_config: Option<PathBuf>,
+    pub plugin_configs: Option<PathBuf>,
     pub install_hook: Option<PathBuf>,
+    pub hands_over: bool,
+    pub idles_without_gpu: bool,
+    pub node: Option<NodeFlags>,
     pub cri_socket: Option<PathBuf>,
     pub nri: NriFlags,
+}
+
+/// What the agent tells the API server.
+pub struct NodeFlags {
+    pub address: NodeAddress,
+    pub report: ReportOptions,
+    pub events: bool,
 }
 
 /// `gpukit agent`.
 pub fn agent(flags: AgentFlags) -> Result<()> {
     let socket = Socket::claim(&flags.socket, flags.socket_gid)?;
-    let shutdown = Shutdown {
-        on_hangup: false,
-        grace: GRACE,
-    };
-    supervise(shutdown, |all| {
+    supervise(SHUTDOWN, |all| {
         let listener = flags
             .metrics_addresses
             .as_deref()
@@ -70,9 +89,19 @@ pub fn agent(flags: AgentFlags) -> Result<()> {
         let has_own_file = flags.plugin_config.is_some();
         let mut plugin = PluginOptions::new(ConfigFile {
             path: Some(flags.plugin_config.unwrap_or(PLUGIN_CONFIG.into())),
+            named: flags.plugin_configs,
             flags: Box::new(|_| {}),
         });
+        let cri = Cri {
+            host: Host::visible(),
+            socket: flags.cri_socket.clone(),
+        };
         (plugin.cri_socket, plugin.install_hook) = (flags.cri_socket, flags.install_hook);
+        plugin.hands_over = flags.hands_over;
+        let (role, roles) = watch::channel(Role {
+            leads: !flags.hands_over,
+            ..Role::default()
+        });
 
         all.spawn("the health monitor", |it| health::run(it, monitor.clone()));
         all.spawn("the driver config", |it| {
@@ -85,12 +114,17 @@ pub fn agent(flags: AgentFlags) -> Result<()> {
                 cdi_refresh::run(it, monitor.subscribe(), interval)
             });
         }
-        all.spawn("the device plugin", |it| {
-            let settings = (!has_own_file).then(|| stored.clone());
-            device_plugin::run(it, plugin, monitor.subscribe(), settings)
+        let inputs = Inputs {
+            snapshots: monitor.subscribe(),
+            stored: (!has_own_file).then(|| stored.clone()),
+            nodes: (flags.node).map(|node| spawn_node_services(all, node, monitor, &cri, &roles)),
+            may_idle: flags.idles_without_gpu && pci::gpus().is_ok_and(|gpus| gpus.is_empty()),
+        };
+        all.spawn_graceful("the device plugin", |it| {
+            device_plugin::run(it, plugin, inputs, role)
         });
         all.spawn("the NRI plugin", |it| {
-            nri::run_if_enabled(it, flags.nri, stored.clone())
+            nri::run_if_enabled(it, flags.nri, cri, stored.clone(), roles)
         });
         // Not graceful, since any client on the network could delay the shutdown.
         match listener {
@@ -109,6 +143,72 @@ pub fn agent(flags: AgentFlags) -> Result<()> {
     })
 }
 
+fn spawn_node_services(
+    all: &mut Supervisor,
+    flags: NodeFlags,
+    monitor: &Arc<Monitor>,
+    cri: &Cri,
+    roles: &watch::Receiver<Role>,
+) -> watch::Receiver<Watched> {
+    let (publisher, nodes) = watch::channel(Watched::default());
+    let name = flags.address.name.clone();
+    all.spawn("the Node watch", |it| {
+        node_watch::run(it, flags.address, publisher)
+    });
+    all.spawn_graceful("the Node report", |it| {
+        node_report::run(
+            it,
+            flags.report,
+            monitor.clone(),
+            nodes.clone(),
+            roles.clone(),
+        )
+    });
+    all.spawn("the driver pause", |it| {
+        driver_pause::run(it, monitor.clone(), nodes.clone())
+    });
+    if flags.events {
+        all.spawn("the event sender", |it| {
+            events::run(
+                it,
+                name,
+                cri.clone(),
+                monitor.subscribe(),
+                nodes.clone(),
+                roles.clone(),
+            )
+        });
+    }
+    nodes
+}
+
+/// `gpu-feature-discovery`.
+pub fn feature_discovery(options: FeatureOptions, driver: DriverSettings) -> Result<()> {
+    supervise(SHUTDOWN, |all| {
+        let monitor = Arc::new(Monitor::start(HealthConfig::new(driver))?);
+        all.spawn_graceful("the labeller", |it| {
+            feature_labels::run(it, options, monitor)
+        });
+        Ok(())
+    })
+}
+
+/// `config-manager`.
+pub fn config_manager(options: LinkOptions, is_oneshot: bool) -> Result<()> {
+    supervise(SHUTDOWN, |all| {
+        if is_oneshot {
+            all.spawn("the config link", |it| config_link::once(it, options));
+        } else {
+            let (publisher, nodes) = watch::channel(Watched::default());
+            all.spawn("the Node watch", |it| {
+                node_watch::run(it, options.node.clone(), publisher)
+            });
+            all.spawn("the config link", |it| config_link::run(it, options, nodes));
+        }
+        Ok(())
+    })
+}
+
 /// The flags of `dcgm-exporter`.
 pub struct ExporterFlags {
     pub addresses: Vec<SocketAddr>,
@@ -121,16 +221,12 @@ pub struct ExporterFlags {
 
 /// `dcgm-exporter`: the agent's metrics and its health monitor, alone.
 pub fn exporter(flags: ExporterFlags, driver: DriverSettings) -> Result<()> {
-    let shutdown = Shutdown {
-        on_hangup: false,
-        grace: GRACE,
-    };
     flags
         .web_config
         .as_deref()
         .map(Protection::read)
         .transpose()?;
-    supervise(shutdown, |all| {
+    supervise(SHUTDOWN, |all| {
         let listener = metrics::listen(&flags.addresses, "--address")?;
         let mut config = HealthConfig::new(driver);
         config.probe_interval = flags.interval;
@@ -157,12 +253,7 @@ pub fn device_plugin(
     driver: DriverSettings,
     needs_driver: bool,
 ) -> Result<()> {
-    // SIGHUP asks NVIDIA's plugin to read its config again, which ours does every second.
-    let shutdown = Shutdown {
-        on_hangup: false,
-        grace: GRACE,
-    };
-    supervise(shutdown, |all| {
+    supervise(SHUTDOWN, |all| {
         let monitor = Arc::new(Monitor::start(HealthConfig::new(driver))?);
         let mut snapshots = monitor.subscribe();
         all.spawn("the health monitor", |it| health::run(it, monitor));
@@ -170,7 +261,13 @@ pub fn device_plugin(
             if needs_driver {
                 device_plugin::require_driver(&mut snapshots).await?;
             }
-            device_plugin::run(it, plugin, snapshots, None).await
+            let inputs = Inputs {
+                snapshots,
+                stored: None,
+                nodes: None,
+                may_idle: false,
+            };
+            device_plugin::run(it, plugin, inputs, watch::Sender::default()).await
         });
         Ok(())
     })

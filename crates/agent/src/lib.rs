@@ -6,5 +6,8 @@ pub mod metrics;
 mod services;
 mod supervisor;
 
+pub use services::config_link::{Fallback, LinkOptions};
+pub use services::feature_labels::{FeatureOptions, Output, Schedule};
 pub use services::metrics::addresses;
+pub use services::node_watch::NodeAddress;
 pub use services::nri::NriFlags;

@@ -245,10 +245,10 @@ table! {
         DISCOVERY_STRATEGY = key("flags.deviceDiscoveryStrategy", Choice(DiscoveryStrategy::WORDS));
         /// No effect. NVIDIA's MPS daemon reads it.
         MPS_ROOT = key("flags.mpsRoot", Any);
-        /// No effect. GPU Feature Discovery reads it.
-        NODE_FEATURE_API = key("flags.useNodeFeatureAPI", Any);
-        /// No effect. GPU Feature Discovery reads it.
-        GFD = key("flags.gfd", Any);
+        /// gpu-feature-discovery writes a NodeFeature object instead of a file.
+        NODE_FEATURE_API = key("flags.useNodeFeatureAPI", Any) => use_node_feature_api: Value;
+        /// The other options of gpu-feature-discovery.
+        GFD = key("flags.gfd", Any) => gfd: Value;
 
         /// Tell the kubelet the device nodes of a pod's GPUs, so that they outlive a cgroup update.
         PASS_DEVICE_SPECS = key("flags.plugin.passDeviceSpecs", Flag(false))

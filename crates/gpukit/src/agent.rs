@@ -5,8 +5,9 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use gpukit_agent::api::DEFAULT_SOCKET;
-use gpukit_agent::daemons::{self, AgentFlags};
-use gpukit_agent::{NriFlags, addresses};
+use gpukit_agent::daemons::{self, AgentFlags, NodeFlags};
+use gpukit_agent::{NodeAddress, NriFlags, addresses};
+use gpukit_cluster::ReportOptions;
 use gpukit_health::parse_period;
 use gpukit_kube::nri;
 use gpukit_model::{Result, comma_list};
@@ -33,6 +34,39 @@ pub(crate) struct Args {
     no_cdi_spec: bool,
     #[command(flatten)]
     kubernetes: KubernetesArgs,
+    #[command(flatten)]
+    node: NodeArgs,
+}
+
+#[derive(clap::Args)]
+#[command(
+    next_help_heading = "The Node (the agent removes what it wrote for a flag that is no longer given)"
+)]
+struct NodeArgs {
+    /// Watch this Node, and follow its labels for the config and for the GPU Operator's pauses
+    #[arg(long, value_name = "NAME")]
+    node_name: Option<String>,
+    /// Reach the API server with this file [default: the pod's service account]
+    #[arg(long, value_name = "FILE", requires = "node_name")]
+    kubeconfig: Option<PathBuf>,
+    /// Write the labels of gpu-feature-discovery
+    #[arg(long, requires = "node_name")]
+    node_labels: bool,
+    /// Write the condition GPUHealthy
+    #[arg(long, requires = "node_name")]
+    node_condition: bool,
+    /// Create events on the Node and on pods when a GPU's health changes
+    #[arg(long, requires = "node_name")]
+    node_events: bool,
+    /// Also write a condition of this type, which only a fatal fault makes false
+    #[arg(long, value_name = "TYPE", requires = "node_name", value_parser = condition_type)]
+    fatal_condition: Option<String>,
+    /// Taint the Node with nvidia.com/gpu.unhealthy while a GPU has a fatal fault
+    #[arg(long, requires = "node_name")]
+    fatal_taint: bool,
+    /// Record this name on the Node, for `gpukit clean-nodes`
+    #[arg(long, value_name = "NAME", requires = "node_name")]
+    release: Option<String>,
 }
 
 #[derive(clap::Args)]
@@ -41,6 +75,15 @@ struct KubernetesArgs {
     /// Run the device plugin from this file, which is read again when it changes
     #[arg(long, value_name = "FILE")]
     device_plugin_config: Option<PathBuf>,
+    /// Use the file of this directory that the Node's label nvidia.com/device-plugin.config names
+    #[arg(long, value_name = "DIR", requires_all = ["device_plugin_config", "node_name"])]
+    device_plugin_configs: Option<PathBuf>,
+    /// Stand by while another device plugin serves the node, and hand over to an agent that stands by
+    #[arg(long, requires = "device_plugin_config")]
+    hand_over: bool,
+    /// Be ready on a node that has no NVIDIA GPU
+    #[arg(long)]
+    idle_without_gpu: bool,
     /// Keep a copy of gpukit-runtime at this path of the host, as the hook of the plugin's CDI specs
     #[arg(long, value_name = "FILE", value_parser = absolute)]
     install_hook: Option<PathBuf>,
@@ -70,6 +113,40 @@ fn absolute(text: &str) -> Result<PathBuf, &'static str> {
     is_file.then_some(path).ok_or("give a file's full path")
 }
 
+fn condition_type(text: &str) -> Result<String, &'static str> {
+    let taken = [
+        "GPUHealthy",
+        "Ready",
+        "MemoryPressure",
+        "DiskPressure",
+        "PIDPressure",
+        "NetworkUnavailable",
+    ];
+    let is_free = !text.is_empty() && !taken.contains(&text);
+    is_free
+        .then(|| text.to_owned())
+        .ok_or("give a type of its own, such as AcceleratedHardwareReady")
+}
+
+impl NodeArgs {
+    fn flags(&self) -> Option<NodeFlags> {
+        Some(NodeFlags {
+            address: NodeAddress {
+                name: self.node_name.clone()?,
+                kubeconfig: self.kubeconfig.clone(),
+            },
+            report: ReportOptions {
+                labels: self.node_labels,
+                health_condition: self.node_condition,
+                fatal_condition: self.fatal_condition.clone(),
+                taint: self.fatal_taint,
+                release: self.release.clone(),
+            },
+            events: self.node_events,
+        })
+    }
+}
+
 pub(crate) fn run(args: &Args) -> Result<()> {
     crate::log::become_daemon()?;
     let kubernetes = &args.kubernetes;
@@ -82,6 +159,10 @@ pub(crate) fn run(args: &Args) -> Result<()> {
         probe_interval: args.health_probe_interval,
         refreshes_cdi_spec: !args.no_cdi_spec,
         plugin_config: kubernetes.device_plugin_config.clone(),
+        plugin_configs: kubernetes.device_plugin_configs.clone(),
+        hands_over: kubernetes.hand_over,
+        idles_without_gpu: kubernetes.idle_without_gpu,
+        node: args.node.flags(),
         install_hook: kubernetes.install_hook.clone(),
         cri_socket: kubernetes.cri_socket.clone(),
         nri: NriFlags {

@@ -21,6 +21,8 @@ fn main() -> ExitCode {
         .unwrap_or("gpukit");
     // NVIDIA's wrapper scripts add the suffix.
     let result = match name.trim_end_matches(".real") {
+        "config-manager" => nvidia::config_manager::main(),
+        "gpu-feature-discovery" => nvidia::feature_discovery::main(),
         "dcgm-exporter" => nvidia::dcgm_exporter::main(0),
         "nvidia-container-cli" => nvidia::container_cli::main(),
         "nvidia-ctk" => nvidia::ctk::main(),

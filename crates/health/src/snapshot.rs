@@ -7,12 +7,19 @@ use serde::{Deserialize, Serialize};
 
 use crate::ledger::Event;
 
+/// The values of [`Device::fault`] which say that the device's state is unknown.
+pub(crate) const NO_DRIVER: &str = "no-driver";
+pub(crate) const NO_ACCESS: &str = "no-access";
+pub(crate) const NO_LEDGER: &str = "no-ledger";
+
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Snapshot {
     /// The driver and the GPUs that answer, or why they are not known.
     pub inventory: Result<Inventory, Problem>,
     /// Each GPU, followed by its MIG devices. Unlike the inventory, this keeps those that were lost.
     pub devices: Vec<Device>,
+    /// Why the GPUs are not being probed, as while NVML fails or the driver is released.
+    pub unprobed: Option<Problem>,
     /// Oldest first.
     pub events: Vec<Event>,
     /// What cannot be watched or stored, such as the kernel log without root.
@@ -23,6 +30,7 @@ impl Snapshot {
     pub(crate) fn starting() -> Self {
         let waiting = Problem::new("the driver has not answered yet", "wait a moment");
         Self {
+            unprobed: Some(waiting.clone()),
             inventory: Err(waiting),
             devices: Vec::new(),
             events: Vec::new(),
@@ -69,6 +77,17 @@ pub struct Device {
 }
 
 impl Device {
+    /// Whether its fault was seen in the device, and is not just a lack of knowledge about it.
+    pub fn has_known_fault(&self) -> bool {
+        let unknown = [NO_DRIVER, NO_ACCESS, NO_LEDGER];
+        (self.fault.as_deref()).is_some_and(|fault| !unknown.contains(&fault))
+    }
+
+    /// Whether it is unhealthy until a reset, a reboot or a repair.
+    pub fn has_fatal_fault(&self) -> bool {
+        self.state == State::Unhealthy && self.action >= Some(Action::ResetGpu)
+    }
+
     /// What to do about its worst fault. `warnings` are those of its snapshot.
     pub fn remedy(&self, warnings: &[Problem]) -> Option<String> {
         let action = self.action?;

@@ -9,7 +9,7 @@ use crate::catalogue;
 use crate::ledger::Event;
 use crate::ledgers::Ledgers;
 use crate::probe::Probe;
-use crate::snapshot::{Device, Snapshot};
+use crate::snapshot::{Device, NO_ACCESS, NO_DRIVER, NO_LEDGER, Snapshot};
 
 /// An XID whose fault or quiet period has not ended.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -33,12 +33,13 @@ impl View<'_> {
     pub(crate) fn snapshot(&self, mut warnings: Vec<Problem>) -> Snapshot {
         let ledger = &self.ledgers.own.ledger;
         warnings.extend(self.ledgers.why_unknown());
-        if self.probe.released {
-            warnings.push(Problem::new(
+        let released = self.probe.released.then(|| {
+            Problem::new(
                 "the driver is released, so only the kernel log is watched",
                 "run `gpukit health resume`",
-            ));
-        }
+            )
+        });
+        warnings.extend(released.clone());
         let mut gpus: Vec<_> = ledger.gpus.iter().filter(|gpu| gpu.present).collect();
         gpus.sort_by_key(|gpu| gpu.index.unwrap_or(u32::MAX));
         let name = |address: &String| {
@@ -52,6 +53,7 @@ impl View<'_> {
         Snapshot {
             inventory: self.probe.inventory.clone(),
             devices: gpus.iter().flat_map(|gpu| self.devices(gpu)).collect(),
+            unprobed: self.probe.problem().cloned().or(released),
             events: events.collect(),
             warnings,
         }
@@ -122,7 +124,7 @@ impl View<'_> {
                 Action::CheckDriver,
                 since,
                 &*problem.cause,
-                "no-driver".into(),
+                NO_DRIVER.into(),
             ));
         }
         if self.probe.is_forbidden(&gpu.address) {
@@ -132,7 +134,7 @@ impl View<'_> {
                 Action::CheckAccess,
                 since,
                 reason,
-                "no-access".into(),
+                NO_ACCESS.into(),
             ));
         }
         let unreadable = self.ledgers.why_unknown();
@@ -142,7 +144,7 @@ impl View<'_> {
                 Action::CheckLedger,
                 since,
                 cause,
-                "no-ledger".into(),
+                NO_LEDGER.into(),
             ));
         }
         // Of equally bad faults, the first is likeliest to have caused the others.

@@ -1,15 +1,23 @@
-//! Asks an engine over the CRI whether it runs, and whether it would apply CDI devices.
+//! Asks an engine over the CRI whether it runs, whether it would apply CDI devices, and which pods
+//! it has.
 
 use std::io;
 use std::path::{Path, PathBuf};
 
+use gpukit_linux::host::Host;
 use gpukit_model::programs::is_gpu_runtime;
-use gpukit_model::{ErrorKind, Problem, Result};
+use gpukit_model::{ErrorKind, Problem, Remedy, Result};
 use serde_json::Value;
 
 use crate::proto::call;
 use crate::proto::cri::runtime_service_client::RuntimeServiceClient as Client;
-use crate::proto::cri::{StatusRequest, VersionRequest, VersionResponse};
+use crate::proto::cri::{
+    ListPodSandboxRequest, PodSandboxMetadata, PodSandboxState, StatusRequest,
+    StopContainerRequest, VersionRequest, VersionResponse,
+};
+use crate::sockets;
+
+const START_ENGINE: &str = "start the engine, or name its socket with --cri-socket";
 
 /// Whether the engine serves the CRI. containerd keeps running when its CRI plugin rejects the
 /// config, and then no pod starts. This blocks, so async code must not call it.
@@ -22,6 +30,45 @@ pub fn answers(socket: &Path) -> io::Result<bool> {
 async fn version(socket: &Path) -> io::Result<VersionResponse> {
     let send = |channel| async { Client::new(channel).version(VersionRequest {}).await };
     call(socket, send).await
+}
+
+/// Where to find the engine that runs the node's pods.
+#[derive(Debug, Clone)]
+pub struct Cri {
+    pub host: Option<Host>,
+    /// A path on the host. Without it, the usual sockets are tried.
+    pub socket: Option<PathBuf>,
+}
+
+impl Cri {
+    /// The pods that have not ended.
+    pub(crate) async fn pods(&self) -> Result<Vec<PodSandboxMetadata>> {
+        let request = ListPodSandboxRequest {};
+        let send = |channel| async { Client::new(channel).list_pod_sandbox(request).await };
+        let listed = call(&self.find().await?, send).await.remedy(START_ENGINE)?;
+        let pods = listed.items.into_iter();
+        let ready = pods.filter(|pod| pod.state() == PodSandboxState::SandboxReady);
+        Ok(ready.filter_map(|pod| pod.metadata).collect())
+    }
+
+    /// Does nothing to a container that does not run.
+    pub(crate) async fn kill(&self, container_id: String) -> Result<()> {
+        let request = StopContainerRequest { container_id };
+        let send = |channel| async { Client::new(channel).stop_container(request).await };
+        (call(&self.find().await?, send).await.map(drop)).remedy(START_ENGINE)
+    }
+
+    async fn find(&self) -> Result<PathBuf> {
+        for socket in sockets::cri(self.host.as_ref(), self.socket.as_deref()) {
+            if version(&socket).await.is_ok() {
+                return Ok(socket);
+            }
+        }
+        Err(Problem::new(
+            "no engine answers on a CRI socket",
+            START_ENGINE,
+        ))
+    }
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]

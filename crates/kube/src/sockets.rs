@@ -6,6 +6,8 @@ use gpukit_linux::host::Host;
 use gpukit_model::engines::cri_sockets;
 
 const POD_RESOURCES: &str = "pod-resources/kubelet.sock";
+/// Names the kubelet's root directory on the host. As a variable it also reaches `gpukit ps`.
+const ROOT_VARIABLE: &str = "GPUKIT_KUBELET_DIR";
 /// The kubelet's usual root directory, and those of k0s and MicroK8s.
 const KUBELET_ROOTS: [&str; 3] = [
     "/var/lib/kubelet",
@@ -30,12 +32,17 @@ pub(crate) fn cri(host: Option<&Host>, named: Option<&Path>) -> impl Iterator<It
 }
 
 pub(crate) fn pod_resources(host: Option<&Host>) -> impl Iterator<Item = PathBuf> {
-    let usual = KUBELET_ROOTS.map(|root| Path::new(root).join(POD_RESOURCES));
+    let named = std::env::var_os(ROOT_VARIABLE).filter(|root| !root.is_empty());
+    let roots = match &named {
+        Some(root) => vec![Path::new(root)],
+        None => KUBELET_ROOTS.map(Path::new).into(),
+    };
+    let usual = roots.iter().map(|root| root.join(POD_RESOURCES)).collect();
     // The kubelet binds the socket under a temporary name in the same directory.
-    let unusual = bound(host, |path| {
+    let unusual = bound(host.filter(|_| named.is_none()), |path| {
         Some(path.with_file_name("kubelet.sock")).filter(|path| path.ends_with(POD_RESOURCES))
     });
-    seen(host, usual.into()).chain(unusual)
+    seen(host, usual).chain(unusual)
 }
 
 fn seen(host: Option<&Host>, paths: Vec<PathBuf>) -> std::vec::IntoIter<PathBuf> {

@@ -101,6 +101,7 @@ fn gpu(index: u32) -> Gpu {
             ..node(&format!("dri/card{minor}"), minor)
         }],
         drm_links: Vec::new(),
+        mig_capable: true,
         mig_enabled: false,
         mig_devices: Vec::new(),
         peers: Vec::new(),
@@ -114,6 +115,7 @@ fn mig(index: u32) -> MigDevice {
         profile: "3g.40gb".into(),
         gpu_instance: index + 1,
         compute_instance: 0,
+        attributes: None,
         nodes: vec![node(
             &format!("nvidia-caps/nvidia-cap{}", 20 + index),
             20 + index,

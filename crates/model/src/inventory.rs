@@ -142,6 +142,7 @@ pub struct Gpu {
     pub node: Node,
     pub drm_nodes: Vec<Node>,
     pub drm_links: Vec<Link>,
+    pub mig_capable: bool,
     pub mig_enabled: bool,
     pub mig_devices: Vec<MigDevice>,
     /// How it reaches the other GPUs, as far as the driver tells.
@@ -192,8 +193,24 @@ pub struct MigDevice {
     pub profile: String,
     pub gpu_instance: u32,
     pub compute_instance: u32,
+    /// `None` where the driver does not tell.
+    pub attributes: Option<MigAttributes>,
     /// The device nodes in /dev/nvidia-caps of its GPU instance and its compute instance.
     pub nodes: Vec<Node>,
+}
+
+/// A MIG device's part of its GPU. It shares the engines with the other devices of its GPU instance.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct MigAttributes {
+    pub memory_mib: u64,
+    pub multiprocessors: u32,
+    pub gpu_instance_slices: u32,
+    pub compute_instance_slices: u32,
+    pub copy_engines: u32,
+    pub decoders: u32,
+    pub encoders: u32,
+    pub jpeg_engines: u32,
+    pub ofa_engines: u32,
 }
 
 /// A GPU that NVML counts but cannot describe. It keeps its index, so the others keep theirs.

@@ -10,5 +10,6 @@ pub mod gpu_nodes;
 pub mod grants;
 pub mod kernel;
 pub mod lookup;
+pub mod pci;
 pub mod recent;
 pub mod storage;

@@ -228,16 +228,32 @@ pub(crate) fn throttle_reasons(gpu: &Device<'_>) -> Result<ThrottleReasons> {
     }
 }
 
-/// Whether the GPU has joined its NVLink fabric. One that has none to join is `NotSupported`.
-pub(crate) fn fabric_ready(gpu: &Device<'_>) -> Result<bool> {
-    let (state, status) = match fabric_v1(gpu) {
+/// A GPU's place in an NVLink fabric.
+pub(crate) struct Fabric {
+    pub(crate) has_joined: bool,
+    /// As in `<cluster UUID>.<clique id>`. Only a fabric that spans nodes has a cluster.
+    pub(crate) clique: Option<String>,
+}
+
+/// The state, the status, the cluster's UUID and the clique's id.
+type FabricInfo = (u8, nvmlReturn_t, [u8; 16], u32);
+
+/// `NotSupported` if the GPU needs no fabric.
+pub(crate) fn fabric(gpu: &Device<'_>) -> Result<Fabric> {
+    let (state, status, cluster, clique) = match fabric_v1(gpu) {
         Err(error) if is_missing(&error) => fabric_v3(gpu),
         answer => answer,
     }?;
-    has_joined(state.into(), nvml_try(status)).ok_or(NvmlError::NotSupported)
+    let has_joined = has_joined(state.into(), nvml_try(status)).ok_or(NvmlError::NotSupported)?;
+    let hex = format!("{:032x}", u128::from_be_bytes(cluster));
+    let uuid = [0..8, 8..12, 12..16, 16..20, 20..32].map(|digits| &hex[digits]);
+    Ok(Fabric {
+        has_joined,
+        clique: (has_joined && cluster != [0; 16]).then(|| format!("{}.{clique}", uuid.join("-"))),
+    })
 }
 
-fn fabric_v1(gpu: &Device<'_>) -> Result<(u8, nvmlReturn_t)> {
+fn fabric_v1(gpu: &Device<'_>) -> Result<FabricInfo> {
     let mut info = sys::nvmlGpuFabricInfo_t {
         clusterUuid: [0; 16],
         status: 0,
@@ -245,10 +261,10 @@ fn fabric_v1(gpu: &Device<'_>) -> Result<(u8, nvmlReturn_t)> {
         state: 0,
     };
     ask!(gpu, nvmlDeviceGetGpuFabricInfo, &mut info)?;
-    Ok((info.state, info.status))
+    Ok((info.state, info.status, info.clusterUuid, info.cliqueId))
 }
 
-fn fabric_v3(gpu: &Device<'_>) -> Result<(u8, nvmlReturn_t)> {
+fn fabric_v3(gpu: &Device<'_>) -> Result<FabricInfo> {
     let mut info = sys::nvmlGpuFabricInfo_v3_t {
         version: struct_version::<sys::nvmlGpuFabricInfo_v3_t>(3),
         clusterUuid: [0; 16],
@@ -259,7 +275,7 @@ fn fabric_v3(gpu: &Device<'_>) -> Result<(u8, nvmlReturn_t)> {
         healthSummary: 0,
     };
     ask!(gpu, nvmlDeviceGetGpuFabricInfoV, &mut info)?;
-    Ok((info.state, info.status))
+    Ok((info.state, info.status, info.clusterUuid, info.cliqueId))
 }
 
 /// The status is valid only once joining has ended.

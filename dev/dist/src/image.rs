@@ -49,8 +49,10 @@ pub fn build(sources: &Sources<'_>, name: &str) -> io::Result<Vec<u8>> {
     } = *sources;
     let mut root = Files::default();
     root.add_product("/usr/bin", sources.programs)?;
-    // The packages lack this name, so that they can be installed beside NVIDIA's exporter.
-    root.add_link("/usr/bin/dcgm-exporter", "gpukit");
+    // The packages lack these names, so that they can be installed beside NVIDIA's programs.
+    for name in ["config-manager", "dcgm-exporter", "gpu-feature-discovery"] {
+        root.add_link(format!("/usr/bin/{name}"), "gpukit");
+    }
     let program =
         read(busybox.join("usr/bin/busybox")).or_else(|_| read(busybox.join("bin/busybox")));
     root.add_program("/usr/bin/busybox", program?);

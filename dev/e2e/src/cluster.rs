@@ -1,7 +1,10 @@
 //! A real one-node Kubernetes cluster inside the sandbox.
 
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::path::PathBuf;
 use std::process::Command;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -19,6 +22,8 @@ const KUBECONFIG: &str = "/etc/kubernetes/admin.conf";
 const PATIENCE: Duration = Duration::from_secs(180);
 /// Each question starts kubectl, which is not cheap.
 const POLL: Duration = Duration::from_millis(300);
+/// Two cores can start and end about one pod a second.
+const CHURN_PAUSE: Duration = Duration::from_millis(800);
 
 /// It needs [`Sandbox::kubernetes`](crate::Sandbox::kubernetes). If the test fails, this prints the
 /// pods, the events and the logs.
@@ -38,6 +43,25 @@ pub fn helm(arguments: &[&str], values: &Value) -> Outcome {
         .arg(chart_directory())
         .args(["--values", "-"]);
     Outcome::with_input(command.env("KUBECONFIG", KUBECONFIG), &values.to_string())
+}
+
+/// Installs or upgrades the chart.
+#[track_caller]
+pub fn deploy(values: Value) {
+    let release = ["--namespace=kube-system", "gpukit"];
+    helm(
+        &[&["upgrade", "--install", "--reset-values"], &release[..]].concat(),
+        &values,
+    )
+    .ok();
+}
+
+/// What became of the pods of [`Cluster::churn`].
+#[derive(Debug)]
+pub struct Churn {
+    pub succeeded: usize,
+    /// The reason of each pod that failed.
+    pub lost: Vec<String>,
 }
 
 impl Cluster {
@@ -168,6 +192,78 @@ impl Cluster {
             stderr,
         }
         .report()
+    }
+
+    #[track_caller]
+    pub fn node(&self) -> Value {
+        self.sh("kubectl get node testbed -o json").json()
+    }
+
+    /// Waits until the chart's one agent is the newest, and ready.
+    #[track_caller]
+    pub fn rolled_out(&self) {
+        self.sh("kubectl rollout status -n kube-system daemonset/gpukit --timeout=180s")
+            .ok();
+        self.until("[ $(kubectl get pods -n kube-system -l app.kubernetes.io/instance=gpukit -o name | wc -l) = 1 ]");
+    }
+
+    /// Each request that the chart's agents have made, as the API server's audit log has it.
+    pub fn agent_requests(&self) -> Vec<Value> {
+        let log = self.sh(r#"cat "$TESTBED_LOGS/audit.log""#).ok();
+        let entries = log
+            .lines()
+            .filter_map(|line| serde_json::from_str::<Value>(line).ok());
+        let agent = "system:serviceaccount:kube-system:gpukit";
+        (entries.filter(|it| it["user"]["username"] == agent && it["stage"] == "RequestReceived"))
+            .collect()
+    }
+
+    /// Creates one short pod with a GPU after another for as long as `work` takes.
+    pub fn churn(&self, work: impl FnOnce()) -> Churn {
+        let is_done = AtomicBool::new(false);
+        let create = || {
+            for number in (0..).take_while(|_| !is_done.load(Relaxed)) {
+                let mut pod = self.pod(&format!("churn-{number}"), &[("gpu", 1)]);
+                pod["metadata"]["labels"] = json!({"churn": "true"});
+                pod["spec"]["restartPolicy"] = json!("Never");
+                pod["spec"]["containers"][0]["command"] =
+                    json!(["sh", "-c", "test -c /dev/nvidiactl"]);
+                self.apply(&[pod]);
+                thread::sleep(CHURN_PAUSE);
+            }
+        };
+        thread::scope(|scope| {
+            scope.spawn(create);
+            let result = catch_unwind(AssertUnwindSafe(work));
+            is_done.store(true, Relaxed);
+            result.unwrap_or_else(|panic| resume_unwind(panic));
+        });
+        let list = r#"kubectl get pods -l churn -o jsonpath='{range .items[*]}{.status.phase} {.status.reason}{"\n"}{end}'"#;
+        self.until(&format!("! {list} | grep -E 'Pending|Running'"));
+        let pods = self.sh(list).ok();
+        self.sh("kubectl delete --raw '/api/v1/namespaces/default/pods?labelSelector=churn'")
+            .ok();
+        let (succeeded, lost): (Vec<_>, _) =
+            (pods.lines().map(String::from)).partition(|line| line.starts_with("Succeeded"));
+        Churn {
+            succeeded: succeeded.len(),
+            lost,
+        }
+    }
+
+    /// Ends the kubelet, the engine and every container, and empties what a reboot would of the
+    /// product's. `early` runs before the kubelet is back. The control plane stays up.
+    #[track_caller]
+    pub fn reboot(&self, early: &str) {
+        self.sh(&format!(
+            "systemctl stop kubelet
+            for task in $(ctr task ls -q); do ctr task kill -s KILL $task || :; done
+            while ctr task ls | grep -q RUNNING; do sleep 0.1; done
+            rm -rf /run/cdi/* /run/gpukit
+            {early}
+            systemctl restart containerd kubelet"
+        ))
+        .ok();
     }
 
     /// Deletes pods of the default namespace, and waits until they are gone.

@@ -17,7 +17,7 @@ mod sandbox;
 mod testbed;
 
 pub use bundle::{Bundle, Container};
-pub use cluster::{Cluster, chart_directory, helm};
+pub use cluster::{Churn, Cluster, chart_directory, deploy, helm};
 pub use crash::{Call, Signal, at_each_call, traced};
 pub use engine::Engine;
 pub use failed_reads::{Errno, FileRead, at_each_read, with_failed_reads};

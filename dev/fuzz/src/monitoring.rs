@@ -1,4 +1,4 @@
-//! dcgm-exporter's files, requests for free GPUs, and what /proc says of a process.
+//! dcgm-exporter's files, requests for free GPUs, and what /proc and sysfs say of a process and a GPU.
 
 use gpukit_agent::api::web_config::WebConfig;
 use gpukit_agent::metrics::Selection;
@@ -7,6 +7,7 @@ use gpukit_linux::file::decode;
 use gpukit_linux::process::Process;
 use gpukit_model::comma_list;
 use gpukit_model::free::FreeRequest;
+use gpukit_node::pci::Vgpu;
 
 use crate::{Target, accepted, parts, texts, with_bom_and_crlf};
 
@@ -29,6 +30,16 @@ pub(crate) const TARGETS: &[Target] = &[
                 "tls_server_config:\n  cert_file: a\n  key_file: b\n  min_version: TLS13\n",
                 "basic_auth_users: {a: $2b$04$abcdefghijklmnopqrstuu2r9OfJnfCsdneAXAGHnS4UpFFP8WIrW}",
             ])
+        },
+    },
+    Target {
+        name: "pci_config",
+        check: |input| input.first_chunk().and_then(Vgpu::parse).is_some(),
+        seeds: || {
+            let mut config = vec![0; 256];
+            (config[6], config[0x34]) = (0x10, 0x40);
+            config[0x40..0x4f].copy_from_slice(b"\x09\0\x20VF\x01\x03x\0\x16550.5");
+            vec![config]
         },
     },
     Target {

@@ -115,6 +115,7 @@ fn plugin_says(input: &[u8]) -> Vec<u8> {
     let plugin = nri::NriPlugin {
         socket: scratch.path().join("nri.sock"),
         host: None,
+        cri: None,
         name: "gpukit".into(),
         index: nri::DEFAULT_INDEX,
     };

@@ -142,14 +142,13 @@ extern "C" fn nvmlDeviceGetRemappedRows(
 extern "C" fn nvmlDeviceGetGpuFabricInfo(gpu: Handle, out: Out<FabricInfo>) -> Code {
     call(|state| {
         state.since(12000).and(state.deprecated())?;
-        let state = state.of(gpu, "fabric")?;
         put(
             out,
             FabricInfo {
-                cluster_uuid: [0; 16],
+                cluster_uuid: state.of::<u128>(gpu, "cluster")?.to_be_bytes(),
                 status: 0,
-                clique: 0,
-                state,
+                clique: state.of(gpu, "clique")?,
+                state: state.of(gpu, "fabric")?,
             },
         )
     })
@@ -162,6 +161,8 @@ extern "C" fn nvmlDeviceGetGpuFabricInfoV(gpu: Handle, out: Option<&mut FabricIn
         let out = out.ok_or(INVALID_ARGUMENT)?;
         check_version::<FabricInfoV3>(out.version, 3)?;
         (out.status, out.state) = (0, state.of(gpu, "fabric")?);
+        out.cluster_uuid = state.of::<u128>(gpu, "cluster")?.to_be_bytes();
+        out.clique = state.of(gpu, "clique")?;
         Ok(())
     })
 }

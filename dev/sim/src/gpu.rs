@@ -63,6 +63,8 @@ pub struct Gpu {
     pub refusal: Option<u32>,
     /// Registering it for events fails, and spoils the event set.
     pub spoils_events: bool,
+    /// It is a vGPU, whose hypervisor has a driver of this version and branch.
+    pub vgpu_host: Option<(&'static str, &'static str)>,
     pub sensors: Sensors,
     pub processes: Vec<GpuProcess>,
     pub process_list: ProcessList,
@@ -92,6 +94,7 @@ impl Gpu {
             lost: false,
             refusal: None,
             spoils_events: false,
+            vgpu_host: None,
             sensors: Sensors::default(),
             processes: Vec::new(),
             process_list: ProcessList::Given,
@@ -131,6 +134,22 @@ impl Gpu {
             ci_slices: slices,
         };
         self.mig = Some((1..).zip(slices).map(device).collect());
+    }
+
+    /// Its PCI configuration space, with a capability for power management and a vendor's own.
+    pub fn pci_config(&self) -> Vec<u8> {
+        let mut config = vec![0; 256];
+        let mut put = |at: usize, bytes: &[u8]| config[at..at + bytes.len()].copy_from_slice(bytes);
+        put(0, &[0xde, 0x10, 0, 0, 0, 0, 0x10]);
+        put(0x34, &[0x60]);
+        put(0x60, &[0x01, 0xb4]);
+        put(0xb4, &[0x09, 0, 0x14]);
+        if let Some((version, branch)) = self.vgpu_host {
+            put(0xb6, b"\x1fVF\x01\x04xx\0\x16");
+            put(0xbf, version.as_bytes());
+            put(0xc9, branch.as_bytes());
+        }
+        config
     }
 
     /// The node in `/dev` that belongs to this GPU.

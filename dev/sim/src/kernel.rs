@@ -135,6 +135,12 @@ pub(crate) fn hardware(node: &Node) -> Tree {
             );
         }
     }
+    for gpu in &node.gpus {
+        tree.file(
+            format!("/sys/bus/pci/devices/{}/config", gpu.bus_id),
+            gpu.pci_config(),
+        );
+    }
     tree.add("/sys/bus/pci/devices", Entry::Directory);
     tree.add("/sys/bus/pci/drivers", Entry::Directory);
     let firmware = if node.driver.layout == Layout::Gke {

@@ -104,6 +104,8 @@ impl State {
                     (".remap_pending", &sensors.remap_pending),
                     (".remap_failed", &sensors.remap_failed),
                     (".fabric", &(sensors.fabric as u8)),
+                    (".cluster", &sensors.clique.0),
+                    (".clique", &sensors.clique.1),
                     (".memory_activity", &sensors.memory_activity_percent),
                     (".memory_celsius", &sensors.memory_celsius),
                     (".sm_clock", &sensors.sm_clock_mhz),

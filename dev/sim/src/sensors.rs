@@ -42,6 +42,8 @@ pub struct Sensors {
     pub remap_pending: bool,
     pub remap_failed: bool,
     pub fabric: Fabric,
+    /// In a fabric that spans nodes, the cluster's UUID and the clique's id. Otherwise both are 0.
+    pub clique: (u128, u32),
 }
 
 impl Default for Sensors {
@@ -73,6 +75,7 @@ impl Default for Sensors {
             remap_pending: false,
             remap_failed: false,
             fabric: Fabric::None,
+            clique: (0, 0),
         }
     }
 }

@@ -195,7 +195,7 @@ impl Tls {
     deprecated,
     reason = "ring lacks post-quantum key exchange, but aws-lc takes minutes to build"
 )]
-pub(crate) fn cryptography() -> Arc<CryptoProvider> {
+fn cryptography() -> Arc<CryptoProvider> {
     Arc::new(ring::default_provider())
 }
 
@@ -207,7 +207,7 @@ fn certificates(path: &Path) -> Loaded<Vec<CertificateDer<'static>>> {
     }
 }
 
-pub(crate) fn trusted_roots(path: &Path) -> Loaded<RootCertStore> {
+fn trusted_roots(path: &Path) -> Loaded<RootCertStore> {
     let mut roots = RootCertStore::empty();
     (certificates(path)?.into_iter()).try_for_each(|certificate| roots.add(certificate))?;
     Ok(roots)

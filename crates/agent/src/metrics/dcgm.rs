@@ -7,10 +7,11 @@ use gpukit_holders::Identity;
 use gpukit_model::inventory::{Gpu, MigDevice};
 
 use super::Scrape;
+use gpukit_cluster::pod_labels::PodLabels;
+
 use super::counters_file::{Kind, Selection};
 use super::fields::{DRIVER_VERSION, Sample, XID_ERRORS};
 use super::holders::containers;
-use super::pod_labels::PodLabels;
 use super::text::{Labels, Text};
 
 /// A pod's own label of one of these names would repeat ours, or take the place of Prometheus's.

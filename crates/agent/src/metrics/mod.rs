@@ -8,7 +8,6 @@ mod dcgm;
 mod fields;
 mod health;
 mod holders;
-pub(crate) mod pod_labels;
 mod text;
 
 use std::path::PathBuf;
@@ -18,6 +17,7 @@ use std::time::Duration;
 use axum::Router;
 use axum::http::header;
 use axum::routing::get;
+use gpukit_cluster::pod_labels::PodLabels;
 use gpukit_health::cordons::Cordons;
 use gpukit_health::{Measurements, Monitor, Snapshot, Telemetry};
 use gpukit_holders::{DeviceHolders, Finder, Holders};
@@ -28,7 +28,6 @@ use tokio::sync::{Mutex, watch};
 
 pub use self::counters_file::Selection;
 pub use self::dcgm::DcgmOptions;
-use self::pod_labels::PodLabels;
 use self::text::Text;
 use crate::supervisor::{Statuses, blocking};
 

@@ -3,48 +3,99 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use gpukit_config::plugin::{CONFIG_LABEL, Config};
 use gpukit_health::Snapshot;
-use gpukit_kube::plugin::{DevicePlugin, PluginOptions};
+use gpukit_kube::plugin::{Choice, DevicePlugin, PluginOptions, SocketWatch};
 use gpukit_model::{Remedy, Result};
 use gpukit_settings::Settings;
 use tokio::sync::watch;
 
+use super::node_watch::Watched;
 use super::settings::Stored;
 use crate::supervisor::{REPORT_BUG, Service, State, blocking};
 
 const INTERVAL: Duration = Duration::from_secs(1);
 /// The least time between updates, so that a storm of events does not cause a storm of updates.
 const MIN_INTERVAL: Duration = Duration::from_millis(50);
+/// How long a start waits for the label that chooses the config.
+const LABEL_WAIT: Duration = Duration::from_secs(3);
+/// A socket exists for a moment before the kubelet listens on it.
+const LISTEN_TIME: Duration = Duration::from_millis(5);
 
-/// With `stored`, the settings switch the plugin on and off. Its values always come from its config
-/// file, because stored settings take effect only once they have been applied to all files.
+pub(super) const STANDS_BY: &str = "it stands by with the device plugin";
+
+/// What the other services must know of the plugin.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub(crate) struct Role {
+    /// Whether this agent is the node's. It is not while it stands by, or once it has handed over.
+    pub(crate) leads: bool,
+    /// The node has no GPU, and need not have one.
+    pub(crate) is_idle: bool,
+    /// The config that the labels describe.
+    pub(crate) config: Option<Config>,
+}
+
+pub(crate) struct Inputs {
+    pub(crate) snapshots: watch::Receiver<Snapshot>,
+    /// If given, the settings switch the plugin on and off. Its values always come from its config
+    /// file, because stored settings take effect only once they have been applied to all files.
+    pub(crate) stored: Option<Stored>,
+    pub(crate) nodes: Option<watch::Receiver<Watched>>,
+    /// There is no GPU on the PCI bus, and that is no failure.
+    pub(crate) may_idle: bool,
+}
+
 pub(crate) async fn run(
     service: Service,
     options: PluginOptions,
-    mut snapshots: watch::Receiver<Snapshot>,
-    mut stored: Option<Stored>,
+    mut inputs: Inputs,
+    roles: watch::Sender<Role>,
 ) -> Result<()> {
-    let options = Arc::new(options);
-    let (mut plugin, mut has_own_unit) = (None, false);
+    let mut plugin = None;
+    tokio::select! {
+        biased;
+        () = service.stopping() => {}
+        failed = serve(&service, Arc::new(options), &mut inputs, &roles, &mut plugin) => return failed,
+    }
+    if let Some(plugin) = plugin {
+        match plugin.hand_over().await {
+            Ok(has_successor) => roles.send_modify(|role| role.leads &= !has_successor),
+            Err(problem) => tracing::warn!("cannot hand over to the next agent: {problem}"),
+        }
+    }
+    Ok(())
+}
+
+async fn serve(
+    service: &Service,
+    options: Arc<PluginOptions>,
+    inputs: &mut Inputs,
+    roles: &watch::Sender<Role>,
+    plugin: &mut Option<DevicePlugin>,
+) -> Result<()> {
+    let publish = |role: Role| roles.send_if_modified(|old| std::mem::replace(old, role) != *old);
+    if let Some(nodes) = inputs
+        .nodes
+        .as_mut()
+        .filter(|_| options.config_file.named.is_some())
+    {
+        let answered = nodes.wait_for(|watched| !matches!(watched, Watched::Waiting));
+        let _ = tokio::time::timeout(LABEL_WAIT, answered).await;
+    }
+    let (mut sockets, mut has_own_unit) = (SocketWatch::default(), false);
     loop {
         let mut warnings = Vec::new();
-        if let Some(stored) = &mut stored {
+        if let Some(stored) = &mut inputs.stored {
             if plugin.is_none() {
                 stored.changed().await.remedy(REPORT_BUG)?;
             }
-            let is_on = (stored.borrow_and_update().as_ref()).is_some_and(Settings::runs_plugin);
-            if is_on {
-                match blocking(gpukit_settings::plugin_unit).await? {
-                    Ok(unit) => has_own_unit = unit.is_some(),
-                    // The last answer holds. If it is wrong, our plugin still yields its socket.
-                    Err(problem) => warnings.push(problem.to_string()),
-                }
-                if has_own_unit {
-                    warnings.push("leaving the device plugin to its own systemd unit".to_owned());
-                }
-            }
-            if !is_on || has_own_unit {
-                plugin = None;
+            if !is_switched_on(stored, &mut has_own_unit, &mut warnings).await? {
+                *plugin = None;
+                publish(Role {
+                    leads: true,
+                    is_idle: false,
+                    config: Some(Config::default()),
+                });
                 service.report_with(State::Off, warnings);
                 continue;
             }
@@ -53,18 +104,71 @@ pub(crate) async fn run(
             service.report_with(State::Starting, warnings.clone());
             DevicePlugin::new(options.clone())
         });
-        let snapshot = snapshots.borrow_and_update().clone();
+        let mut snapshot = inputs.snapshots.borrow_and_update().clone();
         let is_starting = snapshot.is_starting();
-        let state = match plugin.update(snapshot, &mut warnings).await {
+        let is_idle = inputs.may_idle && snapshot.devices.is_empty();
+        let choice = inputs.follow_node(&mut snapshot);
+        let state = match plugin.update(snapshot, choice, &mut warnings).await {
             Err(_) if is_starting => State::Starting,
+            Err(_) if is_idle => State::Ready("it is idle, as the node has no NVIDIA GPU".into()),
             result => result.into(),
         };
         service.report_with(state, warnings);
-        if let Ok(changed) = tokio::time::timeout(INTERVAL, snapshots.changed()).await {
-            changed.remedy(REPORT_BUG)?;
-            tokio::time::sleep(MIN_INTERVAL).await;
+        publish(Role {
+            leads: plugin.leads(),
+            is_idle,
+            config: plugin.config().cloned(),
+        });
+        tokio::select! {
+            changed = inputs.snapshots.changed() => changed.remedy(REPORT_BUG)?,
+            () = sockets.changed() => {
+                // The next update reports a failure.
+                if plugin.maintain_sockets().await.is_err() {
+                    tokio::time::sleep(LISTEN_TIME).await;
+                    let _ = plugin.maintain_sockets().await;
+                }
+                continue;
+            }
+            () = tokio::time::sleep(INTERVAL) => continue,
         }
+        tokio::time::sleep(MIN_INTERVAL).await;
     }
+}
+
+impl Inputs {
+    /// Returns the config that the Node asks for. While it is paused, no GPU is offered.
+    fn follow_node(&self, snapshot: &mut Snapshot) -> Choice {
+        let Some(watched) = self.nodes.as_ref().map(watch::Receiver::borrow) else {
+            return Choice::Default;
+        };
+        let Some(node) = watched.last_seen() else {
+            return Choice::Unknown;
+        };
+        if let Some(pause) = gpukit_cluster::pause(node) {
+            snapshot.inventory = Err(pause);
+        }
+        gpukit_cluster::label(node, CONFIG_LABEL)
+            .map_or(Choice::Default, |name| Choice::Named(name.into()))
+    }
+}
+
+async fn is_switched_on(
+    stored: &mut Stored,
+    has_own_unit: &mut bool,
+    warnings: &mut Vec<String>,
+) -> Result<bool> {
+    if !(stored.borrow_and_update().as_ref()).is_some_and(Settings::runs_plugin) {
+        return Ok(false);
+    }
+    match blocking(gpukit_settings::plugin_unit).await? {
+        Ok(unit) => *has_own_unit = unit.is_some(),
+        // The last answer holds. If it is wrong, our plugin still yields its socket.
+        Err(problem) => warnings.push(problem.to_string()),
+    }
+    if *has_own_unit {
+        warnings.push("leaving the device plugin to its own systemd unit".to_owned());
+    }
+    Ok(!*has_own_unit)
 }
 
 /// Waits for the driver's first answer, and fails if there is no driver. NVML takes many seconds to

@@ -3,11 +3,17 @@
 
 pub(crate) mod api;
 pub(crate) mod cdi_refresh;
+pub(crate) mod config_link;
 pub(crate) mod device_plugin;
 pub(crate) mod driver_config;
+pub(crate) mod driver_pause;
+pub(crate) mod events;
+pub(crate) mod feature_labels;
 pub(crate) mod health;
 pub(crate) mod install_repair;
 pub(crate) mod metrics;
+pub(crate) mod node_report;
+pub(crate) mod node_watch;
 pub(crate) mod nri;
 pub(crate) mod pod_labels;
 pub(crate) mod ready_file;

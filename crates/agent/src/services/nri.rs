@@ -3,11 +3,14 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
+use gpukit_kube::cri::Cri;
 use gpukit_kube::nri::{DEFAULT_INDEX, NriPlugin, Rules};
 use gpukit_linux::host::Host;
 use gpukit_model::{Remedy, Result};
 use gpukit_settings::Settings;
+use tokio::sync::watch;
 
+use super::device_plugin::{Role, STANDS_BY};
 use super::settings::Stored;
 use crate::supervisor::{REPORT_BUG, Service, State};
 
@@ -51,19 +54,29 @@ pub(crate) async fn run(
 pub(crate) async fn run_if_enabled(
     service: Service,
     flags: NriFlags,
+    cri: Cri,
     mut stored: Stored,
+    mut roles: watch::Receiver<Role>,
 ) -> Result<()> {
     let plugin = NriPlugin {
         socket: flags.socket.clone(),
         host: Host::visible(),
         name: "gpukit".to_owned(),
         index: DEFAULT_INDEX,
+        cri: Some(cri),
     };
     let latest = stored.clone();
     let rules = || flags.rules(&latest.borrow());
     loop {
         stored.changed().await.remedy(REPORT_BUG)?;
         if rules().is_some() {
+            // The engine fails a container to which two plugins add the same device.
+            if !roles.borrow().leads {
+                service.report(State::Ready(STANDS_BY.to_owned()));
+                if roles.wait_for(|role| role.leads).await.is_err() {
+                    return Ok(());
+                }
+            }
             service.report(State::Starting);
             tokio::select! {
                 ended = run(service.clone(), plugin.clone(), || rules().unwrap_or_default()) => ended?,

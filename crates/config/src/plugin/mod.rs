@@ -1,5 +1,6 @@
 //! The device plugin's config, in the format of NVIDIA's plugin.
 
+mod named;
 mod reader;
 #[cfg(test)]
 mod tests;
@@ -11,6 +12,7 @@ use gpukit_linux::file::{MIB, read_text};
 use gpukit_model::request::{Extra, RequestRules};
 use gpukit_model::{Remedy, Result};
 
+pub use self::named::{CONFIG_LABEL, config_names, named_config};
 pub use self::yaml::parse_document;
 use crate::keys::{ACCEPT_UNPRIVILEGED_ENV, ACCEPT_VOLUME_MOUNTS};
 pub use crate::keys::{DEFAULT_ANNOTATION_PREFIX, PluginConfig as Config, Share, TimeSlicing};
@@ -21,6 +23,7 @@ pub use crate::types::{
 
 /// Where Bottlerocket has the file, and where the settings are rendered.
 pub const PATH: &str = "/etc/nvidia-k8s-device-plugin/settings.yaml";
+pub const EMPTY: &str = "/dev/null";
 pub const MAX_SIZE: u64 = MIB;
 /// The table that holds the keys of time-slicing.
 pub const TIME_SLICING: &str = reader::TIME_SLICING;
@@ -45,6 +48,13 @@ impl Config {
     }
 
     pub fn read(path: &Path) -> Result<String> {
+        // config-manager links the file there when no config is chosen.
+        if path
+            .read_link()
+            .is_ok_and(|target| target == Path::new(EMPTY))
+        {
+            return Ok(String::new());
+        }
         read_text(path, MAX_SIZE).remedy("restore the device plugin's config file")
     }
 

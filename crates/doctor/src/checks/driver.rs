@@ -19,9 +19,6 @@ use super::{Findings, or_ok};
 use crate::facts::{Facts, unreadable};
 use crate::report::{Finding, counted, listed};
 
-const NVIDIA_VENDOR: &str = "0x10de";
-/// VGA and 3D controllers. NVIDIA also makes bridges and sound devices.
-const DISPLAY_CLASS: &str = "0x03";
 const MODPROBE_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub(super) fn pci(_: &Facts) -> Findings {
@@ -32,16 +29,10 @@ pub(super) fn pci(_: &Facts) -> Findings {
             .into_owned()
     };
     let mut by_driver = BTreeMap::<Option<String>, Vec<String>>::new();
-    for device in lookup::list(PCI_DEVICES).map_err(unreadable)? {
-        let read = |file| lookup::text(device.join(file)).map_err(unreadable);
-        if read("vendor")?.starts_with(NVIDIA_VENDOR) && read("class")?.starts_with(DISPLAY_CLASS) {
-            let driver = device
-                .join("driver")
-                .read_link()
-                .ok()
-                .map(|link| name(&link));
-            by_driver.entry(driver).or_default().push(name(&device));
-        }
+    for device in gpukit_node::pci::gpus().map_err(unreadable)? {
+        let driver = device.join("driver").read_link().ok();
+        let driver = driver.map(|link| name(&link));
+        by_driver.entry(driver).or_default().push(name(&device));
     }
     let total = by_driver.values().map(Vec::len).sum();
     if total == 0 {

@@ -1,6 +1,7 @@
 //! gpukit's own command line.
 
 mod apiclient;
+mod clean_nodes;
 mod cordon;
 mod doctor;
 mod health;
@@ -62,7 +63,9 @@ enum Command {
         flags: Vec<std::ffi::OsString>,
     },
     /// Run the daemon that keeps the GPUs' health and serves the API
-    Agent(crate::agent::Args),
+    Agent(Box<crate::agent::Args>),
+    /// Remove the labels, conditions and taints that a removed release's agents wrote
+    CleanNodes(clean_nodes::Args),
     /// Send one request to the agent
     Raw(apiclient::Raw),
     /// Change settings, and every file and service that depends on them
@@ -114,6 +117,7 @@ pub(crate) fn main() -> Result<ExitCode> {
         Command::ClaimForRuntime { claim } => ps::claim_for_runtime(&claim)?,
         Command::NvmlWorker { library } => gpukit_nvml::serve(&library)?,
         Command::Agent(args) => crate::agent::run(&args)?,
+        Command::CleanNodes(args) => clean_nodes::run(&args)?,
         Command::Raw(args) => args.run()?,
         Command::Set(args) => args.run()?,
         Command::Unset(args) => args.run()?,

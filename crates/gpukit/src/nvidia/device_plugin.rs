@@ -14,6 +14,7 @@ use gpukit_kube::proto::device_plugin::KUBELET_SOCKET;
 use gpukit_model::inventory::DriverSettings;
 use gpukit_model::{Problem, Remedy, Result, comma_list};
 
+use super::given::{Given, Switch, first_set, given, is_on};
 use super::switch;
 use crate::driver::{RootArgs, any_path};
 
@@ -125,6 +126,7 @@ pub(crate) fn main() -> Result<ExitCode> {
     let overriding = flags.clone();
     let file = ConfigFile {
         path: flags.config_file.filter(named),
+        named: None,
         flags: Box::new(move |config| overriding.apply(config)),
     };
     let config = file.load_or_last_good()?;
@@ -162,9 +164,6 @@ fn driver_settings(config: &Config, options: &mut PluginOptions) -> Result<Drive
 
 impl Flags {
     fn apply(&self, config: &mut Config) {
-        fn given<T: Clone>(flag: &Option<Given<T>>) -> Option<T> {
-            flag.clone()?.0
-        }
         let switches = [
             (&self.fail_on_init_error, &mut config.fail_on_init_error),
             (&self.pass_device_specs, &mut config.pass_device_specs),
@@ -174,7 +173,7 @@ impl Flags {
             (&self.imex_required, &mut config.imex_required),
         ];
         for (flag, value) in switches {
-            *value = given(flag).map_or(*value, |Switch(on)| on);
+            *value = is_on(flag).unwrap_or(*value);
         }
         let paths = [
             (&self.driver_root, &mut config.driver_root),
@@ -213,37 +212,6 @@ impl Flags {
         if !channels.is_empty() {
             config.imex_channels = channels;
         }
-    }
-}
-
-fn first_set<const N: usize>(variables: [&'static str; N]) -> &'static str {
-    let is_set = |name: &&str| std::env::var_os(name).is_some_and(|value| !value.is_empty());
-    variables.into_iter().find(is_set).unwrap_or(variables[0])
-}
-
-/// Charts set variables to the empty string to leave them unset.
-#[derive(Clone)]
-struct Given<T>(Option<T>);
-
-impl<T: FromStr<Err = Problem>> FromStr for Given<T> {
-    type Err = Problem;
-
-    fn from_str(text: &str) -> Result<Self> {
-        let text = Some(text.trim()).filter(|text| !text.is_empty());
-        text.map(str::parse).transpose().map(Self)
-    }
-}
-
-#[derive(Clone, Copy)]
-struct Switch(bool);
-
-impl FromStr for Switch {
-    type Err = Problem;
-
-    fn from_str(text: &str) -> Result<Self> {
-        switch::parse(text)
-            .map(Self)
-            .map_err(|remedy| Problem::new("this is a switch", remedy))
     }
 }
 

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use gpukit_discover::{Search, roots};
 use gpukit_grant::cache::{self, Discovery};
-use gpukit_model::inventory::DriverSettings;
+use gpukit_model::inventory::{DriverSettings, Gpu};
 use gpukit_model::{ErrorKind, Problem, Result};
 use gpukit_node::faults::Uptime;
 use gpukit_node::fingerprint::Fingerprint;
@@ -220,10 +220,15 @@ impl Prober {
         });
         let mut silent: Vec<_> = silent.map(|reading| reading.pci_bus_id.clone()).collect();
         silent.sort();
-        if silent == driver.silent {
+        let has_new_mode = |gpu: &Gpu| {
+            let mut own = readings.iter().filter(|it| it.pci_bus_id == gpu.pci_bus_id);
+            own.any(|reading| reading.mig_enabled == Some(!gpu.mig_enabled))
+        };
+        if silent == driver.silent && !driver.discovery.inventory.gpus.iter().any(has_new_mode) {
             return Ok(readings);
         }
-        // The fingerprint does not show that a GPU was lost or is back, so the cache is renewed here.
+        // The fingerprint does not show that a GPU was lost or is back, nor the MIG mode of a GPU
+        // without instances, so the cache is renewed here.
         // If NVML no longer starts, the old inventory and the old worker still serve the other GPUs.
         let one_is_back = driver.silent.iter().any(|gpu| !silent.contains(gpu));
         if one_is_back {

@@ -3,6 +3,7 @@
 //! The engine waits for our answer to each container, so answering touches neither the disk nor
 //! the driver. The engine disconnects a plugin that is slow, and carries on without it.
 
+mod missed;
 mod rules;
 #[cfg(test)]
 mod tests;
@@ -20,10 +21,11 @@ use tokio::net::UnixStream;
 
 pub use self::rules::Rules;
 use self::wire::{Packet, Reader};
-use crate::cri::Engine;
+use crate::cri::{Cri, Engine};
 use crate::proto::nri::{
     CdiDevice, ConfigureRequest, ConfigureResponse, ContainerAdjustment, CreateContainerRequest,
-    CreateContainerResponse, RegisterPluginRequest, SynchronizeRequest, SynchronizeResponse,
+    CreateContainerResponse, PodSandbox, RegisterPluginRequest, SynchronizeRequest,
+    SynchronizeResponse,
 };
 use crate::proto::ttrpc::{Request, Response, Status};
 
@@ -40,6 +42,8 @@ pub struct NriPlugin {
     pub name: String,
     /// Its place among the engine's plugins, below 100.
     pub index: u8,
+    /// Through it, containers that lack their GPUs are restarted. Otherwise they are only logged.
+    pub cri: Option<Cri>,
 }
 
 impl NriPlugin {
@@ -94,7 +98,17 @@ impl NriPlugin {
                 _ => {}
             }
             if session.is_synchronized {
-                report(session.engine.check_cdi_from_nri());
+                let works = session.engine.check_cdi_from_nri();
+                let SynchronizeRequest {
+                    pods, containers, ..
+                } = std::mem::take(&mut session.existing);
+                if works.is_ok() {
+                    // The engine tells its plugins of a stop, so this loop must not wait for one.
+                    for container in missed::find(&pods, &containers, &rules()) {
+                        tokio::spawn(missed::restart(container, self.cri.clone()));
+                    }
+                }
+                report(works);
             }
         }
     }
@@ -105,6 +119,8 @@ struct Session {
     engine: Engine,
     /// The engine sends new containers only after it has listed the existing ones.
     is_synchronized: bool,
+    /// What it has listed so far.
+    existing: SynchronizeRequest,
 }
 
 impl Session {
@@ -122,7 +138,10 @@ impl Session {
                 ConfigureResponse { events }.encode_to_vec()
             }
             "Synchronize" => {
-                let more = SynchronizeRequest::decode(payload)?.more;
+                // A merge adds to the lists.
+                self.existing.more = false;
+                self.existing.merge(payload)?;
+                let more = self.existing.more;
                 self.is_synchronized = !more;
                 SynchronizeResponse { more }.encode_to_vec()
             }
@@ -148,7 +167,7 @@ impl Session {
     ) -> Result<CreateContainerResponse> {
         let pod = request.pod.unwrap_or_default();
         let name = request.container.unwrap_or_default().name;
-        let who = format!("container {name} of pod {}/{}", pod.namespace, pod.name);
+        let who = describe(&pod, &name);
         let devices = rules.devices(&pod, &name).unwrap_or_else(|why| {
             tracing::warn!("{who} gets no annotated device: {why}");
             Vec::new()
@@ -163,4 +182,11 @@ impl Session {
             adjust: Some(ContainerAdjustment { cdi_devices }),
         })
     }
+}
+
+fn describe(pod: &PodSandbox, container: &str) -> String {
+    format!(
+        "container {container} of pod {}/{}",
+        pod.namespace, pod.name
+    )
 }

@@ -12,6 +12,7 @@ fn devices(rules: &Rules, namespace: &str, annotations: &[(&str, &str)]) -> Opti
         name: "pod".into(),
         namespace: namespace.into(),
         annotations: annotations.collect(),
+        ..PodSandbox::default()
     };
     rules
         .devices(&pod, "main")
@@ -108,4 +109,62 @@ proptest! {
         let bytes: Vec<u8> = sent.iter().flat_map(|packet| packet.frames().unwrap()).collect();
         prop_assert_eq!(packets(&bytes), (sent, io::ErrorKind::UnexpectedEof));
     }
+}
+
+#[test]
+fn only_a_container_that_lacks_its_gpus_and_would_come_back_is_restarted() {
+    use crate::proto::nri::{Container, ContainerState, Mount};
+    let pairs = |pairs: &[(&str, &str)]| {
+        pairs
+            .iter()
+            .map(|&(key, value)| (key.into(), value.into()))
+            .collect()
+    };
+    let pod = PodSandbox {
+        annotations: pairs(&[(ANNOTATION, "k8s.device-plugin.nvidia.com/gpu=all")]),
+        ..PodSandbox::default()
+    };
+    let running = Container {
+        state: ContainerState::ContainerRunning.into(),
+        ..Container::default()
+    };
+    let judge = |rules: &Rules, change: &dyn Fn(&mut PodSandbox, &mut Container)| {
+        let (mut pod, mut container) = (pod.clone(), running.clone());
+        change(&mut pod, &mut container);
+        missed::find(&[pod], &[container], rules)
+            .pop()
+            .map(|it| it.would_restart)
+    };
+    let restarted = |count| pairs(&[("io.kubernetes.container.restartCount", count)]);
+    let destination = "/usr/lib64/libnvidia-ml.so.580.65.06".to_owned();
+    assert_eq!(
+        judge(&open(), &|_, it| it.annotations = restarted("0")),
+        Some(false)
+    );
+    assert_eq!(
+        judge(&open(), &|_, it| it.annotations = restarted("1")),
+        Some(true)
+    );
+    assert_eq!(
+        judge(&open(), &|pod, _| pod.labels =
+            pairs(&[("pod-template-hash", "a")])),
+        Some(true)
+    );
+    assert_eq!(
+        judge(&open(), &|_, it| it.mounts = vec![Mount {
+            destination: destination.clone()
+        }]),
+        None
+    );
+    assert_eq!(
+        judge(&open(), &|_, it| it
+            .set_state(ContainerState::ContainerStopped)),
+        None
+    );
+    assert_eq!(
+        judge(&open(), &|pod, _| pod.annotations =
+            pairs(&[(ANNOTATION, "a.com/nic=0")])),
+        None
+    );
+    assert_eq!(judge(&Rules::default(), &|_, _| {}), None);
 }

@@ -13,6 +13,7 @@ use gpukit_linux::host::Host;
 use gpukit_model::{Problem, Remedy, Result};
 
 use super::stamp::Stamp;
+use crate::cri::Cri;
 use crate::proto::device_plugin::DIRECTORY;
 use crate::{pod_resources, sockets};
 
@@ -25,6 +26,13 @@ pub(super) struct Allocation {
     pub(super) pod: String,
     pub(super) resource: String,
     pub(super) id: String,
+}
+
+impl Allocation {
+    /// The id without a replica's number.
+    pub(super) fn uuid(&self) -> &str {
+        self.id.split("::").next().unwrap_or(&self.id)
+    }
 }
 
 pub(super) struct Allocations {
@@ -61,6 +69,35 @@ impl Allocations {
             REACH_THE_API,
         ))
     }
+}
+
+/// A pod that has not ended, and the UUIDs of its GPUs and MIG devices.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct GpuPod {
+    pub namespace: String,
+    pub name: String,
+    pub uid: String,
+    pub devices: Vec<String>,
+}
+
+/// The engine completes what the kubelet tells of each pod, so that the agent needs no right to
+/// read pods, whose variables may hold secrets.
+pub async fn gpu_pods(cri: &Cri) -> Result<Vec<GpuPod>> {
+    let allocations = Allocations::read(cri.host.as_ref()).await;
+    allocations.check(false)?;
+    let listed = allocations.listed.iter().flat_map(|(_, listed)| listed);
+    let all = Vec::from_iter(listed.chain(allocations.recorded.iter().flatten().flatten()));
+    let pods = cri.pods().await?.into_iter().map(|pod| {
+        let full_name = format!("{}/{}", pod.namespace, pod.name);
+        let own = (all.iter()).filter(|held| held.pod == full_name || held.pod == pod.uid);
+        GpuPod {
+            devices: own.map(|held| held.uuid().to_owned()).collect(),
+            namespace: pod.namespace,
+            name: pod.name,
+            uid: pod.uid,
+        }
+    });
+    Ok(pods.filter(|pod| !pod.devices.is_empty()).collect())
 }
 
 async fn list(host: Option<&Host>) -> Option<(Option<Stamp>, Vec<Allocation>)> {

@@ -35,61 +35,68 @@ const NVIDIAS_HOOKS: [(&str, &str, Option<&str>); 5] = [
     ),
 ];
 
-/// Writes what has changed, and returns the names of the devices other than GPUs.
-///
 /// A container that restarts asks for the names that it was first given. So a spec names each GPU
 /// by both index and UUID, and stays when the plugin stops.
-pub(super) fn write_specs(
-    common: &Common,
-    hook: &Hook,
-    options: PlanOptions,
-) -> Result<Vec<String>> {
-    let Common {
-        config,
-        inventory,
-        imex,
-        ..
-    } = common;
-    let roots = &inventory.driver.roots;
-    let generator = |class: &str| Generator {
-        kind: format!("{CDI_VENDOR}/{class}"),
-        all_device: false,
-        ..Generator::new(hook.path.clone(), options)
-    };
-    // The kubelet is never given `all`. It is for monitoring pods, which name it in an annotation.
-    let gpus = Generator {
-        all_device: true,
-        ..generator("gpu")
-    };
-    let mut spec = gpus.gpus(inventory)?;
-    if hook.maker != Maker::Gpukit {
-        for edits in spec.all_edits_mut() {
-            edits.hooks = edits.hooks.iter().flat_map(as_nvidias_hooks).collect();
-        }
-    }
-    write(&spec)?;
-    let mut others = Vec::new();
-    for extra in config.extras() {
-        // These are switched on for whole clusters, in which some nodes lack the device.
-        others.extend(generator(extra.class()).extra(extra, roots)?);
-    }
-    if !imex.is_empty() {
-        let device_ids = imex.iter().map(|node| node.minor.to_string()).collect();
-        others.push(
-            Generator {
-                device_ids,
-                ..generator("imex-channel")
+pub(super) struct Specs {
+    gpus: Spec,
+    others: Vec<Spec>,
+}
+
+impl Specs {
+    pub(super) fn new(common: &Common, hook: &Hook, options: PlanOptions) -> Result<Self> {
+        let Common {
+            config,
+            inventory,
+            imex,
+            ..
+        } = common;
+        let roots = &inventory.driver.roots;
+        let generator = |class: &str| Generator {
+            kind: format!("{CDI_VENDOR}/{class}"),
+            all_device: false,
+            ..Generator::new(hook.path.clone(), options)
+        };
+        // The kubelet is never given `all`. It is for monitoring pods, which name it in an annotation.
+        let gpus = Generator {
+            all_device: true,
+            ..generator("gpu")
+        };
+        let mut spec = gpus.gpus(inventory)?;
+        if hook.maker != Maker::Gpukit {
+            for edits in spec.all_edits_mut() {
+                edits.hooks = edits.hooks.iter().flat_map(as_nvidias_hooks).collect();
             }
-            .imex(roots)?,
-        );
+        }
+        let mut others = Vec::new();
+        for extra in config.extras() {
+            // These are switched on for whole clusters, in which some nodes lack the device.
+            others.extend(generator(extra.class()).extra(extra, roots)?);
+        }
+        if !imex.is_empty() {
+            let device_ids = imex.iter().map(|node| node.minor.to_string()).collect();
+            others.push(
+                Generator {
+                    device_ids,
+                    ..generator("imex-channel")
+                }
+                .imex(roots)?,
+            );
+        }
+        Ok(Self { gpus: spec, others })
     }
-    others.iter().try_for_each(write)?;
-    let names = others.iter().flat_map(|spec| {
-        spec.devices
-            .iter()
-            .map(|device| format!("{}={}", spec.kind, device.name))
-    });
-    Ok(names.collect())
+
+    /// Writes what has changed.
+    pub(super) fn write(&self) -> Result<()> {
+        write(&self.gpus).and_then(|()| self.others.iter().try_for_each(write))
+    }
+
+    /// The names of the devices other than GPUs.
+    pub(super) fn other_devices(&self) -> Vec<String> {
+        let names = self.others.iter().flat_map(|spec| {
+            (spec.devices.iter()).map(|device| format!("{}={}", spec.kind, device.name))
+        });
+        names.collect()
+    }
 }
 
 /// Splits our hook into NVIDIA's subcommands, which both programs know. NVIDIA's program would

@@ -1,31 +1,25 @@
 //! The socket of one resource, and its registration with the kubelet.
 
-use std::io;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use gpukit_linux::{Context, file};
-use gpukit_model::{ErrorKind, Problem, Remedy, Result};
-use tokio::net::{UnixListener, UnixStream};
-use tokio::sync::watch;
-use tokio::task::JoinHandle;
-
-use super::offer::Offer;
-use super::server::{OPTIONS, Server};
-use super::stamp::Stamp;
-use crate::proto;
-use crate::proto::device_plugin::registration_client::RegistrationClient;
-use crate::proto::device_plugin::{DIRECTORY, RegisterRequest, VERSION};
 use gpukit_config::plugin::ResourceName;
+use gpukit_model::{Problem, Result};
 
-const NEEDS_DIRECTORY: &str =
-    "run as root on a node with a kubelet; in a pod, mount that directory from the host";
+use super::handover;
+use super::offer::Offer;
+use super::server::Server;
+use super::socket::{self, Socket};
+use super::stamp::Stamp;
+
 /// How long after a registration the kubelet may take to ask for the devices.
 const WATCH_DEADLINE: Duration = Duration::from_secs(5);
 /// The pause between closing a connection and registering again. If the kubelet notices the old
 /// connection's end only after the new registration, it drops the new one.
 const SETTLE: Duration = Duration::from_millis(200);
+/// The same while a bridge serves the kubelet, so that no pod waits for it.
+const BRIDGED_SETTLE: Duration = Duration::from_secs(1);
 /// The least time between repeated lists, each of which costs the kubelet a synced write.
 const REPEAT_PAUSE: Duration = Duration::from_secs(5);
 
@@ -33,21 +27,26 @@ pub(super) struct Endpoint {
     name: ResourceName,
     server: Arc<Server>,
     socket: Option<Socket>,
-    /// The kubelet's socket at the last registration, and the time.
-    registered: Option<(Option<Stamp>, Instant)>,
+    /// See [`handover`].
+    bridge: Option<Socket>,
+    registered: Option<Registration>,
     repeated: Option<Instant>,
+}
+
+struct Registration {
+    kubelet: Option<Stamp>,
+    time: Instant,
+    /// The streams that were open before, on a bridge.
+    other_watchers: usize,
 }
 
 impl Endpoint {
     pub(super) fn new(name: ResourceName, offer: Offer) -> Self {
-        let server = Server {
-            list: watch::Sender::new(offer.list()),
-            offer: watch::Sender::new(offer),
-        };
         Self {
             name,
-            server: Arc::new(server),
+            server: Arc::new(Server::new(offer)),
             socket: None,
+            bridge: None,
             registered: None,
             repeated: None,
         }
@@ -91,98 +90,66 @@ impl Endpoint {
         format!("{} has {allocatable} of {capacity} allocatable", self.name)
     }
 
+    /// Listens on a bridge, which the leading agent registers when it stops.
+    pub(super) async fn stand_by(&mut self) -> Result<()> {
+        if !self.bridge.as_ref().is_some_and(Socket::is_in_place) {
+            let file_name = handover::new_bridge(&self.name);
+            self.bridge = Some(Socket::listen(&file_name, &self.name, self.server.clone()).await?);
+        }
+        Ok(())
+    }
+
+    pub(super) async fn hand_over(&self, kubelet: &Path, bridge: &str) -> Result<()> {
+        handover::pass(kubelet, &self.name, bridge, &self.server).await
+    }
+
+    /// Waits until the kubelet has noticed the end of the plugin that served before.
+    pub(super) async fn await_predecessor(endpoints: impl IntoIterator<Item = &Self>) {
+        let are_bridged = endpoints.into_iter().all(|it| it.watchers() > 0);
+        tokio::time::sleep(if are_bridged { BRIDGED_SETTLE } else { SETTLE }).await;
+    }
+
     /// Listens and registers, unless both are still in effect.
     pub(super) async fn maintain(&mut self, kubelet: Option<&Path>) -> Result<()> {
         if let Some(socket) = &self.socket
             && (!socket.is_in_place() || self.is_forgotten_by(kubelet))
         {
-            (self.socket, self.registered) = (None, None);
-            tokio::time::sleep(SETTLE).await;
+            (self.socket, self.bridge) = (None, None);
+            // A new kubelet has no old connection, and is about to admit its pods.
+            if (self.registered.take())
+                .is_some_and(|old| old.kubelet == kubelet.and_then(Stamp::of))
+            {
+                tokio::time::sleep(SETTLE).await;
+            }
         }
         let file_name = format!("nvidia-{}.sock", self.name.short());
         if self.socket.is_none() {
-            let path = Path::new(DIRECTORY).join(&file_name);
-            self.socket = Some(Socket::listen(path, &self.name, self.server.clone()).await?);
+            self.bridge.iter().for_each(Socket::remove_file);
+            self.socket = Some(Socket::listen(&file_name, &self.name, self.server.clone()).await?);
         }
         let Some(kubelet) = kubelet.filter(|_| self.registered.is_none()) else {
             return Ok(());
         };
-        let request = RegisterRequest {
-            version: VERSION.to_owned(),
-            endpoint: file_name,
-            resource_name: self.name.to_string(),
-            options: Some(OPTIONS),
+        let registration = Registration {
+            kubelet: Stamp::of(kubelet),
+            time: Instant::now(),
+            other_watchers: self.bridge.as_ref().map_or(0, |_| self.watchers()),
         };
-        let stamp = Stamp::of(kubelet);
-        let register = |channel| async { RegistrationClient::new(channel).register(request).await };
-        (proto::call(kubelet, register).await)
-            .cannot("register with the kubelet at", kubelet)
-            .remedy("start the kubelet; in a pod, mount that directory from the host")?;
-        self.registered = Some((stamp, Instant::now()));
+        socket::register(kubelet, &self.name, &file_name).await?;
+        self.registered = Some(registration);
         tracing::info!("registered {} with the kubelet", self.name);
         Ok(())
     }
 
+    fn watchers(&self) -> usize {
+        self.server.list.receiver_count()
+    }
+
     /// Whether the kubelet has restarted since the registration, or does not watch the devices.
     fn is_forgotten_by(&self, kubelet: Option<&Path>) -> bool {
-        self.registered.is_some_and(|(stamp, time)| {
-            stamp != kubelet.and_then(Stamp::of)
-                || (self.server.list.receiver_count() == 0 && time.elapsed() > WATCH_DEADLINE)
+        self.registered.as_ref().is_some_and(|last| {
+            last.kubelet != kubelet.and_then(Stamp::of)
+                || (self.watchers() <= last.other_watchers && last.time.elapsed() > WATCH_DEADLINE)
         })
-    }
-}
-
-/// Dropping it closes the connections and removes the file.
-struct Socket {
-    path: PathBuf,
-    stamp: Option<Stamp>,
-    task: JoinHandle<()>,
-}
-
-impl Socket {
-    async fn listen(path: PathBuf, name: &ResourceName, server: Arc<Server>) -> Result<Self> {
-        // NVIDIA's plugin has the same socket. Two plugins would take the resource from each other.
-        let is_served = is_served(&path).await.cannot("connect to", &path);
-        if is_served.remedy(NEEDS_DIRECTORY)? {
-            let path = path.display();
-            let cause = format!("another device plugin is serving {name} at {path}");
-            let remedy = "stop one of the two; this one takes over when the other has gone";
-            return Err(Problem::new(cause, remedy).with_kind(ErrorKind::Busy));
-        }
-        let listener = file::optional(std::fs::remove_file(&path))
-            .and_then(|_| UnixListener::bind(&path))
-            .cannot("listen on", &path)
-            .remedy(NEEDS_DIRECTORY)?;
-        Ok(Self {
-            stamp: Stamp::of(&path),
-            task: tokio::spawn(server.serve(listener)),
-            path,
-        })
-    }
-
-    fn is_in_place(&self) -> bool {
-        self.stamp.is_some() && self.stamp == Stamp::of(&self.path)
-    }
-}
-
-impl Drop for Socket {
-    fn drop(&mut self) {
-        self.task.abort();
-        if self.is_in_place() {
-            // If this fails, the next plugin removes the file.
-            let _ = std::fs::remove_file(&self.path);
-        }
-    }
-}
-
-async fn is_served(path: &Path) -> io::Result<bool> {
-    let Err(error) = UnixStream::connect(path).await else {
-        return Ok(true);
-    };
-    match error.kind() {
-        // The server's backlog is full.
-        io::ErrorKind::WouldBlock => Ok(true),
-        io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused => Ok(false),
-        _ => Err(error),
     }
 }

@@ -180,7 +180,7 @@ impl Holders {
         if is_counted {
             return Vec::new();
         }
-        let uuid = id.split("::").next().unwrap_or(id);
+        let uuid = held.uuid();
         let devices = || offers.values().flat_map(|offer| &offer.devices);
         match devices().find(|now| now.uuid == uuid) {
             // A pod that asked for a replica expects to share the device.

@@ -51,6 +51,7 @@ fn stand_in(device: &Device, snapshot: &Snapshot) -> Gpu {
             profile: part.profile.clone().unwrap_or_default(),
             gpu_instance: 0,
             compute_instance: 0,
+            attributes: None,
             nodes: Vec::new(),
         })
         .collect();
@@ -73,6 +74,7 @@ fn stand_in(device: &Device, snapshot: &Snapshot) -> Gpu {
         },
         drm_nodes: Vec::new(),
         drm_links: Vec::new(),
+        mig_capable: !mig_devices.is_empty(),
         mig_enabled: !mig_devices.is_empty(),
         mig_devices,
         peers: Vec::new(),

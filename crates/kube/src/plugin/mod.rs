@@ -1,12 +1,13 @@
 //! The device plugin. Each update works out what the node should offer, and tells the kubelet.
 //!
-//! An update checks everything again. File watches would need a case each for a swapped ConfigMap,
+//! An update checks everything again. Watching files would need a case each for a swapped ConfigMap,
 //! a recreated socket, a deleted CDI spec, and a driver's sockets that come and go.
 
 mod allocations;
 mod cdi;
 mod config_file;
 mod endpoint;
+mod handover;
 mod holders;
 mod hook;
 mod lost;
@@ -17,6 +18,8 @@ mod options;
 mod planner;
 mod prerequisites;
 mod server;
+mod socket;
+mod socket_watch;
 mod stamp;
 mod stored;
 
@@ -27,21 +30,29 @@ use std::sync::{Arc, Mutex, PoisonError};
 use gpukit_health::Snapshot;
 use gpukit_model::Result;
 
-pub use self::config_file::ConfigFile;
+pub use self::allocations::{GpuPod, gpu_pods};
+pub use self::config_file::{Choice, ConfigFile};
 use self::endpoint::Endpoint;
+use self::handover::{Bridges, Lead};
 use self::holders::Holders;
 use self::offer::Offers;
 pub use self::options::PluginOptions;
 use self::planner::Planner;
+pub use self::socket_watch::SocketWatch;
 use self::stamp::Stamp;
 use crate::cri::Engine;
 use crate::sockets;
-use gpukit_config::plugin::ResourceName;
+use gpukit_config::plugin::{Config, ResourceName};
 
 /// Dropping it removes its sockets.
 pub struct DevicePlugin {
     options: Arc<PluginOptions>,
     planner: Arc<Mutex<Planner>>,
+    /// It is dropped before the sockets, whose removal makes a successor try it.
+    lead: Lead,
+    /// Whom this plugin stood by for at the last update.
+    predecessor: Option<String>,
+    config: Option<Config>,
     endpoints: BTreeMap<ResourceName, Endpoint>,
     holders: Holders,
     /// The engine's last answer, and the socket that gave it.
@@ -53,10 +64,23 @@ impl DevicePlugin {
         Self {
             planner: Arc::new(Mutex::new(Planner::new(options.clone()))),
             options,
+            lead: Lead::default(),
+            predecessor: None,
+            config: None,
             endpoints: BTreeMap::new(),
             holders: Holders::default(),
             engine: None,
         }
+    }
+
+    /// Whether this plugin is the node's, and no longer stands by for another.
+    pub fn leads(&self) -> bool {
+        !self.options.hands_over || self.lead.is_taken()
+    }
+
+    /// The config that is served, or else the newest that could be read.
+    pub fn config(&self) -> Option<&Config> {
+        self.config.as_ref()
     }
 
     /// Returns what is on offer, or why the kubelet cannot allocate GPUs. An unhealthy GPU is no
@@ -64,17 +88,27 @@ impl DevicePlugin {
     pub async fn update(
         &mut self,
         snapshot: Snapshot,
+        choice: Choice,
         warnings: &mut Vec<String>,
     ) -> Result<String> {
+        if self.options.hands_over {
+            let predecessor = self.lead.take().await?;
+            if predecessor.is_none() && self.predecessor.is_some() {
+                Endpoint::await_predecessor(self.endpoints.values()).await;
+            }
+            self.predecessor = predecessor;
+        }
         let engine = self.engine().await;
-        let (planner, holders) = (self.planner.clone(), self.holders.known());
+        let (planner, holders, leads) = (self.planner.clone(), self.holders.known(), self.leads());
         let planning = tokio::task::spawn_blocking(move || {
             let mut planner = planner.lock().unwrap_or_else(PoisonError::into_inner);
-            planner.plan(&snapshot, engine.as_ref(), holders)
+            planner.stands_by = !leads;
+            planner.plan(&snapshot, &choice, engine.as_ref(), holders)
         });
         // A panic there ends the daemon as one here would, instead of leaving stale offers.
         let plan = (planning.await).unwrap_or_else(|error| resume_unwind(Box::new(error)));
         warnings.extend(plan.warnings);
+        self.config = plan.config;
         let mut result = match plan.offers {
             Ok(mut offers) => {
                 let host = self.options.host.as_ref();
@@ -89,12 +123,52 @@ impl DevicePlugin {
                 Err(problem)
             }
         };
-        let kubelet = self.options.kubelet_socket.as_deref();
-        for endpoint in self.endpoints.values_mut() {
-            result = result.and(endpoint.maintain(kubelet).await);
-        }
+        result = result.and(self.maintain_sockets().await);
         let summaries: Vec<_> = self.endpoints.values().map(Endpoint::summary).collect();
-        result.map(|()| summaries.join(", "))
+        result.map(|()| match &self.predecessor {
+            Some(other) => format!("it stands by until {other} has gone"),
+            None => summaries.join(", "),
+        })
+    }
+
+    /// The last step of an update. Alone, it is the quickest answer to a kubelet that has started.
+    pub async fn maintain_sockets(&mut self) -> Result<()> {
+        let (kubelet, leads) = (self.options.kubelet_socket.as_deref(), self.leads());
+        let mut result = Ok(());
+        for endpoint in self.endpoints.values_mut() {
+            result = result.and(match leads {
+                true => endpoint.maintain(kubelet).await,
+                false => endpoint.stand_by().await,
+            });
+        }
+        result
+    }
+
+    /// Passes the resources to an agent that stands by, and tells whether there is one.
+    pub async fn hand_over(mut self) -> Result<bool> {
+        let options = self.options.clone();
+        let kubelet = options.kubelet_socket.as_deref();
+        let Some(kubelet) = kubelet.filter(|_| self.lead.is_taken()) else {
+            return Ok(false);
+        };
+        let bridges = Bridges::find().await?;
+        if bridges.is_empty() {
+            return Ok(false);
+        }
+        self.withdraw(|name| bridges.of(name).is_none()).await;
+        for (name, endpoint) in &self.endpoints {
+            if let Some(bridge) = bridges.of(name) {
+                endpoint.hand_over(kubelet, bridge).await?;
+            }
+        }
+        Ok(true)
+    }
+
+    async fn withdraw(&mut self, is_gone: impl Fn(&ResourceName) -> bool) {
+        let gone = Vec::from_iter(self.endpoints.extract_if(.., |name, _| is_gone(name)));
+        for (_, endpoint) in gone {
+            endpoint.withdraw().await;
+        }
     }
 
     /// Asks again after the engine has restarted. While it is down, its last answer stands.
@@ -117,13 +191,7 @@ impl DevicePlugin {
 
     /// Resources that are gone are withdrawn first, so that no GPU is ever on offer twice.
     async fn replace_offers(&mut self, offers: Offers) {
-        let gone: Vec<_> = self
-            .endpoints
-            .extract_if(.., |name, _| !offers.contains_key(name))
-            .collect();
-        for (_, endpoint) in gone {
-            endpoint.withdraw().await;
-        }
+        self.withdraw(|name| !offers.contains_key(name)).await;
         for (name, offer) in offers {
             match self.endpoints.get(&name) {
                 Some(endpoint) => endpoint.update(offer),

@@ -19,6 +19,8 @@ pub struct PluginOptions {
     /// Keep a copy of `gpukit-runtime` at this path of the host, and make it the CDI hook.
     pub install_hook: Option<PathBuf>,
     pub cdi: PlanOptions,
+    /// Stand by while another plugin serves the node, and hand over to one that stands by.
+    pub hands_over: bool,
     /// `None` in a container that cannot see the host.
     pub(super) host: Option<Host>,
     /// The host's driver root and dev root, if they are mounted at other paths here.
@@ -33,6 +35,7 @@ impl PluginOptions {
             cri_socket: None,
             install_hook: None,
             cdi: PlanOptions::default(),
+            hands_over: false,
             host: Host::visible(),
             roots_on_host: None,
         }

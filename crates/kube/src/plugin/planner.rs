@@ -9,9 +9,9 @@ use gpukit_model::inventory::{Inventory, Node};
 use gpukit_model::{Problem, Result};
 use gpukit_node::extras;
 
-use super::cdi;
-use super::config_file::LoadedConfig;
-use super::hook::Hooks;
+use super::cdi::Specs;
+use super::config_file::{Choice, LoadedConfig};
+use super::hook::{Hook, Hooks, Maker};
 use super::lost::resources_with_lost;
 use super::node_config::NodeConfig;
 use super::offer::{Common, Offer, Offers};
@@ -30,12 +30,16 @@ pub(super) struct Planner {
     last_good: Option<LoadedConfig>,
     last_good_is_stored: bool,
     last_read: Option<Config>,
+    /// The node's files are another plugin's for now, so none is written.
+    pub(super) stands_by: bool,
     hooks: Hooks,
     node_config: NodeConfig,
 }
 
 pub(super) struct OfferPlan {
     pub(super) offers: Result<Offers>,
+    /// The config that is served, or else the newest that could be read.
+    pub(super) config: Option<Config>,
     pub(super) warnings: Vec<String>,
 }
 
@@ -46,6 +50,7 @@ impl Planner {
             last_good: None,
             last_good_is_stored: false,
             last_read: None,
+            stands_by: false,
             hooks: Hooks::default(),
             node_config: NodeConfig::default(),
         }
@@ -56,10 +61,11 @@ impl Planner {
     pub(super) fn plan(
         &mut self,
         snapshot: &Snapshot,
+        choice: &Choice,
         engine: Option<&Engine>,
         holders: Result<()>,
     ) -> OfferPlan {
-        let newest = self.read_config();
+        let newest = self.read_config(choice);
         let mut warnings = Vec::new();
         let served = newest.clone().and_then(|loaded| {
             if let Err(problem) = holders
@@ -79,14 +85,19 @@ impl Planner {
             }
             _ => Err(problem),
         });
-        OfferPlan { offers, warnings }
+        let last_good = self.last_good.as_ref().map(|good| &good.config);
+        OfferPlan {
+            offers,
+            config: last_good.or(self.last_read.as_ref()).cloned(),
+            warnings,
+        }
     }
 
-    fn read_config(&mut self) -> Result<LoadedConfig> {
-        let mut loaded = self.options.config_file.load()?;
+    fn read_config(&mut self, choice: &Choice) -> Result<LoadedConfig> {
+        let mut loaded = self.options.config_file.load(choice)?;
         if (self.last_read.as_ref()).is_some_and(|last| *last != loaded.config) {
             std::thread::sleep(WRITE_TIME);
-            loaded = self.options.config_file.load()?;
+            loaded = self.options.config_file.load(choice)?;
             tracing::info!("the device plugin's config has changed");
         }
         self.last_read = Some(loaded.config.clone());
@@ -103,6 +114,10 @@ impl Planner {
 
     fn remember(&mut self, loaded: LoadedConfig, warnings: &mut Vec<String>) {
         if self.last_good_is_stored && self.last_good.as_ref() == Some(&loaded) {
+            return;
+        }
+        if self.stands_by {
+            self.last_good = Some(loaded);
             return;
         }
         let stored = self.options.config_file.store_last_good(&loaded);
@@ -143,7 +158,8 @@ impl Planner {
             };
             return Err(Problem::new("this node has no GPU to offer", remedy));
         }
-        let host = self.options.host.as_ref();
+        let host = self.options.host.clone();
+        let host = host.as_ref();
         check_driver_root(host, &config, &inventory, warnings);
         check_runtime(host, &config, engine, &mut self.hooks, warnings);
         let imex = imex_channels(&config, &inventory, warnings)?;
@@ -155,15 +171,13 @@ impl Planner {
         };
         if common.config.uses_cdi() {
             check_engine(&common.config, engine, warnings)?;
-            let own_hook = self.options.install_hook.as_deref();
-            if let (Some(path), Some(host)) = (own_hook, host) {
-                self.hooks.place(path, host)?;
-            }
-            let hook = self
-                .hooks
-                .find(own_hook.or(common.config.hook_path.as_deref()), host)?;
+            let hook = self.hook(&common.config)?;
             let options = self.node_config.options(self.options.cdi, host, warnings);
-            common.other_cdi_devices = cdi::write_specs(&common, &hook, options)?;
+            let specs = Specs::new(&common, &hook, options)?;
+            if !self.stands_by {
+                specs.write()?;
+            }
+            common.other_cdi_devices = specs.other_devices();
         }
         let cordoned = cordoned(snapshot, warnings);
         let common = Arc::new(common);
@@ -181,6 +195,22 @@ impl Planner {
             (name, offer)
         });
         Ok(offers.collect())
+    }
+
+    fn hook(&mut self, config: &Config) -> Result<Hook> {
+        let (own, host) = (
+            self.options.install_hook.as_deref(),
+            self.options.host.as_ref(),
+        );
+        match (own, host) {
+            (Some(path), Some(_)) if self.stands_by => {
+                let (path, maker) = (path.to_owned(), Maker::Gpukit);
+                return Ok(Hook { path, maker });
+            }
+            (Some(path), Some(host)) => self.hooks.place(path, host)?,
+            _ => {}
+        }
+        self.hooks.find(own.or(config.hook_path.as_deref()), host)
     }
 }
 

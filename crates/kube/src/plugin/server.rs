@@ -32,9 +32,26 @@ pub(super) struct Server {
     pub(super) offer: watch::Sender<Offer>,
     /// It has one receiver for each `ListAndWatch` call under way.
     pub(super) list: watch::Sender<ListAndWatchResponse>,
+    refuses_registration: bool,
 }
 
 impl Server {
+    pub(super) fn new(offer: Offer) -> Self {
+        Self {
+            list: watch::Sender::new(offer.list()),
+            offer: watch::Sender::new(offer),
+            refuses_registration: false,
+        }
+    }
+
+    /// One that fails the first call of a registration. See [`super::handover`].
+    pub(super) fn refusing(&self) -> Self {
+        Self {
+            refuses_registration: true,
+            ..Self::new(self.offer.borrow().clone())
+        }
+    }
+
     /// Dropping the future closes every connection at once. tonic's own accept loop cannot do that,
     /// and spins while the process is out of file descriptors.
     pub(super) async fn serve(self: Arc<Self>, listener: UnixListener) {
@@ -61,7 +78,12 @@ impl DevicePlugin for Server {
         &self,
         _: Request<Empty>,
     ) -> Result<Response<DevicePluginOptions>> {
-        Ok(OPTIONS.into())
+        match self.refuses_registration {
+            true => Err(Status::aborted(
+                "this error is a normal step of gpukit's upgrade",
+            )),
+            false => Ok(OPTIONS.into()),
+        }
     }
 
     async fn list_and_watch(

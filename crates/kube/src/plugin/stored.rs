@@ -32,7 +32,7 @@ pub(super) fn save(name: &str, data: &impl Serialize) -> Result<()> {
     saved.map(drop).map_err(problem)
 }
 
-fn path(name: &str) -> PathBuf {
+pub(super) fn path(name: &str) -> PathBuf {
     Path::new(DIRECTORY).join("gpukit").join(name)
 }
 

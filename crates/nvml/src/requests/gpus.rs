@@ -2,7 +2,7 @@
 
 use std::fs::File;
 
-use gpukit_model::inventory::{LostGpu, MigDevice, normal_bus_id};
+use gpukit_model::inventory::{LostGpu, MigAttributes, MigDevice, normal_bus_id};
 use gpukit_model::{ErrorKind, Remedy, Result, Version};
 use gpukit_node::lookup;
 use nvml_wrapper::enum_wrappers::device::Brand;
@@ -37,6 +37,7 @@ pub struct GpuInfo {
     pub brand: String,
     pub compute_capability: Option<Version>,
     pub memory_mib: Option<u64>,
+    pub mig_capable: bool,
     pub mig_enabled: bool,
     /// Without their device nodes.
     pub mig_devices: Vec<MigDevice>,
@@ -78,12 +79,13 @@ impl Request for ListGpus {
 
 fn describe(nvml: &Nvml, index: u32, warnings: &mut Vec<String>) -> Result<GpuInfo, NvmlError> {
     let device = nvml.device_by_index(index)?;
-    let mig_enabled = match device.mig_mode() {
-        Ok(mode) => mode.current == 1,
-        Err(NvmlError::NotSupported) => false,
-        Err(error) if errors::is_missing(&error) => false,
+    let mig_mode = match device.mig_mode() {
+        Ok(mode) => Some(mode.current),
+        Err(NvmlError::NotSupported) => None,
+        Err(error) if errors::is_missing(&error) => None,
         Err(error) => return Err(error),
     };
+    let mig_enabled = mig_mode == Some(1);
     let mut mig_devices = Vec::new();
     // NVML counts the slots, and any of them may be empty.
     let slots = if mig_enabled {
@@ -116,6 +118,7 @@ fn describe(nvml: &Nvml, index: u32, warnings: &mut Vec<String>) -> Result<GpuIn
             Version::major_minor(found.major.unsigned_abs(), found.minor.unsigned_abs())
         }),
         memory_mib: optional(calls::memory(&device))?.map(|memory| memory.total >> 20),
+        mig_capable: mig_mode.is_some(),
         mig_enabled,
         mig_devices,
     })
@@ -129,12 +132,24 @@ fn describe_mig(device: &Device<'_>, index: u32) -> Result<MigDevice, NvmlError>
         .rsplit_once("MIG ")
         .map_or("", |(_, profile)| profile)
         .to_owned();
+    let attributes = optional(device.attributes())?.map(|found| MigAttributes {
+        memory_mib: found.memory_size_mb,
+        multiprocessors: found.multiprocessor_count,
+        gpu_instance_slices: found.gpu_instance_slice_count,
+        compute_instance_slices: found.compute_instance_slice_count,
+        copy_engines: found.shared_copy_engine_count,
+        decoders: found.shared_decoder_count,
+        encoders: found.shared_encoder_count,
+        jpeg_engines: found.shared_jpeg_count,
+        ofa_engines: found.shared_ofa_count,
+    });
     Ok(MigDevice {
         index,
         uuid: device.uuid()?,
         profile,
         gpu_instance,
         compute_instance,
+        attributes,
         nodes: Vec::new(),
     })
 }

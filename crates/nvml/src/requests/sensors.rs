@@ -48,8 +48,11 @@ pub struct Reading {
     pub remap_failed: Option<bool>,
     pub slowed_down: Option<bool>,
     pub persistent: Option<bool>,
+    pub mig_enabled: Option<bool>,
     pub nvlinks_up: Option<u32>,
     pub fabric_ready: Option<bool>,
+    /// The GPUs of one clique reach each other over NVLink, across nodes.
+    pub clique: Option<String>,
     /// Energy used since the GPU was started. Absent without persistence mode, where the count
     /// begins again whenever the GPU's last user leaves.
     pub millijoules: Option<u64>,
@@ -117,6 +120,7 @@ fn read(nvml: &Nvml, pci_bus_id: String) -> Reading {
     };
     let memory = answers.take(calls::memory(&gpu));
     let remapping = answers.take(calls::remapping(&gpu));
+    let fabric = answers.take(calls::fabric(&gpu));
     let ecc_errors = |kind| gpu.total_ecc_errors(kind, EccCounter::Volatile);
     let limit = |kind| {
         gpu.temperature_threshold(kind)
@@ -145,8 +149,10 @@ fn read(nvml: &Nvml, pci_bus_id: String) -> Reading {
             .take(calls::throttle_reasons(&gpu))
             .map(|reasons| reasons.intersects(brakes)),
         nvlinks_up: nvlinks_up(&gpu),
-        fabric_ready: answers.take(calls::fabric_ready(&gpu)),
+        fabric_ready: fabric.as_ref().map(|fabric| fabric.has_joined),
+        clique: fabric.and_then(|fabric| fabric.clique),
         persistent,
+        mig_enabled: gpu.mig_mode().ok().map(|mode| mode.current == 1),
         millijoules: (persistent == Some(true))
             .then(|| gpu.total_energy_consumption().ok())
             .flatten(),

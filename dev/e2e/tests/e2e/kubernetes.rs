@@ -6,23 +6,8 @@ use crate::common::{assert_has, minors};
 use crate::holders_fixture::holders;
 use crate::metrics_fixture::{AGENT as AGENT_ADDRESS, metrics_with, values};
 
-const AGENT: &str = "-n kube-system -l app.kubernetes.io/name=gpukit";
-const IN_AGENT: &str = "kubectl exec -n kube-system daemonset/gpukit --";
-
-/// Installs or upgrades the chart.
-pub(crate) fn deploy(values: Value) {
-    helm(
-        &[
-            "upgrade",
-            "--install",
-            "--reset-values",
-            "--namespace=kube-system",
-            "gpukit",
-        ],
-        &values,
-    )
-    .ok();
-}
+pub(crate) const AGENT: &str = "-n kube-system -l app.kubernetes.io/name=gpukit";
+pub(crate) const IN_AGENT: &str = "kubectl exec -n kube-system daemonset/gpukit --";
 
 /// Waits until the agent's answer to its readiness probe has these words, and returns it.
 #[track_caller]
@@ -224,9 +209,7 @@ fn the_chart_serves_gpus_through_faults_restarts_an_upgrade_and_its_removal() {
         ))
         .ok();
         deploy(json!({"health": health, "image": {"tag": "next"}, "metrics": {"enabled": true}}));
-        cluster
-            .sh("kubectl rollout status -n kube-system daemonset/gpukit --timeout=180s")
-            .ok();
+        cluster.rolled_out();
         assert_ne!(agent_uid(&cluster), old_agent);
         cluster.offers(&[("gpu", 7)]);
         let [five] = cluster.run([cluster.pod("five", &[("gpu", 5)])]);
@@ -323,5 +306,19 @@ fn the_chart_serves_mig_shares_and_monitors_from_a_driver_container() {
         holds(&monitor, 3);
         node.raise_xid(1, 48, None);
         cluster.offers(&[("gpu", 1), ("gpu.shared", 0)]);
+
+        // After a reboot the monitoring pods start before the agent, and are restarted with GPUs.
+        cluster.delete("first second whole slice");
+        node.change(|node| node.nvml = Nvml::Slow(std::time::Duration::from_secs(1)));
+        cluster.reboot("");
+        for pod in ["monitor", "later"] {
+            let pod = format!("{pod} --namespace monitoring");
+            cluster.until(&format!("kubectl exec {pod} -- test -e /dev/nvidiactl"));
+            holds(&cluster.probe(&pod), 3);
+        }
+        holds_nothing(&cluster.probe("outsider"));
+        let restarts =
+            "kubectl get pod outsider -o jsonpath='{.status.containerStatuses[0].restartCount}'";
+        cluster.until(&format!("[ $({restarts}) = 1 ]"));
     });
 }

@@ -85,6 +85,12 @@ fn the_chart_passes_lint_and_refuses_wrong_values() {
             json!([
                 "--device-plugin-config=/config/device-plugin.yaml",
                 "--install-hook=/home/kubernetes/bin/gpukit/nvidia-cdi-hook",
+                "--hand-over",
+                "--node-name=$(NODE_NAME)",
+                "--release=default/site",
+                "--node-condition",
+                "--node-events",
+                "--node-labels",
                 "--cri-socket=/run/site/cri.sock",
                 "--nri",
                 "--nri-allowed-namespaces=a,b",
@@ -108,6 +114,66 @@ fn the_chart_passes_lint_and_refuses_wrong_values() {
             pod_for(&defaults)["spec"]["containers"][0]["image"],
             PRODUCT_IMAGE
         );
+
+        let objects = |arguments: &[&str], values: Value| {
+            let text = helm(&[&["template", "site"], arguments].concat(), &values).ok();
+            let all: Vec<Value> = serde_saphyr::from_multiple(&text).unwrap();
+            move |kind: &str| {
+                all.iter()
+                    .find(|it| it["kind"] == kind)
+                    .cloned()
+                    .unwrap_or_default()
+            }
+        };
+        let on = json!({"enabled": true, "labels": {"release": "site"}});
+        let digest = format!("sha256:{}", "a".repeat(64));
+        let of_kind = objects(
+            &[],
+            json!({
+                "metrics": {"enabled": true, "podMonitor": on, "rules": on, "dashboard": on},
+                "image": {"digest": digest}, "fullnameOverride": "gpus", "kubeletDir": "/data/kubelet",
+                "env": [{"name": "GPUKIT_LOG", "value": "debug"}], "updateStrategy": {"type": "OnDelete"},
+            }),
+        );
+        let daemon_set = of_kind("DaemonSet");
+        let agent = &daemon_set["spec"]["template"]["spec"]["containers"][0];
+        assert_eq!(daemon_set["metadata"]["name"], "gpus");
+        assert_eq!(
+            daemon_set["spec"]["updateStrategy"],
+            json!({"type": "OnDelete"})
+        );
+        assert_eq!(agent["image"], format!("localhost/gpukit@{digest}"));
+        assert_eq!(
+            [2, 3].map(|it| agent["env"][it]["value"].clone()),
+            ["/data/kubelet", "debug"]
+        );
+        let selector = &daemon_set["spec"]["selector"];
+        assert_eq!(
+            of_kind("Service")["spec"]["selector"],
+            selector["matchLabels"]
+        );
+        assert_eq!(of_kind("PodMonitor")["spec"]["selector"], *selector);
+        assert_eq!(
+            of_kind("PrometheusRule")["spec"]["groups"][0]["rules"][0]["alert"],
+            "GpuUnhealthy"
+        );
+        assert_eq!(
+            of_kind("PrometheusRule")["metadata"]["labels"]["release"],
+            "site"
+        );
+        // No agent may write to Nodes unconfined, unless that was asked for.
+        for (version, api, has_role, has_policy) in [
+            ("1.30.0", json!({}), true, true),
+            ("1.30.0", json!(null), true, true),
+            ("1.30.0", json!({"enabled": false}), false, false),
+            ("1.29.9", json!({}), false, false),
+            ("1.29.9", json!({"admissionPolicy": false}), true, false),
+        ] {
+            let of_kind = objects(&["--kube-version", version], json!({"api": api}));
+            let has =
+                ["ClusterRole", "ValidatingAdmissionPolicy"].map(|kind| !of_kind(kind).is_null());
+            assert_eq!(has, [has_role, has_policy], "{version} {api}");
+        }
 
         let shares = |items: &[(Value, u32)]| {
             let item = |(devices, replicas): &(Value, u32)| json!({"name": "gpu", "devices": devices, "replicas": replicas});
@@ -149,6 +215,16 @@ fn the_chart_passes_lint_and_refuses_wrong_values() {
             (json!({"health": {"quietPeriod": "5"}}), "quietPeriod"),
             (json!({"hookFolder": "/usr/bin"}), "hookFolder"),
             (json!({"maxUnavailable": 0}), "maxUnavailable"),
+            (json!({"api": {"fatalCondition": "Ready"}}), "in use"),
+            (
+                json!({"api": {"enabled": false}, "configs": {"a": {}}}),
+                "api.enabled",
+            ),
+            (json!({"configs": {"a/b": {}}}), "a/b"),
+            (
+                json!({"configs": {"a": shares(&[(json!([0, 1]), 30_000)])["config"]}}),
+                "configs.a.sharing",
+            ),
         ] {
             helm(&["template"], &values).fails(&[word]);
         }

@@ -4,7 +4,7 @@
 use gpukit_e2e::*;
 
 use crate::common::{DRIVER_READY, assert_has};
-use crate::kubernetes::{agent_says, deploy, holds, holds_nothing};
+use crate::kubernetes::{agent_says, holds, holds_nothing};
 
 const TOOLKIT_CONFIG: &str =
     "/usr/local/nvidia/toolkit/.config/nvidia-container-runtime/config.toml";
@@ -60,7 +60,7 @@ fn operand(program: &str, env: &[(&str, &str)], mounts: &[&str]) -> Value {
     })
 }
 
-/// With the Operator's CDI switched off, which makes our runtime containerd's default.
+/// Unless `more` says otherwise, the Operator's CDI is switched off, which makes our runtime containerd's default.
 fn toolkit(more: &[(&str, &str)]) -> Value {
     let env = [
         ("ROOT", "/usr/local/nvidia"),
@@ -246,5 +246,184 @@ fn the_chart_says_when_cdi_is_off_and_serves_by_the_other_list_strategies() {
             &cluster,
             "the runtime will not give pods the GPUs that are listed by envvar",
         );
+    });
+}
+
+/// Adds what the Operator does for its default CDI, and for `devicePlugin.config`.
+fn with_class_and_configs(mut daemon_set: Value, program: &str) -> Value {
+    let pod = &mut daemon_set["spec"]["template"]["spec"];
+    let mounts = [
+        json!({"name": "configs", "mountPath": "/available-configs"}),
+        json!({"name": "config", "mountPath": "/config"}),
+    ];
+    let from_pod =
+        |name, path| json!({"name": name, "valueFrom": {"fieldRef": {"fieldPath": path}}});
+    let manager = |name, more: &[(&str, &str)]| {
+        let env = [
+            ("KUBECONFIG", ""),
+            ("CONFIG_FILE_SRCDIR", "/available-configs"),
+            ("CONFIG_FILE_DST", "/config/config.yaml"),
+            ("DEFAULT_CONFIG", ""),
+            ("FALLBACK_STRATEGIES", "empty"),
+        ];
+        let env = env
+            .iter()
+            .chain(more)
+            .map(|(name, value)| json!({"name": name, "value": value}));
+        let env = Value::from_iter(env.chain([from_pod("NODE_NAME", "spec.nodeName")]));
+        json!({"name": name, "image": PRODUCT_IMAGE, "command": ["config-manager"], "env": env, "volumeMounts": mounts})
+    };
+    let once = [
+        ("ONESHOT", "true"),
+        ("SEND_SIGNAL", "false"),
+        ("SIGNAL", ""),
+        ("PROCESS_TO_SIGNAL", ""),
+    ];
+    pod["initContainers"] = json!([manager("init", &once)]);
+    pod["runtimeClassName"] = json!("nvidia");
+    pod["shareProcessNamespace"] = json!(true);
+    let extend =
+        |list: &mut Value, more: &[Value]| list.as_array_mut().unwrap().extend_from_slice(more);
+    let volumes = [
+        json!({"name": "configs", "configMap": {"name": "configs"}}),
+        json!({"name": "config", "emptyDir": {}}),
+    ];
+    extend(&mut pod["volumes"], &volumes);
+    extend(&mut pod["containers"][0]["volumeMounts"], &mounts);
+    let env = [
+        json!({"name": "CONFIG_FILE", "value": "/config/config.yaml"}),
+        from_pod("NODE_NAME", "spec.nodeName"),
+        from_pod("POD_NAME", "metadata.name"),
+    ];
+    extend(&mut pod["containers"][0]["env"], &env);
+    let sidecar = manager(
+        "sidecar",
+        &[
+            ("ONESHOT", "false"),
+            ("SIGNAL", "1"),
+            ("PROCESS_TO_SIGNAL", program),
+        ],
+    );
+    extend(&mut pod["containers"], &[sidecar]);
+    daemon_set
+}
+
+#[test]
+fn the_operators_default_pods_serve_by_cdi_and_follow_a_named_config() {
+    sandboxed(Sandbox::plain().kubernetes(Part::Forky), || {
+        let _node = Node::default().install();
+        write(DRIVER_READY, VALIDATED_HOST_DRIVER);
+        let cluster = Cluster::start("");
+        let open = json!({"type": "object", "x-kubernetes-preserve-unknown-fields": true});
+        cluster.apply(&[
+            toolkit(&[
+                ("CDI_ENABLED", "true"),
+                ("NVIDIA_RUNTIME_SET_AS_DEFAULT", "false"),
+                ("NVIDIA_CONTAINER_RUNTIME_MODE", "cdi"),
+                ("NVIDIA_CONTAINER_RUNTIME_MODES_CDI_DEFAULT_KIND", "management.nvidia.com/gpu"),
+            ]),
+            json!({"apiVersion": "node.k8s.io/v1", "kind": "RuntimeClass", "metadata": {"name": "nvidia"}, "handler": "nvidia"}),
+            json!({
+                "apiVersion": "apiextensions.k8s.io/v1", "kind": "CustomResourceDefinition",
+                "metadata": {"name": "nodefeatures.nfd.k8s-sigs.io", "annotations": {"api-approved.kubernetes.io": "unapproved"}},
+                "spec": {
+                    "group": "nfd.k8s-sigs.io", "scope": "Namespaced", "names": {"kind": "NodeFeature", "plural": "nodefeatures"},
+                    "versions": [{"name": "v1alpha1", "served": true, "storage": true, "schema": {"openAPIV3Schema": open}}],
+                },
+            }),
+        ]);
+        cluster.until("kubectl get nodefeatures");
+        cluster.sh("kubectl create configmap configs --from-literal=shared='sharing: {timeSlicing: {resources: [{name: gpu, replicas: 2}]}}'
+            kubectl create clusterrole nodes --verb=get,list,watch --resource=nodes
+            kubectl create clusterrole features --verb=get,list,watch,create,update --resource=nodefeatures
+            kubectl create clusterrole pods --verb=get --resource=pods
+            for role in nodes features pods; do
+                kubectl create clusterrolebinding $role --clusterrole=$role --serviceaccount=default:default
+            done").ok();
+        until_toolkit_is_ready(&cluster);
+
+        let env = [
+            ("PASS_DEVICE_SPECS", "true"),
+            ("DEVICE_LIST_STRATEGY", "cdi-annotations,cdi-cri"),
+            (
+                "NVIDIA_CDI_HOOK_PATH",
+                "/usr/local/nvidia/toolkit/nvidia-cdi-hook",
+            ),
+            ("NVIDIA_VISIBLE_DEVICES", "all"),
+        ];
+        let plugin = operand(
+            "nvidia-device-plugin",
+            &env,
+            &["/var/lib/kubelet/device-plugins"],
+        );
+        // The Operator mounts no driver into this pod, so `gfd.env` must ask the runtime for it.
+        let mut labeller = operand(
+            "gpu-feature-discovery",
+            &[("GFD_SLEEP_INTERVAL", "60s")],
+            &["/.testbed/sim"],
+        );
+        let main = &mut labeller["spec"]["template"]["spec"]["containers"][0];
+        main["command"] = json!(["gpu-feature-discovery"]);
+        main["volumeMounts"]
+            .as_array_mut()
+            .unwrap()
+            .retain(|mount| mount["mountPath"] == "/.testbed/sim");
+        main["env"]
+            .as_array_mut()
+            .unwrap()
+            .push(json!({"name": "NVIDIA_VISIBLE_DEVICES", "value": "all"}));
+        cluster.apply(&[
+            with_class_and_configs(plugin, "nvidia-device-plugin"),
+            with_class_and_configs(labeller, "gpu-feature-discovery"),
+        ]);
+        let feature = |words: &str| {
+            cluster.until(&format!("kubectl get nodefeature nvidia-features-for-testbed -o yaml | tee /dev/stderr | grep -F '{words}'"));
+            cluster
+                .sh("kubectl get nodefeature nvidia-features-for-testbed -o json")
+                .json()
+        };
+        let metadata = feature("gpu.product: NVIDIA-A100-80GB-PCIe")["metadata"].take();
+        assert_eq!(
+            metadata["labels"]["nfd.node.kubernetes.io/node-name"],
+            "testbed"
+        );
+        assert_eq!(
+            [0, 1].map(|it| metadata["ownerReferences"][it]["kind"].clone()),
+            ["DaemonSet", "Pod"]
+        );
+        cluster.offers(&[("gpu", 8)]);
+        let mut classed = cluster.pod("classed", &[("gpu", 3)]);
+        classed["spec"]["runtimeClassName"] = json!("nvidia");
+        let [ordinary, classed, plain] = cluster.run([
+            cluster.pod("ordinary", &[("gpu", 2)]),
+            classed,
+            cluster.pod("plain", &[]),
+        ]);
+        let first = holds(&ordinary, 2);
+        assert!(
+            holds(&classed, 3)
+                .iter()
+                .all(|minor| !first.contains(minor))
+        );
+        holds_nothing(&plain);
+        cluster.delete("ordinary classed");
+
+        // A mistyped label ends no container, and the right one is still followed.
+        let choose = |name| {
+            cluster
+                .sh(&format!(
+                    "kubectl label node testbed --overwrite nvidia.com/device-plugin.config={name}"
+                ))
+                .ok()
+        };
+        choose("shard");
+        cluster.until(
+            "kubectl logs daemonset/nvidia-device-plugin -c sidecar | grep 'name one of shared'",
+        );
+        choose("shared");
+        cluster.offers(&[("gpu", 16)]);
+        feature("gpu.product: NVIDIA-A100-80GB-PCIe-SHARED");
+        let restarts = "kubectl get pods -l 'app in (nvidia-device-plugin, gpu-feature-discovery)' -o jsonpath='{..restartCount}'";
+        assert_eq!(cluster.sh(restarts).ok(), "0 0 0 0 0 0");
     });
 }

@@ -287,7 +287,7 @@ fn each_query_of_the_dashboard_returns_the_planted_values() {
                 "main lab testbed note\"book root 1, main ml testbed tune root 0.5".into(),
             ),
         ]);
-        let dashboard: Value = read(repository().join("packaging/grafana/gpukit.json"))
+        let dashboard: Value = read(repository().join("packaging/helm/gpukit/files/gpukit.json"))
             .parse()
             .unwrap();
         for panel in dashboard["panels"]

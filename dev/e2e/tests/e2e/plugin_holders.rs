@@ -4,7 +4,7 @@ use std::fs;
 
 use gpukit_e2e::*;
 
-use crate::kubernetes::{agent_says, deploy, holds};
+use crate::kubernetes::{agent_says, holds};
 use crate::plugin::{QUARTERS, start};
 use crate::plugin_kubelet::{CHECKPOINT, GPU, Kubelet, configure};
 

@@ -3,7 +3,7 @@
 use gpukit_e2e::*;
 
 use crate::common::*;
-use crate::kubernetes::{deploy, holds, holds_nothing};
+use crate::kubernetes::{holds, holds_nothing};
 
 pub(crate) const CHECKPOINT: &str = "/var/lib/kubelet/device-plugins/kubelet_internal_checkpoint";
 const KEY: &str = "accept-nvidia-visible-devices-envvar-when-unprivileged";

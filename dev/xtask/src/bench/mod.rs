@@ -1,6 +1,7 @@
 //! `cargo xtask bench`. docs/performance.md has the method and the results.
 
 mod chart;
+mod cluster;
 mod engines;
 mod holders;
 mod race;
@@ -50,11 +51,17 @@ enum Measure {
     Scale,
     Engines,
     Holders,
+    /// The chart on a real cluster, in a sandbox of its own. It is made only if named, and alone
+    Cluster,
 }
 
 pub(crate) fn run(options: &Options) -> Result<ExitCode> {
+    let on_cluster = options.only.contains(&Measure::Cluster);
     if in_sandbox() {
-        measure(options);
+        match on_cluster {
+            true => cluster::report(),
+            false => measure(options),
+        }
         return Ok(ExitCode::SUCCESS);
     }
     if std::env::var_os(PROGRAMS_VARIABLE).is_none() {
@@ -68,6 +75,9 @@ pub(crate) fn run(options: &Options) -> Result<ExitCode> {
         } else {
             ExitCode::FAILURE
         });
+    }
+    if on_cluster {
+        return enter(&Sandbox::plain().kubernetes(Part::Forky));
     }
     enter(
         &Sandbox::plain()

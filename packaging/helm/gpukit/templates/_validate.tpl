@@ -1,6 +1,16 @@
 {{/* Refuses values that no node could serve, where the schema has no way to say so. */}}
 {{- define "gpukit.validate" -}}
-{{- include "gpukit.validateSharing" (dig "sharing" "timeSlicing" dict .Values.config) -}}
+{{- include "gpukit.validateSharing" (list "config" .Values.config) -}}
+{{- range $name, $config := .Values.configs -}}
+  {{- include "gpukit.validateSharing" (list (print "configs." $name) $config) -}}
+{{- end -}}
+{{- $api := include "gpukit.api" . | fromYaml -}}
+{{- if and .Values.configs (not $api) -}}
+  {{- fail "configs are chosen by a node's label, which the agent cannot read without the API. To fix: set api.enabled=true, and on Kubernetes 1.29 api.admissionPolicy=false" -}}
+{{- end -}}
+{{- if has $api.fatalCondition (append (include "gpukit.kubeletConditions" . | fromJsonArray) "GPUHealthy") -}}
+  {{- fail (printf "api.fatalCondition is %s, which is in use. To fix: give a type of its own, such as AcceleratedHardwareReady" $api.fatalCondition) -}}
+{{- end -}}
 {{- range $key := list "quietPeriod" "probeInterval" -}}
   {{- with get $.Values.health $key -}}
     {{- $start := toDate "2006" "2000" -}}
@@ -13,12 +23,13 @@
 {{- end }}
 
 {{- define "gpukit.validateSharing" -}}
-{{- $where := "config.sharing.timeSlicing.resources" -}}
+{{- $where := print (first .) ".sharing.timeSlicing.resources" -}}
+{{- $slicing := dig "sharing" "timeSlicing" dict (last .) -}}
 {{- $covered := dict -}}
 {{- $totals := dict -}}
-{{- range .resources -}}
+{{- range $slicing.resources -}}
   {{- $name := trimPrefix "nvidia.com/" .name -}}
-  {{- $offered := .rename | default ($.renameByDefault | default false | ternary (print $name ".shared") $name) | trimPrefix "nvidia.com/" -}}
+  {{- $offered := .rename | default ($slicing.renameByDefault | default false | ternary (print $name ".shared") $name) | trimPrefix "nvidia.com/" -}}
   {{- if gt (len $offered) 52 -}}
     {{- fail (printf "%s: nvidia.com/%s is longer than 63 characters. To fix: give a shorter rename" $where $offered) -}}
   {{- end -}}

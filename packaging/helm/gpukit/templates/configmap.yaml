@@ -11,3 +11,15 @@ data:
     {{- with .Values.driverRoot }}
     root = {{ quote . }}
     {{- end }}
+{{- with .Values.configs }}
+---
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  {{- include "gpukit.metadataWith" (list $ "-configs" dict) | nindent 2 }}
+data:
+  {{- range $name, $config := . }}
+  {{ quote $name }}: |
+    {{- mergeOverwrite (pick $.Values.config "version" "flags" | deepCopy) $config | toYaml | nindent 4 }}
+  {{- end }}
+{{- end }}

@@ -1,3 +1,4 @@
+{{- $api := include "gpukit.api" . | fromYaml -}}
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -7,11 +8,15 @@ spec:
     matchLabels:
       {{- include "gpukit.selector" . | nindent 6 }}
   updateStrategy:
+    {{- with .Values.updateStrategy }}
+    {{- toYaml . | nindent 4 }}
+    {{- else }}
     type: RollingUpdate
     rollingUpdate:
-      # Two agents on a node would take the kubelet's sockets from each other.
-      maxSurge: 0
-      maxUnavailable: {{ .Values.maxUnavailable }}
+      # The new agent stands by, and the old one hands the GPUs over as it stops.
+      maxSurge: {{ .Values.maxUnavailable }}
+      maxUnavailable: 0
+    {{- end }}
   template:
     metadata:
       labels:
@@ -21,26 +26,53 @@ spec:
         {{- toYaml . | nindent 8 }}
       {{- end }}
     spec:
-      # The agent never talks to the API server.
-      automountServiceAccountToken: false
+      {{- if $api }}
+      serviceAccountName: {{ include "gpukit.name" . | quote }}
+      {{- end }}
+      automountServiceAccountToken: {{ not (empty $api) }}
       enableServiceLinks: false
       {{- if .Values.metrics.enabled }}
       # NVML shows the processes on a GPU only to a caller in their PID namespace.
       hostPID: true
       {{- end }}
-      {{- range $key := list "priorityClassName" "imagePullSecrets" "nodeSelector" "affinity" "tolerations" }}
-      {{- with get $.Values $key }}
+      {{- $scheduling := pick .Values "priorityClassName" "imagePullSecrets" "nodeSelector" "affinity" | deepCopy }}
+      {{- if .Values.allNodes }}
+      {{- $_ := unset $scheduling "affinity" }}
+      {{- $_ = set $scheduling "nodeSelector" (merge (dict "kubernetes.io/os" "linux") ($scheduling.nodeSelector | default dict)) }}
+      {{- end }}
+      {{- range $key, $value := $scheduling }}
+      {{- with $value }}
       {{- dict $key . | toYaml | nindent 6 }}
       {{- end }}
       {{- end }}
+      tolerations:
+        {{- include "gpukit.tolerations" . | nindent 8 }}
       containers:
         - name: agent
-          image: {{ printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) | quote }}
-          imagePullPolicy: {{ .Values.image.pullPolicy }}
+          {{- include "gpukit.image" . | nindent 10 }}
           command: [gpukit, agent]
           args:
             - --device-plugin-config=/config/device-plugin.yaml
             - {{ printf "--install-hook=%s/nvidia-cdi-hook" (clean .Values.hookFolder) | quote }}
+            - --hand-over
+            {{- if .Values.allNodes }}
+            - --idle-without-gpu
+            {{- end }}
+            {{- with $api }}
+            - --node-name=$(NODE_NAME)
+            - {{ print "--release=" (include "gpukit.release" $) | quote }}
+            {{- range $key, $flag := dict "labels" "node-labels" "condition" "node-condition" "events" "node-events" "fatalTaint" "fatal-taint" }}
+            {{- if get $api $key }}
+            - --{{ $flag }}
+            {{- end }}
+            {{- end }}
+            {{- with .fatalCondition }}
+            - --fatal-condition={{ . }}
+            {{- end }}
+            {{- end }}
+            {{- if .Values.configs }}
+            - --device-plugin-configs=/configs
+            {{- end }}
             {{- with .Values.criSocket }}
             - {{ printf "--cri-socket=%s" . | quote }}
             {{- end }}
@@ -67,6 +99,12 @@ spec:
             - {name: NVIDIA_CTK_CONFIG_FILE_PATH, value: /config/driver.toml}
             {{- with .Values.health.ignoredXids }}
             - {name: DP_DISABLE_HEALTHCHECKS, value: {{ join "," . | quote }}}
+            {{- end }}
+            {{- with .Values.kubeletDir }}
+            - {name: GPUKIT_KUBELET_DIR, value: {{ quote . }}}
+            {{- end }}
+            {{- with .Values.env }}
+            {{- toYaml . | nindent 12 }}
             {{- end }}
           # A command's output lands in the pod's events, so `kubectl describe` says why it is not
           # ready. Neither probe fails for a faulty GPU.
@@ -97,12 +135,15 @@ spec:
             - {name: hook, mountPath: {{ clean .Values.hookFolder | quote }}}
             - {name: health, mountPath: /var/lib/gpukit/health}
             - {name: config, mountPath: /config, readOnly: true}
+            {{- if .Values.configs }}
+            - {name: configs, mountPath: /configs, readOnly: true}
+            {{- end }}
             - {name: run, mountPath: /run/gpukit}
       volumes:
         - name: host
           hostPath: {path: /, type: Directory}
         - name: device-plugins
-          hostPath: {path: /var/lib/kubelet/device-plugins, type: Directory}
+          hostPath: {path: {{ .Values.devicePluginDir | default "/var/lib/kubelet/device-plugins" | quote }}, type: Directory}
         - name: cdi
           hostPath: {path: /var/run/cdi, type: DirectoryOrCreate}
         - name: hook
@@ -111,5 +152,9 @@ spec:
           hostPath: {path: /var/lib/gpukit/health, type: DirectoryOrCreate}
         - name: config
           configMap: {name: {{ include "gpukit.name" . | quote }}}
+        {{- if .Values.configs }}
+        - name: configs
+          configMap: {name: {{ print (include "gpukit.name" .) "-configs" | quote }}}
+        {{- end }}
         - name: run
           emptyDir: {medium: Memory, sizeLimit: 16Mi}

@@ -36,6 +36,7 @@ pub(super) fn plugin(flags: &Flags) -> Result<Option<(NriPlugin, Rules)>> {
     let plugin = NriPlugin {
         socket: flags.path(flags::NRI_SOCKET).unwrap_or_default(),
         host: None,
+        cri: None,
         name: name.unwrap_or_else(own_name),
         index: index.ok_or_else(|| flags::NRI_INDEX.refuse(&text, "give a number from 0 to 99"))?,
     };

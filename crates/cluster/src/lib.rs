@@ -1,0 +1,23 @@
+//! What the Kubernetes API server is told of a node: its labels, conditions, taint and events.
+//!
+//! Nothing that gives GPUs to pods waits for anything here.
+
+mod clean;
+mod client;
+mod conditions;
+mod events;
+pub mod labels;
+mod node;
+pub mod node_feature;
+mod node_object;
+mod ownership;
+mod pace;
+pub mod pod_labels;
+mod reporter;
+
+pub use clean::clean_nodes;
+pub use client::connect;
+pub use events::Events;
+pub use kube::Client;
+pub use node::{Node, NodeWatch, label, pause};
+pub use reporter::{ReportOptions, Reporter};
