@@ -43,6 +43,7 @@ fn a_file_reads_the_same_however_it_was_saved() {
     let expected = Config {
         mig_strategy: MigStrategy::Mixed,
         fail_on_init_error: false,
+        gfd: serde_json::json!({"oneshot": false}),
         driver_root: Some("/run/nvidia/driver".into()),
         pass_device_specs: true,
         list_strategies: vec![ListStrategy::Envvar, ListStrategy::CdiCri],
