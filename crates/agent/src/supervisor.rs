@@ -23,6 +23,9 @@ pub(crate) enum State {
     Ready(String),
     /// It keeps trying.
     Failed(Problem),
+    /// It served, and now the API server fails it. The daemon stays ready, because an upgrade
+    /// replaces all unready pods at once, and without a handover.
+    Interrupted(Problem),
     /// A flag or a setting has switched it off, so it does not count for readiness.
     Off,
 }
@@ -41,7 +44,7 @@ pub(crate) struct Status {
 
 impl Status {
     pub(crate) fn is_ready(&self) -> bool {
-        matches!(self.state, State::Ready(_) | State::Off)
+        !matches!(self.state, State::Starting | State::Failed(_))
     }
 }
 
@@ -202,11 +205,29 @@ impl Service {
                 state if *state == old.state => {}
                 State::Starting => debug!("{name} is starting"),
                 State::Ready(summary) => info!("{name} is serving: {summary}"),
-                State::Failed(problem) => warn!("{name} is not serving: {problem}"),
+                State::Failed(problem) | State::Interrupted(problem) => {
+                    warn!("{name} is not serving: {problem}")
+                }
                 State::Off => info!("{name} is switched off"),
             }
             new != old
         });
+    }
+
+    /// For a service that depends on the API server. See [`State::Interrupted`].
+    pub(crate) fn report_remote(&self, result: Result<String>, warnings: Vec<String>) {
+        let old = self
+            .statuses
+            .borrow()
+            .get(self.name)
+            .map(|old| old.state.clone());
+        let state = match (result, old) {
+            (Err(problem), Some(State::Ready(_) | State::Interrupted(_))) => {
+                State::Interrupted(problem)
+            }
+            (result, _) => result.into(),
+        };
+        self.report_with(state, warnings);
     }
 
     /// Of all services, this one included.

@@ -65,11 +65,11 @@ impl Reporter {
         }
     }
 
-    /// Those of the Node's labels that gpukit has written.
+    /// Those of the Node's labels that gpukit has written, but for the timestamp.
     pub fn written_labels(&self) -> Labels {
         let node = &self.node.latest;
         let (mut labels, ours) = (node.labels().clone(), Owners::of_labels(node).ours);
-        labels.retain(|name, _| ours.contains(name));
+        labels.retain(|name, _| ours.contains(name) && name != TIMESTAMP);
         labels
     }
 
@@ -128,7 +128,7 @@ impl Reporter {
         mut wanted: Labels,
         warnings: &mut Vec<String>,
     ) -> Result<()> {
-        let (node, mut written) = (&self.node.latest, self.written_labels());
+        let (node, written) = (&self.node.latest, self.written_labels());
         wanted.retain(|_, _| self.options.labels);
         let Owners { ours, theirs } = Owners::of_labels(node);
         let foreign = |name: &str| {
@@ -147,7 +147,6 @@ impl Reporter {
             ));
         }
         wanted.retain(|name, _| foreign(name).is_none());
-        written.remove(TIMESTAMP);
         let release = self.options.release.as_ref();
         if wanted == written && node.annotations().get(RELEASE) == release {
             return Ok(());

@@ -48,7 +48,7 @@ static INVENTORY: LazyLock<Inventory> = LazyLock::new(|| {
             "pci_bus_id": format!("0000:{:02x}:00.0", 0x1a + index), "name": "H100",
             "brand": "Nvidia", "compute_capability": "9.0", "drm_nodes": [], "drm_links": [],
             "node": {"path": "", "major": 195, "minor": 1 - index, "mode": 0, "gid": 0},
-            "mig_enabled": index == 1, "mig_devices": Vec::from_iter((index == 1).then_some(mig))})
+            "mig_capable": true, "mig_enabled": index == 1, "mig_devices": Vec::from_iter((index == 1).then_some(mig))})
     };
     let driver = json!({"version": "550.54.15", "cuda_version": "12.4", "root": "/",
         "dev_root": "/", "root_on_host": "/", "dev_root_on_host": "/", "files": [],

@@ -111,8 +111,10 @@ affinity:
         - matchExpressions: [{key: feature.node.kubernetes.io/pci-10de.present, operator: In, values: ["true"]}]
         - matchExpressions: [{key: feature.node.kubernetes.io/pci-0300_10de.present, operator: In, values: ["true"]}]
         - matchExpressions: [{key: feature.node.kubernetes.io/pci-0302_10de.present, operator: In, values: ["true"]}]
-        # GKE
-        - matchExpressions: [{key: cloud.google.com/gke-accelerator, operator: Exists}]
+        # GKE, where its own device plugin is switched off
+        - matchExpressions:
+            - {key: cloud.google.com/gke-accelerator, operator: Exists}
+            - {key: gke-no-default-nvidia-gpu-device-plugin, operator: In, values: ["true"]}
         # EKS and Karpenter
         - matchExpressions: [{key: karpenter.k8s.aws/instance-gpu-manufacturer, operator: In, values: [nvidia]}]
         - matchExpressions: [{key: eks.amazonaws.com/instance-gpu-manufacturer, operator: In, values: [nvidia]}]

@@ -23,6 +23,7 @@ fn describe(statuses: &Statuses) -> Result<String, ApiError> {
             State::Starting => format!("{name} is starting"),
             State::Ready(summary) => format!("{name} is serving: {summary}"),
             State::Off => format!("{name} is switched off"),
+            State::Interrupted(problem) => format!("{name} is not serving: {}", problem.cause),
             State::Failed(problem) => {
                 problems.push(problem);
                 format!("{name} is not serving: {}", problem.cause)

@@ -166,7 +166,10 @@ pub(super) fn render_services(statuses: &Statuses, node: &str, text: &mut Text) 
             .replace(' ', "-")
             .to_lowercase();
         let labels = Labels::default().with("node", node).with("service", name);
-        (labels, f64::from(status.is_ready()))
+        (
+            labels,
+            f64::from(matches!(status.state, ServiceState::Ready(_))),
+        )
     });
     text.ours(
         "service_up",

@@ -95,7 +95,11 @@ async fn keep_labels(service: &Service, options: &FeatureOptions, monitor: &Moni
         let (snapshot, readings) = (monitor.snapshot(), monitor.measurements().readings);
         warnings.extend(snapshot.inventory.as_ref().err().map(ToString::to_string));
         let labels = labeller.labels(&snapshot, &readings, &config, &mut warnings);
-        let mut labels = labels.unwrap_or_default();
+        let written = last
+            .as_ref()
+            .map(|(labels, ..)| labels.clone())
+            .unwrap_or_default();
+        let mut labels = labels.unwrap_or_else(|| labeller.without_driver(written, false));
         if options.with_timestamp {
             labels.insert(TIMESTAMP.to_owned(), started.unix_seconds().to_string());
         }

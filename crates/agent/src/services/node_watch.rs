@@ -48,11 +48,8 @@ pub(crate) async fn run(
     let mut changes = NodeWatch::new(client.clone(), address.name.clone());
     loop {
         let next = changes.next().await;
-        service.report(
-            next.as_ref()
-                .map(|_| address.name.clone())
-                .map_err(Clone::clone),
-        );
+        let name = next.as_ref().map(|_| address.name.clone());
+        service.report_remote(name.map_err(Clone::clone), Vec::new());
         publisher.send_modify(|watched| {
             *watched = match next {
                 Ok(node) => Watched::Current(client.clone(), Arc::new(node)),

@@ -6,10 +6,12 @@ mod value;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
+use std::time::{Duration, Instant};
 
 use gpukit_config::plugin::Config;
 use gpukit_health::{Reading, Snapshot};
 use gpukit_model::inventory::{Driver, Inventory};
+use gpukit_node::kernel;
 
 use self::machine::Machine;
 
@@ -18,7 +20,9 @@ pub type Labels = BTreeMap<String, String>;
 pub const TIMESTAMP: &str = "nvidia.com/gfd.timestamp";
 pub const MACHINE_TYPE_FILE: &str = "/sys/class/dmi/id/product_name";
 /// The labels that describe the driver's libraries start with this.
-pub const DRIVER_PREFIX: &str = "nvidia.com/cuda.";
+const DRIVER_PREFIX: &str = "nvidia.com/cuda.";
+/// Labels outlast a failure of the driver this long, so that one bad probe does not move pods.
+const GRACE: Duration = Duration::from_secs(5);
 
 pub struct Labeller {
     machine_type_file: PathBuf,
@@ -26,6 +30,7 @@ pub struct Labeller {
     machine: Option<(Inventory, Machine)>,
     /// As of the last probe that had readings.
     clique: Option<String>,
+    failing_since: Option<Instant>,
 }
 
 impl Labeller {
@@ -34,7 +39,25 @@ impl Labeller {
             machine_type_file,
             machine: None,
             clique: None,
+            failing_since: None,
         }
+    }
+
+    /// What stays of the `written` labels while there is no inventory.
+    ///
+    /// With the kernel module loaded, pods may be at work on the GPUs, and a kubelet that restarts
+    /// ends those whose node selector no longer matches. So the hardware's labels stay.
+    pub fn without_driver(&mut self, mut written: Labels, is_paused: bool) -> Labels {
+        if self
+            .failing_since
+            .get_or_insert_with(Instant::now)
+            .elapsed()
+            > GRACE
+        {
+            let is_removed = !is_paused && matches!(kernel::module_version(), Ok(None));
+            written.retain(|name, _| !is_removed && !name.starts_with(DRIVER_PREFIX));
+        }
+        written
     }
 
     /// All but the timestamp. `None` while there is no inventory. This may block.
@@ -46,6 +69,7 @@ impl Labeller {
         warnings: &mut Vec<String>,
     ) -> Option<Labels> {
         let inventory = snapshot.inventory.as_ref().ok()?;
+        self.failing_since = None;
         let gpus = Vec::from_iter(inventory.gpus.iter().filter(|gpu| !gpu.is_dgx_display()));
         self.machine.take_if(|(known, _)| known != inventory);
         let read = || {

@@ -3,14 +3,18 @@
 use std::path::Path;
 
 use gpukit_cdi::{Format, Generator};
-use gpukit_model::Result;
+use gpukit_linux::atomic;
 use gpukit_model::cdi::{DYNAMIC_DIRECTORY, Spec};
 use gpukit_model::edits;
 use gpukit_model::plan::PlanOptions;
 use gpukit_model::rootfs::HOOK_COMMAND;
+use gpukit_model::{Remedy, Result};
 
 use super::hook::{Hook, Maker};
 use super::offer::{CDI_VENDOR, Common};
+
+const MOUNT_DIRECTORY: &str =
+    "run as root; in a pod, mount the host's /var/run/cdi there, writable";
 
 /// NVIDIA's subcommands in the order in which they must run, each with the flag of our hook that
 /// makes it necessary and the flag that is passed on to it. NVIDIA's program fails on a flag that
@@ -90,6 +94,13 @@ impl Specs {
         write(&self.gpus).and_then(|()| self.others.iter().try_for_each(write))
     }
 
+    pub(super) fn check_writable() -> Result<()> {
+        // Engines ignore a file of this name.
+        let path = Path::new(DYNAMIC_DIRECTORY).join(".gpukit-trial");
+        (atomic::write_volatile(&path, &[], 0o644).and_then(|()| atomic::remove(&path).map(drop)))
+            .remedy(MOUNT_DIRECTORY)
+    }
+
     /// The names of the devices other than GPUs.
     pub(super) fn other_devices(&self) -> Vec<String> {
         let names = self.others.iter().flat_map(|spec| {
@@ -127,10 +138,8 @@ fn as_nvidias_hooks(hook: &edits::Hook) -> Vec<edits::Hook> {
 
 fn write(spec: &Spec) -> Result<()> {
     let path = Path::new(DYNAMIC_DIRECTORY).join(format!("{}.json", spec.kind.replace('/', "-")));
-    let remedy =
-        format!("run as root; in a pod, mount the host's {DYNAMIC_DIRECTORY} there, writable");
     let written = gpukit_cdi::write(&path, spec, Format::Json);
     written
         .map(drop)
-        .map_err(|problem| problem.with_remedy(remedy))
+        .map_err(|problem| problem.with_remedy(MOUNT_DIRECTORY))
 }

@@ -17,7 +17,7 @@ use super::stamp::Stamp;
 const WATCH_DEADLINE: Duration = Duration::from_secs(5);
 /// The pause between closing a connection and registering again. If the kubelet notices the old
 /// connection's end only after the new registration, it drops the new one.
-const SETTLE: Duration = Duration::from_millis(200);
+pub(super) const SETTLE: Duration = Duration::from_millis(200);
 /// The same while a bridge serves the kubelet, so that no pod waits for it.
 const BRIDGED_SETTLE: Duration = Duration::from_secs(1);
 /// The least time between repeated lists, each of which costs the kubelet a synced write.
@@ -103,10 +103,26 @@ impl Endpoint {
         handover::pass(kubelet, &self.name, bridge, &self.server).await
     }
 
+    /// Keeps the leader, and this agent's own search, from finding the bridge.
+    pub(super) fn hide_bridge(&self) {
+        self.bridge.iter().for_each(Socket::remove_file);
+    }
+
+    /// Whether the kubelet uses only the bridge. It would then not notice this plugin's end.
+    pub(super) fn is_bridged(&self) -> bool {
+        self.registered.is_none() && self.watchers() > 0
+    }
+
     /// Waits until the kubelet has noticed the end of the plugin that served before.
     pub(super) async fn await_predecessor(endpoints: impl IntoIterator<Item = &Self>) {
-        let are_bridged = endpoints.into_iter().all(|it| it.watchers() > 0);
-        tokio::time::sleep(if are_bridged { BRIDGED_SETTLE } else { SETTLE }).await;
+        let wait = |endpoint: &Self| {
+            if endpoint.is_bridged() {
+                BRIDGED_SETTLE
+            } else {
+                SETTLE
+            }
+        };
+        tokio::time::sleep(endpoints.into_iter().map(wait).min().unwrap_or_default()).await;
     }
 
     /// Listens and registers, unless both are still in effect.
@@ -124,7 +140,7 @@ impl Endpoint {
         }
         let file_name = format!("nvidia-{}.sock", self.name.short());
         if self.socket.is_none() {
-            self.bridge.iter().for_each(Socket::remove_file);
+            self.hide_bridge();
             self.socket = Some(Socket::listen(&file_name, &self.name, self.server.clone()).await?);
         }
         let Some(kubelet) = kubelet.filter(|_| self.registered.is_none()) else {

@@ -16,7 +16,7 @@
 use std::io::ErrorKind::TimedOut;
 use std::path::Path;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use gpukit_config::plugin::ResourceName;
 use gpukit_linux::atomic;
@@ -25,16 +25,22 @@ use gpukit_model::{Remedy, Result};
 
 use super::server::Server;
 use super::socket::{self, NEEDS_DIRECTORY, Socket};
+use super::stamp::Stamp;
 use super::stored;
+use crate::proto::device_plugin::KUBELET_SOCKET;
 
 /// No resource has it in its name.
 const MARK: char = '@';
+/// How long another plugin may take to come back after a restart of the kubelet.
+const RETURN_TIME: Duration = Duration::from_secs(15);
 const DECOY: &str = "gpukit-decoy.sock";
 
 #[derive(Default)]
 pub(super) struct Lead {
     lock: Option<Lock>,
     is_taken: bool,
+    /// Another program's plugin, and the kubelet's socket when that plugin was last seen.
+    foreign: Option<(String, Option<Stamp>, Instant)>,
 }
 
 impl Lead {
@@ -53,9 +59,18 @@ impl Lead {
             }
         }
         if !self.is_taken {
+            let kubelet = Stamp::of(Path::new(KUBELET_SOCKET));
+            let kubelet_answers = socket::is_served(Path::new(KUBELET_SOCKET)).await?;
             // Any resource counts, since two names may stand for the same GPUs.
             let served = socket::served().await?;
             if let Some(other) = served.iter().find(|name| !name.contains(MARK)) {
+                self.foreign = Some((other.clone(), kubelet, Instant::now()));
+            } else if kubelet_answers {
+                // A kubelet that starts removes all sockets, and their plugins take a while to notice.
+                self.foreign
+                    .take_if(|(_, known, seen)| *known == kubelet || seen.elapsed() > RETURN_TIME);
+            }
+            if let Some((other, ..)) = &self.foreign {
                 return Ok(Some(format!("the device plugin at {other}")));
             }
         }

@@ -180,11 +180,18 @@ impl Holders {
         if is_counted {
             return Vec::new();
         }
-        let uuid = held.uuid();
+        // Google's plugin names a GPU by its device node, as in `nvidia0` and `nvidia0/gi1`.
+        let node = format!("/dev/{}", id.split('/').next().unwrap_or(id));
+        let mut gpus = offers
+            .values()
+            .flat_map(|offer| &offer.common.inventory.gpus);
+        let uuid = gpus
+            .find(|gpu| gpu.node.path == *node)
+            .map_or(held.uuid(), |gpu| &gpu.uuid);
         let devices = || offers.values().flat_map(|offer| &offer.devices);
         match devices().find(|now| now.uuid == uuid) {
             // A pod that asked for a replica expects to share the device.
-            Some(now) if uuid != id && now.replicas.is_some() => Vec::new(),
+            Some(now) if id.contains("::") && now.replicas.is_some() => Vec::new(),
             Some(now) => vec![now],
             None if uuid.starts_with("MIG-") => devices()
                 .filter(|now| self.mig_history.may_reach(uuid, now))

@@ -10,9 +10,11 @@ use gpukit_linux::{Context, atomic, program};
 use gpukit_model::programs::OUR_RUNTIME;
 use gpukit_model::rootfs::HOOK_NAME;
 use gpukit_model::{Problem, Remedy, Result};
+use rustix::fs::{StatVfs, StatVfsMountFlags, statvfs};
 
 use super::stamp::Stamp;
 
+const MOUNT_DIRECTORY: &str = "mount that directory from the host, writable";
 /// Where a package puts the hook.
 const PACKAGED_HOOKS: [&str; 2] = ["/usr/bin/nvidia-cdi-hook", "/usr/bin/nvidia-ctk"];
 
@@ -36,6 +38,7 @@ pub(super) struct Hook {
 pub(super) struct Hooks {
     examined: Vec<(Stamp, Maker)>,
     placed: Option<Stamp>,
+    is_rehearsed: bool,
 }
 
 impl Hooks {
@@ -119,30 +122,51 @@ impl Hooks {
         if self.placed.is_some() && self.placed == stamp() {
             return Ok(());
         }
-        let source = program::beside_this_one(OUR_RUNTIME).ok_or_else(|| {
-            Problem::new(
-                "there is no gpukit-runtime to install as the hook",
-                "put it in the same directory as gpukit",
-            )
-        })?;
-        // A pod often has the host read-only, and this one directory writable at its own path.
-        let directory = path.parent().unwrap_or(path);
-        let on_host = host.find(directory).unwrap_or_else(|| host.seen(directory));
-        let is_mounted_here = program::is_same(directory, &on_host);
-        let target = if is_mounted_here {
-            path.to_owned()
-        } else {
-            on_host.join(path.file_name().unwrap_or_default())
-        };
-        let copy = |temporary: &Path| {
-            std::fs::copy(&source, temporary).and_then(|_| File::open(temporary)?.sync_all())
-        };
-        atomic::place(&target, copy)
-            .cannot("install the hook as", &target)
-            .remedy("mount that directory from the host, writable")?;
+        install(path, host)?;
         self.placed = stamp();
         Ok(())
     }
+
+    /// Shows that [`Self::place`] would work, and leaves the hook that is there.
+    pub(super) fn rehearse(&mut self, path: &Path, host: &Host) -> Result<()> {
+        if !self.is_rehearsed {
+            atomic::remove(install(&path.with_extension("trial"), host)?)
+                .remedy(MOUNT_DIRECTORY)?;
+            self.is_rehearsed = true;
+        }
+        Ok(())
+    }
+}
+
+/// Returns where this process sees the copy.
+fn install(path: &Path, host: &Host) -> Result<PathBuf> {
+    let source = program::beside_this_one(OUR_RUNTIME).ok_or_else(|| {
+        Problem::new(
+            "there is no gpukit-runtime to install as the hook",
+            "put it in the same directory as gpukit",
+        )
+    })?;
+    // A pod often has the host read-only, and this one directory writable at its own path.
+    let directory = path.parent().unwrap_or(path);
+    let on_host = host.find(directory).unwrap_or_else(|| host.seen(directory));
+    let is_mounted_here = program::is_same(directory, &on_host);
+    let target = if is_mounted_here {
+        path.to_owned()
+    } else {
+        on_host.join(path.file_name().unwrap_or_default())
+    };
+    let is_noexec = |mount: StatVfs| mount.f_flag.contains(StatVfsMountFlags::NOEXEC);
+    if statvfs(&on_host).is_ok_and(is_noexec) {
+        let cause = format!("the host has {} mounted noexec", directory.display());
+        return Err(Problem::new(cause, "name another directory for the hook"));
+    }
+    let copy = |temporary: &Path| {
+        std::fs::copy(&source, temporary).and_then(|_| File::open(temporary)?.sync_all())
+    };
+    atomic::place(&target, copy)
+        .cannot("install the hook as", &target)
+        .remedy(MOUNT_DIRECTORY)?;
+    Ok(target)
 }
 
 /// Reads in pieces, since reading a whole program would multiply the agent's memory use.

@@ -32,7 +32,7 @@ use gpukit_model::Result;
 
 pub use self::allocations::{GpuPod, gpu_pods};
 pub use self::config_file::{Choice, ConfigFile};
-use self::endpoint::Endpoint;
+use self::endpoint::{Endpoint, SETTLE};
 use self::handover::{Bridges, Lead};
 use self::holders::Holders;
 use self::offer::Offers;
@@ -146,6 +146,13 @@ impl DevicePlugin {
 
     /// Passes the resources to an agent that stands by, and tells whether there is one.
     pub async fn hand_over(mut self) -> Result<bool> {
+        self.endpoints.values().for_each(Endpoint::hide_bridge);
+        if self.predecessor.is_some() {
+            // The leader may be handing over at this moment, as when both are being removed.
+            tokio::time::sleep(SETTLE).await;
+            self.withdraw(|_, endpoint| endpoint.is_bridged()).await;
+            return Ok(false);
+        }
         let options = self.options.clone();
         let kubelet = options.kubelet_socket.as_deref();
         let Some(kubelet) = kubelet.filter(|_| self.lead.is_taken()) else {
@@ -155,7 +162,7 @@ impl DevicePlugin {
         if bridges.is_empty() {
             return Ok(false);
         }
-        self.withdraw(|name| bridges.of(name).is_none()).await;
+        self.withdraw(|name, _| bridges.of(name).is_none()).await;
         for (name, endpoint) in &self.endpoints {
             if let Some(bridge) = bridges.of(name) {
                 endpoint.hand_over(kubelet, bridge).await?;
@@ -164,8 +171,8 @@ impl DevicePlugin {
         Ok(true)
     }
 
-    async fn withdraw(&mut self, is_gone: impl Fn(&ResourceName) -> bool) {
-        let gone = Vec::from_iter(self.endpoints.extract_if(.., |name, _| is_gone(name)));
+    async fn withdraw(&mut self, is_gone: impl Fn(&ResourceName, &Endpoint) -> bool) {
+        let gone = Vec::from_iter(self.endpoints.extract_if(.., |name, it| is_gone(name, it)));
         for (_, endpoint) in gone {
             endpoint.withdraw().await;
         }
@@ -191,7 +198,7 @@ impl DevicePlugin {
 
     /// Resources that are gone are withdrawn first, so that no GPU is ever on offer twice.
     async fn replace_offers(&mut self, offers: Offers) {
-        self.withdraw(|name| !offers.contains_key(name)).await;
+        self.withdraw(|name, _| !offers.contains_key(name)).await;
         for (name, offer) in offers {
             match self.endpoints.get(&name) {
                 Some(endpoint) => endpoint.update(offer),

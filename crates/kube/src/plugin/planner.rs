@@ -94,6 +94,12 @@ impl Planner {
     }
 
     fn read_config(&mut self, choice: &Choice) -> Result<LoadedConfig> {
+        // The kubelet must see no change at the handover. A new config follows it like any other.
+        if self.stands_by
+            && let Ok(Some(leaders)) = self.options.config_file.last_good()
+        {
+            return Ok(leaders);
+        }
         let mut loaded = self.options.config_file.load(choice)?;
         if (self.last_read.as_ref()).is_some_and(|last| *last != loaded.config) {
             std::thread::sleep(WRITE_TIME);
@@ -174,8 +180,9 @@ impl Planner {
             let hook = self.hook(&common.config)?;
             let options = self.node_config.options(self.options.cdi, host, warnings);
             let specs = Specs::new(&common, &hook, options)?;
-            if !self.stands_by {
-                specs.write()?;
+            match self.stands_by {
+                true => Specs::check_writable()?,
+                false => specs.write()?,
             }
             common.other_cdi_devices = specs.other_devices();
         }
@@ -203,7 +210,8 @@ impl Planner {
             self.options.host.as_ref(),
         );
         match (own, host) {
-            (Some(path), Some(_)) if self.stands_by => {
+            (Some(path), Some(host)) if self.stands_by => {
+                self.hooks.rehearse(path, host)?;
                 let (path, maker) = (path.to_owned(), Maker::Gpukit);
                 return Ok(Hook { path, maker });
             }

@@ -100,7 +100,7 @@ pub(super) async fn served() -> Result<Vec<String>> {
     Ok(served)
 }
 
-async fn is_served(path: &Path) -> Result<bool> {
+pub(super) async fn is_served(path: &Path) -> Result<bool> {
     let Err(error) = UnixStream::connect(path).await else {
         return Ok(true);
     };

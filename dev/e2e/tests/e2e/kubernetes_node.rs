@@ -224,7 +224,7 @@ fn lets_go_of_the_driver_for_the_operator(cluster: &Cluster, node: &mut Simulati
     eventually("nothing uses NVML", || nvml_users().is_empty());
     has_condition(cluster, "GPUHealthy", "Unknown/Paused");
     cluster.offers(&[("gpu", 0)]);
-    // Unloading a driver may log a fault, which must not cost the node.
+    // A fault counts against the node only once the pause is over.
     node.raise_xid(3, 119, None);
     has_condition(cluster, "GPUHealthy", "False/NvidiaXID119Error");
     node.change(|node| node.upgrade("590.44.01"));
@@ -235,13 +235,14 @@ fn lets_go_of_the_driver_for_the_operator(cluster: &Cluster, node: &mut Simulati
     assert!(nvml_users().is_empty());
     deploy_label("true");
     has_label(cluster, "cuda.driver.major", "590");
+    has_taints(cluster, "site nvidia.com/gpu.unhealthy");
     cluster
         .sh(&format!("{IN_AGENT} gpukit health clear 3"))
         .ok();
     cluster.offers(&[("gpu", 7)]);
 }
 
-fn serves_while_the_api_server_refuses(cluster: &Cluster, node: &mut Simulation) {
+fn serves_while_the_api_server_refuses_or_is_down(cluster: &Cluster, node: &mut Simulation) {
     let binding = cluster
         .sh("kubectl get clusterrolebinding gpukit.kube-system -o json")
         .json();
@@ -262,6 +263,17 @@ fn serves_while_the_api_server_refuses(cluster: &Cluster, node: &mut Simulation)
     cluster.sh("kubectl create -f /srv/binding.json").ok();
     has_condition(cluster, FATAL, "False/NvidiaXID79Error");
     cluster.until("kubectl describe node testbed | grep 'Warning.*NvidiaXID79Error'");
+
+    // While it is down, the kubelet still learns of a fault, and the agent stays ready.
+    sh("systemctl kill -s KILL apiserver; systemctl stop apiserver").ok();
+    node.raise_xid(5, 48, None);
+    cluster.until(r#"grep 'nvidia.com/gpu" total' "$TESTBED_LOGS/kubelet.log" | tail -n 1 | grep healthyCount=5"#);
+    let ask = "nsenter -a -t $(pgrep -of '^gpukit agent') gpukit raw --uri /readyz >/srv/said";
+    cluster.until(&format!(
+        "{ask}; grep 'the Node watch is not serving' /srv/said"
+    ));
+    sh("systemctl start apiserver").ok();
+    cluster.until("kubectl describe node testbed | grep 'GPUHealthy .*GPU 5'");
 }
 
 #[test]
@@ -283,7 +295,7 @@ fn the_agent_keeps_its_node_true_and_touches_nothing_else() {
         reports_faults(&cluster, &mut node);
         is_confined_to_its_node(&cluster);
         lets_go_of_the_driver_for_the_operator(&cluster, &mut node);
-        serves_while_the_api_server_refuses(&cluster, &mut node);
+        serves_while_the_api_server_refuses_or_is_down(&cluster, &mut node);
 
         cluster.sh("helm uninstall -n kube-system gpukit").ok();
         has_taints(&cluster, "site");

@@ -173,3 +173,35 @@ fn an_agent_whose_only_gpu_is_lost_is_ready_and_outlives_a_hangup() {
         agent.stop();
     });
 }
+
+#[test]
+fn an_agent_stands_by_for_another_programs_plugin_also_through_a_restart_of_the_kubelet() {
+    sandboxed(Sandbox::plain(), || {
+        let node = Node::default().install();
+        let mut kubelet = Kubelet::start();
+        let socket = "/var/lib/kubelet/device-plugins/nvidiaGPU-1.sock";
+        let listen = || std::os::unix::net::UnixListener::bind(socket).unwrap();
+        let other = listen();
+        configure("version: v1");
+        let _agent = Daemon::start(&format!(
+            "gpukit agent --hand-over --device-plugin-config {PLUGIN_CONFIG}"
+        ));
+        readiness_is(
+            true,
+            "stands by until the device plugin at nvidiaGPU-1.sock",
+        );
+
+        kubelet.restart();
+        std::thread::sleep(std::time::Duration::from_secs(2));
+        assert_eq!(kubelet.registrations(), 0);
+        drop(other);
+        let other = listen();
+        std::thread::sleep(std::time::Duration::from_millis(300));
+
+        // That plugin's pod keeps its GPU, although the two name it differently.
+        kubelet.runs_pod_with(Some((GPU, &format!("nvidia{}", node.gpus[3].minor))));
+        drop(other);
+        kubelet.sees(&[(GPU, 7, 8)]);
+        readiness_is(true, "device 3 is withheld until pod default/old ends");
+    });
+}
