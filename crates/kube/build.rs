@@ -2,7 +2,16 @@
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo::rerun-if-changed=proto");
-    let names = ["cri", "device_plugin", "nri", "pod_resources", "ttrpc"];
+    let names = [
+        "cri",
+        "device_plugin",
+        "dra",
+        "dra_health",
+        "nri",
+        "plugin_registration",
+        "pod_resources",
+        "ttrpc",
+    ];
     let descriptors = protox::compile(names.map(|name| format!("{name}.proto")), ["proto"])?;
     tonic_prost_build::configure()
         .build_transport(false)

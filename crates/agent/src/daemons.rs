@@ -30,7 +30,7 @@ use crate::services::feature_labels::FeatureOptions;
 use crate::services::node_watch::{NodeAddress, Watched};
 use crate::services::nri::NriFlags;
 use crate::services::{
-    api, cdi_refresh, config_link, device_plugin, driver_config, driver_pause, events,
+    api, cdi_refresh, config_link, device_plugin, dra, driver_config, driver_pause, events,
     feature_labels, health, install_repair, metrics, node_report, node_watch, nri, pod_labels,
     ready_file, settings, settings_recovery,
 };
@@ -97,7 +97,7 @@ pub fn agent(flags: AgentFlags) -> Result<()> {
             socket: flags.cri_socket.clone(),
         };
         (plugin.cri_socket, plugin.install_hook) = (flags.cri_socket, flags.install_hook);
-        plugin.hands_over = flags.hands_over;
+        (plugin.hands_over, plugin.has_dra_driver) = (flags.hands_over, true);
         let (role, roles) = watch::channel(Role {
             leads: !flags.hands_over,
             ..Role::default()
@@ -114,7 +114,13 @@ pub fn agent(flags: AgentFlags) -> Result<()> {
                 cdi_refresh::run(it, monitor.subscribe(), interval)
             });
         }
+        let address = flags.node.as_ref().map(|node| node.address.clone());
+        let (sliced, in_slices) = watch::channel(Default::default());
+        all.spawn_graceful("the DRA driver", |it| {
+            dra::run(it, address, flags.hands_over, roles.clone(), sliced)
+        });
         let inputs = Inputs {
+            in_slices,
             snapshots: monitor.subscribe(),
             stored: (!has_own_file).then(|| stored.clone()),
             nodes: (flags.node).map(|node| spawn_node_services(all, node, monitor, &cri, &roles)),
@@ -265,6 +271,7 @@ pub fn device_plugin(
                 snapshots,
                 stored: None,
                 nodes: None,
+                in_slices: watch::channel(Default::default()).1,
                 may_idle: false,
             };
             device_plugin::run(it, plugin, inputs, watch::Sender::default()).await

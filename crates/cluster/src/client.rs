@@ -29,10 +29,7 @@ pub async fn connect(kubeconfig: Option<&Path>) -> Result<Client> {
 }
 
 /// Awaits one request. `action` completes "cannot".
-pub(crate) async fn call<T>(
-    action: &str,
-    request: impl Future<Output = kube::Result<T>>,
-) -> Result<T> {
+pub async fn call<T>(action: &str, request: impl Future<Output = kube::Result<T>>) -> Result<T> {
     let answer = match tokio::time::timeout(TIMEOUT, request).await {
         Ok(answer) => answer.map_err(|error| problem(&error)),
         Err(_) => Err(unreachable("it gives no answer").with_kind(ErrorKind::TimedOut)),

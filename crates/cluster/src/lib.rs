@@ -14,10 +14,13 @@ mod ownership;
 mod pace;
 pub mod pod_labels;
 mod reporter;
+mod watch;
 
 pub use clean::clean_nodes;
-pub use client::connect;
+pub use client::{call, connect};
 pub use events::Events;
 pub use kube::Client;
 pub use node::{Node, NodeWatch, label, pause};
+pub use pace::Pace;
 pub use reporter::{ReportOptions, Reporter};
+pub use watch::Watch;

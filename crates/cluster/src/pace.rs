@@ -19,7 +19,7 @@ pub(crate) fn backoff(failures: u32) -> Duration {
 
 /// The writes of one kind.
 #[derive(Default)]
-pub(crate) struct Pace {
+pub struct Pace {
     /// When the next may be made, and how the last ended.
     last: Option<(Instant, Result<()>)>,
     writes: u32,
@@ -28,7 +28,7 @@ pub(crate) struct Pace {
 
 impl Pace {
     /// Makes the write if it is due. Otherwise the result is that of the last.
-    pub(crate) async fn write(&mut self, write: impl Future<Output = Result<()>>) -> Result<()> {
+    pub async fn write(&mut self, write: impl Future<Output = Result<()>>) -> Result<()> {
         match &self.last {
             Some((due, result)) if Instant::now() < *due => return result.clone(),
             Some((due, _)) if due.elapsed() > QUIET => *self = Self::default(),

@@ -250,6 +250,14 @@ table! {
         /// The other options of gpu-feature-discovery.
         GFD = key("flags.gfd", Any) => gfd: Value;
 
+        /// gpukit's own: `gpukit agent` offers GPUs by dynamic resource allocation.
+        DRA = key("dra.enabled", Flag(false)) => dra: bool;
+        /// The GPUs that DRA offers instead of the device plugin: all, which is the default, a
+        /// count, or a list of indices and UUIDs.
+        DRA_DEVICES = key("dra.devices", Any)
+            .rule(|devices| Selection::read_gpus(devices).is_some(), "all, a count, or a list of the UUIDs and indices of whole GPUs")
+            => dra_devices: Selection = |devices| Selection::read(&devices).unwrap_or(Selection::All);
+
         /// Tell the kubelet the device nodes of a pod's GPUs, so that they outlive a cgroup update.
         PASS_DEVICE_SPECS = key("flags.plugin.passDeviceSpecs", Flag(false))
             .setting("kubelet-device-plugins.nvidia.pass-device-specs").setting_default("true")
@@ -323,6 +331,10 @@ table! {
         SHARING_STRATEGY =
             setting("kubelet-device-plugins.nvidia.device-sharing-strategy", Choice(&["none", "time-slicing"]))
             .setting_default("none");
+
+        /// `gpukit agent` offers all GPUs by dynamic resource allocation, and none by its device
+        /// plugin.
+        DRA_DRIVER = setting("kubelet-dra-drivers.nvidia.enabled", Flag(false)) => dra_driver: bool;
 
         /// `gpukit agent` serves /metrics on this TCP address, without authentication. :PORT is
         /// every address of the node.

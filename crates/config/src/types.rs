@@ -79,6 +79,12 @@ impl Selection {
     pub(crate) const FORM: &str =
         "all, a count, or a list of UUIDs and indices such as 0 or \"0:1\"";
 
+    /// One that names no MIG device.
+    pub(crate) fn read_gpus(value: &Value) -> Option<Self> {
+        let is_mig = |id: &String| id.contains(':') || id.starts_with("MIG-");
+        Self::read(value).filter(|it| !matches!(it, Self::Listed(ids) if ids.iter().any(is_mig)))
+    }
+
     pub(crate) fn read(value: &Value) -> Option<Self> {
         let is_index = |text: &str| text.splitn(2, ':').all(|part| part.parse::<u32>().is_ok());
         let is_uuid = |text: &str| text.starts_with("GPU-") || text.starts_with("MIG-");
@@ -108,6 +114,11 @@ impl ResourceName {
 
     pub fn gpu() -> Self {
         Self("gpu".to_owned())
+    }
+
+    /// Stands for the devices that DRA offers. No real resource can have this name.
+    pub fn claims() -> Self {
+        Self("@claims".to_owned())
     }
 
     /// What follows the slash.

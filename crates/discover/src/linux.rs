@@ -179,6 +179,7 @@ fn with_nodes(gpu: GpuInfo, peers: Vec<Peer>, nodes: &mut Nodes) -> io::Result<O
         brand: gpu.brand,
         compute_capability: gpu.compute_capability,
         memory_mib: gpu.memory_mib,
+        addressing_mode: gpu.addressing_mode,
         mig_capable: gpu.mig_capable,
         mig_enabled: gpu.mig_enabled,
         peers,

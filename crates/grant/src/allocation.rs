@@ -80,8 +80,7 @@ fn asked_if_trusted(container: &Container, rules: &RequestRules) -> Option<Vec<S
 impl Allocation {
     /// `None` where the kubelet manages no GPUs.
     fn of(pod: &PodContainer<'_>) -> Result<Option<Self>> {
-        let checkpoint = Checkpoint::read(Path::new(DEVICE_PLUGINS))?;
-        let Some(checkpoint) = checkpoint.filter(Checkpoint::has_nvidia_gpus) else {
+        let Some(checkpoint) = Checkpoint::of_gpus(Path::new(DEVICE_PLUGINS))? else {
             return Ok(None);
         };
         let entries = checkpoint.entries.iter().filter(|entry| pod.holds(entry));
@@ -137,7 +136,7 @@ fn allocated_nothing() -> Problem {
     Problem::refused(
         "the kubelet has allocated it no GPU",
         format!(
-            "request nvidia.com/gpu in its resource limits; if it needs none, \
+            "request nvidia.com/gpu in its resource limits, or a claim; if it needs none, \
              {VISIBLE_DEVICES}=void ends this warning"
         ),
     )

@@ -204,8 +204,7 @@ pub(crate) fn free_request(names: &[String]) -> Result<Option<FreeRequest<'_>>, 
 }
 
 fn kubelet_manages_gpus() -> Result<bool> {
-    let checkpoint = Checkpoint::read(Path::new(DEVICE_PLUGINS))?;
-    Ok(checkpoint.is_some_and(|checkpoint| checkpoint.has_nvidia_gpus()))
+    Ok(Checkpoint::of_gpus(Path::new(DEVICE_PLUGINS))?.is_some())
 }
 
 /// `None` if no spec has this kind, so that the live inventory serves it or the request fails anyway.

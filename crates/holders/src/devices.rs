@@ -100,7 +100,10 @@ impl<'a> Devices<'a> {
     pub(crate) fn by_kubelet_id(&self, id: &str) -> Option<&Device> {
         let id = id.split("::").next()?;
         let uuid = match id.strip_prefix("nvidia") {
-            None => id,
+            None => self
+                .inventory
+                .by_claim_name(id)
+                .map_or(id, |device| device.uuid()),
             Some(path) => {
                 let mut parts = path.split('/');
                 let minor: u32 = parts.next()?.parse().ok()?;

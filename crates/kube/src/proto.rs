@@ -21,6 +21,18 @@ pub mod device_plugin {
     pub const KUBELET_SOCKET: &str = "/var/lib/kubelet/device-plugins/kubelet.sock";
 }
 
+pub mod dra {
+    tonic::include_proto!("k8s.io.kubelet.pkg.apis.dra.v1");
+}
+
+pub mod dra_health {
+    tonic::include_proto!("v1alpha1");
+}
+
+pub mod plugin_registration {
+    tonic::include_proto!("pluginregistration");
+}
+
 pub mod nri {
     tonic::include_proto!("nri.pkg.api.v1alpha1");
 }

@@ -26,7 +26,7 @@ pub struct Device {
 pub type Resources = BTreeMap<ResourceName, Vec<Device>>;
 
 impl Device {
-    fn whole(gpu: &Gpu) -> Self {
+    pub(crate) fn whole(gpu: &Gpu) -> Self {
         Self {
             uuid: gpu.uuid.clone(),
             index: gpu.index.to_string(),
@@ -39,7 +39,7 @@ impl Device {
         }
     }
 
-    fn mig(gpu: &Gpu, mig: &MigDevice) -> Self {
+    pub(crate) fn mig(gpu: &Gpu, mig: &MigDevice) -> Self {
         Self {
             uuid: mig.uuid.clone(),
             index: format!("{}:{}", gpu.index, mig.index),

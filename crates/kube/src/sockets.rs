@@ -58,3 +58,15 @@ fn bound(
     let host = host.cloned().into_iter();
     host.flat_map(move |host| host.find_sockets(locate))
 }
+
+/// The directory in which the kubelet looks for the sockets of DRA drivers. A pod must have it at
+/// the usual path, since it sees the host read-only.
+pub fn plugin_registry() -> PathBuf {
+    let host = Host::visible().filter(Host::is_here);
+    let found = host.and_then(|host| pod_resources(Some(&host)).find(|socket| socket.exists()));
+    let root = found
+        .as_deref()
+        .and_then(|socket| socket.ancestors().nth(2));
+    root.unwrap_or(Path::new(KUBELET_ROOTS[0]))
+        .join("plugins_registry")
+}

@@ -94,6 +94,7 @@ fn gpu(index: u32) -> Gpu {
         compute_capability: "9.0".parse().ok(),
         memory_mib: Some(81_559),
         numa_node: None,
+        addressing_mode: None,
         node: node(&format!("nvidia{minor}"), minor),
         drm_nodes: vec![Node {
             mode: 0o660,
@@ -116,6 +117,7 @@ fn mig(index: u32) -> MigDevice {
         gpu_instance: index + 1,
         compute_instance: 0,
         attributes: None,
+        placement: None,
         nodes: vec![node(
             &format!("nvidia-caps/nvidia-cap{}", 20 + index),
             20 + index,

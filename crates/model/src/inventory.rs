@@ -139,6 +139,8 @@ pub struct Gpu {
     pub compute_capability: Option<Version>,
     pub memory_mib: Option<u64>,
     pub numa_node: Option<u32>,
+    /// `HMM`, `ATS` or `None`: how it reaches memory that the CPU has allocated.
+    pub addressing_mode: Option<String>,
     pub node: Node,
     pub drm_nodes: Vec<Node>,
     pub drm_links: Vec<Link>,
@@ -155,6 +157,26 @@ impl Gpu {
     pub(crate) fn supports_cuda_compat(&self) -> bool {
         let consumer_brands = ["GeForce", "GeForceRTX", "TITAN", "TitanRTX", "NVS"];
         !consumer_brands.contains(&self.brand.as_str()) && !self.name.contains("GeForce")
+    }
+
+    /// As NVIDIA writes it, such as `Ada Lovelace`. It follows from the compute capability.
+    pub fn architecture(&self) -> Option<&'static str> {
+        let capability = self.compute_capability.as_ref()?;
+        Some(match (capability.major(), capability.minor()) {
+            (1, _) => "Tesla",
+            (2, _) => "Fermi",
+            (3, _) => "Kepler",
+            (5, _) => "Maxwell",
+            (6, _) => "Pascal",
+            (7, ..5) => "Volta",
+            (7, _) => "Turing",
+            (8, ..9) => "Ampere",
+            (8, _) => "Ada Lovelace",
+            (9, _) => "Hopper",
+            (10 | 12, _) => "Blackwell",
+            (13, _) => "Rubin",
+            _ => return None,
+        })
     }
 
     /// The small card that drives the screen of a DGX Station. `all` leaves it out.
@@ -195,8 +217,18 @@ pub struct MigDevice {
     pub compute_instance: u32,
     /// `None` where the driver does not tell.
     pub attributes: Option<MigAttributes>,
+    /// `None` where the driver does not tell, as to a user other than root.
+    pub placement: Option<MigPlacement>,
     /// The device nodes in /dev/nvidia-caps of its GPU instance and its compute instance.
     pub nodes: Vec<Node>,
+}
+
+/// Where a GPU instance lies among its GPU's memory slices.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct MigPlacement {
+    pub profile_id: u32,
+    pub start: u32,
+    pub size: u32,
 }
 
 /// A MIG device's part of its GPU. It shares the engines with the other devices of its GPU instance.

@@ -1,6 +1,6 @@
 //! Turns the names of devices into GPUs and MIG devices of an inventory.
 
-use crate::inventory::{Gpu, Inventory, LostGpu, MigDevice, normal_bus_id};
+use crate::inventory::{Gpu, Inventory, LostGpu, MigDevice, MigPlacement, normal_bus_id};
 use crate::version::parse_number;
 use crate::{ErrorKind, Problem, Result};
 
@@ -30,6 +30,25 @@ impl<'a> Device<'a> {
         self.mig.map_or(&self.gpu.uuid, |mig| &mig.uuid)
     }
 
+    /// Its name in a ResourceSlice, which is that of NVIDIA's DRA driver: `gpu-3`, or
+    /// `gpu-3-mig-1g10gb-19-0`. That driver has no name for further compute instances.
+    pub fn claim_name(&self) -> Option<String> {
+        let gpu = format!("gpu-{}", self.gpu.minor);
+        let Some(mig) = self.mig else {
+            return Some(gpu);
+        };
+        let MigPlacement {
+            profile_id, start, ..
+        } = mig.placement?;
+        let profile = mig.profile.replace('.', "").to_ascii_lowercase();
+        let profile = profile.replace(|letter: char| !letter.is_ascii_alphanumeric(), "-");
+        let name = format!("{gpu}-mig-{profile}-{profile_id}-{start}");
+        Some(match mig.compute_instance {
+            0 => name,
+            instance => format!("{name}-ci{instance}"),
+        })
+    }
+
     fn answers_to(&self, name: &str) -> bool {
         let gpu = self.gpu;
         if name == self.index() || name == self.typed_index() {
@@ -53,6 +72,10 @@ impl Inventory {
             let parts = std::iter::once(None).chain(gpu.mig_devices.iter().map(Some));
             parts.map(move |mig| Device { gpu, mig })
         })
+    }
+
+    pub fn by_claim_name(&self, name: &str) -> Option<Device<'_>> {
+        (self.devices()).find(|device| device.claim_name().as_deref() == Some(name))
     }
 
     /// The devices that can run a workload: a GPU in MIG mode cannot, but its instances can.

@@ -3,10 +3,11 @@
 //! The free GPUs are split into groups of the wanted size, and one smaller group of those left
 //! over. The split with the highest total score wins, and its best group is the answer.
 
+use std::collections::BTreeMap;
 use std::convert::identity;
 use std::rc::Rc;
 
-use crate::inventory::{PciePath, Peer};
+use crate::inventory::{Gpu, PciePath, Peer};
 
 /// Up to here the search is exact. It keeps a table with an entry for each subset.
 const EXACT: usize = Set::BITS as usize;
@@ -23,6 +24,27 @@ pub fn score(peer: &Peer) -> u32 {
         None => 0,
     };
     100 * peer.nvlinks + pcie
+}
+
+/// For each GPU's index, the lowest index of its group. Within a group every two GPUs are joined by
+/// NVLink, directly or through switches, and a GPU without links is alone in its own.
+pub fn nvlink_groups(gpus: &[Gpu]) -> BTreeMap<u32, u32> {
+    let mut groups = BTreeMap::new();
+    for gpu in gpus {
+        let is_linked = |other: &u32| {
+            gpu.peers
+                .iter()
+                .any(|peer| peer.index == *other && peer.nvlinks > 0)
+        };
+        let fits = |group: &u32| {
+            groups
+                .iter()
+                .all(|(other, its)| its != group || is_linked(other))
+        };
+        let group = groups.values().copied().find(fits).unwrap_or(gpu.index);
+        groups.insert(gpu.index, group);
+    }
+    groups
 }
 
 /// Chooses `size` places in the square table `scores`, among them all of `required`.

@@ -31,6 +31,14 @@ pub fn gpus() -> io::Result<Vec<PathBuf>> {
     Ok(gpus)
 }
 
+/// The root complex above the device at `device`, as in `pci0000:64`.
+pub fn root_of(device: &Path) -> Option<String> {
+    let target = device.read_link().ok()?;
+    let mut names = target.iter().filter_map(|name| name.to_str());
+    let root = names.find(|name| name.starts_with("pci") && name.contains(':'));
+    root.map(Into::into)
+}
+
 /// A GPU that a hypervisor's vGPU manager provides.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Vgpu {

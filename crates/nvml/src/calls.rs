@@ -1,6 +1,7 @@
 //! Queries that nvml-wrapper lacks or gets wrong, and fallbacks for functions that some drivers lack.
 #![expect(unsafe_code, reason = "this is NVML's C interface")]
 
+use gpukit_model::inventory::MigPlacement;
 use nvml_wrapper::bitmasks::device::ThrottleReasons;
 use nvml_wrapper::enum_wrappers::device::TemperatureSensor;
 use nvml_wrapper::error::{NvmlError, nvml_sym, nvml_try};
@@ -49,6 +50,41 @@ pub(crate) fn instance_ids(device: &Device<'_>) -> Result<(u32, u32)> {
     ask!(device, nvmlDeviceGetGpuInstanceId, &mut outer)?;
     ask!(device, nvmlDeviceGetComputeInstanceId, &mut inner)?;
     Ok((outer, inner))
+}
+
+pub(crate) fn placement(gpu: &Device<'_>, gpu_instance: u32) -> Result<MigPlacement> {
+    let mut instance = std::ptr::null_mut();
+    ask!(
+        gpu,
+        nvmlDeviceGetGpuInstanceById,
+        gpu_instance,
+        &mut instance
+    )?;
+    let function = nvml_sym(gpu.nvml().lib().nvmlGpuInstanceGetInfo.as_ref())?;
+    let mut info = sys::nvmlGpuInstanceInfo_t {
+        device: std::ptr::null_mut(),
+        id: 0,
+        profileId: 0,
+        placement: sys::nvmlGpuInstancePlacement_t { start: 0, size: 0 },
+    };
+    // SAFETY: NVML has just given the handle, and `gpu` keeps it started. The function writes one
+    // struct of this type and keeps no pointer.
+    nvml_try(unsafe { function(instance, &mut info) })?;
+    Ok(MigPlacement {
+        profile_id: info.profileId,
+        start: info.placement.start,
+        size: info.placement.size,
+    })
+}
+
+pub(crate) fn addressing_mode(gpu: &Device<'_>) -> Result<&'static str> {
+    let mut mode = sys::nvmlDeviceAddressingMode_t {
+        version: struct_version::<sys::nvmlDeviceAddressingMode_t>(1),
+        value: 0,
+    };
+    ask!(gpu, nvmlDeviceGetAddressingMode, &mut mode)?;
+    let name = ["None", "HMM", "ATS"].get(mode.value as usize);
+    name.copied().ok_or(NvmlError::NotSupported)
 }
 
 /// In bytes.

@@ -28,11 +28,6 @@ pub(crate) const UNSUPPORTED: &[(&str, &str, &str)] = &[
         "ignoring XIDs by a setting",
         "set DP_DISABLE_HEALTHCHECKS in the environment of the agent or the plugin",
     ),
-    (
-        "kubelet-dra-drivers",
-        "dynamic resource allocation",
-        "use the device plugin",
-    ),
 ];
 pub(crate) const USE_TIME_SLICING: &str = "share GPUs with device-sharing-strategy=time-slicing";
 const USE_SMI: &str = "leave it out, and partition GPUs with `nvidia-smi mig`";

@@ -176,3 +176,21 @@ extern "C" fn nvmlDeviceGetMemoryInfo_v2(device: Handle, out: Option<&mut Memory
 extern "C" fn nvmlDeviceGetPersistenceMode(device: Handle, out: Out<u32>) -> Code {
     call(|state| put(out, state.of::<bool>(device, "persistence")?.into()))
 }
+
+#[repr(C)]
+struct AddressingMode {
+    version: u32,
+    value: u32,
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn nvmlDeviceGetAddressingMode(gpu: Handle, out: Option<&mut AddressingMode>) -> Code {
+    const HMM: u32 = 1;
+    call(|state| {
+        state.since(13000).and(state.check(gpu))?;
+        let out = out.ok_or(INVALID_ARGUMENT)?;
+        check_version::<AddressingMode>(out.version, 1)?;
+        out.value = HMM;
+        Ok(())
+    })
+}

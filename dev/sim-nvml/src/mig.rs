@@ -191,7 +191,7 @@ extern "C" fn nvmlGpuInstanceGetInfo(gi: Handle, out: Out<GpuInstanceInfo>) -> C
             gpu: gi.gpu(),
             id: gi.gi().ok_or(INVALID_ARGUMENT)?,
             profile_id: PROFILE_IDS[profile_number(slices)? as usize],
-            placement: [0, slices],
+            placement: [state.of(gi, "start")?, slices.next_power_of_two()],
         };
         put(out, info)
     })

@@ -1,5 +1,6 @@
 //! The stand-in NVML, and the state from which it answers.
 
+use std::collections::BTreeMap;
 use std::fmt::Display;
 
 use crate::kernel::{NVSWITCH_PCI_DEVICE, nvswitch_bus_id};
@@ -44,7 +45,13 @@ impl State {
                 )],
             );
         }
+        let mut starts = BTreeMap::new();
+        let mut next = 0;
         for (slot, device) in gpu.mig_devices().iter().enumerate() {
+            // Instances follow each other, and each takes a power of two of the memory slices.
+            let size = device.gi_slices.next_power_of_two();
+            let start = *starts.entry(device.gi).or_insert(next);
+            next = next.max(start + size);
             self.set(
                 &format!("{owner}.mig{slot}."),
                 &[("gi", &device.gi), ("ci", &device.ci)],
@@ -52,7 +59,11 @@ impl State {
             let instance = format!("{owner}/gi{}", device.gi);
             self.set(
                 &instance,
-                &[(".lost", &gpu.lost), (".slices", &device.gi_slices)],
+                &[
+                    (".lost", &gpu.lost),
+                    (".slices", &device.gi_slices),
+                    (".start", &start),
+                ],
             );
             let memory_mib = instance_memory_mib(gpu, device.gi_slices);
             let part = if device.ci_slices == device.gi_slices {

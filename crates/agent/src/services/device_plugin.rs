@@ -1,10 +1,12 @@
 //! Updates the device plugin every second, and whenever a GPU's health changes.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
 use gpukit_config::plugin::{CONFIG_LABEL, Config};
 use gpukit_health::Snapshot;
+use gpukit_kube::claims::ClaimOffer;
 use gpukit_kube::plugin::{Choice, DevicePlugin, PluginOptions, SocketWatch};
 use gpukit_model::{Remedy, Result};
 use gpukit_settings::Settings;
@@ -33,6 +35,8 @@ pub(crate) struct Role {
     pub(crate) is_idle: bool,
     /// The config that the labels describe.
     pub(crate) config: Option<Config>,
+    /// `None` until the driver has answered or failed, and on a node that is idle.
+    pub(crate) claims: Option<Arc<ClaimOffer>>,
 }
 
 pub(crate) struct Inputs {
@@ -41,6 +45,8 @@ pub(crate) struct Inputs {
     /// file, because stored settings take effect only once they have been applied to all files.
     pub(crate) stored: Option<Stored>,
     pub(crate) nodes: Option<watch::Receiver<Watched>>,
+    /// The UUIDs of the GPUs that the node's ResourceSlices list.
+    pub(crate) in_slices: watch::Receiver<BTreeSet<String>>,
     /// There is no GPU on the PCI bus, and that is no failure.
     pub(crate) may_idle: bool,
 }
@@ -85,16 +91,19 @@ async fn serve(
     let (mut sockets, mut has_own_unit) = (SocketWatch::default(), false);
     loop {
         let mut warnings = Vec::new();
+        let mut has_only_dra = false;
         if let Some(stored) = &mut inputs.stored {
             if plugin.is_none() {
                 stored.changed().await.remedy(REPORT_BUG)?;
             }
-            if !is_switched_on(stored, &mut has_own_unit, &mut warnings).await? {
+            has_only_dra = (stored.borrow().as_ref()).is_some_and(|it| it.agent().dra_driver);
+            if !has_only_dra && !is_switched_on(stored, &mut has_own_unit, &mut warnings).await? {
                 *plugin = None;
                 publish(Role {
                     leads: true,
                     is_idle: false,
                     config: Some(Config::default()),
+                    claims: Some(Arc::new(ClaimOffer::off(inputs.snapshots.borrow().clone()))),
                 });
                 service.report_with(State::Off, warnings);
                 continue;
@@ -108,7 +117,16 @@ async fn serve(
         let is_starting = snapshot.is_starting();
         let is_idle = inputs.may_idle && snapshot.devices.is_empty();
         let choice = inputs.follow_node(&mut snapshot);
-        let state = match plugin.update(snapshot, choice, &mut warnings).await {
+        let choice = if has_only_dra {
+            Choice::OnlyDra
+        } else {
+            choice
+        };
+        let in_slices = inputs.in_slices.borrow().clone();
+        let state = match plugin
+            .update(snapshot, choice, &in_slices, &mut warnings)
+            .await
+        {
             Err(_) if is_starting => State::Starting,
             Err(_) if is_idle => State::Ready("it is idle, as the node has no NVIDIA GPU".into()),
             result => result.into(),
@@ -118,6 +136,11 @@ async fn serve(
             leads: plugin.leads(),
             is_idle,
             config: plugin.config().cloned(),
+            claims: plugin
+                .claims()
+                .filter(|_| !is_starting && !is_idle)
+                .cloned()
+                .map(Arc::new),
         });
         tokio::select! {
             changed = inputs.snapshots.changed() => changed.remedy(REPORT_BUG)?,

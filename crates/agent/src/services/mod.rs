@@ -5,6 +5,7 @@ pub(crate) mod api;
 pub(crate) mod cdi_refresh;
 pub(crate) mod config_link;
 pub(crate) mod device_plugin;
+pub(crate) mod dra;
 pub(crate) mod driver_config;
 pub(crate) mod driver_pause;
 pub(crate) mod events;

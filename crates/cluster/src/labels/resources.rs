@@ -96,7 +96,8 @@ impl Resources<'_> {
             let (major, minor) = (capability.major(), capability.minor());
             self.labels.set("gpu.compute.major", major);
             self.labels.set("gpu.compute.minor", minor);
-            self.labels.set("gpu.family", family(major, minor));
+            let family = gpu.architecture().unwrap_or("undefined");
+            self.labels.set("gpu.family", family.to_lowercase());
         }
     }
 
@@ -156,23 +157,5 @@ impl Resources<'_> {
         self.labels.set(&format!("{resource}.replicas"), replicas);
         self.labels
             .set(&format!("{resource}.sharing-strategy"), strategy);
-    }
-}
-
-fn family(major: u32, minor: u32) -> &'static str {
-    match (major, minor) {
-        (1, _) => "tesla",
-        (2, _) => "fermi",
-        (3, _) => "kepler",
-        (5, _) => "maxwell",
-        (6, _) => "pascal",
-        (7, ..5) => "volta",
-        (7, _) => "turing",
-        (8, ..9) => "ampere",
-        (8, _) => "ada-lovelace",
-        (9, _) => "hopper",
-        (10 | 12, _) => "blackwell",
-        (13, _) => "rubin",
-        _ => "undefined",
     }
 }

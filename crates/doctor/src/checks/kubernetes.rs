@@ -82,9 +82,9 @@ pub(super) fn isolation(facts: &Facts) -> Findings {
             format!("remove {key} from {file}"),
         )]);
     }
-    let checkpoint = Checkpoint::read(&setup.host.reach(DEVICE_PLUGINS));
+    let checkpoint = Checkpoint::of_gpus(&setup.host.reach(DEVICE_PLUGINS));
     Ok(vec![match checkpoint {
-        Ok(Some(checkpoint)) if checkpoint.has_nvidia_gpus() => {
+        Ok(Some(_)) => {
             Finding::ok("unprivileged pods get only the GPUs that the kubelet allocates")
         }
         Ok(_) => Finding::warn(

@@ -8,18 +8,21 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use gpukit_linux::file::{self, MIB};
 use gpukit_model::edits::or_empty;
 use gpukit_model::{ErrorKind, Problem, Remedy, Result};
+use gpukit_node::lookup;
 use prost::Message;
 use serde::Deserialize;
 
 /// The device plugin API fixes this path, so the kubelet's `--root-dir` does not move it.
 pub const DEVICE_PLUGINS: &str = "/var/lib/kubelet/device-plugins";
+/// In it, while gpukit's DRA driver has GPUs: the records of the claims that it has prepared.
+pub const CLAIMS: &str = "gpukit/claims";
 const FILE_NAME: &str = "kubelet_internal_checkpoint";
 /// It lists every device, and a resource of 50,000 replicas takes 2.5 MB.
 const MAX_SIZE: u64 = 64 * MIB;
 const REMEDY: &str = "make the file readable; if it is damaged, drain the node, remove the file \
                       and restart the kubelet";
 
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Default, Deserialize)]
 pub struct Checkpoint {
     /// The entries of finished pods stay until the kubelet next allocates something.
     #[serde(rename = "PodDeviceEntries", deserialize_with = "or_empty")]
@@ -71,6 +74,18 @@ impl Checkpoint {
         let bytes = file::optional(file::read(&path, MAX_SIZE)).remedy(REMEDY)?;
         let checkpoint = bytes.map(|bytes| Self::parse(&bytes)).transpose();
         checkpoint.map_err(|problem| problem.within(path.display()))
+    }
+
+    /// `None` unless the kubelet manages NVIDIA GPUs, by a device plugin or by DRA. Claims are not in
+    /// the checkpoint: the engine serves them by CDI.
+    pub fn of_gpus(directory: &Path) -> Result<Option<Self>> {
+        match Self::read(directory)? {
+            Some(checkpoint) if checkpoint.has_nvidia_gpus() => Ok(Some(checkpoint)),
+            other => {
+                let has_claims = lookup::exists(directory.join(CLAIMS)).map_err(lookup::problem)?;
+                Ok(has_claims.then(|| other.unwrap_or_default()))
+            }
+        }
     }
 
     pub fn parse(bytes: &[u8]) -> Result<Self> {

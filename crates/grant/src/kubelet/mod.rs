@@ -3,5 +3,7 @@
 mod checkpoint;
 mod pod;
 
-pub use checkpoint::{Checkpoint, ContainerAllocateResponse, DEVICE_PLUGINS, PodDevicesEntry};
+pub use checkpoint::{
+    CLAIMS, Checkpoint, ContainerAllocateResponse, DEVICE_PLUGINS, PodDevicesEntry,
+};
 pub use pod::PodContainer;

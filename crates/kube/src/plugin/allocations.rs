@@ -12,9 +12,10 @@ use gpukit_grant::kubelet::Checkpoint;
 use gpukit_linux::host::Host;
 use gpukit_model::{Problem, Remedy, Result};
 
-use super::stamp::Stamp;
+use crate::claims::{DRIVER, records};
 use crate::cri::Cri;
 use crate::proto::device_plugin::DIRECTORY;
+use crate::stamp::Stamp;
 use crate::{pod_resources, sockets};
 
 pub(super) const REACH_THE_API: &str = "start the kubelet; in a pod, mount the host at /host, or the \
@@ -26,13 +27,13 @@ pub(super) struct Allocation {
     pub(super) pod: String,
     pub(super) resource: String,
     pub(super) id: String,
+    /// The name by which a claim holds it. Then `id` is the UUID in the claim's record, if any.
+    pub(super) claimed: Option<String>,
 }
 
-impl Allocation {
-    /// The id without a replica's number.
-    pub(super) fn uuid(&self) -> &str {
-        self.id.split("::").next().unwrap_or(&self.id)
-    }
+/// The kubelet's id without a replica's number.
+pub(super) fn replicated(id: &str) -> &str {
+    id.split("::").next().unwrap_or(id)
 }
 
 pub(super) struct Allocations {
@@ -40,26 +41,36 @@ pub(super) struct Allocations {
     pub(super) listed: Option<(Option<Stamp>, Vec<Allocation>)>,
     /// `None` if there is no checkpoint.
     pub(super) recorded: Result<Option<Vec<Allocation>>>,
+    /// From the DRA driver's records, and why those may be incomplete.
+    pub(super) claims: (Vec<Allocation>, Result<()>),
 }
 
 impl Allocations {
     pub(super) async fn read(host: Option<&Host>) -> Self {
-        let listed = list(host).await;
-        let recorded = tokio::task::spawn_blocking(read_checkpoint).await;
+        let mut listed = list(host).await;
+        let read = tokio::task::spawn_blocking(|| (read_checkpoint(), read_claims())).await;
+        let (recorded, claims) = (read.remedy("report this as a bug"))
+            .unwrap_or_else(|problem| (Err(problem.clone()), (Vec::new(), Err(problem))));
+        for held in listed.iter_mut().flat_map(|(_, listed)| listed) {
+            if let Some(known) = claims.0.iter().find(|it| it.claimed == held.claimed) {
+                held.id.clone_from(&known.id);
+            }
+        }
         Self {
             listed,
-            recorded: recorded.remedy("report this as a bug").flatten(),
+            recorded,
+            claims,
         }
     }
 
     /// Fails if neither source can be used. A kubelet writes its checkpoint as soon as a plugin has
     /// offered devices. Before that, a missing checkpoint means that no device is held.
     pub(super) fn check(&self, has_offered: bool) -> Result<()> {
-        let checkpoint = match &self.recorded {
+        let checkpoint = match (&self.recorded, &self.claims.1) {
             _ if self.listed.is_some() => return Ok(()),
-            Err(problem) => problem.cause.as_str(),
-            Ok(None) if has_offered => "it has no checkpoint",
-            Ok(_) => return Ok(()),
+            (Err(problem), _) | (_, Err(problem)) => problem.cause.as_str(),
+            (Ok(None), _) if has_offered => "it has no checkpoint",
+            _ => return Ok(()),
         };
         Err(Problem::new(
             format!(
@@ -91,7 +102,7 @@ pub async fn gpu_pods(cri: &Cri) -> Result<Vec<GpuPod>> {
         let full_name = format!("{}/{}", pod.namespace, pod.name);
         let own = (all.iter()).filter(|held| held.pod == full_name || held.pod == pod.uid);
         GpuPod {
-            devices: own.map(|held| held.uuid().to_owned()).collect(),
+            devices: own.map(|held| replicated(&held.id).to_owned()).collect(),
             namespace: pod.namespace,
             name: pod.name,
             uid: pod.uid,
@@ -107,6 +118,7 @@ async fn list(host: Option<&Host>) -> Option<(Option<Stamp>, Vec<Allocation>)> {
         };
         let allocations = devices.into_iter().map(|device| Allocation {
             pod: format!("{}/{}", device.namespace, device.pod),
+            claimed: (device.resource == DRIVER).then(|| device.id.clone()),
             resource: device.resource,
             id: device.id,
         });
@@ -125,7 +137,30 @@ fn read_checkpoint() -> Result<Option<Vec<Allocation>>> {
             pod: entry.pod_uid.clone(),
             resource: entry.resource_name.clone(),
             id: id.to_owned(),
+            claimed: None,
         })
     });
     Ok(Some(allocations.collect()))
+}
+
+fn read_claims() -> (Vec<Allocation>, Result<()>) {
+    let (mut allocations, mut result) = (Vec::new(), Ok(()));
+    for record in records::all().map_or_else(
+        |problem| vec![Err(problem)],
+        |all| all.into_iter().map(|(_, it)| it).collect(),
+    ) {
+        match record {
+            Err(problem) => result = Err(problem),
+            Ok(record) => {
+                let held = record.devices.into_iter().filter(|it| !it.admin_access);
+                allocations.extend(held.map(|device| Allocation {
+                    pod: format!("(of claim {}/{})", record.namespace, record.name),
+                    resource: DRIVER.to_owned(),
+                    id: device.uuid,
+                    claimed: Some(device.name),
+                }));
+            }
+        }
+    }
+    (allocations, result)
 }

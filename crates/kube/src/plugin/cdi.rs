@@ -12,6 +12,7 @@ use gpukit_model::{Remedy, Result};
 
 use super::hook::{Hook, Maker};
 use super::offer::{CDI_VENDOR, Common};
+use crate::claims::CDI_KIND;
 
 const MOUNT_DIRECTORY: &str =
     "run as root; in a pod, mount the host's /var/run/cdi there, writable";
@@ -92,6 +93,13 @@ impl Specs {
     /// Writes what has changed.
     pub(super) fn write(&self) -> Result<()> {
         write(&self.gpus).and_then(|()| self.others.iter().try_for_each(write))
+    }
+
+    pub(super) fn for_claims(&self) -> Spec {
+        Spec {
+            kind: CDI_KIND.to_owned(),
+            ..self.gpus.clone()
+        }
     }
 
     pub(super) fn check_writable() -> Result<()> {

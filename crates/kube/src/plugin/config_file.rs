@@ -6,7 +6,7 @@ use gpukit_model::{Problem, Result};
 use serde::{Deserialize, Serialize};
 
 use super::stored;
-use gpukit_config::plugin::{CONFIG_LABEL, Config, named_config};
+use gpukit_config::plugin::{CONFIG_LABEL, Config, ListStrategy, named_config};
 
 const LAST_GOOD: &str = "last-good-config.json";
 
@@ -19,7 +19,7 @@ pub struct ConfigFile {
     pub flags: Box<dyn Fn(&mut Config) + Send + Sync>,
 }
 
-/// Which config the node's label asks for.
+/// Which config the node's label, or its settings, ask for.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub enum Choice {
     #[default]
@@ -27,6 +27,8 @@ pub enum Choice {
     Named(String),
     /// The API server has not answered yet.
     Unknown,
+    /// No file counts, because the settings give every GPU to DRA.
+    OnlyDra,
 }
 
 #[derive(Clone, PartialEq)]
@@ -36,6 +38,8 @@ pub(super) struct LoadedConfig {
     pub warnings: Vec<String>,
     /// This is stored instead of `config`, so that the flags of a later start apply to it.
     pub text: String,
+    /// It comes from no file, and so is not stored.
+    pub is_built_in: bool,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -57,6 +61,12 @@ impl ConfigFile {
 
     pub(super) fn load(&self, choice: &Choice) -> Result<LoadedConfig> {
         let path = match (&self.named, choice) {
+            (_, Choice::OnlyDra) => {
+                let mut loaded = self.parse(String::new(), None)?;
+                loaded.config.dra = true;
+                loaded.config.list_strategies = vec![ListStrategy::CdiCri];
+                return Ok(loaded);
+            }
             (Some(directory), Choice::Named(name)) => {
                 let label = format!("the label {CONFIG_LABEL}");
                 Some(named_config(directory, name).map_err(|problem| problem.within(label))?)
@@ -97,6 +107,7 @@ impl ConfigFile {
             config,
             warnings,
             text,
+            is_built_in: path.is_none(),
         })
     }
 }

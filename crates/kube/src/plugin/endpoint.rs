@@ -10,8 +10,9 @@ use gpukit_model::{Problem, Result};
 use super::handover;
 use super::offer::Offer;
 use super::server::Server;
-use super::socket::{self, Socket};
-use super::stamp::Stamp;
+use super::socket;
+use crate::listener::Listener;
+use crate::stamp::Stamp;
 
 /// How long after a registration the kubelet may take to ask for the devices.
 const WATCH_DEADLINE: Duration = Duration::from_secs(5);
@@ -26,9 +27,9 @@ const REPEAT_PAUSE: Duration = Duration::from_secs(5);
 pub(super) struct Endpoint {
     name: ResourceName,
     server: Arc<Server>,
-    socket: Option<Socket>,
+    socket: Option<Listener>,
     /// See [`handover`].
-    bridge: Option<Socket>,
+    bridge: Option<Listener>,
     registered: Option<Registration>,
     repeated: Option<Instant>,
 }
@@ -92,9 +93,9 @@ impl Endpoint {
 
     /// Listens on a bridge, which the leading agent registers when it stops.
     pub(super) async fn stand_by(&mut self) -> Result<()> {
-        if !self.bridge.as_ref().is_some_and(Socket::is_in_place) {
+        if !self.bridge.as_ref().is_some_and(Listener::is_in_place) {
             let file_name = handover::new_bridge(&self.name);
-            self.bridge = Some(Socket::listen(&file_name, &self.name, self.server.clone()).await?);
+            self.bridge = Some(socket::listen(&file_name, &self.name, self.server.clone()).await?);
         }
         Ok(())
     }
@@ -105,7 +106,7 @@ impl Endpoint {
 
     /// Keeps the leader, and this agent's own search, from finding the bridge.
     pub(super) fn hide_bridge(&self) {
-        self.bridge.iter().for_each(Socket::remove_file);
+        self.bridge.iter().for_each(Listener::remove_file);
     }
 
     /// Whether the kubelet uses only the bridge. It would then not notice this plugin's end.
@@ -138,10 +139,10 @@ impl Endpoint {
                 tokio::time::sleep(SETTLE).await;
             }
         }
-        let file_name = format!("nvidia-{}.sock", self.name.short());
+        let file_name = self.file_name();
         if self.socket.is_none() {
             self.hide_bridge();
-            self.socket = Some(Socket::listen(&file_name, &self.name, self.server.clone()).await?);
+            self.socket = Some(socket::listen(&file_name, &self.name, self.server.clone()).await?);
         }
         let Some(kubelet) = kubelet.filter(|_| self.registered.is_none()) else {
             return Ok(());
@@ -155,6 +156,14 @@ impl Endpoint {
         self.registered = Some(registration);
         tracing::info!("registered {} with the kubelet", self.name);
         Ok(())
+    }
+
+    fn file_name(&self) -> String {
+        format!("nvidia-{}.sock", self.name.short())
+    }
+
+    pub(super) fn listens_at(&self, file_name: &str) -> bool {
+        self.socket.as_ref().is_some_and(Listener::is_in_place) && self.file_name() == file_name
     }
 
     fn watchers(&self) -> usize {

@@ -24,10 +24,10 @@ use gpukit_linux::lock::Lock;
 use gpukit_model::{Remedy, Result};
 
 use super::server::Server;
-use super::socket::{self, NEEDS_DIRECTORY, Socket};
-use super::stamp::Stamp;
+use super::socket::{self, NEEDS_DIRECTORY};
 use super::stored;
 use crate::proto::device_plugin::KUBELET_SOCKET;
+use crate::stamp::Stamp;
 
 /// No resource has it in its name.
 const MARK: char = '@';
@@ -63,7 +63,7 @@ impl Lead {
             let kubelet_answers = socket::is_served(Path::new(KUBELET_SOCKET)).await?;
             // Any resource counts, since two names may stand for the same GPUs.
             let served = socket::served().await?;
-            if let Some(other) = served.iter().find(|name| !name.contains(MARK)) {
+            if let Some(other) = served.iter().find(|name| !is_bridge(name)) {
                 self.foreign = Some((other.clone(), kubelet, Instant::now()));
             } else if kubelet_answers {
                 // A kubelet that starts removes all sockets, and their plugins take a while to notice.
@@ -88,13 +88,17 @@ pub(super) fn new_bridge(name: &ResourceName) -> String {
     )
 }
 
+pub(super) fn is_bridge(file_name: &str) -> bool {
+    file_name.contains(MARK)
+}
+
 /// The bridges of the agents that stand by.
 pub(super) struct Bridges(Vec<String>);
 
 impl Bridges {
     pub(super) async fn find() -> Result<Self> {
         let mut served = socket::served().await?;
-        served.retain(|name| name.contains(MARK));
+        served.retain(|name| is_bridge(name));
         Ok(Self(served))
     }
 
@@ -116,7 +120,7 @@ pub(super) async fn pass(
     bridge: &str,
     server: &Server,
 ) -> Result<()> {
-    let _decoy = Socket::listen(DECOY, name, Arc::new(server.refusing())).await?;
+    let _decoy = socket::listen(DECOY, name, Arc::new(server.refusing())).await?;
     socket::register(kubelet, name, bridge).await?;
     let _expected = socket::register(kubelet, name, DECOY).await;
     tracing::info!("handed {name} over to the next agent");

@@ -5,19 +5,20 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
+use gpukit_config::plugin::ResourceName;
 use gpukit_linux::host::Host;
 use gpukit_model::{Problem, Result};
 
-use super::allocations::{Allocation, Allocations, REACH_THE_API};
+use super::allocations::{Allocation, Allocations, REACH_THE_API, replicated};
 use super::mig_history::MigHistory;
 use super::offer::Offers;
-use super::stamp::Stamp;
 use crate::resources::{Device, Resources, find};
+use crate::stamp::Stamp;
 
 /// The kubelet's answer may miss a pod that is being admitted, so it is asked again this often.
 const RECHECK: Duration = Duration::from_secs(10);
 /// For this long after a change, the kubelet may still record allocations from the old offers.
-const SETTLE_TIME: Duration = Duration::from_secs(3);
+pub(super) const SETTLE_TIME: Duration = Duration::from_secs(3);
 /// A kubelet that has just started answers before the API server has told it of its pods.
 const SYNC_TIME: Duration = Duration::from_secs(60);
 
@@ -132,7 +133,11 @@ impl Holders {
             self.warnings.push(problem.to_string());
             return;
         }
-        let Allocations { listed, recorded } = allocations;
+        let Allocations {
+            listed,
+            recorded,
+            claims: (claims, _),
+        } = allocations;
         self.api_answered = listed.is_some();
         if let Some((socket, _)) = &listed {
             let before = std::mem::replace(&mut self.socket, *socket);
@@ -152,7 +157,7 @@ impl Holders {
             }
         }
         let from_api = listed.iter().flat_map(|(_, listed)| listed);
-        let all = (from_api.map(|held| (held, true)))
+        let all = (from_api.chain(&claims).map(|held| (held, true)))
             .chain(self.recorded.iter().map(|held| (held, false)));
         let mut held = BTreeMap::new();
         for (allocation, is_listed) in all {
@@ -173,21 +178,28 @@ impl Holders {
 
     /// The devices that the kubelet counts as free, although this pod can use them.
     fn clashes<'a>(&self, held: &Allocation, offers: &'a Offers) -> Vec<&'a Device> {
-        let Allocation { resource, id, .. } = held;
+        let inventory = offers.values().next().map(|offer| &offer.common.inventory);
+        let (resource, id) = match &held.claimed {
+            None => (held.resource.clone(), &*held.id),
+            Some(name) => {
+                let now = inventory.and_then(|inventory| inventory.by_claim_name(name));
+                (
+                    ResourceName::claims().to_string(),
+                    now.map_or(&*held.id, |device| device.uuid()),
+                )
+            }
+        };
         let is_counted = offers
             .iter()
-            .any(|(name, offer)| name.to_string() == *resource && find(&offer.devices, id).is_ok());
+            .any(|(name, offer)| name.to_string() == resource && find(&offer.devices, id).is_ok());
         if is_counted {
             return Vec::new();
         }
         // Google's plugin names a GPU by its device node, as in `nvidia0` and `nvidia0/gi1`.
         let node = format!("/dev/{}", id.split('/').next().unwrap_or(id));
-        let mut gpus = offers
-            .values()
-            .flat_map(|offer| &offer.common.inventory.gpus);
-        let uuid = gpus
-            .find(|gpu| gpu.node.path == *node)
-            .map_or(held.uuid(), |gpu| &gpu.uuid);
+        let gpus = || inventory.into_iter().flat_map(|inventory| &inventory.gpus);
+        let by_node = gpus().find(|gpu| gpu.node.path == *node);
+        let uuid = by_node.map_or(replicated(id), |gpu| &gpu.uuid);
         let devices = || offers.values().flat_map(|offer| &offer.devices);
         match devices().find(|now| now.uuid == uuid) {
             // A pod that asked for a replica expects to share the device.
@@ -198,10 +210,7 @@ impl Holders {
                 .collect(),
             // A whole GPU may have been partitioned since.
             None => {
-                let mut gpus = offers
-                    .values()
-                    .flat_map(|offer| &offer.common.inventory.gpus);
-                let index = gpus.find(|gpu| gpu.uuid == uuid).map(|gpu| gpu.index);
+                let index = gpus().find(|gpu| gpu.uuid == uuid).map(|gpu| gpu.index);
                 devices()
                     .filter(|now| Some(now.gpu_index) == index)
                     .collect()
@@ -211,8 +220,9 @@ impl Holders {
 }
 
 fn reason(pod: &str, api_answers: bool) -> String {
-    let reason =
-        format!("until pod {pod} ends, which got it before its sharing or MIG layout changed");
+    let reason = format!(
+        "until pod {pod} ends, which got it before its sharing, its MIG layout or dra.devices changed"
+    );
     match api_answers {
         true => reason,
         false => format!(

@@ -12,7 +12,7 @@ use gpukit_model::rootfs::HOOK_NAME;
 use gpukit_model::{Problem, Remedy, Result};
 use rustix::fs::{StatVfs, StatVfsMountFlags, statvfs};
 
-use super::stamp::Stamp;
+use crate::stamp::Stamp;
 
 const MOUNT_DIRECTORY: &str = "mount that directory from the host, writable";
 /// Where a package puts the hook.

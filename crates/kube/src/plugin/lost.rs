@@ -7,10 +7,11 @@ use gpukit_health::{Device, Snapshot};
 use gpukit_model::Result;
 use gpukit_model::inventory::{Gpu, Inventory, MigDevice, Node};
 
+use super::sides::is_dras;
 use crate::resources::{Resources, resources};
 use gpukit_config::plugin::Config;
 
-/// Like [`resources`], with the GPUs that only the health monitor remembers.
+/// Like [`resources`], with the GPUs that only the health monitor remembers, and without DRA's.
 pub(super) fn resources_with_lost(
     inventory: &Inventory,
     snapshot: &Snapshot,
@@ -30,6 +31,15 @@ pub(super) fn resources_with_lost(
         }
     }
     all.gpus.sort_by_key(|gpu| gpu.index);
+    let mut answering = inventory.clone();
+    for inventory in [&mut all, &mut answering] {
+        inventory
+            .gpus
+            .retain(|gpu| !is_dras(config, gpu.index, &gpu.uuid));
+        inventory
+            .lost_gpus
+            .retain(|gpu| !is_dras(config, gpu.index, ""));
+    }
     let mut remarks = Vec::new();
     match resources(&all, config, &mut remarks) {
         Ok(found) => {
@@ -37,7 +47,7 @@ pub(super) fn resources_with_lost(
             Ok(found)
         }
         // The MIG layout of a lost GPU may be unknown, which must not take the others out of service.
-        Err(_) => resources(inventory, config, warnings),
+        Err(_) => resources(&answering, config, warnings),
     }
 }
 
@@ -52,6 +62,7 @@ fn stand_in(device: &Device, snapshot: &Snapshot) -> Gpu {
             gpu_instance: 0,
             compute_instance: 0,
             attributes: None,
+            placement: None,
             nodes: Vec::new(),
         })
         .collect();
@@ -65,6 +76,7 @@ fn stand_in(device: &Device, snapshot: &Snapshot) -> Gpu {
         compute_capability: None,
         memory_mib: None,
         numa_node: None,
+        addressing_mode: None,
         node: Node {
             path: PathBuf::new(),
             major: 0,

@@ -18,30 +18,32 @@ mod options;
 mod planner;
 mod prerequisites;
 mod server;
+mod sides;
 mod socket;
 mod socket_watch;
-mod stamp;
 mod stored;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::panic::resume_unwind;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use gpukit_health::Snapshot;
-use gpukit_model::Result;
+use gpukit_model::{ErrorKind, Problem, Result};
 
 pub use self::allocations::{GpuPod, gpu_pods};
 pub use self::config_file::{Choice, ConfigFile};
 use self::endpoint::{Endpoint, SETTLE};
 use self::handover::{Bridges, Lead};
 use self::holders::Holders;
-use self::offer::Offers;
+use self::offer::{Offer, Offers};
 pub use self::options::PluginOptions;
 use self::planner::Planner;
+use self::sides::Moves;
 pub use self::socket_watch::SocketWatch;
-use self::stamp::Stamp;
+use crate::claims::{Availability, ClaimOffer};
 use crate::cri::Engine;
 use crate::sockets;
+use crate::stamp::Stamp;
 use gpukit_config::plugin::{Config, ResourceName};
 
 /// Dropping it removes its sockets.
@@ -55,6 +57,8 @@ pub struct DevicePlugin {
     config: Option<Config>,
     endpoints: BTreeMap<ResourceName, Endpoint>,
     holders: Holders,
+    moves: Moves,
+    claims: Option<ClaimOffer>,
     /// The engine's last answer, and the socket that gave it.
     engine: Option<(Stamp, Engine)>,
 }
@@ -69,6 +73,8 @@ impl DevicePlugin {
             config: None,
             endpoints: BTreeMap::new(),
             holders: Holders::default(),
+            moves: Moves::default(),
+            claims: None,
             engine: None,
         }
     }
@@ -83,12 +89,18 @@ impl DevicePlugin {
         self.config.as_ref()
     }
 
+    /// What the last update has left for the DRA driver.
+    pub fn claims(&self) -> Option<&ClaimOffer> {
+        self.claims.as_ref()
+    }
+
     /// Returns what is on offer, or why the kubelet cannot allocate GPUs. An unhealthy GPU is no
-    /// error.
+    /// error. `in_slices` are the UUIDs of the GPUs that the node's ResourceSlices list.
     pub async fn update(
         &mut self,
         snapshot: Snapshot,
         choice: Choice,
+        in_slices: &BTreeSet<String>,
         warnings: &mut Vec<String>,
     ) -> Result<String> {
         if self.options.hands_over {
@@ -100,35 +112,98 @@ impl DevicePlugin {
         }
         let engine = self.engine().await;
         let (planner, holders, leads) = (self.planner.clone(), self.holders.known(), self.leads());
+        let planned = snapshot.clone();
         let planning = tokio::task::spawn_blocking(move || {
             let mut planner = planner.lock().unwrap_or_else(PoisonError::into_inner);
             planner.stands_by = !leads;
-            planner.plan(&snapshot, &choice, engine.as_ref(), holders)
+            planner.plan(&planned, &choice, engine.as_ref(), holders)
         });
         // A panic there ends the daemon as one here would, instead of leaving stale offers.
         let plan = (planning.await).unwrap_or_else(|error| resume_unwind(Box::new(error)));
         warnings.extend(plan.warnings);
         self.config = plan.config;
+        let mut claims = ClaimOffer {
+            is_enabled: self.config.as_ref().is_some_and(|config| config.dra),
+            ..ClaimOffer::off(snapshot)
+        };
         let mut result = match plan.offers {
-            Ok(mut offers) => {
-                let host = self.options.host.as_ref();
-                let withheld = self.holders.withhold(&mut offers, host, warnings).await;
-                self.replace_offers(offers).await;
-                withheld
-            }
+            Ok(offers) => self.offer(offers, in_slices, &mut claims, warnings).await,
             Err(problem) => {
                 for endpoint in self.endpoints.values() {
                     endpoint.suspend(&problem);
                 }
+                claims.spec = Err(problem.clone());
                 Err(problem)
             }
         };
+        self.claims = Some(claims);
         result = result.and(self.maintain_sockets().await);
         let summaries: Vec<_> = self.endpoints.values().map(Endpoint::summary).collect();
         result.map(|()| match &self.predecessor {
             Some(other) => format!("it stands by until {other} has gone"),
+            None if summaries.is_empty() => "DRA has every GPU".to_owned(),
             None => summaries.join(", "),
         })
+    }
+
+    /// Tells the kubelet of the plugin's devices, and puts DRA's into `claims`.
+    async fn offer(
+        &mut self,
+        mut offers: Offers,
+        in_slices: &BTreeSet<String>,
+        claims: &mut ClaimOffer,
+        warnings: &mut Vec<String>,
+    ) -> Result<()> {
+        let unfit =
+            (offers.get(&ResourceName::claims())).map_or(HashSet::new(), |it| it.unusable.clone());
+        let host = self.options.host.as_ref();
+        let withheld = self.holders.withhold(&mut offers, host, warnings).await;
+        self.moves.withhold(&mut offers, in_slices, warnings);
+        if let Some(spec) = offers
+            .values()
+            .find_map(|offer| offer.common.claim_spec.clone())
+        {
+            claims.spec = Ok(spec);
+        }
+        if let Some(offer) = offers.remove(&ResourceName::claims()) {
+            let availability = |uuid: &String| match offer.unusable.contains(uuid) {
+                false => Availability::Offered,
+                true if !unfit.contains(uuid) => Availability::Withheld,
+                true if claims.snapshot.is_usable(uuid) => Availability::Cordoned,
+                true => Availability::Unhealthy,
+            };
+            let uuids = offer.devices.iter().map(|device| &device.uuid);
+            claims.devices = uuids
+                .map(|uuid| (uuid.clone(), availability(uuid)))
+                .collect();
+            if let Err(problem) = self.check_alone().await {
+                claims.spec = Err(problem);
+            }
+            // Only a plugin's list makes the kubelet forget a finished pod in its checkpoint.
+            if offers.is_empty() && self.holders.wants_new_checkpoint() {
+                let devices = Vec::new();
+                offers.insert(ResourceName::gpu(), Offer { devices, ..offer });
+            }
+        }
+        self.replace_offers(offers).await;
+        withheld
+    }
+
+    /// Fails if another program's device plugin may be giving out the GPUs that are DRA's.
+    async fn check_alone(&self) -> Result<()> {
+        let is_ours = |name: &String| {
+            handover::is_bridge(name) || self.endpoints.values().any(|it| it.listens_at(name))
+        };
+        let Some(other) = socket::served()
+            .await?
+            .into_iter()
+            .find(|name| !is_ours(name))
+        else {
+            return Ok(());
+        };
+        let cause =
+            format!("another device plugin serves at {other}, and would give out the same GPUs");
+        Err(Problem::new(cause, "stop that plugin").with_kind(ErrorKind::Busy))
     }
 
     /// The last step of an update. Alone, it is the quickest answer to a kubelet that has started.

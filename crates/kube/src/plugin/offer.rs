@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, HashSet};
 use std::path::Path;
 use std::sync::Arc;
 
+use gpukit_model::cdi::Spec;
 use gpukit_model::inventory::{Inventory, Node};
 use gpukit_model::request::{IMEX_CHANNELS, MOUNT_REQUEST_DIRECTORY, VISIBLE_DEVICES};
 use gpukit_model::{ErrorKind, Problem, Result};
@@ -30,6 +31,8 @@ pub(super) struct Common {
     pub(super) imex: Vec<Node>,
     /// What every container gets besides its GPUs.
     pub(super) other_cdi_devices: Vec<String>,
+    /// What the DRA driver makes each claim's spec from.
+    pub(super) claim_spec: Option<Arc<Spec>>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]

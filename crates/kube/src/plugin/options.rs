@@ -21,6 +21,8 @@ pub struct PluginOptions {
     pub cdi: PlanOptions,
     /// Stand by while another plugin serves the node, and hand over to one that stands by.
     pub hands_over: bool,
+    /// Whether this process can offer the GPUs that a config gives to DRA.
+    pub has_dra_driver: bool,
     /// `None` in a container that cannot see the host.
     pub(super) host: Option<Host>,
     /// The host's driver root and dev root, if they are mounted at other paths here.
@@ -36,6 +38,7 @@ impl PluginOptions {
             install_hook: None,
             cdi: PlanOptions::default(),
             hands_over: false,
+            has_dra_driver: false,
             host: Host::visible(),
             roots_on_host: None,
         }

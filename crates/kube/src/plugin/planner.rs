@@ -17,9 +17,10 @@ use super::node_config::NodeConfig;
 use super::offer::{Common, Offer, Offers};
 use super::options::PluginOptions;
 use super::prerequisites::{check_driver_root, check_engine, check_runtime};
+use super::sides::dra_devices;
+use crate::claims::records;
 use crate::cri::Engine;
-use crate::resources::resources;
-use gpukit_config::plugin::Config;
+use gpukit_config::plugin::{Config, ResourceName};
 
 /// A file that is written in place is empty or partial for a moment, and may still parse. So a
 /// changed file is read again after this long.
@@ -114,7 +115,7 @@ impl Planner {
         let (Some(good), Ok(inventory)) = (&self.last_good, &snapshot.inventory) else {
             return false;
         };
-        let under = |config| resources(inventory, config, &mut Vec::new());
+        let under = |config| resources_with_lost(inventory, snapshot, config, &mut Vec::new());
         matches!((under(&good.config), under(config)), (Ok(old), Ok(new)) if old != new)
     }
 
@@ -122,7 +123,7 @@ impl Planner {
         if self.last_good_is_stored && self.last_good.as_ref() == Some(&loaded) {
             return;
         }
-        if self.stands_by {
+        if self.stands_by || loaded.is_built_in {
             self.last_good = Some(loaded);
             return;
         }
@@ -154,8 +155,20 @@ impl Planner {
         warnings: &mut Vec<String>,
     ) -> Result<Offers> {
         let inventory = self.options.as_on_host(snapshot.inventory.clone()?);
-        let resources = resources_with_lost(&inventory, snapshot, &config, warnings)?;
-        if resources.is_empty() {
+        let mut resources = resources_with_lost(&inventory, snapshot, &config, warnings)?;
+        if config.dra {
+            if !self.options.has_dra_driver {
+                let remedy = "remove it from this config, or use gpukit's chart";
+                return Err(Problem::invalid(
+                    "dra.enabled is only for `gpukit agent`",
+                    remedy,
+                ));
+            }
+            resources.insert(
+                ResourceName::claims(),
+                dra_devices(&inventory, &config, warnings),
+            );
+        } else if resources.is_empty() {
             let remedy = match inventory.gpus.iter().any(|gpu| gpu.mig_enabled) {
                 true => {
                     "make MIG devices and set migStrategy to single or mixed, or turn MIG mode off"
@@ -174,16 +187,30 @@ impl Planner {
             inventory,
             imex,
             other_cdi_devices: Vec::new(),
+            claim_spec: None,
         };
         if common.config.uses_cdi() {
             check_engine(&common.config, engine, warnings)?;
+        }
+        if common.config.dra
+            && let Some(engine) = engine
+        {
+            (engine.check_cdi(false))
+                .map_err(|problem| problem.within("claims cannot be served"))?;
+        }
+        // Claims that were prepared earlier need their spec also when DRA is off.
+        let has_claims =
+            common.config.dra || (self.options.has_dra_driver && records::directory().exists());
+        if common.config.uses_cdi() || has_claims {
             let hook = self.hook(&common.config)?;
             let options = self.node_config.options(self.options.cdi, host, warnings);
             let specs = Specs::new(&common, &hook, options)?;
-            match self.stands_by {
-                true => Specs::check_writable()?,
-                false => specs.write()?,
+            if self.stands_by {
+                Specs::check_writable()?;
+            } else if common.config.uses_cdi() {
+                specs.write()?;
             }
+            common.claim_spec = has_claims.then(|| Arc::new(specs.for_claims()));
             common.other_cdi_devices = specs.other_devices();
         }
         let cordoned = cordoned(snapshot, warnings);

@@ -1,22 +1,14 @@
 //! The gRPC service that the kubelet calls for one resource.
 
-use std::sync::Arc;
-use std::time::Duration;
-
 use gpukit_model::Problem;
-use hyper::server::conn::http2;
-use hyper_util::rt::{TokioExecutor, TokioIo};
-use hyper_util::service::TowerToHyperService;
-use tokio::net::UnixListener;
 use tokio::sync::watch;
-use tokio::task::JoinSet;
 use tokio_stream::StreamExt;
 use tokio_stream::wrappers::WatchStream;
 use tonic::codegen::BoxStream;
 use tonic::{Request, Response, Result, Status};
 
 use super::offer::Offer;
-use crate::proto::device_plugin::device_plugin_server::{DevicePlugin, DevicePluginServer};
+use crate::proto::device_plugin::device_plugin_server::DevicePlugin;
 use crate::proto::device_plugin::{
     AllocateRequest, AllocateResponse, DevicePluginOptions, Empty, ListAndWatchResponse,
     PreStartContainerRequest, PreStartContainerResponse, PreferredAllocationRequest,
@@ -26,7 +18,6 @@ use crate::proto::device_plugin::{
 pub(super) const OPTIONS: DevicePluginOptions = DevicePluginOptions {
     get_preferred_allocation_available: true,
 };
-const ACCEPT_RETRY: Duration = Duration::from_millis(200);
 
 pub(super) struct Server {
     pub(super) offer: watch::Sender<Offer>,
@@ -49,23 +40,6 @@ impl Server {
         Self {
             refuses_registration: true,
             ..Self::new(self.offer.borrow().clone())
-        }
-    }
-
-    /// Dropping the future closes every connection at once. tonic's own accept loop cannot do that,
-    /// and spins while the process is out of file descriptors.
-    pub(super) async fn serve(self: Arc<Self>, listener: UnixListener) {
-        let service = TowerToHyperService::new(DevicePluginServer::from_arc(self));
-        let http = http2::Builder::new(TokioExecutor::new());
-        let mut connections = JoinSet::new();
-        loop {
-            match listener.accept().await {
-                Ok((stream, _)) => {
-                    connections.spawn(http.serve_connection(TokioIo::new(stream), service.clone()));
-                }
-                Err(_) => tokio::time::sleep(ACCEPT_RETRY).await,
-            }
-            while connections.try_join_next().is_some() {}
         }
     }
 }

@@ -1,10 +1,11 @@
-//! Tells when a socket comes or goes in the kubelet's directory.
+//! Tells when a socket comes or goes in the kubelet's directory, and when the cordons change.
 //!
 //! After a reboot, the kubelet rejects every GPU pod unless the plugin has registered in the moment
 //! between the start of its socket and the admission of its pods. Updates once a second miss that.
 
 use std::io;
 
+use gpukit_node::{cordons, faults};
 use inotify::{EventStream, Inotify, WatchMask};
 use tokio_stream::StreamExt;
 
@@ -28,8 +29,14 @@ impl SocketWatch {
         };
         // The directory may be new. Otherwise this changes nothing.
         (events.watches()).add(DIRECTORY, WatchMask::CREATE | WatchMask::DELETE)?;
+        for directory in [faults::DIRECTORY, faults::POD_DIRECTORY] {
+            // A node has only one of the two, or none yet.
+            let _ = events.watches().add(directory, WatchMask::MOVED_TO);
+        }
         while let Some(event) = events.try_next().await? {
-            if (event.name).is_some_and(|name| name.as_encoded_bytes().ends_with(b".sock")) {
+            if (event.name).is_some_and(|name| {
+                name.as_encoded_bytes().ends_with(b".sock") || name == cordons::FILE
+            }) {
                 return Ok(());
             }
         }

@@ -37,6 +37,7 @@ pub struct GpuInfo {
     pub brand: String,
     pub compute_capability: Option<Version>,
     pub memory_mib: Option<u64>,
+    pub addressing_mode: Option<String>,
     pub mig_capable: bool,
     pub mig_enabled: bool,
     /// Without their device nodes.
@@ -96,7 +97,7 @@ fn describe(nvml: &Nvml, index: u32, warnings: &mut Vec<String>) -> Result<GpuIn
     for slot in 0..slots {
         match device
             .mig_device_by_index(slot)
-            .and_then(|mig| describe_mig(&mig, slot))
+            .and_then(|mig| describe_mig(&device, &mig, slot))
         {
             Ok(mig) => mig_devices.push(mig),
             Err(NvmlError::NotFound) => {}
@@ -118,13 +119,14 @@ fn describe(nvml: &Nvml, index: u32, warnings: &mut Vec<String>) -> Result<GpuIn
             Version::major_minor(found.major.unsigned_abs(), found.minor.unsigned_abs())
         }),
         memory_mib: optional(calls::memory(&device))?.map(|memory| memory.total >> 20),
+        addressing_mode: optional(calls::addressing_mode(&device))?.map(Into::into),
         mig_capable: mig_mode.is_some(),
         mig_enabled,
         mig_devices,
     })
 }
 
-fn describe_mig(device: &Device<'_>, index: u32) -> Result<MigDevice, NvmlError> {
+fn describe_mig(gpu: &Device<'_>, device: &Device<'_>, index: u32) -> Result<MigDevice, NvmlError> {
     let (gpu_instance, compute_instance) = calls::instance_ids(device)?;
     // The name ends in the profile: "NVIDIA A100-SXM4-40GB MIG 1g.5gb".
     let name = optional(device.name())?.unwrap_or_default();
@@ -150,6 +152,7 @@ fn describe_mig(device: &Device<'_>, index: u32) -> Result<MigDevice, NvmlError>
         gpu_instance,
         compute_instance,
         attributes,
+        placement: optional(calls::placement(gpu, gpu_instance))?,
         nodes: Vec::new(),
     })
 }

@@ -211,6 +211,7 @@ impl Kubelet {
                 containers: vec![ContainerResources {
                     name: "main".into(),
                     devices,
+                    dynamic_resources: Vec::new(),
                 }],
             }
         });

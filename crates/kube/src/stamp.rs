@@ -5,10 +5,10 @@ use std::path::Path;
 
 /// It includes the modification time, because inode numbers are reused at once.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) struct Stamp(u64, u64, i64, i64);
+pub(crate) struct Stamp(u64, u64, i64, i64);
 
 impl Stamp {
-    pub(super) fn of(path: &Path) -> Option<Self> {
+    pub(crate) fn of(path: &Path) -> Option<Self> {
         let file = path.metadata().ok()?;
         Some(Self(
             file.dev(),

@@ -1,0 +1,173 @@
+//! The steps of preparing and unpreparing a claim. All of them block.
+//!
+//! The record is written first and removed last. So whatever a kill leaves behind has a record,
+//! and the kubelet's next call, of either kind, finishes the work.
+
+use std::time::{Duration, Instant};
+
+use gpukit_health::Smi;
+use gpukit_kube::claims::records::{self, ClaimedDevice, Record, Uid};
+use gpukit_kube::claims::{Availability, ClaimOffer};
+use gpukit_linux::lock::Lock;
+use gpukit_model::{ErrorKind, Problem, Remedy, Result};
+
+use crate::specs;
+
+/// The kubelet waits 45 seconds for an answer.
+const LOCK_WAIT: Duration = Duration::from_secs(20);
+const SMI_TIMEOUT: Duration = Duration::from_secs(20);
+const RESCHEDULE: &str =
+    "delete the pod, and its claim unless a template made it, so that both are placed anew";
+
+/// During an upgrade the kubelet may call either of two agents.
+pub(crate) fn lock() -> Result<Lock> {
+    records::make_directory()?;
+    let path = records::directory().with_extension("lock");
+    Lock::acquire(path, Instant::now() + LOCK_WAIT).remedy("wait for the kubelet's next try")
+}
+
+/// Gives the record its UUIDs, and stores it.
+///
+/// A claim that `was_prepared` keeps its devices whatever has become of them, since its pod may be
+/// running. The kubelet asks again after each of its own restarts.
+pub(crate) fn reserve(
+    uid: &Uid,
+    mut record: Record,
+    was_prepared: bool,
+    offer: &ClaimOffer,
+) -> Result<Record> {
+    offer.spec.as_ref().map_err(Problem::clone)?;
+    let inventory = offer.snapshot.inventory.as_ref().map_err(Problem::clone)?;
+    let _lock = lock()?;
+    let others = records::all()?;
+    for claimed in &mut record.devices {
+        let device = inventory
+            .by_claim_name(&claimed.name)
+            .ok_or_else(|| missing(&claimed.name))?;
+        device.uuid().clone_into(&mut claimed.uuid);
+        if !was_prepared {
+            check_available(claimed, offer)?;
+            check_unclaimed(
+                claimed,
+                others.iter().filter_map(|(_, other)| other.as_ref().ok()),
+            )?;
+        }
+    }
+    records::save(uid, &record)?;
+    Ok(record)
+}
+
+fn missing(name: &str) -> Problem {
+    let why = match name {
+        _ if name.contains("-mig-") => {
+            "gpukit does not support dynamic MIG, and that MIG device does not exist"
+        }
+        _ if name.contains("-vfio-") => "gpukit does not support VFIO passthrough",
+        _ => "the GPU does not answer",
+    };
+    Problem::new(format!("this node has no device {name}: {why}"), RESCHEDULE)
+        .with_kind(ErrorKind::NotFound)
+}
+
+fn check_available(claimed: &ClaimedDevice, offer: &ClaimOffer) -> Result<()> {
+    let fault = offer
+        .snapshot
+        .device(&claimed.uuid)
+        .and_then(|device| device.reason.as_deref());
+    let why = match offer.devices.get(&claimed.uuid) {
+        None => "is no longer offered by DRA".to_owned(),
+        Some(Availability::Offered) => return Ok(()),
+        Some(_) if claimed.admin_access => return Ok(()),
+        Some(Availability::Unhealthy) => format!("is unhealthy: {}", fault.unwrap_or_default()),
+        Some(Availability::Cordoned) => "is cordoned".to_owned(),
+        Some(Availability::Withheld) => "may be in use by a pod that got it otherwise".to_owned(),
+    };
+    Err(Problem::refused(
+        format!("the device {} {why}", claimed.name),
+        RESCHEDULE,
+    ))
+}
+
+/// The scheduler frees a device early when a pod is deleted by force.
+fn check_unclaimed<'a>(
+    claimed: &ClaimedDevice,
+    mut others: impl Iterator<Item = &'a Record>,
+) -> Result<()> {
+    let holds = |other: &ClaimedDevice| other.name == claimed.name && !other.admin_access;
+    match others.find(|other| !claimed.admin_access && other.devices.iter().any(holds)) {
+        None => Ok(()),
+        Some(Record {
+            namespace, name, ..
+        }) => {
+            let cause = format!(
+                "the claim {namespace}/{name} still holds the device {}",
+                claimed.name
+            );
+            Err(Problem::new(cause, "wait until that claim's pod has ended")
+                .with_kind(ErrorKind::Busy))
+        }
+    }
+}
+
+/// Makes the reserved devices ready for containers. A reboot undoes all of it.
+pub(crate) fn configure(uid: &Uid, record: &Record, offer: &ClaimOffer) -> Result<()> {
+    for device in record
+        .devices
+        .iter()
+        .filter(|device| device.time_slice != 0)
+    {
+        set_time_slice(&device.uuid, device.time_slice, offer)?;
+    }
+    specs::write(uid, record, offer.spec.as_ref().map_err(Problem::clone)?)
+}
+
+/// A GPU that cannot be given its default time slice must not keep its pod from ending.
+pub(crate) fn unprepare(uid: &Uid, offer: &ClaimOffer) -> Result<()> {
+    let changed = match records::load(uid) {
+        Ok(record) => {
+            let devices = record.into_iter().flat_map(|record| record.devices);
+            devices
+                .filter(|it| it.time_slice != 0)
+                .map(|it| it.uuid)
+                .collect()
+        }
+        Err(_) => possibly_changed(offer)?,
+    };
+    for uuid in changed {
+        if let Err(problem) = set_time_slice(&uuid, 0, offer) {
+            tracing::warn!("{problem}");
+        }
+    }
+    let _lock = lock()?;
+    specs::remove(uid)?;
+    records::remove(uid)
+}
+
+/// For a damaged record: DRA's whole GPUs on which no other claim has set a time slice.
+fn possibly_changed(offer: &ClaimOffer) -> Result<Vec<String>> {
+    let others = records::all()?
+        .into_iter()
+        .filter_map(|(_, record)| record.ok());
+    let others = Vec::from_iter(others.flat_map(|record| record.devices));
+    let is_set = |uuid: &str| {
+        others
+            .iter()
+            .any(|it| it.uuid == uuid && it.time_slice != 0)
+    };
+    let gpus = offer.devices.keys().filter(|uuid| uuid.starts_with("GPU-"));
+    Ok(gpus.filter(|uuid| !is_set(uuid)).cloned().collect())
+}
+
+fn set_time_slice(uuid: &str, time_slice: u8, offer: &ClaimOffer) -> Result<()> {
+    let remedy = "leave timeSlicingConfig out of the claim, or see `gpukit doctor` on the node";
+    let inventory = offer.snapshot.inventory.as_ref().map_err(Problem::clone)?;
+    let arguments = [
+        "compute-policy",
+        "-i",
+        uuid,
+        "--set-timeslice",
+        &time_slice.to_string(),
+    ];
+    let action = format!("set the time slice of {uuid}");
+    Smi::of(&inventory.driver, remedy)?.run(&arguments, SMI_TIMEOUT, &action, remedy)
+}

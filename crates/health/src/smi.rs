@@ -1,0 +1,60 @@
+//! Runs the driver's own nvidia-smi, from the host or from a pod that mounts it, for the few changes
+//! that NVML has no public call for.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use gpukit_linux::host::Host;
+use gpukit_linux::program;
+use gpukit_model::inventory::{Driver, FileKind};
+use gpukit_model::{ErrorKind, Problem, Remedy, Result};
+
+pub struct Smi {
+    /// Both are the host's paths.
+    program: PathBuf,
+    nvml: PathBuf,
+}
+
+impl Smi {
+    /// `remedy` is for a driver that lacks the program.
+    pub fn of(driver: &Driver, remedy: &str) -> Result<Self> {
+        let on_host = |name: &str, kind| {
+            let mut files = driver.files.iter();
+            let file = files.find(|file| file.kind == kind && file.path.ends_with(name));
+            let missing = Problem::new(format!("the driver has no {name}"), remedy);
+            let file = file.ok_or(missing.with_kind(ErrorKind::NotFound))?;
+            Ok::<_, Problem>(driver.roots.file_on_host(&file.source))
+        };
+        Ok(Self {
+            program: on_host("nvidia-smi", FileKind::Program)?,
+            nvml: on_host(
+                &format!("libnvidia-ml.so.{}", driver.version),
+                FileKind::Library,
+            )?,
+        })
+    }
+
+    /// `action` completes "nvidia-smi did not".
+    pub fn run(
+        &self,
+        arguments: &[&str],
+        timeout: Duration,
+        action: &str,
+        remedy: &str,
+    ) -> Result<()> {
+        let mut command = Host::likeliest().command(&self.program);
+        // The host's linker cache does not know the libraries of a driver container.
+        command.env("LD_PRELOAD", &self.nvml).args(arguments);
+        let output = program::output(&mut command, timeout).remedy(remedy)?;
+        if output.status.success() {
+            return Ok(());
+        }
+        // It gives its reasons on standard output.
+        let said = [output.stdout, output.stderr].join(&b' ');
+        let said = String::from_utf8_lossy(&said).trim().replace('\n', "; ");
+        Err(Problem::new(
+            format!("nvidia-smi did not {action}: {said}"),
+            remedy,
+        ))
+    }
+}
