@@ -17,11 +17,17 @@ use crate::config::DeviceConfig;
 /// UUIDs yet.
 pub(crate) async fn fetch(api: &Api, namespace: &str, name: &str, uid: &Uid) -> Result<Record> {
     let claims = kube::Api::<ResourceClaim>::namespaced(api.client.clone(), namespace);
-    let claim = call("read the claim", claims.get_opt(name)).await?;
+    let read = async {
+        match claims.get_opt(name).await {
+            Err(kube::Error::Api(status)) if api.is_kubelet && status.code == 403 => Ok(None),
+            answer => answer,
+        }
+    };
+    let claim = call("read the claim", read).await?;
     let claim = claim.filter(|claim| claim.uid().as_deref() == Some(uid.as_str()));
     let Some(allocated) = claim.and_then(|claim| claim.status?.allocation?.devices) else {
         let problem = Problem::new(
-            "the claim has been deleted, or is not allocated",
+            "the claim has been deleted, or is not allocated to this node",
             "create the pod again",
         );
         return Err(problem.with_kind(ErrorKind::NotFound));

@@ -22,6 +22,8 @@ pub struct Api {
     pub client: Client,
     /// Also the name of the pool.
     pub node: String,
+    /// A kubelet is refused a claim that none of its pods has, whether or not it exists.
+    pub is_kubelet: bool,
 }
 
 impl Api {
@@ -54,6 +56,10 @@ impl Api {
             return Err(Problem::new(cause, remedy));
         };
         let node = node.to_owned();
-        Ok(Self { client, node })
+        Ok(Self {
+            client,
+            node,
+            is_kubelet: true,
+        })
     }
 }

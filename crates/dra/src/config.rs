@@ -9,10 +9,10 @@ const EXAMPLE: &str = "write the parameters like {apiVersion: resource.nvidia.co
                        sharing: {strategy: TimeSlicing, timeSlicingConfig: {interval: Long}}}";
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct DeviceConfig {
-    pub is_for_mig: bool,
+pub(crate) struct DeviceConfig {
+    pub(crate) is_for_mig: bool,
     /// As `nvidia-smi` numbers it. A MIG device has none of its own.
-    pub time_slice: u8,
+    pub(crate) time_slice: u8,
 }
 
 #[derive(Deserialize)]
@@ -54,7 +54,7 @@ enum Interval {
 }
 
 impl DeviceConfig {
-    pub fn parse(parameters: &Value) -> Result<Self> {
+    pub(crate) fn parse(parameters: &Value) -> Result<Self> {
         let is_for_mig = match parameters["kind"].as_str().unwrap_or_default() {
             "GpuConfig" => false,
             "MigDeviceConfig" => true,

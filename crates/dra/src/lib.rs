@@ -8,7 +8,7 @@
 
 mod allocation;
 mod api;
-pub mod config;
+mod config;
 mod devices;
 mod driver;
 mod health;

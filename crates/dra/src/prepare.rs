@@ -39,7 +39,9 @@ pub(crate) fn reserve(
     offer.spec.as_ref().map_err(Problem::clone)?;
     let inventory = offer.snapshot.inventory.as_ref().map_err(Problem::clone)?;
     let _lock = lock()?;
-    let others = records::all()?;
+    // Two pods that share a claim ask for it at the same time.
+    let mut others = records::all()?;
+    others.retain(|(other, _)| other != uid);
     for claimed in &mut record.devices {
         let device = inventory
             .by_claim_name(&claimed.name)

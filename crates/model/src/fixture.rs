@@ -82,7 +82,7 @@ fn node(name: &str, minor: u32) -> Node {
     }
 }
 
-fn gpu(index: u32) -> Gpu {
+pub(crate) fn gpu(index: u32) -> Gpu {
     let minor = 7 - index;
     Gpu {
         index,

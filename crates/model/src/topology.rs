@@ -221,3 +221,56 @@ impl Search {
 fn lowest(set: Set) -> Set {
     set & set.wrapping_neg()
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+    use crate::fixture;
+
+    /// Eight GPUs, with an NVLink between each two of which `is_linked` holds.
+    fn groups(is_linked: impl Fn(u32, u32) -> bool) -> Vec<u32> {
+        let gpu = |own| {
+            let peer = |index: u32| Peer {
+                index,
+                pcie: None,
+                nvlinks: is_linked(index.min(own), index.max(own)).into(),
+            };
+            let peers = (0..8).filter(|index| *index != own).map(peer).collect();
+            Gpu {
+                peers,
+                ..fixture::gpu(own)
+            }
+        };
+        nvlink_groups(&Vec::from_iter((0..8).map(gpu)))
+            .into_values()
+            .collect()
+    }
+
+    #[test]
+    fn nvlink_groups_follow_the_usual_boards() {
+        assert_eq!(groups(|_, _| false), [0, 1, 2, 3, 4, 5, 6, 7]);
+        assert_eq!(groups(|a, b| a ^ 1 == b), [0, 0, 2, 2, 4, 4, 6, 6]);
+        assert_eq!(groups(|_, _| true), [0; 8]);
+        // The cube mesh of a DGX-1 is connected as a whole, but only each half is so fully.
+        assert_eq!(
+            groups(|a, b| a / 4 == b / 4 || a + 4 == b),
+            [0, 0, 0, 0, 4, 4, 4, 4]
+        );
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(20), ..ProptestConfig::default() })]
+
+        #[test]
+        fn every_two_gpus_of_a_group_are_linked(some: u64, more: u64) {
+            let is_linked = |a: u32, b: u32| (some | more) >> (a * 8 + b) & 1 == 1;
+            let groups = groups(is_linked);
+            for (a, b) in (0..8).flat_map(|b| (0..b).map(move |a| (a, b))) {
+                prop_assert!(groups[a as usize] != groups[b as usize] || is_linked(a, b));
+            }
+        }
+    }
+}

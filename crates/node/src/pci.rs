@@ -85,3 +85,31 @@ fn vendor_capability(config: &[u8; CONFIG_SIZE]) -> Option<&[u8]> {
     let at = chain.find(|at| config[*at] == VENDOR_SPECIFIC)?;
     config.get(at + 3..at + usize::from(*config.get(at + 2)?))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_root_complex_is_the_first_on_the_devices_path() {
+        let directory = tempfile::tempdir().unwrap();
+        for (number, (target, root)) in [
+            (
+                "../../../devices/pci0000:64/0000:64:00.0/0000:65:00.0",
+                Some("pci0000:64"),
+            ),
+            (
+                "../../../devices/platform/pcie/pci0009:00/0009:01:00.0",
+                Some("pci0009:00"),
+            ),
+            ("../../../devices/virtual/gpu", None),
+        ]
+        .into_iter()
+        .enumerate()
+        {
+            let device = directory.path().join(number.to_string());
+            std::os::unix::fs::symlink(target, &device).unwrap();
+            assert_eq!(root_of(&device).as_deref(), root);
+        }
+    }
+}

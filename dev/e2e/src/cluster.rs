@@ -166,6 +166,22 @@ impl Cluster {
         })
     }
 
+    /// A pod that sleeps with these claims. A name that ends in `*` is that of a template.
+    pub fn claimant(&self, name: &str, claims: &[&str]) -> Value {
+        let mut pod = self.pod(name, &[]);
+        let source = |(number, claim): (usize, &&str)| match claim.strip_suffix('*') {
+            Some(template) => {
+                json!({"name": format!("c{number}"), "resourceClaimTemplateName": template})
+            }
+            None => json!({"name": format!("c{number}"), "resourceClaimName": claim}),
+        };
+        pod["spec"]["resourceClaims"] = claims.iter().enumerate().map(source).collect();
+        pod["spec"]["containers"][0]["resources"]["claims"] = (0..claims.len())
+            .map(|number| json!({"name": format!("c{number}")}))
+            .collect();
+        pod
+    }
+
     /// Starts the pods together, and returns what each can open and load.
     #[track_caller]
     pub fn run<const N: usize>(&self, pods: [Value; N]) -> [Report; N] {
@@ -218,13 +234,14 @@ impl Cluster {
             .collect()
     }
 
-    /// Creates one short pod with a GPU after another for as long as `work` takes.
-    pub fn churn(&self, work: impl FnOnce()) -> Churn {
+    /// Creates one short pod like `model` after another for as long as `work` takes.
+    pub fn churn(&self, model: &Value, work: impl FnOnce()) -> Churn {
         let is_done = AtomicBool::new(false);
         let create = || {
             for number in (0..).take_while(|_| !is_done.load(Relaxed)) {
-                let mut pod = self.pod(&format!("churn-{number}"), &[("gpu", 1)]);
-                pod["metadata"]["labels"] = json!({"churn": "true"});
+                let mut pod = model.clone();
+                pod["metadata"] =
+                    json!({"name": format!("churn-{number}"), "labels": {"churn": "true"}});
                 pod["spec"]["restartPolicy"] = json!("Never");
                 pod["spec"]["containers"][0]["command"] =
                     json!(["sh", "-c", "test -c /dev/nvidiactl"]);

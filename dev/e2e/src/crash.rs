@@ -1,5 +1,6 @@
 //! Stops a program, from outside, before each system call that changes a file.
 
+use std::collections::HashSet;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::PathBuf;
 use std::process::{Command, ExitStatus};
@@ -87,6 +88,14 @@ pub struct Call {
     pub file: Option<PathBuf>,
 }
 
+impl Call {
+    fn describe(&self, signal: Signal) -> String {
+        let file = self.file.as_ref().and_then(|file| file.read_link().ok());
+        let (number, name, file) = (self.number, self.name, file.unwrap_or_default());
+        format!("{signal} before call {number}, {name} {}", file.display())
+    }
+}
+
 /// Runs `command` once for each file-changing call that it makes, sending `signal` just before that
 /// call, and returns how many there were. With `SIGKILL` the call is not made.
 ///
@@ -102,12 +111,7 @@ pub fn at_each_call(
         let mut point = None;
         let outcome = traced(&mut start(), |call| {
             (call.number == points + 1).then(|| {
-                let file = call.file.as_ref().and_then(|file| file.read_link().ok());
-                let (number, name, file) = (call.number, call.name, file.unwrap_or_default());
-                point = Some(format!(
-                    "{signal} before call {number}, {name} {}",
-                    file.display()
-                ));
+                point = Some(call.describe(signal));
                 signal
             })
         });
@@ -160,9 +164,54 @@ fn follow(pid: Pid, before: &mut impl FnMut(&Call) -> Option<Signal>) -> io::Res
     }
 }
 
+/// Kills a running daemon before the file-changing call of this `number` that any of its threads makes
+/// during `work`, or else after `work`. Returns a description of that call.
+pub fn kill_daemon_at(pid: i32, number: usize, work: impl FnOnce() + Send) -> Option<String> {
+    let (daemon, tasks) = (Pid::from_raw(pid), format!("/proc/{pid}/task"));
+    for task in must(&tasks, fs::read_dir(&tasks)).flatten() {
+        let thread = Pid::from_raw(must(&tasks, task.file_name().to_string_lossy().parse()));
+        let options = Options::PTRACE_O_TRACESYSGOOD | Options::PTRACE_O_TRACECLONE;
+        // An idle thread may have ended meanwhile.
+        let _ = ptrace::seize(thread, options).and_then(|()| ptrace::interrupt(thread));
+    }
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            work();
+            kill(daemon, Signal::SIGKILL)
+        });
+        let (mut inside, mut next, mut point) = (HashSet::new(), 1, None);
+        loop {
+            let (thread, signal) =
+                match waitpid(None, Some(WaitPidFlag::__WALL | WaitPidFlag::__WNOTHREAD)) {
+                    Ok(WaitStatus::Signaled(thread, ..)) if thread == daemon => return point,
+                    Ok(WaitStatus::Stopped(thread, signal)) => (thread, Some(signal)),
+                    Ok(WaitStatus::PtraceEvent(thread, ..)) => (thread, None),
+                    Ok(WaitStatus::PtraceSyscall(thread)) => {
+                        let is_entering = !inside.remove(&thread) && inside.insert(thread);
+                        if let Some(call) =
+                            is_entering.then(|| changing_call(thread, next)).flatten()
+                        {
+                            next += 1;
+                            if call.number == number {
+                                point = Some(call.describe(Signal::SIGKILL));
+                                let _ = kill(daemon, Signal::SIGKILL);
+                            }
+                        }
+                        (thread, None)
+                    }
+                    status => {
+                        must(&tasks, status);
+                        continue;
+                    }
+                };
+            let _ = ptrace::syscall(thread, signal);
+        }
+    })
+}
+
 fn changing_call(pid: Pid, number: usize) -> Option<Call> {
-    let path = format!("/proc/{pid}/syscall");
-    let line = must(&path, fs::read_to_string(&path));
+    // It is gone if another thread has killed it.
+    let line = fs::read_to_string(format!("/proc/{pid}/syscall")).ok()?;
     let words: Vec<_> = line.split(' ').collect();
     let argument = |index: usize| i64::from_str_radix(words.get(index + 1)?.get(2..)?, 16).ok();
     let called: libc::c_long = words.first()?.parse().ok()?;

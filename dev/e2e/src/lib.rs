@@ -2,6 +2,7 @@
 #![allow(clippy::panic, reason = "a test cannot go on without its fixtures")]
 
 mod bundle;
+mod claims;
 mod cluster;
 mod crash;
 mod engine;
@@ -17,8 +18,9 @@ mod sandbox;
 mod testbed;
 
 pub use bundle::{Bundle, Container};
+pub use claims::{DRA_DRIVER, claim, dra_socket, selecting, sharing, template};
 pub use cluster::{Churn, Cluster, chart_directory, deploy, helm};
-pub use crash::{Call, Signal, at_each_call, traced};
+pub use crash::{Call, Signal, at_each_call, kill_daemon_at, traced};
 pub use engine::Engine;
 pub use failed_reads::{Errno, FileRead, at_each_read, with_failed_reads};
 pub use files::{read, scratch, symlink, write, write_program};

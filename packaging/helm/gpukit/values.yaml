@@ -21,8 +21,16 @@ config:
       deviceIDStrategy: uuid
       passDeviceSpecs: true
 # Other configs, by name. A node's label nvidia.com/device-plugin.config chooses one. Each takes the
-# `flags` that it does not set from `config`, and nothing else.
+# `flags` that it does not set from `config`, and may have a `dra` of its own.
 configs: {}
+
+dra:
+  # Offers GPUs to ResourceClaims instead of as nvidia.com/gpu. It needs Kubernetes 1.34 and `api`.
+  enabled: false
+  # all, a count, or a list of indices and UUIDs. The device plugin keeps the other GPUs.
+  devices: all
+  # Makes gpu.nvidia.com and mig.nvidia.com. Switch it off while another release has them.
+  deviceClasses: true
 
 api:
   # Without it the agent gets no token and no role, and the rest of this section has no effect.
@@ -82,7 +90,7 @@ metrics:
 # Paths on the host. The first three are searched for when empty.
 driverRoot: ""
 criSocket: ""
-# The kubelet's --root-dir.
+# The kubelet's --root-dir. DRA needs it unless it is /var/lib/kubelet.
 kubeletDir: ""
 # The kubelet has its device plugins' sockets here whatever its --root-dir, also on k0s and k3s.
 devicePluginDir: /var/lib/kubelet/device-plugins

@@ -98,6 +98,7 @@ async fn follow_slices(
                 client.map(|client| Api {
                     client,
                     node: name.clone(),
+                    is_kubelet: false,
                 })
             }
             None => Api::as_kubelet().await,

@@ -97,7 +97,9 @@ pub fn save(uid: &Uid, record: &Record) -> Result<()> {
     FORMAT.save(uid.path(), record).map(drop).map_err(problem)
 }
 
+/// The caller must hold the lock of those who save records.
 pub fn remove(uid: &Uid) -> Result<()> {
+    atomic::remove_leftovers(directory());
     atomic::remove(uid.path()).map(drop).remedy(MAKE_WRITABLE)
 }
 

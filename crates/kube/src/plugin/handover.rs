@@ -34,10 +34,13 @@ const MARK: char = '@';
 /// How long another plugin may take to come back after a restart of the kubelet.
 const RETURN_TIME: Duration = Duration::from_secs(15);
 const DECOY: &str = "gpukit-decoy.sock";
+/// A successor holds it. It has no bridge while DRA has every GPU.
+const QUEUE_LOCK: &str = "successor.lock";
 
 #[derive(Default)]
 pub(super) struct Lead {
     lock: Option<Lock>,
+    queue: Option<Lock>,
     is_taken: bool,
     /// Another program's plugin, and the kubelet's socket when that plugin was last seen.
     foreign: Option<(String, Option<Stamp>, Instant)>,
@@ -48,14 +51,27 @@ impl Lead {
         self.is_taken
     }
 
+    pub(super) fn leave_queue(&mut self) {
+        self.queue = None;
+    }
+
+    pub(super) fn has_successor(&self) -> bool {
+        let lock = Lock::acquire(stored::path(QUEUE_LOCK), Instant::now());
+        lock.is_err_and(|error| error.kind() == TimedOut)
+    }
+
     /// Returns who is in the way. Once the lead is taken, it is kept.
     pub(super) async fn take(&mut self) -> Result<Option<String>> {
         if self.lock.is_none() {
             let directory = atomic::create_directories(stored::path(""));
             match directory.and_then(|()| Lock::acquire(stored::path("lead.lock"), Instant::now()))
             {
-                Err(error) if error.kind() == TimedOut => return Ok(Some("another agent".into())),
-                lock => self.lock = Some(lock.remedy(NEEDS_DIRECTORY)?),
+                Err(error) if error.kind() == TimedOut => {
+                    let join = || Lock::acquire(stored::path(QUEUE_LOCK), Instant::now()).ok();
+                    self.queue = self.queue.take().or_else(join);
+                    return Ok(Some("another agent".into()));
+                }
+                lock => (self.lock, self.queue) = (Some(lock.remedy(NEEDS_DIRECTORY)?), None),
             }
         }
         if !self.is_taken {

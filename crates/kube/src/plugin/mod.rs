@@ -222,6 +222,7 @@ impl DevicePlugin {
     /// Passes the resources to an agent that stands by, and tells whether there is one.
     pub async fn hand_over(mut self) -> Result<bool> {
         self.endpoints.values().for_each(Endpoint::hide_bridge);
+        self.lead.leave_queue();
         if self.predecessor.is_some() {
             // The leader may be handing over at this moment, as when both are being removed.
             tokio::time::sleep(SETTLE).await;
@@ -235,7 +236,7 @@ impl DevicePlugin {
         };
         let bridges = Bridges::find().await?;
         if bridges.is_empty() {
-            return Ok(false);
+            return Ok(self.endpoints.is_empty() && self.lead.has_successor());
         }
         self.withdraw(|name, _| bridges.of(name).is_none()).await;
         for (name, endpoint) in &self.endpoints {

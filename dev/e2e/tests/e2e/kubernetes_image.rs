@@ -185,6 +185,23 @@ fn the_chart_passes_lint_and_refuses_wrong_values() {
         let share = |share| json!({"config": {"sharing": {"timeSlicing": {"renameByDefault": true, "resources": [share]}}}});
         for (values, word) in [
             (json!({"tolerances": []}), "tolerances"),
+            (
+                json!({"dra": {"dynamicMig": true}}),
+                "does not support dynamic MIG",
+            ),
+            (
+                json!({"dra": {"vfio": {"enabled": true}}}),
+                "does not support VFIO",
+            ),
+            (
+                json!({"dra": {"computeDomains": true}}),
+                "does not support ComputeDomains",
+            ),
+            (json!({"dra": {"devices": ["0:1"]}}), "devices"),
+            (
+                json!({"dra": {"enabled": true}, "api": {"enabled": false}}),
+                "DRA needs",
+            ),
             (json!({"config": {"migStrategy": "mixed"}}), "migStrategy"),
             (
                 json!({"config": {"flags": {"migStrategy": "both"}}}),

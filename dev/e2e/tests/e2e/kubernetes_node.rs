@@ -142,6 +142,18 @@ fn reports_faults(cluster: &Cluster, node: &mut Simulation) {
     has_taints(cluster, "site");
 }
 
+/// The command that runs kubectl with the agent's token.
+pub(crate) fn kubectl_as_agent(cluster: &Cluster) -> String {
+    let token = cluster
+        .sh(&format!(
+            "{IN_AGENT} cat /var/run/secrets/kubernetes.io/serviceaccount/token"
+        ))
+        .ok();
+    format!(
+        "kubectl --kubeconfig=/dev/null -s https://192.0.2.1 --certificate-authority=/etc/kubernetes/cert.pem --token={token}"
+    )
+}
+
 fn is_confined_to_its_node(cluster: &Cluster) {
     for request in cluster
         .agent_requests()
@@ -151,14 +163,7 @@ fn is_confined_to_its_node(cluster: &Cluster) {
         assert_eq!(request["objectRef"]["name"], "testbed", "{request}");
     }
     cluster.apply(&[json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": "other"}})]);
-    let token = cluster
-        .sh(&format!(
-            "{IN_AGENT} cat /var/run/secrets/kubernetes.io/serviceaccount/token"
-        ))
-        .ok();
-    let as_agent = format!(
-        "kubectl --kubeconfig=/dev/null -s https://192.0.2.1 --certificate-authority=/etc/kubernetes/cert.pem --token={token}"
-    );
+    let as_agent = kubectl_as_agent(cluster);
     // kubectl reads a Node before it changes one.
     cluster.sh("kubectl create clusterrole get --verb=get --resource=nodes,nodes/status
         kubectl create clusterrolebinding get --clusterrole=get --serviceaccount=kube-system:gpukit").ok();
@@ -342,7 +347,7 @@ fn no_pod_is_lost_to_an_upgrade_or_to_a_reboot_with_an_agent_on_the_host() {
 
         // A gap of a millisecond would seldom meet a pod, but the kubelet logs each one.
         let gaps = r#"grep -c 'Endpoint became unhealthy' "$TESTBED_LOGS/kubelet.log" || :"#;
-        let churn = cluster.churn(|| {
+        let churn = cluster.churn(&cluster.pod("", &[("gpu", 1)]), || {
             for labels in [true, false] {
                 deploy(json!({"allNodes": true, "api": {"labels": labels}, "podLabels": {"labels": labels.to_string()}}));
                 cluster.rolled_out();
@@ -356,6 +361,11 @@ fn no_pod_is_lost_to_an_upgrade_or_to_a_reboot_with_an_agent_on_the_host() {
 
         // The kubelet must still notice the end of an agent that has taken over.
         let [before] = cluster.run([cluster.pod("kept", &[("gpu", 2)])]);
+        // Like a rollback to release 0.1.0, this takes the service account away.
+        deploy(json!({"allNodes": true, "api": {"enabled": false}}));
+        cluster.rolled_out();
+        cluster.sh("helm rollback -n kube-system gpukit").ok();
+        cluster.rolled_out();
         cluster
             .sh("kubectl delete daemonset -n kube-system gpukit")
             .ok();

@@ -25,6 +25,8 @@ mod doctor;
 mod doctor_common;
 mod doctor_routes;
 mod doctor_smoke;
+mod dra;
+mod dra_host;
 mod engines;
 mod fail_closed;
 mod faulty_gpus;

@@ -8,7 +8,7 @@ use gpukit_e2e::{Cluster, Node, Simulation, Value, deploy, json, sh};
 
 use super::resources::resident_megabytes;
 
-const IN_AGENT: &str = "kubectl exec -n kube-system daemonset/gpukit --";
+pub(super) const IN_AGENT: &str = "kubectl exec -n kube-system daemonset/gpukit --";
 const ROUNDS: usize = 10;
 const UPGRADES: usize = 20;
 /// Longer than the longest heartbeat.
@@ -36,11 +36,11 @@ pub(super) fn report() {
     idle(&cluster);
 }
 
-fn time(text: &str) -> SystemTime {
+pub(super) fn time(text: &str) -> SystemTime {
     humantime::parse_rfc3339(text).unwrap_or(SystemTime::UNIX_EPOCH)
 }
 
-fn print_row(name: &str, spans: impl Iterator<Item = (SystemTime, SystemTime)>) {
+pub(super) fn print_row(name: &str, spans: impl Iterator<Item = (SystemTime, SystemTime)>) {
     let milliseconds =
         |(from, to): (_, SystemTime)| to.duration_since(from).unwrap_or_default().as_millis();
     let mut all = Vec::from_iter(spans.map(milliseconds));
@@ -85,19 +85,13 @@ fn starts(cluster: &Cluster) {
 
 fn faults(cluster: &Cluster, node: &mut Simulation) {
     let status = r#"kubectl get node testbed -o jsonpath='{.status.conditions[?(@.type=="GPUHealthy")].status}'"#;
-    let last_write =
-        r#"grep '"ResponseComplete".*nodes/testbed/status' "$TESTBED_LOGS/audit.log" | tail -n 1"#;
     let fault = |round: usize| {
         // A restart of the agent writes too, and the monitor stores at most four times a second.
         sleep(Duration::from_secs(2));
         let raised = SystemTime::now();
         node.raise_xid(round % 8, 48, None);
         cluster.until(&format!("{status} | grep False"));
-        let written = time(
-            sh(last_write).json()["stageTimestamp"]
-                .as_str()
-                .unwrap_or_default(),
-        );
+        let written = last_answer("nodes/testbed/status");
         cluster
             .sh(&format!("{IN_AGENT} gpukit health clear {}", round % 8))
             .ok();
@@ -110,7 +104,7 @@ fn faults(cluster: &Cluster, node: &mut Simulation) {
 fn upgrades(cluster: &Cluster) {
     cluster.offers(&[("gpu", 8)]);
     let before = cluster.agent_requests().len();
-    let churn = cluster.churn(|| {
+    let churn = cluster.churn(&cluster.pod("", &[("gpu", 1)]), || {
         for generation in 1..=UPGRADES {
             deploy(everything(generation));
             cluster.rolled_out();
@@ -137,11 +131,7 @@ fn idle(cluster: &Cluster) {
         "Requests in {IDLE:?} of idling: {:?}",
         requests_since(cluster, before)
     );
-    let pids = sh("agent=$(pgrep -of '^gpukit agent'); echo $agent $(pgrep -P $agent)").ok();
-    println!(
-        "Resident, with its child: {:.1} MB",
-        resident_megabytes(&pids)
-    );
+    println!("Resident, with its child: {:.1} MB", agent_megabytes());
     let node = cluster.sh("kubectl get --raw /api/v1/nodes/testbed").ok();
     println!("The Node as JSON: {} bytes", node.len());
 }
@@ -155,4 +145,19 @@ fn requests_since(cluster: &Cluster, skipped: usize) -> BTreeMap<String, usize> 
             .or_default() += 1;
     }
     counts
+}
+
+pub(super) fn agent_megabytes() -> f64 {
+    resident_megabytes(
+        &sh("agent=$(pgrep -of '^gpukit agent'); echo $agent $(pgrep -P $agent)").ok(),
+    )
+}
+
+/// When the API server had answered the last request of an agent whose log entry has these words.
+pub(super) fn last_answer(words: &str) -> SystemTime {
+    let entry = sh(&format!(
+        r#"grep '"ResponseComplete".*{words}' "$TESTBED_LOGS/audit.log" | tail -n 1"#
+    ))
+    .json();
+    time(entry["stageTimestamp"].as_str().unwrap_or_default())
 }

@@ -2,6 +2,7 @@
 
 mod chart;
 mod cluster;
+mod dra;
 mod engines;
 mod holders;
 mod race;
@@ -53,14 +54,20 @@ enum Measure {
     Holders,
     /// The chart on a real cluster, in a sandbox of its own. It is made only if named, and alone
     Cluster,
+    /// The DRA driver, likewise
+    Dra,
 }
 
 pub(crate) fn run(options: &Options) -> Result<ExitCode> {
-    let on_cluster = options.only.contains(&Measure::Cluster);
+    let on_cluster: Option<fn()> = match options.only[..] {
+        [Measure::Cluster, ..] => Some(cluster::report),
+        [Measure::Dra, ..] => Some(dra::report),
+        _ => None,
+    };
     if in_sandbox() {
         match on_cluster {
-            true => cluster::report(),
-            false => measure(options),
+            Some(report) => report(),
+            None => measure(options),
         }
         return Ok(ExitCode::SUCCESS);
     }
@@ -76,7 +83,7 @@ pub(crate) fn run(options: &Options) -> Result<ExitCode> {
             ExitCode::FAILURE
         });
     }
-    if on_cluster {
+    if on_cluster.is_some() {
         return enter(&Sandbox::plain().kubernetes(Part::Forky));
     }
     enter(

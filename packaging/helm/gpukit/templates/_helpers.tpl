@@ -65,6 +65,27 @@ out the values that a newer chart adds, so templates have defaults for them too.
 {{- end -}}
 {{- end }}
 
+{{/* Takes the root and one of its configs, and gives that as the agent reads it. */}}
+{{- define "gpukit.config" -}}
+{{- $values := (first .).Values -}}
+{{- $config := mergeOverwrite (pick $values.config "version" "flags" | deepCopy) (omit (last .) "dra") -}}
+{{- $dra := pick ($values.dra | default dict) "enabled" "devices" -}}
+{{- range $key, $value := (last .).dra }}{{ $_ := set $dra $key $value }}{{ end -}}
+{{- if $dra.enabled }}{{ $_ := set $config "dra" $dra }}{{ end -}}
+{{- toYaml $config -}}
+{{- end }}
+
+{{/* Not empty if any config switches DRA on. */}}
+{{- define "gpukit.dra" -}}
+{{- range append (.Values.configs | default dict | values) .Values.config -}}
+{{- if (include "gpukit.config" (list $ .) | fromYaml).dra }}on{{ end -}}
+{{- end -}}
+{{- end }}
+
+{{- define "gpukit.clusterHasDra" -}}
+{{- if semverCompare ">=1.34.0-0" .Capabilities.KubeVersion.Version }}yes{{ end -}}
+{{- end }}
+
 {{- define "gpukit.kubeletConditions" -}}
 ["Ready", "MemoryPressure", "DiskPressure", "PIDPressure", "NetworkUnavailable"]
 {{- end }}

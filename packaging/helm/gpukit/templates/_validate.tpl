@@ -8,6 +8,14 @@
 {{- if and .Values.configs (not $api) -}}
   {{- fail "configs are chosen by a node's label, which the agent cannot read without the API. To fix: set api.enabled=true, and on Kubernetes 1.29 api.admissionPolicy=false" -}}
 {{- end -}}
+{{- range $key, $feature := dict "dynamicMig" "dynamic MIG" "vfio" "VFIO passthrough" "computeDomains" "ComputeDomains" -}}
+  {{- if get ($.Values.dra | default dict) $key -}}
+    {{- fail (printf "gpukit does not support %s. To fix: remove dra.%s, or use NVIDIA's DRA driver on the nodes that need it" $feature $key) -}}
+  {{- end -}}
+{{- end -}}
+{{- if and (include "gpukit.dra" .) (not (and $api (include "gpukit.clusterHasDra" .))) -}}
+  {{- fail "DRA needs Kubernetes 1.34 or later, and api.enabled=true. To fix: provide both, or set dra.enabled=false" -}}
+{{- end -}}
 {{- if has $api.fatalCondition (append (include "gpukit.kubeletConditions" . | fromJsonArray) "GPUHealthy") -}}
   {{- fail (printf "api.fatalCondition is %s, which is in use. To fix: give a type of its own, such as AcceleratedHardwareReady" $api.fatalCondition) -}}
 {{- end -}}

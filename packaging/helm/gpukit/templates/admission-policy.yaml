@@ -1,4 +1,7 @@
 {{- $api := include "gpukit.api" . | fromYaml -}}
+{{- $isAgent := printf "request.userInfo.username == %q" (printf "system:serviceaccount:%s:%s" .Release.Namespace (include "gpukit.name" .)) -}}
+{{- /* The API server takes this from the token, which is bound to the agent's pod. */ -}}
+{{- $ownNode := "request.userInfo.?extra[?'authentication.kubernetes.io/node-name'][?0].orValue('')" -}}
 {{- if $api.admissionPolicy -}}
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
@@ -11,12 +14,9 @@ spec:
       - {apiGroups: [""], apiVersions: [v1], operations: [UPDATE], resources: [nodes, nodes/status]}
       - {apiGroups: [""], apiVersions: [v1], operations: [CREATE], resources: [events]}
   matchConditions:
-    - name: agent
-      expression: request.userInfo.username == {{ printf "system:serviceaccount:%s:%s" .Release.Namespace (include "gpukit.name" .) | quote }}
+    - {name: agent, expression: {{ quote $isAgent }}}
   variables:
-    # The API server takes this from the token, which is bound to the agent's pod.
-    - name: node
-      expression: request.userInfo.?extra[?'authentication.kubernetes.io/node-name'][?0].orValue('')
+    - {name: node, expression: {{ quote $ownNode }}}
     - name: isEvent
       expression: request.kind.kind == 'Event'
     - name: new
@@ -85,4 +85,35 @@ metadata:
 spec:
   policyName: {{ include "gpukit.clusterName" . | quote }}
   validationActions: [Deny]
+{{- if include "gpukit.clusterHasDra" . }}
+{{- $name := printf "%s.slices" (include "gpukit.clusterName" .) }}
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata: {name: {{ quote $name }}, labels: {{ include "gpukit.labels" . | fromYaml | toJson }}}
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [resource.k8s.io], apiVersions: [v1], operations: [CREATE, UPDATE, DELETE], resources: [resourceslices]}
+  matchConditions:
+    - {name: agent, expression: {{ quote $isAgent }}}
+  variables:
+    - {name: node, expression: {{ quote $ownNode }}}
+    # An update cannot change the three fields that are checked.
+    - {name: spec, expression: "request.operation == 'DELETE' ? oldObject.spec : object.spec"}
+  validations:
+    - message: gpukit's agent may change only the slices of its own Node's GPUs
+      reason: Forbidden
+      expression: >-
+        variables.spec.driver == 'gpu.nvidia.com' && variables.spec.?nodeName == optional.of(variables.node) &&
+        variables.spec.pool.name == variables.node
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata: {name: {{ quote $name }}, labels: {{ include "gpukit.labels" . | fromYaml | toJson }}}
+spec:
+  policyName: {{ quote $name }}
+  validationActions: [Deny]
+{{- end }}
 {{- end }}

@@ -5,7 +5,7 @@ metadata:
   {{- include "gpukit.metadata" . | nindent 2 }}
 data:
   device-plugin.yaml: |
-    {{- toYaml .Values.config | nindent 4 }}
+    {{- include "gpukit.config" (list . .Values.config) | nindent 4 }}
   driver.toml: |
     [nvidia-container-cli]
     {{- with .Values.driverRoot }}
@@ -20,6 +20,6 @@ metadata:
 data:
   {{- range $name, $config := . }}
   {{ quote $name }}: |
-    {{- mergeOverwrite (pick $.Values.config "version" "flags" | deepCopy) $config | toYaml | nindent 4 }}
+    {{- include "gpukit.config" (list $ $config) | nindent 4 }}
   {{- end }}
 {{- end }}

@@ -28,6 +28,9 @@ spec:
     spec:
       {{- if $api }}
       serviceAccountName: {{ include "gpukit.name" . | quote }}
+      # The API server fills each of the two from the other. If Helm knew only one, it could never
+      # remove it, and a rollback would leave the pods with an account that is gone.
+      serviceAccount: {{ include "gpukit.name" . | quote }}
       {{- end }}
       automountServiceAccountToken: {{ not (empty $api) }}
       enableServiceLinks: false
@@ -131,6 +134,8 @@ spec:
             # Mount propagation makes a driver container's root visible if it is mounted later.
             - {name: host, mountPath: /host, readOnly: true, mountPropagation: HostToContainer}
             - {name: device-plugins, mountPath: /var/lib/kubelet/device-plugins}
+            # Also while DRA is off, as claims that it has prepared may have yet to end.
+            - {name: registry, mountPath: /var/lib/kubelet/plugins_registry}
             - {name: cdi, mountPath: /var/run/cdi}
             - {name: hook, mountPath: {{ clean .Values.hookFolder | quote }}}
             - {name: health, mountPath: /var/lib/gpukit/health}
@@ -144,6 +149,8 @@ spec:
           hostPath: {path: /, type: Directory}
         - name: device-plugins
           hostPath: {path: {{ .Values.devicePluginDir | default "/var/lib/kubelet/device-plugins" | quote }}, type: Directory}
+        - name: registry
+          hostPath: {path: {{ printf "%s/plugins_registry" (.Values.kubeletDir | default "/var/lib/kubelet") | clean | quote }}, type: DirectoryOrCreate}
         - name: cdi
           hostPath: {path: /var/run/cdi, type: DirectoryOrCreate}
         - name: hook
