@@ -27,6 +27,13 @@ pub struct Pace {
 }
 
 impl Pace {
+    /// For a write that says something new, and so answers no other program. Failures still count.
+    pub fn forget_writes(&mut self) {
+        if self.failures == 0 {
+            *self = Self::default();
+        }
+    }
+
     /// Makes the write if it is due. Otherwise the result is that of the last.
     pub async fn write(&mut self, write: impl Future<Output = Result<()>>) -> Result<()> {
         match &self.last {

@@ -13,7 +13,7 @@ use kube::ResourceExt;
 use crate::api::Api;
 use crate::config::DeviceConfig;
 
-/// The error has the kind `NotFound` if no claim of this UID is allocated. The devices have no
+/// The error has the kind `NotFound` if no claim of this UID is allocated here. The devices have no
 /// UUIDs yet.
 pub(crate) async fn fetch(api: &Api, namespace: &str, name: &str, uid: &Uid) -> Result<Record> {
     let claims = kube::Api::<ResourceClaim>::namespaced(api.client.clone(), namespace);
@@ -36,6 +36,7 @@ pub(crate) async fn fetch(api: &Api, namespace: &str, name: &str, uid: &Uid) -> 
         namespace: namespace.to_owned(),
         name: name.to_owned(),
         pool: api.node.clone(),
+        boot_id: String::new(),
         devices: devices(&allocated, &api.node)?,
     })
 }
@@ -45,10 +46,8 @@ fn devices(allocated: &DeviceAllocationResult, pool: &str) -> Result<Vec<Claimed
     let device = |result: &DeviceRequestAllocationResult| {
         if result.pool != pool {
             let cause = format!("{} is a device of the node {}", result.device, result.pool);
-            return Err(Problem::refused(
-                cause,
-                "let the scheduler choose the pod's node",
-            ));
+            let problem = Problem::new(cause, "let the scheduler choose the pod's node");
+            return Err(problem.with_kind(ErrorKind::NotFound));
         }
         let admin_access = result.admin_access == Some(true);
         let time_slice = time_slice(result, allocated.config.as_deref().unwrap_or_default())?;

@@ -44,15 +44,37 @@ impl Driver {
         allocation::fetch(&api.ok_or_else(no_api)?, namespace, name, uid).await
     }
 
-    /// A claim with a record needs no API server, so its pod can start again without one.
     pub(crate) async fn prepare(&self, namespace: &str, name: &str, uid: Uid) -> Result<Record> {
-        let (record, was_prepared) = match records::load(&uid) {
-            Ok(Some(record)) => (record, true),
-            stored => (self.fetch(namespace, name, &uid).await?, stored.is_err()),
+        let prepared = self.try_prepare(namespace, name, uid.clone()).await;
+        if prepared.is_err() {
+            let (namespace, name) = (namespace.to_owned(), name.to_owned());
+            let record = Record {
+                namespace,
+                name,
+                ..Record::default()
+            };
+            if let Err(problem) = blocking(move || prepare::note_refusal(&uid, &record)).await {
+                tracing::warn!("{problem}");
+            }
+        }
+        prepared
+    }
+
+    async fn try_prepare(&self, namespace: &str, name: &str, uid: Uid) -> Result<Record> {
+        let stored = records::load(&uid).ok().flatten();
+        let stored = stored.filter(|record| !record.devices.is_empty());
+        let record = match (self.fetch(namespace, name, &uid).await, stored) {
+            (Ok(new), Some(old)) if !new.has_devices_of(&old) => {
+                self.unprepare(uid.clone()).await?;
+                new
+            }
+            // A pod that has had its devices can start again although the claim cannot be read.
+            (Err(problem), Some(old)) if problem.kind != ErrorKind::NotFound => old,
+            (fetched, _) => fetched?,
         };
         let turn = self.turn.lock().await;
         let (offer, id) = (self.offer(), uid.clone());
-        let record = blocking(move || prepare::reserve(&id, record, was_prepared, &offer)).await?;
+        let record = blocking(move || prepare::reserve(&id, record, &offer)).await?;
         drop(turn);
         let offer = self.offer();
         blocking(move || prepare::configure(&uid, &record, &offer).map(|()| record)).await
@@ -105,12 +127,10 @@ impl Driver {
             }
             let has_ended = match &record {
                 _ if !suspects.contains(&uid) => false,
-                Ok(Record {
-                    namespace, name, ..
-                }) => {
-                    let fetched = self.fetch(namespace, name, &uid).await;
-                    fetched.is_err_and(|problem| problem.kind == ErrorKind::NotFound)
-                }
+                Ok(old) => match self.fetch(&old.namespace, &old.name, &uid).await {
+                    Ok(new) => !old.devices.is_empty() && !new.has_devices_of(old),
+                    Err(problem) => problem.kind == ErrorKind::NotFound,
+                },
                 Err(problem) => problem.kind == ErrorKind::Damaged,
             };
             if has_ended {

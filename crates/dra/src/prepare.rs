@@ -3,6 +3,7 @@
 //! The record is written first and removed last. So whatever a kill leaves behind has a record,
 //! and the kubelet's next call, of either kind, finishes the work.
 
+use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use gpukit_health::Smi;
@@ -10,6 +11,7 @@ use gpukit_kube::claims::records::{self, ClaimedDevice, Record, Uid};
 use gpukit_kube::claims::{Availability, ClaimOffer};
 use gpukit_linux::lock::Lock;
 use gpukit_model::{ErrorKind, Problem, Remedy, Result};
+use gpukit_node::faults::boot_id;
 
 use crate::specs;
 
@@ -27,36 +29,50 @@ pub(crate) fn lock() -> Result<Lock> {
 }
 
 /// Gives the record its UUIDs, and stores it.
-///
-/// A claim that `was_prepared` keeps its devices whatever has become of them, since its pod may be
-/// running. The kubelet asks again after each of its own restarts.
-pub(crate) fn reserve(
-    uid: &Uid,
-    mut record: Record,
-    was_prepared: bool,
-    offer: &ClaimOffer,
-) -> Result<Record> {
+pub(crate) fn reserve(uid: &Uid, mut record: Record, offer: &ClaimOffer) -> Result<Record> {
     offer.spec.as_ref().map_err(Problem::clone)?;
     let inventory = offer.snapshot.inventory.as_ref().map_err(Problem::clone)?;
     let _lock = lock()?;
-    // Two pods that share a claim ask for it at the same time.
-    let mut others = records::all()?;
-    others.retain(|(other, _)| other != uid);
+    record.boot_id = boot_id()?;
+    // Two pods that share a claim ask for it at the same time, so its record may be new.
+    let mut others = BTreeMap::from_iter(records::all()?);
+    let own = others.remove(uid);
+    let others = Vec::from_iter(others.into_values().flatten());
     for claimed in &mut record.devices {
+        let earlier = own.iter().flatten().find_map(|own| {
+            let device = own.devices.iter().find(|it| it.name == claimed.name)?;
+            Some((&device.uuid, own.boot_id == record.boot_id))
+        });
+        // The kubelet asks again after each of its own restarts. The pod may be running, so it keeps
+        // its device whatever has become of it.
+        if let Some((uuid, true)) = earlier
+            && inventory.devices().any(|device| device.uuid() == uuid)
+        {
+            claimed.uuid.clone_from(uuid);
+            continue;
+        }
         let device = inventory
             .by_claim_name(&claimed.name)
             .ok_or_else(|| missing(&claimed.name))?;
         device.uuid().clone_into(&mut claimed.uuid);
-        if !was_prepared {
-            check_available(claimed, offer)?;
-            check_unclaimed(
-                claimed,
-                others.iter().filter_map(|(_, other)| other.as_ref().ok()),
-            )?;
+        // Of a claim whose record is damaged, only the spec tells that no reboot has ended its pod.
+        let is_damaged = matches!(own, Some(Err(_)));
+        if !(is_damaged && specs::path(uid).exists()) {
+            check_available(claimed, earlier.is_some() || is_damaged, offer)?;
+            check_unclaimed(claimed, &record.boot_id, &others)?;
         }
     }
     records::save(uid, &record)?;
     Ok(record)
+}
+
+/// Stores `record` unless the claim has one.
+pub(crate) fn note_refusal(uid: &Uid, record: &Record) -> Result<()> {
+    let _lock = lock()?;
+    match records::load(uid) {
+        Ok(None) => records::save(uid, record),
+        _ => Ok(()),
+    }
 }
 
 fn missing(name: &str) -> Problem {
@@ -71,18 +87,21 @@ fn missing(name: &str) -> Problem {
         .with_kind(ErrorKind::NotFound)
 }
 
-fn check_available(claimed: &ClaimedDevice, offer: &ClaimOffer) -> Result<()> {
-    let fault = offer
-        .snapshot
-        .device(&claimed.uuid)
-        .and_then(|device| device.reason.as_deref());
+/// A device that the claim `had` before is kept from all others, on whichever side it is now.
+fn check_available(claimed: &ClaimedDevice, had: bool, offer: &ClaimOffer) -> Result<()> {
+    let device = offer.snapshot.device(&claimed.uuid);
     let why = match offer.devices.get(&claimed.uuid) {
-        None => "is no longer offered by DRA".to_owned(),
-        Some(Availability::Offered) => return Ok(()),
-        Some(_) if claimed.admin_access => return Ok(()),
-        Some(Availability::Unhealthy) => format!("is unhealthy: {}", fault.unwrap_or_default()),
+        None if !had => "is no longer offered by DRA".to_owned(),
+        _ if claimed.admin_access => return Ok(()),
+        _ if !offer.snapshot.is_usable(&claimed.uuid) => {
+            let fault = device.and_then(|device| device.reason.as_deref());
+            format!("is unhealthy: {}", fault.unwrap_or_default())
+        }
         Some(Availability::Cordoned) => "is cordoned".to_owned(),
-        Some(Availability::Withheld) => "may be in use by a pod that got it otherwise".to_owned(),
+        Some(Availability::Withheld) if !had => {
+            "may be in use by a pod that got it otherwise".to_owned()
+        }
+        _ => return Ok(()),
     };
     Err(Problem::refused(
         format!("the device {} {why}", claimed.name),
@@ -91,12 +110,15 @@ fn check_available(claimed: &ClaimedDevice, offer: &ClaimOffer) -> Result<()> {
 }
 
 /// The scheduler frees a device early when a pod is deleted by force.
-fn check_unclaimed<'a>(
-    claimed: &ClaimedDevice,
-    mut others: impl Iterator<Item = &'a Record>,
-) -> Result<()> {
-    let holds = |other: &ClaimedDevice| other.name == claimed.name && !other.admin_access;
-    match others.find(|other| !claimed.admin_access && other.devices.iter().any(holds)) {
+fn check_unclaimed(claimed: &ClaimedDevice, boot_id: &str, others: &[Record]) -> Result<()> {
+    // After a reboot each claim gets whichever device has the name then.
+    let holds = |other: &&Record| {
+        let mut held = other.devices.iter().filter(|it| !it.admin_access);
+        held.any(|it| {
+            it.name == claimed.name || it.uuid == claimed.uuid && other.boot_id == boot_id
+        })
+    };
+    match others.iter().find(holds).filter(|_| !claimed.admin_access) {
         None => Ok(()),
         Some(Record {
             namespace, name, ..

@@ -45,6 +45,7 @@ fn listed(slice: &Slice) -> &[Device] {
 pub struct Publisher {
     /// Whether the API server keeps taints. With their feature gate off, it drops them and succeeds.
     keeps_taints: Option<bool>,
+    wanted: Vec<Device>,
     pace: Pace,
 }
 
@@ -66,6 +67,10 @@ impl Publisher {
         }
         if self.keeps_taints != Some(true) {
             devices.retain(|device| device.taints.is_none());
+        }
+        if self.wanted != devices {
+            self.pace.forget_writes();
+            self.wanted.clone_from(&devices);
         }
         let chunks = Vec::from_iter(devices.chunks(MAX_DEVICES));
         if !is_current(existing, &chunks, &api.node) {

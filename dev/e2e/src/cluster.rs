@@ -300,7 +300,7 @@ impl Drop for Cluster {
             let state = self.sh(r#"set +e
                 kubectl get pods -A
                 kubectl get events -A --field-selector type=Warning | tail -n 20
-                tail -n 25 /var/log/pods/*/*/*.log "$TESTBED_LOGS/kubelet.log" | cut -c-600"#);
+                tail -n 25 /var/log/pods/*/*/*.log "$TESTBED_LOGS/agent.log" "$TESTBED_LOGS/kubelet.log" | cut -c-600"#);
             eprintln!("{}{}", state.stdout, state.stderr);
         }
     }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use gpukit_config::plugin::{CONFIG_LABEL, Config};
 use gpukit_health::Snapshot;
-use gpukit_kube::claims::ClaimOffer;
+use gpukit_kube::claims::{ClaimOffer, records};
 use gpukit_kube::plugin::{Choice, DevicePlugin, PluginOptions, SocketWatch};
 use gpukit_model::{Remedy, Result};
 use gpukit_settings::Settings;
@@ -91,19 +91,27 @@ async fn serve(
     let (mut sockets, mut has_own_unit) = (SocketWatch::default(), false);
     loop {
         let mut warnings = Vec::new();
-        let mut has_only_dra = false;
+        let (mut has_only_dra, mut has_only_old_claims) = (false, false);
         if let Some(stored) = &mut inputs.stored {
             if plugin.is_none() {
                 stored.changed().await.remedy(REPORT_BUG)?;
             }
             has_only_dra = (stored.borrow().as_ref()).is_some_and(|it| it.agent().dra_driver);
-            if !has_only_dra && !is_switched_on(stored, &mut has_own_unit, &mut warnings).await? {
+            let has_old_claims =
+                records::are_left_by_settings(has_only_dra).unwrap_or_else(|problem| {
+                    warnings.push(problem.to_string());
+                    false
+                });
+            let is_off =
+                !has_only_dra && !is_switched_on(stored, &mut has_own_unit, &mut warnings).await?;
+            has_only_old_claims = is_off && has_old_claims;
+            if is_off && !has_old_claims {
                 *plugin = None;
                 publish(Role {
                     leads: true,
                     is_idle: false,
                     config: Some(Config::default()),
-                    claims: Some(Arc::new(ClaimOffer::off(inputs.snapshots.borrow().clone()))),
+                    claims: None,
                 });
                 service.report_with(State::Off, warnings);
                 continue;
@@ -117,7 +125,7 @@ async fn serve(
         let is_starting = snapshot.is_starting();
         let is_idle = inputs.may_idle && snapshot.devices.is_empty();
         let choice = inputs.follow_node(&mut snapshot);
-        let choice = if has_only_dra {
+        let choice = if has_only_dra || has_only_old_claims {
             Choice::OnlyDra
         } else {
             choice
@@ -140,6 +148,13 @@ async fn serve(
                 .claims()
                 .filter(|_| !is_starting && !is_idle)
                 .cloned()
+                .map(|offer| {
+                    if has_only_old_claims {
+                        offer.closed()
+                    } else {
+                        offer
+                    }
+                })
                 .map(Arc::new),
         });
         tokio::select! {

@@ -18,6 +18,8 @@ const RECONNECT: Duration = Duration::from_secs(5);
 const SWEEP_INTERVAL: Duration = Duration::from_secs(30);
 /// How long a stopping agent goes on answering the kubelet, while its successor registers.
 const LINGER: Duration = Duration::from_secs(3);
+/// How long a driver that is off outlasts its last claim. The kubelet may have missed the answer.
+const LAST_CALL: Duration = Duration::from_secs(30);
 
 /// `None` until the API server has answered or failed.
 type Slices = Option<Result<Vec<Slice>>>;
@@ -142,7 +144,7 @@ struct Serving {
 
 impl Serving {
     async fn until_unneeded(&mut self, service: &Service, roles: &mut watch::Receiver<Role>) {
-        let mut registrations = self.registration.changes();
+        let (mut registrations, mut needed) = (self.registration.changes(), Instant::now());
         loop {
             let Some(offer) = roles.borrow_and_update().claims.clone() else {
                 return;
@@ -151,7 +153,9 @@ impl Serving {
                 .send_if_modified(|old| std::mem::replace(old, offer.clone()) != offer);
             let slices = self.slices.borrow_and_update().clone();
             let is_published = !matches!(&slices, Some(Err(_))) && slices != Some(Ok(Vec::new()));
-            if !offer.is_enabled && !is_published && records::remove_directory() == Ok(true) {
+            if offer.is_enabled || is_published || !records::all().is_ok_and(|all| all.is_empty()) {
+                needed = Instant::now();
+            } else if needed.elapsed() > LAST_CALL && records::remove_directory() == Ok(true) {
                 return;
             }
             self.update(service, &offer, slices).await;
@@ -202,7 +206,7 @@ impl Serving {
                 "{DRIVER} has {offered} of {} devices on offer",
                 offer.devices.len()
             ),
-            false => format!("DRA is off, but {claims} claims have yet to end"),
+            false => format!("DRA is off, and {claims} claims have yet to end"),
         };
         match (registered.and(usable), published) {
             (Err(problem), _) => service.report_with(State::Failed(problem), warnings),

@@ -28,7 +28,16 @@ pub struct ClaimOffer {
 }
 
 impl ClaimOffer {
-    pub fn off(snapshot: Snapshot) -> Self {
+    /// For the claims that are prepared already.
+    pub fn closed(self) -> Self {
+        Self {
+            is_enabled: false,
+            devices: BTreeMap::new(),
+            ..self
+        }
+    }
+
+    pub(crate) fn off(snapshot: Snapshot) -> Self {
         Self {
             is_enabled: false,
             snapshot,

@@ -16,12 +16,24 @@ const FORMAT: Format = Format::new(MIB, 0o644);
 const MAKE_WRITABLE: &str =
     "run as root; in a pod, mount the kubelet's device-plugins directory from the host, writable";
 
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+/// A claim that was refused has a record too, without devices, since its pod cannot end until the
+/// driver has unprepared it.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Record {
     pub namespace: String,
     pub name: String,
     pub pool: String,
+    /// The boot in which the devices got their UUIDs.
+    pub boot_id: String,
     pub devices: Vec<ClaimedDevice>,
+}
+
+impl Record {
+    /// A claim keeps its UID when the scheduler allocates it anew.
+    pub fn has_devices_of(&self, other: &Self) -> bool {
+        let names = |record: &Self| Vec::from_iter(record.devices.iter().map(|it| it.name.clone()));
+        names(self) == names(other)
+    }
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -78,6 +90,20 @@ pub fn remove_directory() -> Result<bool> {
         Err(error) if error.kind() == io::ErrorKind::DirectoryNotEmpty => Ok(false),
         removed => removed.map(|_| true).remedy(MAKE_WRITABLE),
     }
+}
+
+/// Tells whether the settings have switched DRA off and left claims behind. An agent whose settings
+/// never had it on must leave the claims alone, since they are those of the chart's agent.
+pub fn are_left_by_settings(is_on: bool) -> Result<bool> {
+    let mark = directory().with_extension("by-settings");
+    let exists = |path: &Path| lookup::exists(path).map_err(lookup::problem);
+    match (is_on, exists(&mark)?) {
+        (true, false) => make_directory().and(std::fs::write(&mark, "").remedy(MAKE_WRITABLE))?,
+        (false, true) if exists(&directory())? => return Ok(true),
+        (false, true) => _ = atomic::remove(&mark).remedy(MAKE_WRITABLE)?,
+        _ => {}
+    }
+    Ok(false)
 }
 
 pub fn all() -> Result<Vec<(Uid, Result<Record>)>> {

@@ -161,7 +161,8 @@ impl Holders {
             .chain(self.recorded.iter().map(|held| (held, false)));
         let mut held = BTreeMap::new();
         for (allocation, is_listed) in all {
-            for device in self.clashes(allocation, offers) {
+            let clashes = self.clashes(allocation, offers);
+            for device in clashes.into_iter().chain(renamed(allocation, offers)) {
                 held.entry(device.uuid.clone()).or_insert_with(|| {
                     self.checkpoint_may_be_stale |= !is_listed && listed.is_some();
                     reason(&allocation.pod, listed.is_some())
@@ -217,6 +218,17 @@ impl Holders {
             }
         }
     }
+}
+
+/// The device of a claim, if a reload of the driver has given it another name than the scheduler's.
+fn renamed<'a>(held: &Allocation, offers: &'a Offers) -> Option<&'a Device> {
+    let inventory = &offers.values().next()?.common.inventory;
+    let named = inventory.by_claim_name(held.claimed.as_ref()?);
+    let mut devices = offers.values().flat_map(|offer| &offer.devices);
+    let device = devices.find(|device| device.uuid == held.id)?;
+    named
+        .is_none_or(|named| named.uuid() != held.id)
+        .then_some(device)
 }
 
 fn reason(pod: &str, api_answers: bool) -> String {

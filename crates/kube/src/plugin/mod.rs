@@ -157,7 +157,7 @@ impl DevicePlugin {
         let unfit =
             (offers.get(&ResourceName::claims())).map_or(HashSet::new(), |it| it.unusable.clone());
         let host = self.options.host.as_ref();
-        let withheld = self.holders.withhold(&mut offers, host, warnings).await;
+        let mut result = self.holders.withhold(&mut offers, host, warnings).await;
         self.moves.withhold(&mut offers, in_slices, warnings);
         if let Some(spec) = offers
             .values()
@@ -177,7 +177,11 @@ impl DevicePlugin {
                 .map(|uuid| (uuid.clone(), availability(uuid)))
                 .collect();
             if let Err(problem) = self.check_alone().await {
-                claims.spec = Err(problem);
+                claims
+                    .devices
+                    .values_mut()
+                    .for_each(|it| *it = Availability::Withheld);
+                result = Err(problem);
             }
             // Only a plugin's list makes the kubelet forget a finished pod in its checkpoint.
             if offers.is_empty() && self.holders.wants_new_checkpoint() {
@@ -186,7 +190,7 @@ impl DevicePlugin {
             }
         }
         self.replace_offers(offers).await;
-        withheld
+        result
     }
 
     /// Fails if another program's device plugin may be giving out the GPUs that are DRA's.

@@ -266,7 +266,7 @@ fn moves_gpus_between_dra_and_the_plugin(cluster: &Cluster, node: &Node) {
     assert_eq!(holds(&cluster.probe("kept"), 1), minors(node, [0]));
     cluster.delete("kept");
     cluster.offers(&[("gpu", 7)]);
-    cluster.until("! ls /var/lib/kubelet/plugins_registry/* && ! ls /var/run/cdi/*claim*");
+    agent_says(cluster, "DRA is off, and 0 claims");
 }
 
 #[test]

@@ -15,12 +15,12 @@ const SERVICE: &str = "/k8s.io.kubelet.pkg.apis.dra.v1.DRAPlugin";
 const RECORDS: &str = "/var/lib/kubelet/device-plugins/gpukit/claims";
 
 fn start_agent() -> i32 {
-    let start = "setsid gpukit agent >>/srv/agent.log 2>&1 </dev/null & echo $!";
+    let start = "setsid gpukit agent --health-probe-interval=1s >>$TESTBED_LOGS/agent.log 2>&1 </dev/null & echo $!";
     sh(start).ok().parse().unwrap()
 }
 
 fn stop_agent() {
-    sh("pkill -KILL -f '^gpukit agent'; while pgrep -f '^gpukit agent'; do sleep 0.01; done").ok();
+    sh("pid=$(pgrep -of '^gpukit agent'); kill -KILL $pid; while [ -e /proc/$pid ]; do sleep 0.01; done").ok();
 }
 
 /// Both calls have this request.
@@ -60,6 +60,7 @@ fn ready_socket() -> String {
     eventually("the agent has reached the API server", || {
         prepare(&socket, &[("none", "0")]).is_ok_and(|said| said[0].contains("deleted"))
     });
+    unprepare(&socket, "none", "0").unwrap();
     socket
 }
 
@@ -126,7 +127,43 @@ fn taints_and_reports_a_faulty_gpu(cluster: &Cluster, node: &Simulation) {
         &prepare(&socket, &[("taken", &uids[3])]).unwrap()[0],
         &["default/good still holds"],
     );
-    assert_eq!(unprepare(&socket, "good", &uids[2]).unwrap(), "");
+
+    // The scheduler has allocated a claim anew, and the kubelet has not unprepared it.
+    let clear = json!({"status": {"allocation": null}});
+    cluster
+        .sh(&format!(
+            "kubectl patch resourceclaim good --subresource=status --type=merge -p '{clear}'"
+        ))
+        .ok();
+    let anew = &names(node, [3])[0];
+    cluster.allocate(&claim("good", json!({})), anew);
+    assert!(prepare(&socket, &[("good", &uids[2])]).unwrap()[0].ends_with(anew));
+
+    // The driver stays for as long as the kubelet may ask, which it does for a refused claim too.
+    for uid in uids.iter().chain([&gone]) {
+        assert_ne!(files_of(uid), 0);
+        assert_eq!(
+            (unprepare(&socket, "any", uid), files_of(uid)),
+            (Ok(String::new()), 0)
+        );
+    }
+
+    // A pod keeps its faulty GPU, but does not get it again after a reboot.
+    let kept = &cluster
+        .sh("kubectl get resourceclaim kept -o jsonpath={.metadata.uid}")
+        .ok();
+    assert_has(
+        &prepare(&socket, &[("kept", kept)]).unwrap()[0],
+        &["/claim="],
+    );
+    sh(&format!(
+        "sed -i s/$(cat /proc/sys/kernel/random/boot_id)/earlier/ {RECORDS}/{kept}.json"
+    ))
+    .ok();
+    assert_has(
+        &prepare(&socket, &[("kept", kept)]).unwrap()[0],
+        &["is unhealthy"],
+    );
     cluster
         .sh("kubectl delete resourceclaims held cordoned good taken gone")
         .ok();
@@ -134,6 +171,31 @@ fn taints_and_reports_a_faulty_gpu(cluster: &Cluster, node: &Simulation) {
     sh("gpukit uncordon 1; gpukit health clear 0").ok();
     taints("");
     health("Healthy");
+    assert_has(
+        &prepare(&socket, &[("kept", kept)]).unwrap()[0],
+        &["/claim="],
+    );
+}
+
+/// The pod `kept` has GPU 0.
+fn offers_no_gpu_twice(cluster: &Cluster, node: &mut Simulation) {
+    sh("setsid nvidia-device-plugin >/dev/null 2>&1 </dev/null &").ok();
+    cluster.lists(&[]);
+    cluster.offers(&[("gpu", 3)]);
+    sh("rm /var/run/cdi/*claim*").ok();
+    cluster.until("ls /var/run/cdi/*claim*");
+    sh("pkill -f ^nvidia-device-plugin").ok();
+    cluster.lists(&names(node, 0..4));
+
+    // A reload of the driver gives the held GPU a name that the scheduler takes for free.
+    let reload = |node: &mut Node, version| {
+        node.upgrade(version);
+        (node.gpus[0].minor, node.gpus[1].minor) = (node.gpus[1].minor, node.gpus[0].minor);
+    };
+    node.change(|node| reload(node, "580.65.06"));
+    cluster.lists(&names(node, 1..4));
+    node.change(|node| reload(node, "590.44.01"));
+    cluster.lists(&names(node, 0..4));
 }
 
 fn survives_a_kill_at_each_call(cluster: &Cluster, node: &Simulation) {
@@ -191,8 +253,11 @@ fn an_agent_on_the_host_serves_claims_through_faults_kills_and_damage() {
             helm(&classes, &json!({"dra": {"enabled": true}})).ok(),
         );
         cluster.sh("kubectl create -f /srv/classes.yaml").ok();
-        sh("gpukit set kubelet-dra-drivers.nvidia.enabled=true").ok();
+        // While its settings have DRA off, it leaves the claims of the chart's agent alone.
+        sh(&format!("mkdir -p {RECORDS}")).ok();
         start_agent();
+        cluster.until("gpukit raw -u /readyz | grep 'DRA driver is switched off'");
+        sh("gpukit set kubelet-dra-drivers.nvidia.enabled=true").ok();
         cluster.lists(&names(&node, 0..4));
 
         // Under gpukit's runtime too, the image's NVIDIA_VISIBLE_DEVICES=all adds no GPU.
@@ -209,13 +274,16 @@ fn an_agent_on_the_host_serves_claims_through_faults_kills_and_damage() {
         taints_and_reports_a_faulty_gpu(&cluster, &node);
         survives_a_kill_at_each_call(&cluster, &node);
 
-        node.change(|node| node.upgrade("590.44.01"));
+        offers_no_gpu_twice(&cluster, &mut node);
         cluster.until("kubectl get resourceslices -o yaml | grep 'version: 590.44.1' && grep 590.44.01 /var/run/cdi/*claim*");
         assert_eq!(
             cluster.slice_devices()[0]["attributes"]["addressingMode"],
             json!({"string": "HMM"})
         );
 
+        // Its own claim is served to its end, even with DRA off and its record damaged.
+        sh("gpukit set kubelet-dra-drivers.nvidia.enabled=false").ok();
+        cluster.lists(&[]);
         stop_agent();
         sh(&format!(
             "for file in {RECORDS}/*.json; do echo '{{\"ver' >$file; done"

@@ -16,12 +16,12 @@ rules:
   - {apiGroups: [""], resources: [events], verbs: [create]}
   {{- end }}
   {{- if include "gpukit.clusterHasDra" $ }}
-  # Also while DRA is off, since an agent must then take its slices back.
+  # Also while DRA is off, since an agent must then take its slices back and see its claims end.
+  - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [get]}
   - {apiGroups: [resource.k8s.io], resources: [resourceslices], verbs: [list, watch, delete]}
   {{- end }}
   {{- if include "gpukit.dra" $ }}
   - {apiGroups: [resource.k8s.io], resources: [resourceslices], verbs: [create, update]}
-  - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [get]}
   {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
