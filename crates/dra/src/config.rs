@@ -85,7 +85,10 @@ impl DeviceConfig {
             Some(Sharing {
                 strategy: Strategy::Mps,
                 ..
-            }) => return Err(unsupported("MPS")),
+            }) => {
+                let remedy = "let pods share the claim without that config, or use MIG";
+                return Err(unsupported("MPS").with_remedy(remedy));
+            }
             Some(Sharing {
                 mps_config: Some(_),
                 ..

@@ -46,15 +46,19 @@ impl Driver {
 
     pub(crate) async fn prepare(&self, namespace: &str, name: &str, uid: Uid) -> Result<Record> {
         let prepared = self.try_prepare(namespace, name, uid.clone()).await;
-        if prepared.is_err() {
+        if let Err(refusal) = &prepared {
+            let line = format!("the claim {namespace}/{name}: {refusal}");
             let (namespace, name) = (namespace.to_owned(), name.to_owned());
             let record = Record {
                 namespace,
                 name,
                 ..Record::default()
             };
-            if let Err(problem) = blocking(move || prepare::note_refusal(&uid, &record)).await {
-                tracing::warn!("{problem}");
+            // The kubelet asks again every few seconds, and the pod's events have each answer.
+            match blocking(move || prepare::note_refusal(&uid, &record)).await {
+                Ok(true) => tracing::warn!("{line}"),
+                Ok(false) => tracing::debug!("{line}"),
+                Err(problem) => tracing::warn!("{line}; {problem}"),
             }
         }
         prepared

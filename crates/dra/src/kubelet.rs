@@ -180,10 +180,8 @@ impl Services {
 }
 
 /// The kubelet puts this text into the events of the claim's pods.
-fn refusal(claim: &Claim, problem: &Problem) -> String {
-    let text = format!("{}. To fix: {}", problem.cause, problem.remedy);
-    tracing::warn!("the claim {}/{}: {text}", claim.namespace, claim.name);
-    text
+fn refusal(problem: &Problem) -> String {
+    format!("{}. To fix: {}", problem.cause, problem.remedy)
 }
 
 #[tonic::async_trait]
@@ -195,7 +193,7 @@ impl DraPlugin for Services {
         let answers = request.get_ref().claims.iter().map(|claim| async {
             let (devices, error) = match self.prepare(claim).await {
                 Ok(devices) => (devices, String::new()),
-                Err(problem) => (Vec::new(), refusal(claim, &problem)),
+                Err(problem) => (Vec::new(), refusal(&problem)),
             };
             (
                 claim.uid.clone(),
@@ -219,7 +217,7 @@ impl DraPlugin for Services {
             };
             let error = result
                 .err()
-                .map(|problem| refusal(claim, &problem))
+                .map(|problem| refusal(&problem))
                 .unwrap_or_default();
             (response.claims).insert(claim.uid.clone(), NodeUnprepareResourceResponse { error });
         }

@@ -66,12 +66,12 @@ pub(crate) fn reserve(uid: &Uid, mut record: Record, offer: &ClaimOffer) -> Resu
     Ok(record)
 }
 
-/// Stores `record` unless the claim has one.
-pub(crate) fn note_refusal(uid: &Uid, record: &Record) -> Result<()> {
+/// Stores `record` unless the claim has one, and tells whether it did.
+pub(crate) fn note_refusal(uid: &Uid, record: &Record) -> Result<bool> {
     let _lock = lock()?;
     match records::load(uid) {
-        Ok(None) => records::save(uid, record),
-        _ => Ok(()),
+        Ok(None) => records::save(uid, record).map(|()| true),
+        _ => Ok(false),
     }
 }
 

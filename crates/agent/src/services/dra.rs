@@ -206,7 +206,7 @@ impl Serving {
                 "{DRIVER} has {offered} of {} devices on offer",
                 offer.devices.len()
             ),
-            false => format!("DRA is off, and {claims} claims have yet to end"),
+            false => format!("DRA is off; claims that have yet to end: {claims}"),
         };
         match (registered.and(usable), published) {
             (Err(problem), _) => service.report_with(State::Failed(problem), warnings),

@@ -12,13 +12,16 @@ use crate::resources::Device;
 
 /// A GPU's MIG devices go where it goes.
 pub(super) fn is_dras(config: &Config, index: u32, uuid: &str) -> bool {
-    let is_named = |id: &String| id.parse() == Ok(index) || id.eq_ignore_ascii_case(uuid);
     config.dra
         && match &config.dra_devices {
             Selection::All => true,
             Selection::First(count) => index < *count,
-            Selection::Listed(ids) => ids.iter().any(is_named),
+            Selection::Listed(ids) => ids.iter().any(|id| names(id, index, uuid)),
         }
+}
+
+fn names(id: &str, index: u32, uuid: &str) -> bool {
+    id.parse() == Ok(index) || id.eq_ignore_ascii_case(uuid)
 }
 
 pub(super) fn dra_devices(
@@ -26,6 +29,22 @@ pub(super) fn dra_devices(
     config: &Config,
     warnings: &mut Vec<String>,
 ) -> Vec<Device> {
+    // It is no error, since one list serves many nodes, and a GPU may be lost.
+    if let Selection::Listed(ids) = &config.dra_devices {
+        let is_absent = |id: &&str| {
+            !inventory
+                .gpus
+                .iter()
+                .any(|gpu| names(id, gpu.index, &gpu.uuid))
+        };
+        let absent = Vec::from_iter(ids.iter().map(String::as_str).filter(is_absent));
+        if !absent.is_empty() {
+            warnings.push(format!(
+                "dra.devices names GPUs that this node does not have: {}",
+                absent.join(", ")
+            ));
+        }
+    }
     let mut devices = Vec::new();
     let all = inventory.usable_devices();
     for device in all.filter(|device| is_dras(config, device.gpu.index, &device.gpu.uuid)) {

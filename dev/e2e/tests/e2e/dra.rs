@@ -128,9 +128,7 @@ fn serves_claims(cluster: &Cluster, node: &mut Simulation) {
     );
     assert_eq!(holds(&admin, 7), minors(node, 0..7));
     holds_nothing(&plain);
-    cluster.until(
-        "kubectl describe pod bad | grep 'does not support MPS. To fix: remove that config'",
-    );
+    cluster.until("kubectl describe pod bad | grep 'does not support MPS. To fix: let pods share'");
 
     cluster.delete("admin");
 
@@ -248,7 +246,10 @@ fn moves_gpus_between_dra_and_the_plugin(cluster: &Cluster, node: &Node) {
     cluster.offers(&[("gpu", 4)]);
     assert_has(
         &agent_says(cluster, "nvidia.com/gpu has 4 of 5"),
-        &["device 0 is withheld until pod default/kept ends"],
+        &[
+            "device 0 is withheld until pod default/kept ends",
+            "does not have: 9",
+        ],
     );
     let [old_way] = cluster.run([cluster.pod("old-way", &[("gpu", 4)])]);
     assert_eq!(holds(&old_way, 4), minors(node, 3..7));
@@ -266,7 +267,7 @@ fn moves_gpus_between_dra_and_the_plugin(cluster: &Cluster, node: &Node) {
     assert_eq!(holds(&cluster.probe("kept"), 1), minors(node, [0]));
     cluster.delete("kept");
     cluster.offers(&[("gpu", 7)]);
-    agent_says(cluster, "DRA is off, and 0 claims");
+    agent_says(cluster, "DRA is off; claims that have yet to end: 0");
 }
 
 #[test]
@@ -276,7 +277,7 @@ fn the_chart_serves_claims_through_faults_restarts_an_upgrade_and_a_move() {
         let cluster = Cluster::start("");
         let mut values = json!({
             "dra": {"enabled": true},
-            "configs": {"all": {}, "split": {"dra": {"devices": [1, node.gpus[2].uuid]}}, "off": {"dra": {"enabled": false}}},
+            "configs": {"all": {}, "split": {"dra": {"devices": [1, node.gpus[2].uuid, 9]}}, "off": {"dra": {"enabled": false}}},
             "health": {"probeInterval": "1s"},
             "metrics": {"enabled": true},
         });
