@@ -4,7 +4,7 @@ use std::process::{Command, ExitCode};
 use std::{env, fs};
 
 use gpukit_dist::archives::source_files;
-use gpukit_e2e::{Part, Sandbox, in_sandbox, install_from};
+use gpukit_e2e::{Part, Sandbox, in_sandbox, install_from, repository};
 
 use crate::Result;
 use crate::steps::{built, cargo, cargo_home, step};
@@ -57,6 +57,7 @@ pub(crate) fn run(options: &Options) -> Result<ExitCode> {
         "gpukit-runtime",
     ]);
     if options.debug {
+        forget_own_crates()?;
         install.args(["--debug", "--target-dir"]).arg(built(""));
     }
     let installed = step("cargo install", install.arg("--root").arg(root.path()));
@@ -84,4 +85,16 @@ pub(crate) fn run(options: &Options) -> Result<ExitCode> {
         inside.arg(env::current_exe()?).arg("cargo-install"),
     )?;
     Ok(ExitCode::SUCCESS)
+}
+
+/// Cargo takes the files of its own clones for unchanging, so it would reuse an earlier run's builds.
+fn forget_own_crates() -> Result {
+    let mut clean = cargo(&["clean", "--quiet", "--package=gpukit"]);
+    for entry in repository().join("crates").read_dir()? {
+        let name = entry?.file_name();
+        if name != "gpukit" {
+            clean.arg(format!("--package=gpukit-{}", name.display()));
+        }
+    }
+    step("clean", &mut clean)
 }
