@@ -45,7 +45,8 @@ fn listed(slice: &Slice) -> &[Device] {
 pub struct Publisher {
     /// Whether the API server keeps taints. With their feature gate off, it drops them and succeeds.
     keeps_taints: Option<bool>,
-    wanted: Vec<Device>,
+    /// A hash of the devices that were last to be published, which take kilobytes each.
+    wanted: String,
     pace: Pace,
 }
 
@@ -68,9 +69,9 @@ impl Publisher {
         if self.keeps_taints != Some(true) {
             devices.retain(|device| device.taints.is_none());
         }
-        if self.wanted != devices {
+        let wanted = hash(&serde_json::to_vec(&devices).unwrap_or_default());
+        if std::mem::replace(&mut self.wanted, wanted) != self.wanted {
             self.pace.forget_writes();
-            self.wanted.clone_from(&devices);
         }
         let chunks = Vec::from_iter(devices.chunks(MAX_DEVICES));
         if !is_current(existing, &chunks, &api.node) {

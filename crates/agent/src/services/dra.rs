@@ -22,7 +22,7 @@ const LINGER: Duration = Duration::from_secs(3);
 const LAST_CALL: Duration = Duration::from_secs(30);
 
 /// `None` until the API server has answered or failed.
-type Slices = Option<Result<Vec<Slice>>>;
+type Slices = Option<Result<Arc<[Slice]>>>;
 
 /// Without an `address`, it uses the kubelet's credentials. `in_slices` gets the UUIDs of the GPUs
 /// that the scheduler was last seen to have.
@@ -120,7 +120,7 @@ async fn follow_slices(
             match changes.next().await {
                 Ok(found) => {
                     in_slices.send_replace(gpus_in(&found));
-                    slices.send_replace(Some(Ok(found)));
+                    slices.send_replace(Some(Ok(found.into())));
                 }
                 Err(problem) => break problem,
             }
@@ -152,7 +152,10 @@ impl Serving {
             self.offers
                 .send_if_modified(|old| std::mem::replace(old, offer.clone()) != offer);
             let slices = self.slices.borrow_and_update().clone();
-            let is_published = !matches!(&slices, Some(Err(_))) && slices != Some(Ok(Vec::new()));
+            let is_published = match &slices {
+                Some(known) => known.as_ref().is_ok_and(|slices| !slices.is_empty()),
+                None => true,
+            };
             if offer.is_enabled || is_published || !records::all().is_ok_and(|all| all.is_empty()) {
                 needed = Instant::now();
             } else if needed.elapsed() > LAST_CALL && records::remove_directory() == Ok(true) {

@@ -176,7 +176,10 @@ impl DevicePlugin {
             claims.devices = uuids
                 .map(|uuid| (uuid.clone(), availability(uuid)))
                 .collect();
-            if let Err(problem) = self.check_alone().await {
+            // An agent that stands by must be ready although its predecessor's plugin serves.
+            if self.leads()
+                && let Err(problem) = self.check_alone().await
+            {
                 claims
                     .devices
                     .values_mut()

@@ -194,6 +194,8 @@ fn keeps_faulty_gpus_out_through_restarts(cluster: &Cluster, node: &mut Simulati
 
 fn loses_no_pod_to_an_upgrade(cluster: &Cluster, values: &mut Value) {
     cluster.apply(&[template(claim("one", json!({})))]);
+    // Kubernetes gives an agent that it has not yet found ready no time to hand over.
+    cluster.rolled_out();
     let before = cluster.agent_requests().len();
     let churn = cluster.churn(&cluster.claimant("", &["one*"]), || {
         values["podLabels"] = json!({"next": "true"});
@@ -253,6 +255,12 @@ fn moves_gpus_between_dra_and_the_plugin(cluster: &Cluster, node: &Node) {
     );
     let [old_way] = cluster.run([cluster.pod("old-way", &[("gpu", 4)])]);
     assert_eq!(holds(&old_way, 4), minors(node, 3..7));
+    cluster
+        .sh("kubectl rollout restart -n kube-system daemonset/gpukit")
+        .ok();
+    cluster.rolled_out();
+    agent_says(cluster, "nvidia.com/gpu has 4 of 5");
+    cluster.lists(&names(node, [1, 2]));
 
     choose("all");
     cluster.offers(&[("gpu", 0)]);

@@ -3,30 +3,42 @@
 use std::thread::sleep;
 use std::time::{Duration, SystemTime};
 
-use gpukit_e2e::{Cluster, Node, Simulation, claim, deploy, json, template};
+use gpukit_e2e::{Cluster, Gpu, Node, Simulation, claim, deploy, json, template};
 
 use super::cluster::{IN_AGENT, agent_megabytes, last_answer, print_row};
 
 const ROUNDS: usize = 20;
-/// Of seven MIG devices each, so that the pool has two slices.
-const PARTITIONED: usize = 10;
 const AT_ONCE: usize = 64;
 
 pub(super) fn report() {
-    let node = Node::default().with_gpus(12);
-    let mut node = (0..PARTITIONED)
-        .fold(node, |node, index| node.with_mig(index + 2, &[1; 7]))
-        .install();
+    let mut node = Node::default().install();
     let cluster = Cluster::start("");
     let values = |dra| json!({"config": {"flags": {"migStrategy": "mixed"}}, "dra": {"enabled": dra}, "podLabels": {"dra": format!("{dra}")}});
-    for dra in [false, true] {
-        deploy(values(dra));
-        cluster.rolled_out();
-        sleep(Duration::from_secs(20));
-        println!(
-            "Resident with dra.enabled={dra}: {:.1} MB",
-            agent_megabytes()
-        );
+    for is_large in [false, true] {
+        if is_large {
+            node.change(|node| {
+                node.gpus = (0..12).map(Gpu::new).collect();
+                node.gpus[2..]
+                    .iter_mut()
+                    .for_each(|gpu| gpu.set_mig(&[1; 7]));
+            });
+        }
+        for dra in [false, true] {
+            deploy(values(dra));
+            cluster.rolled_out();
+            // The agent that is measured has served no other config.
+            cluster.sh("kubectl delete pods -n kube-system --all").ok();
+            sleep(Duration::from_secs(20));
+            let devices = if is_large {
+                "2 GPUs and 70 MIG devices"
+            } else {
+                "8 GPUs"
+            };
+            println!(
+                "Resident, {devices}, dra.enabled={dra}: {:.1} MB",
+                agent_megabytes()
+            );
+        }
     }
     let mig = json!({"deviceClassName": "mig.nvidia.com"});
     cluster.apply(&[
