@@ -12,9 +12,9 @@ use gpukit_kube::proto::dra_health::{
 /// no longer answer.
 pub(crate) fn report(offer: &ClaimOffer) -> NodeWatchResourcesResponse {
     // The kubelet takes a device that is not listed for one of unknown health.
-    let records = records::all().unwrap_or_default();
+    let records = records::readable().unwrap_or_default();
     let mut devices = BTreeMap::new();
-    for record in records.into_iter().filter_map(|(_, record)| record.ok()) {
+    for record in records {
         for claimed in record.devices {
             let (health, message) = match offer.snapshot.device(&claimed.uuid) {
                 None => (

@@ -169,9 +169,7 @@ pub(crate) fn unprepare(uid: &Uid, offer: &ClaimOffer) -> Result<()> {
 
 /// For a damaged record: DRA's whole GPUs on which no other claim has set a time slice.
 fn possibly_changed(offer: &ClaimOffer) -> Result<Vec<String>> {
-    let others = records::all()?
-        .into_iter()
-        .filter_map(|(_, record)| record.ok());
+    let others = records::readable()?.into_iter();
     let others = Vec::from_iter(others.flat_map(|record| record.devices));
     let is_set = |uuid: &str| {
         others

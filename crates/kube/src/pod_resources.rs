@@ -37,8 +37,7 @@ async fn pods_at(socket: &Path) -> io::Result<Vec<PodResources>> {
 fn devices(pods: &[PodResources]) -> Vec<PodDevice> {
     // The kubelet does not tell a claim with admin access, which holds nothing. Without the
     // records, such a claim counts as a holder, which errs on the safe side.
-    let records = records::all().unwrap_or_default();
-    let records = Vec::from_iter(records.into_iter().filter_map(|(_, record)| record.ok()));
+    let records = records::readable().unwrap_or_default();
     let mut devices = Vec::new();
     for pod in pods {
         for container in &pod.containers {

@@ -197,13 +197,10 @@ impl Serving {
             warnings.extend(swept.as_ref().err().map(ToString::to_string));
             self.suspects = (Instant::now(), swept.unwrap_or_default());
         }
-        let usable = offer
-            .spec
-            .as_ref()
-            .err()
-            .filter(|_| offer.is_enabled)
-            .cloned()
-            .map_or(Ok(()), Err);
+        let usable = match &offer.spec {
+            Err(problem) if offer.is_enabled => Err(problem.clone()),
+            _ => Ok(()),
+        };
         let summary = |offered| match offer.is_enabled {
             true => format!(
                 "{DRIVER} has {offered} of {} devices on offer",

@@ -115,6 +115,14 @@ pub fn all() -> Result<Vec<(Uid, Result<Record>)>> {
         .collect())
 }
 
+/// Leaves out each record that cannot be read, so it must not decide that a device is free.
+pub fn readable() -> Result<Vec<Record>> {
+    Ok(all()?
+        .into_iter()
+        .filter_map(|(_, record)| record.ok())
+        .collect())
+}
+
 pub fn load(uid: &Uid) -> Result<Option<Record>> {
     FORMAT.load(uid.path()).map_err(problem)
 }
