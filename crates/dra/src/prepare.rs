@@ -37,7 +37,13 @@ pub(crate) fn reserve(uid: &Uid, mut record: Record, offer: &ClaimOffer) -> Resu
     // Two pods that share a claim ask for it at the same time, so its record may be new.
     let mut others = BTreeMap::from_iter(records::all()?);
     let own = others.remove(uid);
-    let others = Vec::from_iter(others.into_values().flatten());
+    // Only a damaged record may be replaced. One that cannot be read for now may be good.
+    if let Some(Err(problem)) = &own
+        && problem.kind != ErrorKind::Damaged
+    {
+        return Err(problem.clone());
+    }
+    let others = Vec::from_iter(others.into_values());
     for claimed in &mut record.devices {
         let earlier = own.iter().flatten().find_map(|own| {
             let device = own.devices.iter().find(|it| it.name == claimed.name)?;
@@ -110,7 +116,17 @@ fn check_available(claimed: &ClaimedDevice, had: bool, offer: &ClaimOffer) -> Re
 }
 
 /// The scheduler frees a device early when a pod is deleted by force.
-fn check_unclaimed(claimed: &ClaimedDevice, boot_id: &str, others: &[Record]) -> Result<()> {
+fn check_unclaimed(
+    claimed: &ClaimedDevice,
+    boot_id: &str,
+    others: &[Result<Record>],
+) -> Result<()> {
+    // A record that will never be understood must not stop every other claim.
+    let is_lasting = |kind| matches!(kind, ErrorKind::Damaged | ErrorKind::NewerRelease);
+    let mut problems = others.iter().filter_map(|other| other.as_ref().err());
+    if let Some(problem) = problems.find(|problem| !is_lasting(problem.kind)) {
+        return Err(problem.clone());
+    }
     // After a reboot each claim gets whichever device has the name then.
     let holds = |other: &&Record| {
         let mut held = other.devices.iter().filter(|it| !it.admin_access);
@@ -118,7 +134,12 @@ fn check_unclaimed(claimed: &ClaimedDevice, boot_id: &str, others: &[Record]) ->
             it.name == claimed.name || it.uuid == claimed.uuid && other.boot_id == boot_id
         })
     };
-    match others.iter().find(holds).filter(|_| !claimed.admin_access) {
+    match others
+        .iter()
+        .flatten()
+        .find(holds)
+        .filter(|_| !claimed.admin_access)
+    {
         None => Ok(()),
         Some(Record {
             namespace, name, ..

@@ -128,6 +128,13 @@ fn taints_and_reports_a_faulty_gpu(cluster: &Cluster, node: &Simulation) {
         &["default/good still holds"],
     );
 
+    // A record that cannot be read for now may be good, and so still holds its device.
+    let record = format!("{RECORDS}/{}.json", uids[2]);
+    sh(&format!("mv {record} /srv/record; mkdir {record}")).ok();
+    let said = prepare(&socket, &[("taken", &uids[3])]).unwrap();
+    assert_has(&said[0], &[&record]);
+    sh(&format!("rmdir {record}; mv /srv/record {record}")).ok();
+
     // The scheduler has allocated a claim anew, and the kubelet has not unprepared it.
     let clear = json!({"status": {"allocation": null}});
     cluster
