@@ -91,6 +91,9 @@ fn test() -> Result {
     command
         .env(PROGRAMS_VARIABLE, build_product())
         .env("TESTBED_CACHE", cache());
+    // The tests that take longest mostly wait for a kubelet or an engine.
+    let cores = thread::available_parallelism().map_or(1, usize::from);
+    command.env("RUST_TEST_THREADS", (cores + 1).to_string());
     if !rustix::process::geteuid().is_root() {
         command.args([
             "--config",
