@@ -1,4 +1,4 @@
-//! Compiles the stand-in NVML and the probe, which this crate embeds. Cargo cannot yet depend on
+//! Compiles the stand-ins and the probe, which this crate embeds. Cargo cannot yet depend on
 //! another crate's executable or shared library.
 
 use std::env;
@@ -26,6 +26,16 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         "probe",
         &["--crate-type=bin", "-Copt-level=s"],
     )?;
+    // Like the real ones, these two must load in an image that has no libgcc_s.
+    compile(
+        "../sim-mps/src",
+        "mps-control",
+        &[
+            "--crate-type=bin",
+            "-Copt-level=s",
+            "-lstatic:-bundle=gcc_eh",
+        ],
+    )?;
     compile(
         "../sim-nvml/src",
         "nvml.so",
@@ -33,7 +43,6 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
             "--crate-type=cdylib",
             "-Copt-level=2",
             "-Clink-arg=-Wl,-soname,libnvidia-ml.so.1",
-            // Like the real one, it must load in an image that has no libgcc_s.
             "-lstatic:-bundle=gcc_eh",
         ],
     )

@@ -17,8 +17,9 @@ use gpukit_kube::plugin::{ConfigFile, PluginOptions};
 use gpukit_linux::host::Host;
 use gpukit_model::Result;
 use gpukit_model::inventory::DriverSettings;
+use gpukit_mps::Root;
 use gpukit_node::pci;
-use gpukit_settings::PLUGIN_CONFIG;
+use gpukit_settings::{PLUGIN_CONFIG, transaction};
 use tokio::sync::watch;
 
 use crate::api::socket::Socket;
@@ -27,12 +28,13 @@ use crate::metrics::{DcgmOptions, Exporter, Kubelet};
 use crate::services::config_link::LinkOptions;
 use crate::services::device_plugin::{Inputs, Role};
 use crate::services::feature_labels::FeatureOptions;
+use crate::services::mig::MigFlags;
 use crate::services::node_watch::{NodeAddress, Watched};
 use crate::services::nri::NriFlags;
 use crate::services::{
     api, cdi_refresh, config_link, device_plugin, dra, driver_config, driver_pause, events,
-    feature_labels, health, install_repair, metrics, node_report, node_watch, nri, pod_labels,
-    ready_file, settings, settings_recovery,
+    feature_labels, health, install_repair, metrics, mig, mps, node_report, node_watch, nri,
+    pod_labels, ready_file, settings, settings_recovery, xid_filter,
 };
 use crate::supervisor::{Shutdown, Supervisor, supervise};
 
@@ -60,6 +62,7 @@ pub struct AgentFlags {
     pub node: Option<NodeFlags>,
     pub cri_socket: Option<PathBuf>,
     pub nri: NriFlags,
+    pub mig: MigFlags,
 }
 
 /// What the agent tells the API server.
@@ -83,6 +86,11 @@ pub fn agent(flags: AgentFlags) -> Result<()> {
         config.quiet_period = flags.quiet_period.unwrap_or(config.quiet_period);
         config.probe_interval = flags.probe_interval.unwrap_or(config.probe_interval);
         let interval = config.probe_interval;
+        config.xids = transaction::stored().map_or(config.xids, |it| xid_filter::of(&it));
+        let xids = config.xids.clone();
+        if !flags.hands_over {
+            mig::restore(&config.driver, &flags.mig);
+        }
         let monitor = &Arc::new(Monitor::start(config)?);
         let exporter = &Exporter::new(monitor.clone(), DcgmOptions::default(), Kubelet::Search);
         let (publisher, stored) = watch::channel(None);
@@ -109,6 +117,9 @@ pub fn agent(flags: AgentFlags) -> Result<()> {
         });
         all.spawn("the settings store", |it| settings::run(it, publisher));
         all.spawn("the settings recovery", settings_recovery::run);
+        all.spawn("the XID filter", |it| {
+            xid_filter::run(it, monitor.clone(), xids, stored.clone())
+        });
         if flags.refreshes_cdi_spec {
             all.spawn_graceful("the CDI refresh", |it| {
                 cdi_refresh::run(it, monitor.subscribe(), interval)
@@ -119,11 +130,26 @@ pub fn agent(flags: AgentFlags) -> Result<()> {
         all.spawn_graceful("the DRA driver", |it| {
             dra::run(it, address, flags.hands_over, roles.clone(), sliced)
         });
+        let sends_events = flags.node.as_ref().is_some_and(|node| node.events);
+        let nodes = (flags.node).map(|node| spawn_node_services(all, node, monitor, &cri, &roles));
+        let (cleared, clearance) = watch::channel(Default::default());
+        let layout = mig::Inputs {
+            flags: flags.mig,
+            monitor: monitor.clone(),
+            roles: roles.clone(),
+            nodes: nodes.clone(),
+            sends_events,
+        };
+        all.spawn("the MIG layout", |it| mig::run(it, layout, cleared));
+        all.spawn_graceful("MPS", |it| {
+            mps::run(it, Root::of_host(), monitor.clone(), roles.clone())
+        });
         let inputs = Inputs {
             in_slices,
+            clearance: Some(clearance),
             snapshots: monitor.subscribe(),
             stored: (!has_own_file).then(|| stored.clone()),
-            nodes: (flags.node).map(|node| spawn_node_services(all, node, monitor, &cri, &roles)),
+            nodes,
             may_idle: flags.idles_without_gpu && pci::gpus().is_ok_and(|gpus| gpus.is_empty()),
         };
         all.spawn_graceful("the device plugin", |it| {
@@ -261,7 +287,11 @@ pub fn device_plugin(
 ) -> Result<()> {
     supervise(SHUTDOWN, |all| {
         let monitor = Arc::new(Monitor::start(HealthConfig::new(driver))?);
-        let mut snapshots = monitor.subscribe();
+        let (mut snapshots, (role, roles)) = (monitor.subscribe(), watch::channel(Role::default()));
+        // With /mps mounted, the daemons are those of another pod.
+        if let Some(root) = Some(Root::find(None)).filter(|root| !root.is_in_pod()) {
+            all.spawn_graceful("MPS", |it| mps::run(it, root, monitor.clone(), roles));
+        }
         all.spawn("the health monitor", |it| health::run(it, monitor));
         all.spawn("the device plugin", |it| async move {
             if needs_driver {
@@ -271,11 +301,24 @@ pub fn device_plugin(
                 snapshots,
                 stored: None,
                 nodes: None,
+                clearance: None,
                 in_slices: watch::channel(Default::default()).1,
                 may_idle: false,
             };
-            device_plugin::run(it, plugin, inputs, watch::Sender::default()).await
+            device_plugin::run(it, plugin, inputs, role).await
         });
+        Ok(())
+    })
+}
+
+/// `mps-control-daemon`.
+pub fn mps_control_daemon(file: ConfigFile, driver: DriverSettings) -> Result<()> {
+    supervise(SHUTDOWN, |all| {
+        let monitor = Arc::new(Monitor::start(HealthConfig::new(driver))?);
+        let (role, roles) = watch::channel(Role::default());
+        all.spawn("the health monitor", |it| health::run(it, monitor.clone()));
+        all.spawn("the config", |it| mps::follow_config(it, file, role));
+        all.spawn_graceful("MPS", |it| mps::run(it, Root::find(None), monitor, roles));
         Ok(())
     })
 }

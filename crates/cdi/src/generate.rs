@@ -4,12 +4,13 @@ use std::path::{Path, PathBuf};
 
 use gpukit_linux::program;
 use gpukit_model::cdi::{GPU_KIND, Spec, SpecDevice, is_for_monitoring};
-use gpukit_model::edits::Edits;
+use gpukit_model::edits::{Edits, Hook};
 use gpukit_model::inventory::{FileKind, Inventory, Roots};
+use gpukit_model::memory::MEMORY_HOOK;
 use gpukit_model::plan::{Plan, PlanOptions};
 use gpukit_model::programs::OUR_RUNTIME;
 use gpukit_model::request::Extra;
-use gpukit_model::rootfs::{FaultyGpus, GRANT_BY_CDI_NAME, GRANT_VARIABLE, HOOK_NAME};
+use gpukit_model::rootfs::{FaultyGpus, GRANT_BY_CDI_NAME, GRANT_VARIABLE, HOOK_NAME, host_hook};
 use gpukit_model::select::Device;
 use gpukit_model::{ErrorKind, Problem, Result};
 use gpukit_node::devices::is_gpu_node;
@@ -70,12 +71,14 @@ impl Generator {
                 devices.push((naming.name(device), own.edits.clone()));
             }
         }
-        self.spec(
-            shared,
-            devices,
-            "no GPU that can run a workload",
-            "`gpukit info` shows why",
-        )
+        let memory_hook = options.steps.memory_limits.then(|| {
+            let mut hook = host_hook(self.hook.clone(), MEMORY_HOOK);
+            let root = Some(&roots.root_on_host).filter(|root| root.parent().is_some());
+            (hook.args).extend(root.map(|root| format!("--driver-root={}", root.display())));
+            hook
+        });
+        let lacking = ("no GPU that can run a workload", "`gpukit info` shows why");
+        self.spec(shared, devices, memory_hook, lacking)
     }
 
     /// One device, `all`, with every node of the driver. The inventory needs no GPUs.
@@ -130,8 +133,8 @@ impl Generator {
         self.spec(
             Plan::default(),
             devices.collect(),
-            "no IMEX channel",
-            "`nvidia-modprobe -i 0:1` makes one",
+            None,
+            ("no IMEX channel", "`nvidia-modprobe -i 0:1` makes one"),
         )
     }
 
@@ -140,8 +143,8 @@ impl Generator {
         self.spec(
             shared,
             devices.into_iter().collect(),
-            lacking,
-            "load its kernel module first",
+            None,
+            (lacking, "load its kernel module first"),
         )
     }
 
@@ -149,8 +152,8 @@ impl Generator {
         &self,
         mut shared: Plan,
         mut devices: Vec<(String, Edits)>,
-        lacking: &str,
-        remedy: &str,
+        last_hook: Option<Hook>,
+        (lacking, remedy): (&str, &str),
     ) -> Result<Spec> {
         if devices.is_empty() {
             let cause = format!("cannot make a CDI spec: this node has {lacking}");
@@ -181,6 +184,7 @@ impl Generator {
                 edits.hooks.push(policy.hook(self.hook.clone()));
             }
         }
+        container_edits.hooks.extend(last_hook);
         let devices = devices
             .into_iter()
             .map(|(name, container_edits)| SpecDevice {

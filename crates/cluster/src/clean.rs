@@ -7,6 +7,7 @@ use kube::{Api, Client, ResourceExt};
 use serde_json::json;
 
 use crate::client::call;
+use crate::mig_state::{has_mig_state, write_mig_state};
 use crate::node::Node;
 use crate::node_object::{NodeObject, RELEASE};
 
@@ -27,6 +28,9 @@ pub async fn clean_nodes(client: Client, release: &str) -> Result<usize> {
                 .get(RELEASE)
                 .is_some_and(|name| name == release)
             {
+                if !has_mig_state(&node, None) {
+                    result = result.and(write_mig_state(&client, &node, None).await);
+                }
                 result = result.and(clean_node(NodeObject::new(client.clone(), node)).await);
                 cleaned += 1;
             }

@@ -23,7 +23,7 @@ const MAX_WAITING: usize = 512;
 /// The API server would have forgotten the event by then.
 const MAX_AGE: SignedDuration = SignedDuration::from_hours(1);
 
-/// A change of one device's health.
+/// A change of one device's health, or other news of the node.
 pub struct Change {
     uuid: String,
     /// The same for the same fault, also after a restart of the agent.
@@ -37,6 +37,20 @@ pub struct Change {
 }
 
 impl Change {
+    /// A warning that concerns the Node alone.
+    pub fn of_node(reason: &str, message: String) -> Self {
+        let time = Timestamp::now();
+        Self {
+            uuid: String::new(),
+            identity: format!("{message} {time}"),
+            is_fault: true,
+            reason: reason.to_owned(),
+            message,
+            time,
+            concerns_node: true,
+        }
+    }
+
     pub fn is_fault(&self) -> bool {
         self.is_fault
     }

@@ -7,6 +7,7 @@ mod client;
 mod conditions;
 mod events;
 pub mod labels;
+mod mig_state;
 mod node;
 pub mod node_feature;
 mod node_object;
@@ -18,8 +19,9 @@ mod watch;
 
 pub use clean::clean_nodes;
 pub use client::{call, connect};
-pub use events::Events;
+pub use events::{Change, Events};
 pub use kube::Client;
+pub use mig_state::{has_mig_state, write_mig_state};
 pub use node::{Node, NodeWatch, label, pause};
 pub use pace::Pace;
 pub use reporter::{ReportOptions, Reporter};

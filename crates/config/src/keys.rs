@@ -10,6 +10,7 @@
 //!     => field: Type = conversion;            what code reads; the conversion is optional
 //! ```
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -18,11 +19,13 @@ use gpukit_model::capability::Capabilities;
 use gpukit_model::cdi::{DYNAMIC_DIRECTORY, GPU_KIND};
 use gpukit_model::comma_list;
 use gpukit_model::inventory::DriverSettings;
+use gpukit_model::mig_name::ProfileName;
 use gpukit_model::request::{RequestRules, UnprivilegedEnv};
+use gpukit_model::version::parse_number;
 use serde_json::Value;
 
 use crate::schema::Kind::{
-    Any, Choice, Choices, Flag, Integer, List, Namespaces, Numbers, Path, Tables, Text,
+    Any, Choice, Choices, Flag, Integer, List, Namespaces, Numbers, Path, Table, Tables, Text,
 };
 use crate::schema::{File, Key, KeyValues, key, setting};
 use crate::types::{
@@ -224,7 +227,7 @@ table! {
     }
 
     /// The values of the device plugin's file. Its keys are those of NVIDIA's plugin.
-    struct PluginConfig in Plugin (time_slicing: TimeSlicing = time_slicing) {
+    struct PluginConfig in Plugin (time_slicing: Sharing = time_slicing, mps: Sharing = mps) {
         /// The format of the file.
         VERSION = key("version", Text("v1")).rule(|version| version == "v1" || version == "", "v1");
         /// Which resources MIG devices are offered as.
@@ -243,8 +246,9 @@ table! {
         MOFED = key("flags.mofedEnabled", Flag(false)) => mofed: bool;
         /// Both values mean NVML.
         DISCOVERY_STRATEGY = key("flags.deviceDiscoveryStrategy", Choice(DiscoveryStrategy::WORDS));
-        /// No effect. NVIDIA's MPS daemon reads it.
-        MPS_ROOT = key("flags.mpsRoot", Any);
+        /// The host's directory that the pods of nvidia-device-plugin and mps-control-daemon have at
+        /// /mps. Unless it is set there, MPS uses /run/nvidia/mps.
+        MPS_ROOT = key("flags.mpsRoot", Text("")) => mps_root: Option<PathBuf> = path;
         /// gpu-feature-discovery writes a NodeFeature object instead of a file.
         NODE_FEATURE_API = key("flags.useNodeFeatureAPI", Any) => use_node_feature_api: Value;
         /// The other options of gpu-feature-discovery.
@@ -288,8 +292,6 @@ table! {
         IMEX_REQUIRED = key("imex.required", Flag(false)) => imex_required: bool;
         /// No effect, but a warning.
         RESOURCES = key("resources", Any);
-        /// Refused unless it is empty, since gpukit does not support MPS.
-        MPS = key("sharing.mps", Any);
 
         /// The resources whose devices are shared.
         SHARES = key("sharing.timeSlicing.resources", Tables);
@@ -300,6 +302,23 @@ table! {
         FAIL_GREATER_THAN_ONE = key("sharing.timeSlicing.failRequestsGreaterThanOne", Flag(false))
             .setting("kubelet-device-plugins.nvidia.time-slicing.fail-requests-greater-than-one")
             .setting_default("true");
+        /// gpukit's own: the driver holds each container to its shares' part of a GPU's memory. It
+        /// needs driver 615, cgroup v2 and a CDI list strategy.
+        LIMIT_MEMORY = key("sharing.timeSlicing.limitMemory", Flag(false))
+            .setting("kubelet-device-plugins.nvidia.time-slicing.limit-memory") => limit_memory: bool;
+
+        /// The resources whose devices are shared by MPS, which outranks time-slicing.
+        MPS_SHARES = key("sharing.mps.resources", Tables);
+        /// Offer MPS shares as nvidia.com/gpu.shared instead of nvidia.com/gpu.
+        MPS_RENAME_BY_DEFAULT = key("sharing.mps.renameByDefault", Flag(false))
+            .setting("kubelet-device-plugins.nvidia.mps.rename-by-default").setting_default("true");
+        /// Refuse a container that asks for several MPS shares. Without it, only a container's own
+        /// variables hold it to its shares.
+        MPS_FAIL_GREATER_THAN_ONE = key("sharing.mps.failRequestsGreaterThanOne", Flag(true));
+        /// gpukit's own: one MPS server admits all users. Without it, a pod waits until those of
+        /// other users have ended.
+        MPS_MULTI_USER = key("sharing.mps.multiUser", Flag(true))
+            .setting("kubelet-device-plugins.nvidia.mps.multi-user") => mps_multi_user: bool;
     }
 
     /// Some devices of a resource, each to be offered several times.
@@ -322,15 +341,47 @@ table! {
             => devices: Selection = |devices| Selection::read(&devices).unwrap_or(Selection::All);
     }
 
+    /// The same for MPS.
+    struct MpsShare in Plugin () {
+        /// The resource. Each item must name one.
+        MPS_SHARE_NAME = key("sharing.mps.resources[].name", Text(GPU_KIND))
+            .rule(is_resource_name, ResourceName::FORM)
+            => name: ResourceName = |name: String| name.parse().unwrap_or(ResourceName::gpu());
+        /// How many MPS shares each GPU is offered as. Each has that part of its memory and threads.
+        MPS_REPLICAS = key("sharing.mps.resources[].replicas", Integer { default: 2, least: 2, most: 48 })
+            .setting("kubelet-device-plugins.nvidia.mps.replicas").setting_default("2") => replicas: u32;
+        /// The resource that the shares are offered as.
+        MPS_SHARE_RENAME = key("sharing.mps.resources[].rename", Text(""))
+            .rule(|name| name == "" || is_resource_name(name), ResourceName::FORM)
+            => rename: Option<ResourceName> = |name: String| name.parse().ok();
+        /// The devices that are shared: all, which is the default, a count, or a list of ids.
+        MPS_SHARE_DEVICES = key("sharing.mps.resources[].devices", Any)
+            .rule(|devices| Selection::read(devices).is_some(), Selection::FORM)
+            => devices: Selection = |devices| Selection::read(&devices).unwrap_or(Selection::All);
+    }
+
     /// The settings that go into no config file.
     struct AgentConfig in Settings () {
         /// Offer the node's GPUs to the kubelet, by the plugin's systemd unit or else by `gpukit
         /// agent`. Pods that are running keep theirs.
         PLUGIN_ENABLED = setting("kubelet-device-plugins.nvidia.enabled", Flag(false)).setting_default("true");
-        /// Whether pods share GPUs. Time-slicing isolates neither memory nor faults.
+        /// Whether pods share GPUs. Time-slicing isolates neither memory nor faults, and MPS only
+        /// memory.
         SHARING_STRATEGY =
-            setting("kubelet-device-plugins.nvidia.device-sharing-strategy", Choice(&["none", "time-slicing"]))
+            setting("kubelet-device-plugins.nvidia.device-sharing-strategy", Choice(&["none", "time-slicing", "mps"]))
             .setting_default("none");
+        /// mig partitions every GPU that can be, and offers the instances as nvidia.com/gpu. none
+        /// turns MIG off. While this is unset, MIG is left alone.
+        PARTITIONING =
+            setting("kubelet-device-plugins.nvidia.device-partitioning-strategy", Choice(&["none", "mig"]));
+        /// For a model such as "h100.80gb", a MIG profile or a number of instances. The default is 1.
+        MIG_PROFILES = setting("kubelet-device-plugins.nvidia.mig.profile", Table)
+            .rule(is_mig_profiles, "a profile such as 1g.10gb, or 1, 2, 3, 4 or 7, for a model such as \"h100.80gb\"")
+            => mig_profiles: BTreeMap<String, String>;
+        /// The XIDs that make no GPU unhealthy, or all for no health checks.
+        DISABLED_HEALTH_CHECKS = setting("kubelet-device-plugins.nvidia.disable-health-checks", Text(""))
+            .rule(is_xid_list, "all, or distinct XIDs joined by commas, as in 13,31")
+            => disabled_health_checks: String;
 
         /// `gpukit agent` offers all GPUs by dynamic resource allocation, and none by its device
         /// plugin.
@@ -355,7 +406,7 @@ table! {
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
-pub struct TimeSlicing {
+pub struct Sharing {
     pub rename_by_default: bool,
     pub fail_requests_greater_than_one: bool,
     pub shares: Vec<Share>,
@@ -392,9 +443,29 @@ fn driver(values: &KeyValues) -> DriverSettings {
     }
 }
 
-fn time_slicing(values: &KeyValues) -> TimeSlicing {
+fn mps(values: &KeyValues) -> Sharing {
+    let shares: Vec<KeyValues> = MPS_SHARES.read(values);
+    let share = |MpsShare {
+                     name,
+                     replicas,
+                     rename,
+                     devices,
+                 }| Share {
+        name,
+        replicas,
+        rename,
+        devices,
+    };
+    Sharing {
+        rename_by_default: MPS_RENAME_BY_DEFAULT.read(values),
+        fail_requests_greater_than_one: MPS_FAIL_GREATER_THAN_ONE.read(values),
+        shares: shares.iter().map(MpsShare::new).map(share).collect(),
+    }
+}
+
+fn time_slicing(values: &KeyValues) -> Sharing {
     let shares: Vec<KeyValues> = SHARES.read(values);
-    TimeSlicing {
+    Sharing {
         rename_by_default: RENAME_BY_DEFAULT.read(values),
         fail_requests_greater_than_one: FAIL_GREATER_THAN_ONE.read(values),
         shares: shares.iter().map(Share::new).collect(),
@@ -447,4 +518,33 @@ fn is_listen_address(address: &Value) -> bool {
 
 fn is_resource_name(name: &Value) -> bool {
     (name.as_str()).is_some_and(|name| name.parse::<ResourceName>().is_ok())
+}
+
+fn is_mig_profiles(table: &Value) -> bool {
+    let is_model = |model: &str| {
+        let is_plain = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit();
+        let parts = model
+            .strip_suffix("gb")
+            .and_then(|rest| rest.split_once('.'));
+        parts.is_some_and(|(chip, gb)| {
+            !chip.is_empty() && chip.chars().all(is_plain) && parse_number(gb).is_some()
+        })
+    };
+    let is_choice = |text: &str| {
+        ["1", "2", "3", "4", "7"].contains(&text)
+            || text
+                .parse::<ProfileName>()
+                .is_ok_and(|it| it.compute == it.slices)
+    };
+    (table.as_object().into_iter().flatten())
+        .all(|(model, choice)| is_model(model) && choice.as_str().is_some_and(is_choice))
+}
+
+fn is_xid_list(list: &Value) -> bool {
+    let items = list.as_str().unwrap_or_default().split(',');
+    let xids = items
+        .clone()
+        .filter_map(parse_number)
+        .filter(|xid| *xid > 0);
+    list == "all" || BTreeSet::from_iter(xids).len() == items.count()
 }

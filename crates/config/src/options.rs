@@ -36,6 +36,7 @@ pub fn restricted(options: PlanOptions, flags: PlanOptions) -> PlanOptions {
             linker_cache: steps.linker_cache && allowed.linker_cache,
             freeze_device_nodes: steps.freeze_device_nodes && allowed.freeze_device_nodes,
             application_profile: steps.application_profile && allowed.application_profile,
+            memory_limits: steps.memory_limits && allowed.memory_limits,
         },
         sockets: options.sockets && flags.sockets,
         firmware: options.firmware && flags.firmware,

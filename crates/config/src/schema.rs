@@ -82,6 +82,8 @@ pub enum Kind {
     Numbers,
     /// A list of Kubernetes namespaces, in which `*` stands for all.
     Namespaces,
+    /// Text by name. Each name is set and unset by itself.
+    Table,
     /// A list of tables, whose keys have entries of their own.
     Tables,
     /// Any value that the key's rule admits, if it has one.
@@ -184,6 +186,7 @@ impl Kind {
             Self::Choices(words) => json!([words.first()]),
             Self::List(items) => json!(items),
             Self::Numbers | Self::Namespaces | Self::Tables => json!([]),
+            Self::Table => json!({}),
             Self::Any => Value::Null,
         }
     }
@@ -192,6 +195,7 @@ impl Kind {
         match (self, value) {
             (Self::Any, _) | (Self::Flag(_), Value::Bool(_)) => true,
             (Self::Text(_), Value::String(_)) => true,
+            (Self::Table, Value::Object(table)) => table.values().all(Value::is_string),
             (Self::Integer { least, most, .. }, _) => {
                 whole_number(value).is_some_and(|number| (least..=most).contains(&number))
             }
@@ -238,6 +242,7 @@ impl Display for Kind {
             Self::List(_) => write!(f, "a list such as [\"a\", \"b\"]"),
             Self::Numbers => write!(f, "a list of whole numbers"),
             Self::Namespaces => write!(f, "a list of Kubernetes namespaces"),
+            Self::Table => write!(f, "a table of text"),
             Self::Tables => write!(f, "a list of tables"),
             Self::Any => write!(f, "any value"),
         }

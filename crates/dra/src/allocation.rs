@@ -2,7 +2,7 @@
 
 use gpukit_cluster::call;
 use gpukit_kube::claims::DRIVER;
-use gpukit_kube::claims::records::{ClaimedDevice, Record, Uid};
+use gpukit_kube::claims::records::{ClaimedDevice, ClaimedMps, Record, Uid};
 use gpukit_model::{ErrorKind, Problem, Result};
 use k8s_openapi::api::resource::v1::{
     DeviceAllocationConfiguration, DeviceAllocationResult, DeviceRequestAllocationResult,
@@ -35,35 +35,58 @@ pub(crate) async fn fetch(api: &Api, namespace: &str, name: &str, uid: &Uid) -> 
     Ok(Record {
         namespace: namespace.to_owned(),
         name: name.to_owned(),
-        pool: api.node.clone(),
-        boot_id: String::new(),
-        devices: devices(&allocated, &api.node)?,
+        ..record(&allocated, &api.node)?
     })
 }
 
-fn devices(allocated: &DeviceAllocationResult, pool: &str) -> Result<Vec<ClaimedDevice>> {
-    let results = allocated.results.iter().flatten();
-    let device = |result: &DeviceRequestAllocationResult| {
+fn record(allocated: &DeviceAllocationResult, pool: &str) -> Result<Record> {
+    let mut record = Record {
+        pool: pool.to_owned(),
+        ..Record::default()
+    };
+    for result in allocated
+        .results
+        .iter()
+        .flatten()
+        .filter(|result| result.driver == DRIVER)
+    {
         if result.pool != pool {
             let cause = format!("{} is a device of the node {}", result.device, result.pool);
             let problem = Problem::new(cause, "let the scheduler choose the pod's node");
             return Err(problem.with_kind(ErrorKind::NotFound));
         }
         let admin_access = result.admin_access == Some(true);
-        let time_slice = time_slice(result, allocated.config.as_deref().unwrap_or_default())?;
-        Ok(ClaimedDevice {
+        let config = config(result, allocated.config.as_deref().unwrap_or_default())?;
+        // A monitor must not change a GPU under its holder.
+        let config = if admin_access {
+            DeviceConfig::default()
+        } else {
+            config
+        };
+        if let Some(own) = config.mps {
+            let common = record.mps.get_or_insert(own.clone());
+            if *common
+                != (ClaimedMps {
+                    devices: common.devices.clone(),
+                    ..own
+                })
+            {
+                return Err(Problem::invalid(
+                    "the claim has two MPS configs, and gets one daemon",
+                    "give each a claim of its own",
+                ));
+            }
+            common.devices.push(result.device.clone());
+        }
+        record.devices.push(ClaimedDevice {
             request: parent(&result.request).to_owned(),
             name: result.device.clone(),
             uuid: String::new(),
             admin_access,
-            // A monitor must not change a GPU under its holder.
-            time_slice: if admin_access { 0 } else { time_slice },
-        })
-    };
-    results
-        .filter(|result| result.driver == DRIVER)
-        .map(device)
-        .collect()
+            time_slice: config.time_slice,
+        });
+    }
+    Ok(record)
 }
 
 /// Of `request/subrequest`.
@@ -73,13 +96,13 @@ fn parent(request: &str) -> &str {
 
 /// The last config counts that names the request, or that names none and is for this type of
 /// device. The claim's come after the class's, and nothing is merged.
-fn time_slice(
+fn config(
     result: &DeviceRequestAllocationResult,
     configs: &[DeviceAllocationConfiguration],
-) -> Result<u8> {
+) -> Result<DeviceConfig> {
     let mut configs = Vec::from_iter(configs);
     configs.sort_by_key(|config| config.source != "FromClass");
-    let (is_mig, mut chosen) = (result.device.contains("-mig-"), 0);
+    let (is_mig, mut chosen) = (result.device.contains("-mig-"), DeviceConfig::default());
     for config in configs {
         let Some(opaque) = config.opaque.as_ref().filter(|it| it.driver == DRIVER) else {
             continue;
@@ -92,7 +115,7 @@ fn time_slice(
         if is_named || requests.is_empty() {
             let parsed = DeviceConfig::parse(&opaque.parameters.0).map_err(within)?;
             if parsed.is_for_mig == is_mig {
-                chosen = parsed.time_slice;
+                chosen = parsed;
             } else if is_named {
                 let cause = format!("its kind does not fit the device {}", result.device);
                 return Err(within(Problem::invalid(
@@ -121,6 +144,26 @@ mod tests {
         json!({"strategy": "TimeSlicing", "timeSlicingConfig": {"interval": interval}})
     }
 
+    fn mps(config: Value) -> Value {
+        json!({"strategy": "MPS", "mpsConfig": config})
+    }
+
+    #[test]
+    fn a_memory_limit_is_a_quantity_of_bytes() {
+        for (quantity, mib) in [
+            (json!("10Gi"), 10240),
+            (json!("1.5Gi"), 1536),
+            (json!("2G"), 1907),
+            (json!("5e9"), 4768),
+            (json!(1 << 21), 2),
+        ] {
+            let sharing = mps(json!({"defaultPinnedDeviceMemoryLimit": quantity}));
+            let parsed =
+                DeviceConfig::parse(&config("", &[], "GpuConfig", sharing)["opaque"]["parameters"]);
+            assert_eq!(parsed.unwrap().mps.unwrap().memory_mib, Some(mib));
+        }
+    }
+
     /// The time slices of a GPU by a subrequest, a MIG device and a GPU with admin access.
     fn slices(configs: &[Value]) -> Result<Vec<u8>> {
         let result = |request, driver, device, admin| json!({"request": request, "driver": driver, "pool": "n", "device": device, "adminAccess": admin});
@@ -132,7 +175,8 @@ mod tests {
         ];
         let allocated =
             serde_json::from_value(json!({"results": results, "config": configs})).unwrap();
-        Ok(devices(&allocated, "n")?
+        Ok(record(&allocated, "n")?
+            .devices
             .iter()
             .map(|it| it.time_slice)
             .collect())
@@ -184,7 +228,24 @@ mod tests {
                 Value::Null,
                 "request b: its kind does not fit",
             ),
-            (&[], "GpuConfig", json!({"strategy": "MPS"}), "support MPS"),
+            (
+                &[],
+                "GpuConfig",
+                mps(json!({"defaultActiveThreadPercentage": 0})),
+                "Percentage is 0",
+            ),
+            (
+                &[],
+                "GpuConfig",
+                mps(json!({"defaultPinnedDeviceMemoryLimit": "10GB"})),
+                "is no quantity",
+            ),
+            (
+                &[],
+                "GpuConfig",
+                mps(json!({"defaultPinnedDeviceMemoryLimit": 512})),
+                "at least 1Mi",
+            ),
             (
                 &[],
                 "GpuConfig",

@@ -11,7 +11,7 @@ use gpukit_model::{ErrorKind, Problem, Remedy, Result};
 use tokio::sync::{Mutex, watch};
 
 use crate::api::Api;
-use crate::{allocation, prepare, specs};
+use crate::{allocation, mps, prepare, specs};
 
 pub struct Driver {
     pub(crate) offers: watch::Receiver<Arc<ClaimOffer>>,
@@ -89,8 +89,8 @@ impl Driver {
         blocking(move || prepare::unprepare(&uid, &offer)).await
     }
 
-    /// Writes the specs that are missing, or all of them, for containers that restart. Returns how
-    /// many claims are prepared, and what is wrong with them.
+    /// Keeps the claims' MPS daemons running. Writes the specs that are missing, or all of them, for
+    /// containers that restart. Returns how many claims are prepared, and what is wrong with them.
     pub async fn renew_specs(&self, all: bool) -> Result<(usize, Vec<String>)> {
         let (_turn, offer) = (self.turn.lock().await, self.offer());
         blocking(move || {
@@ -101,9 +101,15 @@ impl Driver {
                     (Err(problem), _) => Err(problem.clone().with_remedy(
                         "none is needed: it is written again or removed with its claim",
                     )),
-                    (Ok(record), Ok(node)) if all || !specs::path(uid).exists() => {
-                        specs::write(uid, record, node)
-                    }
+                    (Ok(record), Ok(node)) => match mps::keep(uid, record, &offer) {
+                        // Without its spec, the engine starts no container of the claim.
+                        Err(problem) => specs::remove(uid).and(Err(problem
+                            .within(format!("the claim {}/{}", record.namespace, record.name)))),
+                        Ok(()) if all || !specs::path(uid).exists() => {
+                            specs::write(uid, record, node)
+                        }
+                        Ok(()) => Ok(()),
+                    },
                     _ => Ok(()),
                 };
                 warnings.extend(written.err().map(|problem| problem.to_string()));

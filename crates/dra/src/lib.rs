@@ -13,11 +13,13 @@ mod devices;
 mod driver;
 mod health;
 mod kubelet;
+mod mps;
 mod prepare;
 mod slices;
 mod specs;
 
 pub use api::Api;
+pub use config::DeviceConfig;
 pub use driver::Driver;
 pub use kubelet::Registration;
 pub use slices::{Publisher, Slice, gpus_in, watch_slices};

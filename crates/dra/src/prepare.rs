@@ -4,6 +4,7 @@
 //! and the kubelet's next call, of either kind, finishes the work.
 
 use std::collections::BTreeMap;
+use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use gpukit_health::Smi;
@@ -13,11 +14,13 @@ use gpukit_linux::lock::Lock;
 use gpukit_model::{ErrorKind, Problem, Remedy, Result};
 use gpukit_node::faults::boot_id;
 
-use crate::specs;
+use crate::{mps, specs};
 
 /// The kubelet waits 45 seconds for an answer.
 const LOCK_WAIT: Duration = Duration::from_secs(20);
 const SMI_TIMEOUT: Duration = Duration::from_secs(20);
+const MPS_WAIT: Duration = Duration::from_secs(20);
+const MPS_POLL: Duration = Duration::from_millis(100);
 const RESCHEDULE: &str =
     "delete the pod, and its claim unless a template made it, so that both are placed anew";
 
@@ -163,6 +166,16 @@ pub(crate) fn configure(uid: &Uid, record: &Record, offer: &ClaimOffer) -> Resul
     {
         set_time_slice(&device.uuid, device.time_slice, offer)?;
     }
+    let deadline = Instant::now() + MPS_WAIT;
+    while record.mps.is_some() {
+        match lock().and_then(|_lock| mps::keep(uid, record, offer)) {
+            Err(problem) if problem.kind == ErrorKind::Busy && Instant::now() < deadline => {
+                sleep(MPS_POLL)
+            }
+            Err(problem) => return Err(problem),
+            Ok(()) => break,
+        }
+    }
     specs::write(uid, record, offer.spec.as_ref().map_err(Problem::clone)?)
 }
 
@@ -185,6 +198,8 @@ pub(crate) fn unprepare(uid: &Uid, offer: &ClaimOffer) -> Result<()> {
     }
     let _lock = lock()?;
     specs::remove(uid)?;
+    // The GPU's next holder could not use it in the daemon's compute mode, so a failure counts.
+    mps::stop(uid, offer)?;
     records::remove(uid)
 }
 

@@ -11,6 +11,8 @@ use gpukit_linux::atomic;
 use gpukit_model::cdi::{DYNAMIC_DIRECTORY, Spec, SpecDevice};
 use gpukit_model::{Remedy, Result};
 
+use crate::mps;
+
 pub(crate) fn path(uid: &Uid) -> PathBuf {
     let name = format!("{}_{}.yaml", CDI_KIND.replace('/', "-"), uid.as_str());
     Path::new(DYNAMIC_DIRECTORY).join(name)
@@ -32,13 +34,12 @@ pub(crate) fn write(uid: &Uid, record: &Record, node: &Spec) -> Result<()> {
             .devices
             .iter()
             .find(|device| device.name == claimed.uuid)?;
+        let mut device = device.clone();
+        (device.container_edits).append(mps::edits(uid, record, &claimed.name));
         Some((own_name(uid, &claimed.name), device))
     });
     let devices = BTreeMap::from_iter(devices).into_iter();
-    let devices = Vec::from_iter(devices.map(|(name, device)| SpecDevice {
-        name,
-        ..device.clone()
-    }));
+    let devices = Vec::from_iter(devices.map(|(name, device)| SpecDevice { name, ..device }));
     if devices.is_empty() {
         return remove(uid);
     }

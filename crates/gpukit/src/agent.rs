@@ -6,10 +6,11 @@ use std::time::Duration;
 
 use gpukit_agent::api::DEFAULT_SOCKET;
 use gpukit_agent::daemons::{self, AgentFlags, NodeFlags};
-use gpukit_agent::{NodeAddress, NriFlags, addresses};
+use gpukit_agent::{MigFlags, NodeAddress, NriFlags, addresses};
 use gpukit_cluster::ReportOptions;
 use gpukit_health::parse_period;
 use gpukit_kube::nri;
+use gpukit_mig::Resets;
 use gpukit_model::{Result, comma_list};
 
 #[derive(clap::Args)]
@@ -32,6 +33,9 @@ pub(crate) struct Args {
     /// Leave /var/run/cdi/nvidia.yaml alone
     #[arg(long)]
     no_cdi_spec: bool,
+    /// Reset an idle GPU whose declared MIG mode needs that, as on an A100 or an A30
+    #[arg(long)]
+    mig_resets: bool,
     #[command(flatten)]
     kubernetes: KubernetesArgs,
     #[command(flatten)]
@@ -64,6 +68,12 @@ struct NodeArgs {
     /// Taint the Node with nvidia.com/gpu.unhealthy while a GPU has a fatal fault
     #[arg(long, requires = "node_name")]
     fatal_taint: bool,
+    /// Give the GPUs the MIG layout that the label nvidia.com/mig.config names, and write its .state
+    #[arg(long, requires = "node_name")]
+    mig_label: bool,
+    /// A file in mig-parted's format, with more layouts that the label can name
+    #[arg(long, value_name = "FILE", requires = "mig_label")]
+    mig_configs: Option<PathBuf>,
     /// Record this name on the Node, for `gpukit clean-nodes`
     #[arg(long, value_name = "NAME", requires = "node_name")]
     release: Option<String>,
@@ -165,6 +175,15 @@ pub(crate) fn run(args: &Args) -> Result<()> {
         node: args.node.flags(),
         install_hook: kubernetes.install_hook.clone(),
         cri_socket: kubernetes.cri_socket.clone(),
+        mig: MigFlags {
+            follows_label: args.node.mig_label,
+            configs: args.node.mig_configs.clone(),
+            resets: if args.mig_resets {
+                Resets::Allowed
+            } else {
+                Resets::Forbidden
+            },
+        },
         nri: NriFlags {
             enabled: kubernetes.nri,
             socket: kubernetes.nri_socket.clone(),

@@ -5,6 +5,7 @@ mod cdi;
 mod cli;
 mod driver;
 mod log;
+mod mig;
 mod nvidia;
 mod output;
 
@@ -24,6 +25,8 @@ fn main() -> ExitCode {
         "config-manager" => nvidia::config_manager::main(),
         "gpu-feature-discovery" => nvidia::feature_discovery::main(),
         "dcgm-exporter" => nvidia::dcgm_exporter::main(0),
+        "mps-control-daemon" => nvidia::mps_control_daemon::main(),
+        "nvidia-mig-parted" => nvidia::mig_parted::main(),
         "nvidia-container-cli" => nvidia::container_cli::main(),
         "nvidia-ctk" => nvidia::ctk::main(),
         "nvidia-ctk-installer" | "nvidia-toolkit" => nvidia::installer::main(),

@@ -8,6 +8,7 @@ mod from_specs;
 mod helper;
 pub mod kubelet;
 mod live;
+pub mod memory;
 pub mod out_of_use;
 mod outcome;
 

@@ -69,16 +69,18 @@ impl Reason {
         }
     }
 
-    fn instance(&self) -> Option<u32> {
+    /// The instance to which it is confined now. If that no longer `exists`, its part of the GPU may
+    /// belong to any other, so the whole GPU is withheld.
+    fn instance(&self, exists: impl FnOnce(&u32) -> bool) -> Option<u32> {
         match self {
-            Self::Fault(fault) => fault.instance,
-            Self::Cordon(cordon) => cordon.instance,
+            Self::Fault(fault) => fault.instance.filter(exists),
+            Self::Cordon(cordon) => cordon.confined_to(exists),
         }
     }
 
     fn is_of_device(&self, Device { gpu, mig }: &Device<'_>) -> bool {
         let exists = |id: &u32| gpu.mig_devices.iter().any(|mig| mig.gpu_instance == *id);
-        let instance = self.instance().filter(exists);
+        let instance = self.instance(exists);
         self.is_of_gpu(&gpu.pci_bus_id, Some(&gpu.uuid))
             && instance.is_none_or(|id| mig.is_some_and(|mig| mig.gpu_instance == id))
     }
@@ -89,6 +91,10 @@ impl Reason {
                 let cause = format!("{device} has a fatal fault ({})", fault.reason);
                 Problem::new(cause, &fault.remedy).with_kind(ErrorKind::FaultyGpu)
             }
+            Self::Cordon(cordon) if cordon.is_for_mig => Problem::refused(
+                format!("{device} {}", cordon.describe()),
+                "ask for another GPU, or have the administrator see `gpukit mig`",
+            ),
             Self::Cordon(cordon) => Problem::refused(
                 format!("{device} {}", cordon.describe()),
                 format!(
@@ -150,15 +156,20 @@ impl OutOfUse {
                 .filter(|(name, _)| name.starts_with(&prefix));
             own.map(|(_, minor)| capability_node(minor)).collect()
         };
-        let instance = reason.instance().map(|id| format!("gpu{minor}/gi{id}/"));
-        let access =
-            instance.and_then(|prefix| Some((mig_minors.get(&format!("{prefix}access"))?, prefix)));
-        // If the instance no longer exists, its part of the GPU may now belong to any other, so the
-        // whole GPU is withheld.
-        let (node, others) = match access {
-            Some((access, prefix)) if !mig_minors.is_gone(access)? => {
-                (capability_node(access), capabilities(prefix))
-            }
+        let access = |id: u32| mig_minors.get(&format!("gpu{minor}/gi{id}/access"));
+        let is_gone = reason
+            .instance(|_| true)
+            .and_then(access)
+            .map(|access| mig_minors.is_gone(access));
+        let exists = is_gone.transpose()? == Some(false);
+        let instance = reason
+            .instance(|_| exists)
+            .and_then(|id| Some((id, access(id)?)));
+        let (node, others) = match instance {
+            Some((id, access)) => (
+                capability_node(access),
+                capabilities(format!("gpu{minor}/gi{id}/")),
+            ),
             _ => {
                 let drm = kernel::list(Path::new(kernel::PCI_DEVICES).join(&*address).join("drm"))?;
                 let drm = drm

@@ -27,7 +27,6 @@ pub struct HealthConfig {
 impl HealthConfig {
     /// The defaults, with the two `DP_*_HEALTHCHECKS` variables of this process.
     pub fn new(driver: DriverSettings) -> Self {
-        let variable = |name| std::env::var(name).unwrap_or_default();
         let program = PathBuf::from(std::env::args_os().next().unwrap_or_default());
         Self {
             driver,
@@ -37,14 +36,18 @@ impl HealthConfig {
                 .unwrap_or_default()
                 .to_string_lossy()
                 .into_owned(),
-            xids: XidFilter::parse(
-                &variable("DP_DISABLE_HEALTHCHECKS"),
-                &variable("DP_ENABLE_HEALTHCHECKS"),
-            ),
+            xids: xid_filter(""),
             quiet_period: Duration::from_secs(5 * 60),
             probe_interval: Duration::from_secs(15),
         }
     }
+}
+
+/// That of this process's variables, with the XIDs in `also_disabled`.
+pub fn xid_filter(also_disabled: &str) -> XidFilter {
+    let variable = |name| std::env::var(name).unwrap_or_default();
+    let disabled = format!("{},{also_disabled}", variable("DP_DISABLE_HEALTHCHECKS"));
+    XidFilter::parse(&disabled, &variable("DP_ENABLE_HEALTHCHECKS"))
 }
 
 /// Parses a quiet period, a probe interval or the length of a release. The error is a remedy.

@@ -39,7 +39,7 @@ impl Cordons {
         };
         self.0.iter().find(|cordon| {
             cordon.is_of_gpu(&device.pci_bus_id, gpu)
-                && (cordon.instance.filter(exists)).is_none_or(|id| instance == Some(id))
+                && (cordon.confined_to(exists)).is_none_or(|id| instance == Some(id))
         })
     }
 }
@@ -84,7 +84,9 @@ pub fn cordon<'a>(
         for device in &devices {
             let (gpu, instance) = place(device, snapshot);
             let is_same = |old: &mut Cordon| {
-                old.is_of_gpu(&device.pci_bus_id, gpu) && old.instance == instance
+                !old.is_for_mig
+                    && old.is_of_gpu(&device.pci_bus_id, gpu)
+                    && old.instance == instance
             };
             let old = cordons.extract_if(.., is_same).last();
             cordons.push(Cordon {
@@ -93,6 +95,7 @@ pub fn cordon<'a>(
                 instance,
                 since: old.as_ref().map_or_else(Time::now, |old| old.since),
                 reason: (reason.map(str::to_owned)).or(old.and_then(|old| old.reason)),
+                is_for_mig: false,
             });
         }
         Ok(())
@@ -108,6 +111,7 @@ pub fn uncordon(snapshot: &Snapshot, names: &[String]) -> Result<Vec<Cordon>> {
         for name in names {
             let devices = find(snapshot, name);
             let is_named = |cordon: &mut Cordon| match &devices {
+                _ if cordon.is_for_mig => false,
                 _ if name == "all" => true,
                 Some(devices) => devices.iter().any(|device| {
                     let (gpu, instance) = place(device, snapshot);
@@ -130,6 +134,7 @@ pub fn uncordon(snapshot: &Snapshot, names: &[String]) -> Result<Vec<Cordon>> {
                 .iter()
                 .flatten()
                 .find_map(|device| remaining.of(device, snapshot))
+                .filter(|cordon| !cordon.is_for_mig)
             {
                 return Err(Problem::invalid(
                     format!("the whole GPU of {name} is cordoned"),
@@ -140,6 +145,26 @@ pub fn uncordon(snapshot: &Snapshot, names: &[String]) -> Result<Vec<Cordon>> {
         Ok(())
     })?;
     Ok(ended)
+}
+
+/// Makes these the cordons for a change of the MIG layout.
+pub fn set_for_mig(mut wanted: Vec<Cordon>) -> Result<()> {
+    let Cordons(mut old) = Cordons::read()?;
+    old.retain(|cordon| cordon.is_for_mig);
+    for new in &mut wanted {
+        let same = old
+            .iter()
+            .find(|old| (&old.uuid, old.instance) == (&new.uuid, new.instance));
+        new.since = same.map_or(new.since, |old| old.since);
+    }
+    if old == wanted {
+        return Ok(());
+    }
+    change(|cordons| {
+        cordons.retain(|cordon| !cordon.is_for_mig);
+        cordons.append(&mut wanted);
+        Ok(())
+    })
 }
 
 fn find<'a>(snapshot: &'a Snapshot, name: &str) -> Option<Vec<&'a Device>> {

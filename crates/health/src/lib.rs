@@ -32,13 +32,13 @@ mod view;
 
 pub use check::{Measurement, check, check_with_usage, measure};
 pub use clear::clear;
-pub use config::{HealthConfig, parse_period};
+pub use config::{HealthConfig, parse_period, xid_filter};
 pub use gpukit_node::faults::{Action, State, Time, XidFilter};
 pub use gpukit_nvml::Reading;
 pub use ledger::{Cleared, ErrorCount, Event};
 pub use monitor::{Measurements, Monitor, Telemetry};
 pub use probe::needs_fabric_manager;
-pub use release::{DEFAULT_RELEASE, release, resume};
+pub use release::{DEFAULT_RELEASE, hold_driver, is_driver_released, release, resume};
 pub use report::Report;
 pub use reset::Reset;
 pub use smi::Smi;

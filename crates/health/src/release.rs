@@ -77,6 +77,16 @@ pub fn resume() -> Result<()> {
     Ok(())
 }
 
+/// Whether the driver is released now. One that cannot be told counts as released.
+pub fn is_driver_released() -> bool {
+    is_released(&Directories::find().own) != Some(false)
+}
+
+/// For others than monitors that keep the driver open. A release waits until this is dropped.
+pub fn hold_driver() -> Option<File> {
+    lock_driver(&Directories::find().own)
+}
+
 fn problem(error: store::Error) -> Problem {
     storage::problem(error, "let the monitors use the driver")
 }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use gpukit_discover::{Search, discover};
-use gpukit_model::inventory::{DriverSettings, normal_bus_id};
+use gpukit_model::inventory::{Driver, DriverSettings, normal_bus_id};
 use gpukit_model::{Problem, Result};
 
 use crate::smi::Smi;
@@ -34,9 +34,13 @@ impl Reset {
             ..Search::new(settings)
         };
         let found = discover(&search).reply.map_err(|why| why.problem)?;
+        Self::of(&gpu.pci_bus_id, &found.inventory.driver)
+    }
+
+    pub fn of(pci_bus_id: &str, driver: &Driver) -> Result<Self> {
         Ok(Self {
-            pci_bus_id: gpu.pci_bus_id.clone(),
-            smi: Smi::of(&found.inventory.driver, "reboot the node")?,
+            pci_bus_id: pci_bus_id.to_owned(),
+            smi: Smi::of(driver, "reboot the node")?,
         })
     }
 

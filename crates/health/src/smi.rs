@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use gpukit_linux::host::Host;
 use gpukit_linux::program;
-use gpukit_model::inventory::{Driver, FileKind};
-use gpukit_model::{ErrorKind, Problem, Remedy, Result};
+use gpukit_model::inventory::{Driver, DriverFile};
+use gpukit_model::{Problem, Remedy, Result};
 
 pub struct Smi {
     /// Both are the host's paths.
@@ -18,19 +18,13 @@ pub struct Smi {
 impl Smi {
     /// `remedy` is for a driver that lacks the program.
     pub fn of(driver: &Driver, remedy: &str) -> Result<Self> {
-        let on_host = |name: &str, kind| {
-            let mut files = driver.files.iter();
-            let file = files.find(|file| file.kind == kind && file.path.ends_with(name));
-            let missing = Problem::new(format!("the driver has no {name}"), remedy);
-            let file = file.ok_or(missing.with_kind(ErrorKind::NotFound))?;
-            Ok::<_, Problem>(driver.roots.file_on_host(&file.source))
+        let on_host = |file: Result<&DriverFile>| match file {
+            Ok(file) => Ok(driver.roots.file_on_host(&file.source)),
+            Err(problem) => Err(problem.with_remedy(remedy)),
         };
         Ok(Self {
-            program: on_host("nvidia-smi", FileKind::Program)?,
-            nvml: on_host(
-                &format!("libnvidia-ml.so.{}", driver.version),
-                FileKind::Library,
-            )?,
+            program: on_host(driver.program("nvidia-smi"))?,
+            nvml: on_host(driver.nvml())?,
         })
     }
 

@@ -6,10 +6,8 @@ use gpukit_grant::claim::{Claim, Claimed, Free, LOCK_WAIT};
 use gpukit_health::State;
 use gpukit_linux::host::Host;
 use gpukit_linux::lock::{self, Lock};
-use gpukit_linux::namespace::we_are_in_a_user_namespace;
 use gpukit_model::inventory::Inventory;
 use gpukit_model::select::Device;
-use gpukit_model::text::abridged;
 use gpukit_model::{ErrorKind, Problem, Remedy, Result, free};
 use gpukit_node::gpu_nodes::GpuNodes;
 use gpukit_node::grants::SHARED_DIRECTORY;
@@ -17,9 +15,8 @@ use gpukit_node::grants::SHARED_DIRECTORY;
 use crate::finder::{Finder, blindness, opacity};
 use crate::overview::{DeviceOverview, Observation, Overview};
 
-/// How many devices, and how many holders of each, a refusal names.
+/// How many devices a refusal names.
 const DEVICES_SHOWN: usize = 16;
-const HOLDERS_SHOWN: usize = 3;
 
 /// Checks and records under one lock, so that no two claims get the same GPU. Rootless engines must
 /// be able to take it too. A user who keeps it stops only other claims, as by holding every GPU.
@@ -87,7 +84,7 @@ fn check_unheld(nodes: &GpuNodes, inventory: &Inventory, overview: &Overview) ->
         Some(format!(
             "GPU {} {}",
             device.index(),
-            who_holds(row(overview, &device)?)?
+            row(overview, &device)?.who_holds()?
         ))
     });
     let held = Vec::from_iter(held);
@@ -161,33 +158,10 @@ fn choose<'a>(
     Err(Problem::new(cause, remedy).with_kind(ErrorKind::Busy))
 }
 
-fn who_holds(row: &DeviceOverview) -> Option<String> {
-    let held = row.holders.as_ref()?;
-    if !held.is_held() {
-        return (!held.is_known())
-            .then(|| "may be held, since NVML does not list its processes".to_owned());
-    }
-    let names = held.blocking().map(|holder| match &holder.identity.user {
-        // A rootless engine's namespace maps the user ids, so it would name the wrong people.
-        Some(user) if user != "root" && !we_are_in_a_user_namespace() => {
-            format!("{holder} of {user}")
-        }
-        _ => holder.to_string(),
-    });
-    let unknown = held
-        .unattributed
-        .is_work()
-        .then(|| "an unattributed process".to_owned());
-    Some(format!(
-        "is held by {}",
-        abridged(names.chain(unknown), HOLDERS_SHOWN)
-    ))
-}
-
 fn why_not_free(row: Option<&DeviceOverview>) -> String {
     let why = row.and_then(|row| match (&row.cordon, row.device.state) {
         (Some(cordon), _) => Some(cordon.describe()),
-        (None, State::Healthy) => who_holds(row),
+        (None, State::Healthy) => row.who_holds(),
         (None, state) => Some(format!("is {state} ({})", row.device.reason.as_deref()?)),
     });
     why.unwrap_or_else(|| "does not answer".to_owned())

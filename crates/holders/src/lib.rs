@@ -1,4 +1,4 @@
-//! Finds out who holds each GPU, and hands out free ones.
+//! Finds out who holds each GPU, hands out free ones, and limits their memory.
 //!
 //! ```text
 //! grant records ──┐
@@ -19,10 +19,12 @@ mod evidence;
 mod finder;
 mod holder;
 mod identity;
+mod memory;
 mod overview;
 
 pub use claim::claim;
 pub use finder::{Finder, record_running};
 pub use holder::{DeviceHolders, Holder, HolderKind, Holders, Unattributed};
 pub use identity::Identity;
+pub use memory::limit_memory;
 pub use overview::{DeviceOverview, Overview};

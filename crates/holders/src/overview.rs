@@ -4,12 +4,16 @@ use gpukit_health::cordons::{Cordon, Cordons};
 use gpukit_health::{Device, HealthConfig, Snapshot, State, check_with_usage};
 use gpukit_kube::pod_resources::{self, PodDevice};
 use gpukit_linux::host::Host;
+use gpukit_linux::namespace::we_are_in_a_user_namespace;
 use gpukit_model::inventory::DriverSettings;
+use gpukit_model::text::abridged;
 use gpukit_model::{Problem, Result};
 use gpukit_nvml::Usage;
 
 use crate::finder::Finder;
 use crate::holder::{DeviceHolders, Holder};
+
+const HOLDERS_SHOWN: usize = 3;
 
 #[derive(Debug)]
 pub struct Overview {
@@ -35,6 +39,30 @@ impl DeviceOverview {
             Some(_) if self.device.state != State::Unhealthy => "cordoned".to_owned(),
             _ => self.device.state.to_string(),
         }
+    }
+
+    /// What follows the device's name in a sentence, if anyone holds it or may.
+    pub fn who_holds(&self) -> Option<String> {
+        let held = self.holders.as_ref()?;
+        if !held.is_held() {
+            return (!held.is_known())
+                .then(|| "may be held, since NVML does not list its processes".to_owned());
+        }
+        let names = held.blocking().map(|holder| match &holder.identity.user {
+            // A rootless engine's namespace maps the user ids, so it would name the wrong people.
+            Some(user) if user != "root" && !we_are_in_a_user_namespace() => {
+                format!("{holder} of {user}")
+            }
+            _ => holder.to_string(),
+        });
+        let unknown = held
+            .unattributed
+            .is_work()
+            .then(|| "an unattributed process".to_owned());
+        Some(format!(
+            "is held by {}",
+            abridged(names.chain(unknown), HOLDERS_SHOWN)
+        ))
     }
 
     pub fn is_free(&self) -> bool {
@@ -80,6 +108,15 @@ impl Observation {
 }
 
 impl Overview {
+    /// Like [`DeviceOverview::who_holds`]. Anyone may hold a device that is not known.
+    pub fn who_holds(&self, uuid: &str) -> Option<String> {
+        let row = self.devices.iter().find(|row| row.device.uuid == uuid);
+        row.map_or(
+            Some("does not answer".to_owned()),
+            DeviceOverview::who_holds,
+        )
+    }
+
     /// It asks NVML, so the calling process must be `gpukit`.
     pub fn read(settings: &DriverSettings) -> Result<Self> {
         let (observation, host) = (Observation::new(settings), Host::visible());

@@ -26,6 +26,8 @@ fn device(index: u32, replicas: Option<u32>) -> Device {
         nodes: Vec::new(),
         peers: (0..16).filter(|other| *other != index).map(peer).collect(),
         replicas,
+        mps: None,
+        memory_mib: None,
     }
 }
 

@@ -38,6 +38,35 @@ pub fn prefer(
             "create the pod again",
         ));
     }
+    // A container can be the client of only one daemon.
+    if devices.iter().any(|device| device.mps.is_some()) {
+        let count = |ids: &[Placed<'_>], place| ids.iter().filter(|(at, _)| *at == place).count();
+        let has_room = |place: &usize| {
+            count(&required, *place) == required.len()
+                && required.len() + count(&optional, *place) >= size
+        };
+        let roomy = Vec::from_iter((0..devices.len()).filter(has_room));
+        let among_them = Vec::from_iter(
+            optional
+                .iter()
+                .copied()
+                .filter(|(at, _)| roomy.contains(at)),
+        );
+        let first = by_use(
+            &required,
+            &among_them,
+            required.len().max(1),
+            devices,
+            policy,
+        );
+        if let Some(place) = first
+            .first()
+            .and_then(|id| find(devices, id).ok())
+            .filter(has_room)
+        {
+            optional.retain(|(at, _)| *at == place);
+        }
+    }
     let chosen = if devices
         .iter()
         .all(|device| !device.is_mig && device.replicas.is_none())

@@ -1,9 +1,10 @@
 //! Which resources a node offers, and the devices of each.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, HashMap};
 
 use gpukit_model::inventory::{Gpu, Inventory, MigDevice, Node, Peer};
 use gpukit_model::{MAX_DEVICE_IDS, Problem, Result};
+use gpukit_mps::{Limited, Spec};
 
 use gpukit_config::plugin::{Config, IdStrategy, MigStrategy, ResourceName, Selection, Share};
 
@@ -21,6 +22,9 @@ pub struct Device {
     pub peers: Vec<Peer>,
     /// `None` if it is not shared.
     pub replicas: Option<u32>,
+    /// Its daemon's, if it is shared by MPS.
+    pub mps: Option<Spec>,
+    pub memory_mib: Option<u64>,
 }
 
 pub type Resources = BTreeMap<ResourceName, Vec<Device>>;
@@ -36,6 +40,8 @@ impl Device {
             nodes: vec![gpu.node.clone()],
             peers: gpu.peers.clone(),
             replicas: None,
+            mps: None,
+            memory_mib: gpu.memory_mib,
         }
     }
 
@@ -44,8 +50,29 @@ impl Device {
             uuid: mig.uuid.clone(),
             index: format!("{}:{}", gpu.index, mig.index),
             is_mig: true,
+            memory_mib: mig.attributes.map(|it| it.memory_mib),
             nodes: [&gpu.node].into_iter().chain(&mig.nodes).cloned().collect(),
             ..Self::whole(gpu)
+        }
+    }
+
+    /// The part of its memory that so many replicas come to.
+    pub(crate) fn memory_of(&self, shares: u32) -> Option<u64> {
+        Some(self.memory_mib? * u64::from(shares) / u64::from(self.replicas?))
+    }
+
+    /// The limits of an MPS client that has so many replicas. Without a number, it has none.
+    pub(crate) fn mps_spec(&self, shares: Option<u32>, config: &Config) -> Spec {
+        let memory_mib = shares.and_then(|shares| self.memory_of(shares));
+        Spec {
+            devices: vec![Limited {
+                uuid: self.uuid.clone(),
+                memory_mib,
+            }],
+            thread_percent: shares
+                .zip(self.replicas)
+                .map(|(shares, all)| 100 * shares / all),
+            is_multi_user: config.mps_multi_user,
         }
     }
 
@@ -94,37 +121,49 @@ pub fn resources(
 ) -> Result<Resources> {
     let unshared = by_mig_strategy(inventory, config.mig_strategy, warnings)?;
     let mut resources = Resources::new();
-    let mut shared = HashSet::new();
-    for share in &config.time_slicing.shares {
-        let name = match &share.rename {
-            Some(name) => name.clone(),
-            None if config.time_slicing.rename_by_default => {
-                format!("{}.shared", share.name).parse()?
-            }
-            None => share.name.clone(),
-        };
-        let candidates = unshared.get(&share.name).map_or(&[][..], Vec::as_slice);
-        for device in select(share, candidates, inventory, warnings) {
-            if !shared.insert(&device.uuid) {
-                return Err(Problem::new(
-                    format!(
-                        "two items of sharing.timeSlicing.resources cover device {}",
-                        device.index
-                    ),
-                    "give each item its own list of devices",
-                ));
-            }
-            let replicated = Device {
-                replicas: Some(share.replicas),
-                ..device.clone()
+    // By UUID, whether a shared device has MPS.
+    let mut shared = HashMap::new();
+    for (table, sharing, has_mps) in [
+        ("mps", &config.mps, true),
+        ("timeSlicing", &config.time_slicing, false),
+    ] {
+        for share in &sharing.shares {
+            let name = match &share.rename {
+                Some(name) => name.clone(),
+                None if sharing.rename_by_default => format!("{}.shared", share.name).parse()?,
+                None => share.name.clone(),
             };
-            resources.entry(name.clone()).or_default().push(replicated);
+            let candidates = unshared.get(&share.name).map_or(&[][..], Vec::as_slice);
+            for device in select(share, candidates, inventory, warnings) {
+                match shared.get(&device.uuid) {
+                    None => _ = shared.insert(&device.uuid, has_mps),
+                    Some(earlier) if *earlier != has_mps => continue,
+                    Some(_) => {
+                        let cause = format!(
+                            "two items of sharing.{table}.resources cover device {}",
+                            device.index
+                        );
+                        return Err(Problem::new(
+                            cause,
+                            "give each item its own list of devices",
+                        ));
+                    }
+                }
+                let mut replicated = Device {
+                    replicas: Some(share.replicas),
+                    ..device.clone()
+                };
+                // A daemon has one limit for all its clients, which each can only lower.
+                let most = sharing.fail_requests_greater_than_one.then_some(1);
+                replicated.mps = has_mps.then(|| replicated.mps_spec(most, config));
+                resources.entry(name.clone()).or_default().push(replicated);
+            }
         }
     }
     for (name, devices) in &unshared {
         for device in devices
             .iter()
-            .filter(|device| !shared.contains(&device.uuid))
+            .filter(|device| !shared.contains_key(&device.uuid))
         {
             resources
                 .entry(name.clone())
@@ -151,6 +190,13 @@ pub fn resources(
         {
             warnings.push(format!(
                 "{name} has both whole and shared devices, and a pod may get either; set rename to tell them apart"
+            ));
+        } else if devices
+            .iter()
+            .any(|device| device.mps.is_some() != devices[0].mps.is_some())
+        {
+            warnings.push(format!(
+                "{name} has both MPS shares and time slices, and a pod may get either; set rename to tell them apart"
             ));
         }
     }

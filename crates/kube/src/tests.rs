@@ -106,6 +106,8 @@ fn replicas_are_spread_or_packed() {
         nodes: Vec::new(),
         peers: Vec::new(),
         replicas: Some(3),
+        mps: None,
+        memory_mib: None,
     };
     let devices = ["a", "b", "c"].map(device);
     let ids = |text: &str| {

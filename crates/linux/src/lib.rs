@@ -8,6 +8,7 @@ mod budget;
 pub mod cgroup;
 pub mod confined;
 pub mod cover;
+pub mod detach;
 pub mod elf;
 mod error;
 pub mod file;
@@ -22,6 +23,7 @@ pub mod namespace;
 pub mod process;
 pub mod program;
 pub mod root;
+pub mod socket;
 pub mod store;
 pub mod systemd;
 

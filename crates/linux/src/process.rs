@@ -2,10 +2,11 @@
 
 use std::io::{self, ErrorKind};
 use std::ops::Range;
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use rustix::fs::makedev;
 use rustix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
 
@@ -211,6 +212,30 @@ impl Proc {
             Err(_) if self.process(pid)?.is_none() => Ok(None),
             found => Ok(optional(found)?.map(|namespace| namespace.ino())),
         }
+    }
+
+    /// The processes that have a character device open, as far as we may look.
+    pub fn openers(&self, major: u32, minor: u32) -> io::Result<Vec<Process>> {
+        let is_it = |file: std::fs::Metadata| {
+            file.file_type().is_char_device() && file.rdev() == makedev(major, minor)
+        };
+        let mut found = Vec::new();
+        for pid in self.pids()? {
+            let open = file::list(self.path(pid, "fd")).unwrap_or_default();
+            // A file of a stalled mount would hang `metadata`.
+            let in_dev = |link: &&PathBuf| {
+                link.read_link()
+                    .is_ok_and(|target| target.iter().any(|part| part == "dev"))
+            };
+            if open
+                .iter()
+                .filter(in_dev)
+                .any(|link| link.metadata().is_ok_and(is_it))
+            {
+                found.extend(self.process(pid)?);
+            }
+        }
+        Ok(found)
     }
 
     /// Whether our own system calls use the pids of this /proc.

@@ -1,6 +1,6 @@
 //! Finding other programs, and running them with a deadline.
 
-use std::io::{self, ErrorKind, Read};
+use std::io::{self, ErrorKind, Read, Write};
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::os::unix::process::CommandExt;
@@ -111,10 +111,19 @@ pub fn run(command: &mut Command, timeout: Duration) -> io::Result<Vec<u8>> {
 /// Collects up to 16 MiB of each output. After `timeout` the child's process group is killed and
 /// the error is [`ErrorKind::TimedOut`].
 pub fn output(command: &mut Command, timeout: Duration) -> io::Result<Output> {
-    command
-        .stdin(Stdio::null())
-        .stdout(Stdio::piped())
-        .stderr(Stdio::piped());
+    spawn_and_collect(command.stdin(Stdio::null()), timeout)
+}
+
+/// Like [`output`]. `input` must fit into a pipe, which holds at least 4 KiB.
+pub fn output_for(input: &str, command: &mut Command, timeout: Duration) -> io::Result<Output> {
+    let (reader, mut writer) = io::pipe()?;
+    writer.write_all(input.as_bytes())?;
+    drop(writer);
+    spawn_and_collect(command.stdin(reader), timeout)
+}
+
+fn spawn_and_collect(command: &mut Command, timeout: Duration) -> io::Result<Output> {
+    command.stdout(Stdio::piped()).stderr(Stdio::piped());
     let mut child = command
         .process_group(0)
         .spawn()

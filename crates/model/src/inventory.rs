@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::capability::Capabilities;
 use crate::rootfs::Link;
-use crate::{Version, beneath};
+use crate::{ErrorKind, Problem, Result, Version, beneath};
 
 /// All that the config says about finding the driver.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -44,6 +44,31 @@ pub struct Driver {
     pub control_nodes: Vec<Node>,
     pub mig_config_node: Option<Node>,
     pub mig_monitor_node: Option<Node>,
+}
+
+impl Driver {
+    pub fn program(&self, name: &str) -> Result<&DriverFile> {
+        self.file(name, FileKind::Program)
+    }
+
+    pub fn nvml(&self) -> Result<&DriverFile> {
+        self.file(
+            &format!("libnvidia-ml.so.{}", self.version),
+            FileKind::Library,
+        )
+    }
+
+    fn file(&self, name: &str, kind: FileKind) -> Result<&DriverFile> {
+        let mut files = self.files.iter();
+        let file = files.find(|file| file.kind == kind && file.path.ends_with(name));
+        let missing = || {
+            Problem::new(
+                format!("the driver has no {name}"),
+                "install the driver's package that has it",
+            )
+        };
+        file.ok_or_else(|| missing().with_kind(ErrorKind::NotFound))
+    }
 }
 
 /// Where the driver is. The two pairs differ only when gpukit itself runs in a container.
@@ -224,7 +249,7 @@ pub struct MigDevice {
 }
 
 /// Where a GPU instance lies among its GPU's memory slices.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct MigPlacement {
     pub profile_id: u32,
     pub start: u32,

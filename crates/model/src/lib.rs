@@ -8,6 +8,8 @@ pub mod engines;
 mod fixture;
 pub mod free;
 pub mod inventory;
+pub mod memory;
+pub mod mig_name;
 pub mod plan;
 pub mod problem;
 pub mod programs;

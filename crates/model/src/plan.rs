@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use crate::capability::Capabilities;
 use crate::edits::{DeviceNode, Edits, Mount};
 use crate::inventory::{DriverFile, FileKind, Inventory, Node, Roots};
+use crate::memory::MEMORY_HOOK;
 use crate::problem::closest;
 use crate::request::VISIBLE_DEVICES;
 use crate::rootfs::{CUDA_COMPAT_DIRECTORY, CudaCompat, RootfsEdits, own_hook};
@@ -40,6 +41,8 @@ pub struct Steps {
     pub linker_cache: bool,
     pub freeze_device_nodes: bool,
     pub application_profile: bool,
+    /// This one is a hook of its own, since it must run on the host.
+    pub memory_limits: bool,
 }
 
 impl Default for PlanOptions {
@@ -81,6 +84,7 @@ impl Steps {
         linker_cache: true,
         freeze_device_nodes: true,
         application_profile: true,
+        memory_limits: true,
     };
 
     /// Switches a step by the name of NVIDIA's hook for it, or by `all`.
@@ -94,6 +98,7 @@ impl Steps {
                 &mut self.freeze_device_nodes,
             ),
             ("update-application-profile", &mut self.application_profile),
+            (MEMORY_HOOK, &mut self.memory_limits),
         ];
         let names = steps.each_ref().map(|(name, _)| *name);
         // No spec of ours has the `chmod` hook, so only switching it off can be honoured.

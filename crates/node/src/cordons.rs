@@ -27,6 +27,10 @@ pub struct Cordon {
     pub instance: Option<u32>,
     pub reason: Option<String>,
     pub since: Time,
+    /// gpukit has set it for a change of the MIG layout, and ends it by itself. It ends with its
+    /// instance, so that the GPU's other instances stay in use.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_for_mig: bool,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -49,8 +53,16 @@ impl Cordon {
         self.uuid.as_deref().unwrap_or(&self.address)
     }
 
+    /// The instance to which it is confined now. `exists` tells whether the GPU has an instance.
+    pub fn confined_to(&self, exists: impl FnOnce(&u32) -> bool) -> Option<u32> {
+        self.instance.filter(|id| self.is_for_mig || exists(id))
+    }
+
     /// What follows the device's name in a sentence.
     pub fn describe(&self) -> String {
+        if self.is_for_mig {
+            return "is out of use until its GPU has the declared MIG layout".to_owned();
+        }
         let reason = (self.reason.as_ref()).map(|reason| format!(" ({reason})"));
         let (reason, since) = (reason.unwrap_or_default(), self.since);
         format!("is cordoned since {since}{reason}")

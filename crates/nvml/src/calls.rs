@@ -1,7 +1,9 @@
 //! Queries that nvml-wrapper lacks or gets wrong, and fallbacks for functions that some drivers lack.
 #![expect(unsafe_code, reason = "this is NVML's C interface")]
 
-use gpukit_model::inventory::MigPlacement;
+use std::ffi::{CStr, c_char};
+use std::path::Path;
+
 use nvml_wrapper::bitmasks::device::ThrottleReasons;
 use nvml_wrapper::enum_wrappers::device::TemperatureSensor;
 use nvml_wrapper::error::{NvmlError, nvml_sym, nvml_try};
@@ -28,9 +30,10 @@ macro_rules! ask {
         nvml_try(unsafe { function($gpu.handle(), $($argument),+) })
     }};
 }
+pub(crate) use ask;
 
 /// `NVML_STRUCT_VERSION`
-fn struct_version<T>(number: u32) -> u32 {
+pub(crate) fn struct_version<T>(number: u32) -> u32 {
     u32::try_from(size_of::<T>()).unwrap_or(0) | number << 24
 }
 
@@ -52,29 +55,35 @@ pub(crate) fn instance_ids(device: &Device<'_>) -> Result<(u32, u32)> {
     Ok((outer, inner))
 }
 
-pub(crate) fn placement(gpu: &Device<'_>, gpu_instance: u32) -> Result<MigPlacement> {
-    let mut instance = std::ptr::null_mut();
-    ask!(
-        gpu,
-        nvmlDeviceGetGpuInstanceById,
-        gpu_instance,
-        &mut instance
-    )?;
-    let function = nvml_sym(gpu.nvml().lib().nvmlGpuInstanceGetInfo.as_ref())?;
-    let mut info = sys::nvmlGpuInstanceInfo_t {
-        device: std::ptr::null_mut(),
-        id: 0,
-        profileId: 0,
-        placement: sys::nvmlGpuInstancePlacement_t { start: 0, size: 0 },
+/// Limits what the processes of a cgroup may allocate, in bytes. Drivers before 615 lack the function,
+/// and so does nvml-wrapper.
+pub(crate) fn limit_memory(
+    library: &Path,
+    gpu: &Device<'_>,
+    cgroup: &CStr,
+    [soft, hard]: [u64; 2],
+) -> Result<()> {
+    #[repr(C)]
+    struct Limits {
+        cgroup: *const c_char,
+        soft: u64,
+        hard: u64,
+    }
+    type Function = unsafe extern "C" fn(sys::nvmlDevice_t, *mut Limits) -> nvmlReturn_t;
+    // SAFETY: the library is loaded already, so none of its code runs.
+    let library =
+        unsafe { libloading::Library::new(library) }.or(Err(NvmlError::LibraryNotFound))?;
+    // SAFETY: the type is that of nvml.h.
+    let function = unsafe { library.get::<Function>(b"nvmlDeviceSetMemoryLimits_v1\0") };
+    let function = function.or(Err(NvmlError::FunctionNotFound))?;
+    let mut limits = Limits {
+        cgroup: cgroup.as_ptr(),
+        soft,
+        hard,
     };
-    // SAFETY: NVML has just given the handle, and `gpu` keeps it started. The function writes one
-    // struct of this type and keeps no pointer.
-    nvml_try(unsafe { function(instance, &mut info) })?;
-    Ok(MigPlacement {
-        profile_id: info.profileId,
-        start: info.placement.start,
-        size: info.placement.size,
-    })
+    // SAFETY: the handle is live, as in `ask!`. The function reads the struct and its path, which ends
+    // in NUL, and keeps no pointer.
+    nvml_try(unsafe { function(gpu.handle(), &mut limits) })
 }
 
 pub(crate) fn addressing_mode(gpu: &Device<'_>) -> Result<&'static str> {

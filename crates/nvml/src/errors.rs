@@ -49,6 +49,7 @@ pub(crate) fn cause(error: &NvmlError) -> String {
         NvmlError::UnexpectedVariant(code) => match code {
             sys::nvmlReturn_enum_NVML_ERROR_NOT_READY => "the driver is not ready".to_owned(),
             sys::nvmlReturn_enum_NVML_ERROR_GPU_NOT_FOUND => "the driver has no GPU".to_owned(),
+            sys::nvmlReturn_enum_NVML_ERROR_INSUFFICIENT_RESOURCES => "there is no room".to_owned(),
             _ => format!("NVML's error {code}"),
         },
         _ => std::error::Error::source(error).map_or(error.to_string(), ToString::to_string),
@@ -81,6 +82,26 @@ pub(crate) fn cannot_describe(error: NvmlError) -> Problem {
     let cause = format!("NVML failed while it described the GPUs: {}", cause(&error));
     Problem::new(cause, "see `dmesg | grep NVRM`, and try again")
         .with_kind(ErrorKind::DriverUnavailable)
+}
+
+/// `action` completes "the driver does not".
+pub(crate) fn refusal(action: &str, error: &NvmlError) -> Problem {
+    let (kind, remedy) = match error {
+        NvmlError::InUse => (ErrorKind::Busy, "stop what uses the GPU"),
+        NvmlError::GpuLost => (ErrorKind::FaultyGpu, "see `gpukit health`"),
+        NvmlError::NotSupported => (ErrorKind::Unsupported, "use a GPU that supports it"),
+        _ if is_missing(error) => (ErrorKind::Unsupported, "install a newer driver"),
+        _ if is_forbidden(error) => (
+            ErrorKind::PermissionDenied,
+            "run this as root, or in a privileged container",
+        ),
+        _ => (ErrorKind::Other, "see `dmesg | grep NVRM`, and try again"),
+    };
+    Problem::new(
+        format!("the driver does not {action}: {}", cause(error)),
+        remedy,
+    )
+    .with_kind(kind)
 }
 
 #[cfg(test)]

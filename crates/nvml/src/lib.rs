@@ -9,6 +9,7 @@
 
 mod calls;
 mod errors;
+mod instances;
 mod protocol;
 mod requests;
 mod serve;
@@ -20,6 +21,10 @@ pub use protocol::Request;
 pub use requests::counters::{Activity, Counters, ReadCounters};
 pub use requests::gpus::{GpuInfo, GpuList, ListGpus};
 pub use requests::kernel::{KernelGpu, ListKernelGpus, kernel_gpus};
+pub use requests::limits::{EXCLUSIVE_PROCESS, LimitMemory, SwapComputeMode};
+pub use requests::mig::{
+    ChangeMig, ComputeInstance, GpuInstance, MigGpu, MigMode, MigProfile, MigStep, ReadMig,
+};
 pub use requests::sensors::{Failure, ReadSensors, Reading};
 pub use requests::topology::ReadTopology;
 pub use requests::usage::{GpuProcess, ProcessKind, ReadUsage, Usage};

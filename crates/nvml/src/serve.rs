@@ -14,13 +14,17 @@ use serde_json::Value;
 
 use crate::errors::RAISE_LIMITS;
 use crate::protocol::{self, Request};
-use crate::requests::{counters, gpus, kernel, sensors, topology, usage, xids};
+use crate::requests::{counters, gpus, kernel, limits, mig, sensors, topology, usage, xids};
 use crate::session::Session;
 
 const HANDLERS: &[Handler] = &[
     handle::<counters::ReadCounters>,
     handle::<gpus::ListGpus>,
     handle::<kernel::ListKernelGpus>,
+    handle::<limits::LimitMemory>,
+    handle::<limits::SwapComputeMode>,
+    handle::<mig::ChangeMig>,
+    handle::<mig::ReadMig>,
     handle::<sensors::ReadSensors>,
     handle::<topology::ReadTopology>,
     handle::<usage::ReadUsage>,

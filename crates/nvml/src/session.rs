@@ -1,10 +1,10 @@
 //! A worker's connection to the driver.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
 use gpukit_model::Result;
-use nvml_wrapper::Nvml;
+use nvml_wrapper::{Device, Nvml};
 
 use crate::errors;
 
@@ -27,5 +27,14 @@ impl Session {
             started.map_err(|error| errors::cannot_start(&self.library, &error))
         });
         started.as_ref().map_err(Clone::clone)
+    }
+
+    pub(crate) fn gpu(&self, uuid: &str) -> Result<Device<'_>> {
+        let found = self.nvml()?.device_by_uuid(uuid);
+        found.map_err(|error| errors::refusal(&format!("open {uuid}"), &error))
+    }
+
+    pub(crate) fn library(&self) -> &Path {
+        &self.library
     }
 }

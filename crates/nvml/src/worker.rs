@@ -11,7 +11,8 @@ use std::path::Path;
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
-use gpukit_model::{ErrorKind, Problem, Remedy, Result};
+use gpukit_model::inventory::Driver;
+use gpukit_model::{ErrorKind, Problem, Remedy, Result, beneath};
 
 use crate::errors::RAISE_LIMITS;
 use crate::protocol::{self, Request};
@@ -50,6 +51,11 @@ impl Worker {
             Ok(Self { process, socket })
         };
         (start().remedy(RAISE_LIMITS)).map_err(|why| why.within("cannot start a process for NVML"))
+    }
+
+    /// For the driver of an inventory.
+    pub fn of(driver: &Driver) -> Result<Self> {
+        Self::start(&beneath(&driver.roots.root, &driver.nvml()?.source))
     }
 
     /// Without an answer by `deadline` the worker is killed, and every later request fails.

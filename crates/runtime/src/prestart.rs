@@ -18,6 +18,7 @@ use gpukit_inject::oci::Bundle;
 use gpukit_model::request::{Asked, Container, Extra};
 use gpukit_model::version::TOOLKIT_VERSION;
 use gpukit_model::{Problem, Remedy, Result, parse_bool};
+use gpukit_node::gpu_nodes::GpuNodes;
 
 const USAGE: &str = "\
 Usage: nvidia-container-runtime-hook [-config FILE] [-debug] [-version] COMMAND
@@ -153,6 +154,13 @@ fn prestart(effective: &Effective, log: &mut Log) -> Result<()> {
     }
     if let Err(problem) = start.record(holding.as_ref()) {
         log.warn(problem);
+    }
+    if let Some(limits) = bundle.memory_limits()? {
+        let (nodes, driver) = (
+            GpuNodes::among(plan.edits.node_paths()),
+            effective.config.driver.clone(),
+        );
+        grant::memory::enforce(limits, pid, nodes, Vec::new(), driver)?;
     }
     let target = Target {
         pid,

@@ -16,8 +16,9 @@ use gpukit_inject::hook;
 use gpukit_inject::log::{Level, Log};
 use gpukit_inject::oci::{self, Bundle};
 use gpukit_linux::{Context, program};
+use gpukit_model::memory::MEMORY_HOOK;
 use gpukit_model::plan::Plan;
-use gpukit_model::rootfs::FaultyGpus;
+use gpukit_model::rootfs::{FaultyGpus, host_hook};
 use gpukit_model::version::TOOLKIT_VERSION;
 use gpukit_model::{Remedy, Result};
 use gpukit_node::devices::{self, CHAR_LINKS};
@@ -130,6 +131,15 @@ fn edit(bundle: &Bundle, grant: Grant, log: &Log, warnings: &mut Vec<String>) ->
     // A spec that another tool wrote, or one that is out of date, does not bring this hook.
     if grant.is_for_monitoring {
         edits.hooks.push(FaultyGpus::Keep.hook(hook()?));
+    }
+    if let Some(limits) = bundle
+        .memory_limits()?
+        .filter(|_| edits.node_paths().any(devices::is_gpu_node))
+    {
+        grant::memory::check_node(&limits)?;
+        // A spec's hook may be NVIDIA's, which knows neither shares nor one variable alone.
+        (edits.hooks).retain(|hook| !hook.args.iter().any(|arg| arg == MEMORY_HOOK));
+        edits.hooks.push(host_hook(hook()?, MEMORY_HOOK));
     }
     if let Some(holding) = &grant.holding {
         hook::record_by_hook(holding, &mut edits.hooks, hook)?;

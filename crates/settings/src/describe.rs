@@ -3,7 +3,7 @@
 use gpukit_config::{Effective, File, Key, KeyValues, Origin, keys, plugin};
 use serde_json::{Value, json};
 
-use crate::names::{self, EARLIER_PLUGIN_GROUP, PLUGIN_GROUP, ROOT, UNSUPPORTED, full, short};
+use crate::names::{self, EARLIER_PLUGIN_GROUP, PLUGIN_GROUP, ROOT, full, short};
 use crate::{Settings, forms};
 
 /// What the node runs with.
@@ -181,11 +181,6 @@ pub fn reference() -> String {
             let default = kind.default_value();
             page += &format!("| `{name}` | {kind} | `{default}` | {meaning} |\n");
         }
-    }
-    page += "\n## Bottlerocket's keys that are refused\n\n";
-    page += "| Key or group | Not supported yet | Instead |\n|---|---|---|\n";
-    for (name, feature, remedy) in UNSUPPORTED {
-        page += &format!("| `{ROOT}{name}` | {feature} | {remedy} |\n");
     }
     page
 }

@@ -6,7 +6,7 @@ use gpukit_config::Key;
 use gpukit_edit::toml::Editor;
 use gpukit_linux::file::MIB;
 use gpukit_model::{Problem, Result};
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 
 use crate::names::{self, short};
 use crate::{Settings, forms};
@@ -19,7 +19,7 @@ const MAX_NAME: usize = 255;
 /// Top-level keys that are ignored: the one that editors add, and one that Bottlerocket's `get` prints.
 const IGNORED: [&str; 2] = ["$schema", "os"];
 
-/// Keys to set, and with `None` to unset. Text for it must have been through `file::decode`.
+/// Keys to set, and with `None` to unset. A table has only the members that change. Text for it must have been through `file::decode`.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Edit {
     values: BTreeMap<&'static str, Option<Value>>,
@@ -38,10 +38,13 @@ impl Edit {
                     "write KEY=VALUE, with no spaces",
                 )
             })?;
-            let key = names::find(name)?;
-            let value = forms::read(key, text);
+            let (key, value) = match names::find_member(name) {
+                Some((key, member)) => (key, json!({member: text})),
+                None => names::find(name)
+                    .map(|key| (key, forms::normal(key, &forms::read(key, text))))?,
+            };
             forms::check(key, &value)?;
-            edit.values.insert(short(key), Some(value));
+            edit.put(short(key), Some(value));
         }
         Ok(edit)
     }
@@ -76,6 +79,11 @@ impl Edit {
     pub fn unsetting(names: &[impl AsRef<str>]) -> Result<Self> {
         let mut edit = Self::default();
         for name in names.iter().map(AsRef::as_ref) {
+            if let Some((key, member)) = names::find_member(name) {
+                forms::check(key, &json!({&member: "1"}))?;
+                edit.put(short(key), Some(json!({member: null})));
+                continue;
+            }
             let mut keys: Vec<_> = names::members(&names::normal(name)).collect();
             // An empty variable in a script must not unset everything.
             if keys.is_empty() || !name.contains(char::is_alphabetic) {
@@ -102,8 +110,18 @@ impl Edit {
 
     /// `later` wins.
     pub fn merge(&mut self, later: Self) {
-        self.values.extend(later.values);
+        for (name, value) in later.values {
+            self.put(name, value);
+        }
         self.unknown.extend(later.unknown);
+    }
+
+    /// The members of a table add up.
+    fn put(&mut self, name: &'static str, value: Option<Value>) {
+        match (self.values.get_mut(name), value) {
+            (Some(Some(Value::Object(table))), Some(Value::Object(more))) => table.extend(more),
+            (_, value) => _ = self.values.insert(name, value),
+        }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -121,10 +139,12 @@ impl Edit {
 
     pub fn applied_to(&self, mut settings: Settings) -> Settings {
         for (name, value) in &self.values {
-            match value {
-                Some(value) => settings.values.insert(name, value.clone()),
-                None => settings.values.remove(name),
+            let old = settings.values.remove(name);
+            let new = match value {
+                Some(Value::Object(members)) => with_members(old, members),
+                value => value.clone(),
             };
+            settings.values.extend(new.map(|new| (*name, new)));
         }
         settings
             .unknown
@@ -148,11 +168,19 @@ impl Edit {
     }
 
     fn add(&mut self, name: &str, value: &Value) -> Result<()> {
-        let key = names::find(name)?;
+        let (key, value) = match names::find_member(name) {
+            Some((key, member)) => (key, &json!({member: value})),
+            None => (names::find(name)?, value),
+        };
         if value.is_null() {
             return Ok(());
         }
+        let value = &forms::normal(key, value);
         forms::check(key, value)?;
+        if value.is_object() {
+            self.put(short(key), Some(value.clone()));
+            return Ok(());
+        }
         match self.values.insert(short(key), Some(value.clone())) {
             Some(Some(other)) if other != *value => Err(Problem::invalid(
                 format!(
@@ -164,6 +192,17 @@ impl Edit {
             _ => Ok(()),
         }
     }
+}
+
+/// A member that is null is taken out. `None` if no member is left.
+fn with_members(table: Option<Value>, members: &Map<String, Value>) -> Option<Value> {
+    let mut table = table
+        .and_then(|it| it.as_object().cloned())
+        .unwrap_or_default();
+    table.extend(members.clone());
+    table.retain(|_, value| !value.is_null());
+    table.sort_keys();
+    (!table.is_empty()).then(|| table.into())
 }
 
 /// Every value that is not a group. An empty or null group holds none.

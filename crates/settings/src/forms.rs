@@ -1,11 +1,11 @@
 //! The forms that the values of settings take: on a command line, and in JSON.
 
-use gpukit_config::keys::SHARING_STRATEGY;
+use gpukit_config::keys::DISABLED_HEALTH_CHECKS;
 use gpukit_config::{Key, Kind};
 use gpukit_model::{Problem, Result, comma_list};
 use serde_json::{Value, json};
 
-use crate::names::{USE_TIME_SLICING, full, unsupported};
+use crate::names::full;
 
 /// Linux's `PATH_MAX`, less the closing NUL.
 const MAX_PATH: usize = 4095;
@@ -32,11 +32,23 @@ pub(crate) fn read(key: Key, text: &str) -> Value {
     }
 }
 
-pub(crate) fn check(key: Key, value: &Value) -> Result<()> {
-    if key == SHARING_STRATEGY && value == "mps" {
-        let written = format!("{}=mps", full(key));
-        return Err(unsupported(&written, "MPS", USE_TIME_SLICING));
+/// Bottlerocket takes a number where it is one XID, or a count of instances.
+pub(crate) fn normal(key: Key, value: &Value) -> Value {
+    let text = |value: &Value| {
+        value
+            .as_u64()
+            .map_or(value.clone(), |it| it.to_string().into())
+    };
+    match value {
+        Value::Object(table) if key.kind == Kind::Table => {
+            table.iter().map(|(name, it)| (name, text(it))).collect()
+        }
+        _ if key == DISABLED_HEALTH_CHECKS => text(value),
+        _ => value.clone(),
     }
+}
+
+pub(crate) fn check(key: Key, value: &Value) -> Result<()> {
     // Bottlerocket is stricter than the config files.
     let is_well_formed = match (kind(key), value) {
         (Kind::Path(_), Value::String(path)) => {
@@ -82,6 +94,9 @@ pub(crate) fn schema(kind: Kind) -> Value {
             "items": {"type": "string", "pattern": "^([*]|[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?)$"},
         }),
         Kind::List(_) | Kind::Numbers | Kind::Tables => json!({"type": "array"}),
+        Kind::Table => {
+            json!({"type": "object", "additionalProperties": {"type": ["string", "integer"]}})
+        }
         Kind::Any => json!({}),
     }
 }

@@ -1,36 +1,14 @@
 //! Bottlerocket's names for the keys of [`gpukit_config::keys`].
 
-use gpukit_config::{File, KEYS, Key, keys, leaf};
+use gpukit_config::{File, KEYS, Key, Kind, keys, leaf};
 use gpukit_model::problem::closest;
-use gpukit_model::{ErrorKind, Problem, Result};
+use gpukit_model::{Problem, Result};
 
 /// What full names start with.
 pub const ROOT: &str = "settings.";
 pub(crate) const PLUGIN_GROUP: &str = "kubelet-device-plugins.nvidia.";
 /// Bottlerocket's first name for [`PLUGIN_GROUP`].
 pub(crate) const EARLIER_PLUGIN_GROUP: &str = "kubernetes.device-plugins.nvidia.";
-
-/// Bottlerocket's settings that gpukit lacks: the key or group, the feature, and what to do.
-pub(crate) const UNSUPPORTED: &[(&str, &str, &str)] = &[
-    ("kubelet-device-plugins.nvidia.mps", "MPS", USE_TIME_SLICING),
-    (
-        "kubelet-device-plugins.nvidia.device-partitioning-strategy",
-        "MIG partitioning",
-        USE_SMI,
-    ),
-    (
-        "kubelet-device-plugins.nvidia.mig",
-        "MIG partitioning",
-        USE_SMI,
-    ),
-    (
-        "kubelet-device-plugins.nvidia.disable-health-checks",
-        "ignoring XIDs by a setting",
-        "set DP_DISABLE_HEALTHCHECKS in the environment of the agent or the plugin",
-    ),
-];
-pub(crate) const USE_TIME_SLICING: &str = "share GPUs with device-sharing-strategy=time-slicing";
-const USE_SMI: &str = "leave it out, and partition GPUs with `nvidia-smi mig`";
 
 /// The keys that are settings.
 pub(crate) fn all() -> impl DoubleEndedIterator<Item = Key> + Clone {
@@ -61,10 +39,6 @@ pub fn find(written: &str) -> Result<Key> {
             key.name
         );
         return Err(Problem::invalid(cause, remedy));
-    }
-    let within = |group: &str| name == group || name.starts_with(&format!("{group}."));
-    if let Some((_, feature, remedy)) = UNSUPPORTED.iter().find(|(group, ..)| within(group)) {
-        return Err(unsupported(written, feature, remedy));
     }
     let remedy = match (members(&name).next(), suggest(&name)) {
         (Some(member), _) => format!("name a key of that group, such as {}", full(member)),
@@ -99,9 +73,16 @@ pub(crate) fn normal(written: &str) -> String {
     name.trim_end_matches('.').to_owned()
 }
 
-pub(crate) fn unsupported(written: &str, feature: &str, remedy: &str) -> Problem {
-    let cause = format!("{written}: gpukit does not support {feature} yet");
-    Problem::new(cause, remedy).with_kind(ErrorKind::Unsupported)
+/// The table that `written` names a member of, and that member, whose name may have dots.
+pub(crate) fn find_member(written: &str) -> Option<(Key, String)> {
+    let name = normal(written);
+    let member = |key| {
+        Some((
+            key,
+            name.strip_prefix(short(key))?.strip_prefix('.')?.to_owned(),
+        ))
+    };
+    all().filter(|key| key.kind == Kind::Table).find_map(member)
 }
 
 /// Compares only the last part, so that it also finds a key that is in the wrong group. The name

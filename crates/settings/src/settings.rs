@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use gpukit_config::keys::{ACCEPT_UNPRIVILEGED_ENV, LIST_STRATEGY, PLUGIN_ENABLED};
+use gpukit_config::keys::{ACCEPT_UNPRIVILEGED_ENV, LIST_STRATEGY, PARTITIONING, PLUGIN_ENABLED};
 use gpukit_config::{AgentConfig, File, Key, KeyValues};
 use gpukit_model::{ErrorKind, Problem};
 use serde::Serialize;
@@ -58,6 +58,12 @@ impl Settings {
 
     pub fn agent(&self) -> AgentConfig {
         AgentConfig::new(&self.values_in(File::Settings))
+    }
+
+    /// `None` leaves MIG alone. Otherwise MIG is on, with these profiles by model, or else off.
+    pub fn partitioning(&self) -> Option<Option<BTreeMap<String, String>>> {
+        let strategy = self.get(PARTITIONING)?;
+        Some((strategy == "mig").then(|| self.agent().mig_profiles))
     }
 
     /// The values in force for the keys of one file, by their names in that file.

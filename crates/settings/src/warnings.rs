@@ -1,10 +1,10 @@
 //! What to tell the user about a plan: the values that change, and what may come as a surprise.
 
 use gpukit_config::keys::{
-    ACCEPT_UNPRIVILEGED_ENV, ACCEPT_VOLUME_MOUNTS, LIST_STRATEGY, NRI, NRI_MANAGEMENT,
-    NRI_NAMESPACES, SHARING_STRATEGY,
+    ACCEPT_UNPRIVILEGED_ENV, ACCEPT_VOLUME_MOUNTS, LIST_STRATEGY, MIG_PROFILES, NRI,
+    NRI_MANAGEMENT, NRI_NAMESPACES, PARTITIONING, SHARING_STRATEGY,
 };
-use gpukit_config::plugin::TIME_SLICING;
+use gpukit_config::plugin::SHARINGS;
 use gpukit_config::{Config, Key};
 use gpukit_edit::change::FileChange;
 use serde_json::Value;
@@ -19,7 +19,7 @@ impl Plan {
     pub(crate) fn notes(&self) -> Vec<String> {
         let note = |key| {
             let (before, after) = (shown(&self.before, key), shown(&self.after, key));
-            (before != after && (self.has_effect(key) || self.changes(key)))
+            (before != after && (self.lacking_for(key).is_none() || self.changes(key)))
                 .then(|| format!("{}: {before} -> {after}", full(key)))
         };
         names::all().filter_map(note).collect()
@@ -28,12 +28,17 @@ impl Plan {
     pub(crate) fn warnings(&self, edit: &Edit) -> Vec<String> {
         let mut warnings = Vec::new();
         for (key, _) in self.after.iter() {
-            if self.changes(key) && !self.has_effect(key) {
-                let (key, strategy) = (full(key), full(SHARING_STRATEGY));
+            if let Some((strategy, word)) = self.lacking_for(key).filter(|_| self.changes(key)) {
+                let (key, strategy) = (full(key), full(strategy));
                 warnings.push(format!(
-                    "{key} has no effect yet. To fix: gpukit set {strategy}=time-slicing"
+                    "{key} has no effect yet. To fix: gpukit set {strategy}={word}"
                 ));
             }
+        }
+        if self.after.partitioning().is_some()
+            && self.after.partitioning() != self.before.partitioning()
+        {
+            warnings.push("the agent applies this MIG layout, and `gpukit mig` shows whether it has; without an agent, run `gpukit mig apply`".to_owned());
         }
         let is_for_nri = |key| [NRI, NRI_NAMESPACES, NRI_MANAGEMENT].contains(&key);
         if edit.is_empty() || !edit.keys().all(is_for_nri) {
@@ -65,8 +70,14 @@ impl Plan {
         self.before.get(key) != self.after.get(key)
     }
 
-    fn has_effect(&self, key: Key) -> bool {
-        !key.name.starts_with(TIME_SLICING) || self.after.has(SHARING_STRATEGY, "time-slicing")
+    /// The strategy that `key` is for, if that is not in force.
+    fn lacking_for(&self, key: Key) -> Option<(Key, &'static str)> {
+        let sharing = SHARINGS
+            .iter()
+            .find(|(_, table)| key.name.starts_with(table));
+        let needed = sharing.map(|(word, _)| (SHARING_STRATEGY, *word));
+        let needed = needed.or((key == MIG_PROFILES).then_some((PARTITIONING, "mig")));
+        needed.filter(|(strategy, word)| !self.after.has(*strategy, *word))
     }
 }
 

@@ -50,7 +50,13 @@ pub fn build(sources: &Sources<'_>, name: &str) -> io::Result<Vec<u8>> {
     let mut root = Files::default();
     root.add_product("/usr/bin", sources.programs)?;
     // The packages lack these names, so that they can be installed beside NVIDIA's programs.
-    for name in ["config-manager", "dcgm-exporter", "gpu-feature-discovery"] {
+    for name in [
+        "config-manager",
+        "dcgm-exporter",
+        "gpu-feature-discovery",
+        "mps-control-daemon",
+        "nvidia-mig-parted",
+    ] {
         root.add_link(format!("/usr/bin/{name}"), "gpukit");
     }
     let program =

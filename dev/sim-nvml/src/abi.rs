@@ -9,6 +9,7 @@ pub(crate) type Result<T = ()> = std::result::Result<T, Code>;
 pub(crate) const UNINITIALIZED: Code = 1;
 pub(crate) const INVALID_ARGUMENT: Code = 2;
 pub(crate) const NOT_SUPPORTED: Code = 3;
+pub(crate) const NO_PERMISSION: Code = 4;
 pub(crate) const NOT_FOUND: Code = 6;
 pub(crate) const INSUFFICIENT_SIZE: Code = 7;
 pub(crate) const DRIVER_NOT_LOADED: Code = 9;
@@ -16,7 +17,11 @@ pub(crate) const TIMEOUT: Code = 10;
 pub(crate) const LIBRARY_NOT_FOUND: Code = 12;
 pub(crate) const FUNCTION_NOT_FOUND: Code = 13;
 pub(crate) const GPU_IS_LOST: Code = 15;
+pub(crate) const RESET_REQUIRED: Code = 16;
+pub(crate) const OPERATING_SYSTEM: Code = 17;
 pub(crate) const LIB_RM_VERSION_MISMATCH: Code = 18;
+pub(crate) const IN_USE: Code = 19;
+pub(crate) const INSUFFICIENT_RESOURCES: Code = 23;
 pub(crate) const ARGUMENT_VERSION_MISMATCH: Code = 25;
 pub(crate) const DEPRECATED: Code = 26;
 pub(crate) const UNKNOWN: Code = 999;
@@ -66,6 +71,18 @@ impl<T> Buffer<T> {
     }
 }
 
+impl<T: Copy> Buffer<T> {
+    /// For a function whose caller must know how much room is needed, or may pass null to ask.
+    pub(crate) fn list(self, count: Out<u32>, values: &[T]) -> Result {
+        let length = values.len().try_into().or(Err(UNKNOWN))?;
+        put(count, length)?;
+        match self.0.is_null() {
+            true => Ok(()),
+            false => self.fill(length, values),
+        }
+    }
+}
+
 impl Buffer<u8> {
     pub(crate) fn text(self, capacity: u32, text: &str) -> Result {
         self.fill(capacity, format!("{text}\0").as_bytes())
@@ -99,6 +116,8 @@ extern "C" fn nvmlErrorString(code: Code) -> *const c_char {
         INSUFFICIENT_SIZE => c"Insufficient Size",
         DRIVER_NOT_LOADED => c"Driver Not Loaded",
         TIMEOUT => c"Timeout",
+        IN_USE => c"In use by another client",
+        INSUFFICIENT_RESOURCES => c"Insufficient Resources",
         GPU_IS_LOST => c"GPU is lost",
         LIB_RM_VERSION_MISMATCH => c"Driver/library version mismatch",
         _ => c"Unknown Error",

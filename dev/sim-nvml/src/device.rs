@@ -24,7 +24,7 @@ fn parse_bus_id(text: &str) -> Result<[u32; 3]> {
     Ok([next()?, next()?, next()?])
 }
 
-fn padded<const N: usize>(text: &str) -> [u8; N] {
+pub(crate) fn padded<const N: usize>(text: &str) -> [u8; N] {
     std::array::from_fn(|i| text.as_bytes().get(i).copied().unwrap_or(0))
 }
 

@@ -3,10 +3,15 @@
 #![allow(unsafe_code, non_snake_case, reason = "this is a C interface")]
 
 mod abi;
+mod changes;
 mod counters;
 mod device;
 mod events;
+mod instances;
+mod limits;
 mod mig;
+mod mig_changes;
+mod mig_profiles;
 mod processes;
 mod sensors;
 mod state;

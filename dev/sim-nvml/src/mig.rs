@@ -1,13 +1,10 @@
 //! MIG devices, and the GPU and compute instances behind them.
 
 use crate::abi::*;
+use crate::changes::require_root;
+use crate::instances;
+use crate::mig_profiles::{self, COMPUTE_SLICES, MULTIPROCESSORS_PER_SLICE};
 use crate::state::{Handle, State, call};
-
-/// Slices of GPU instance and compute instance profiles, by profile number, as on an A100.
-const PROFILE_SLICES: [u32; 5] = [1, 2, 3, 4, 7];
-/// The ids of those GPU instance profiles. A compute instance profile's id is its number.
-const PROFILE_IDS: [u32; 5] = [19, 14, 9, 5, 0];
-const MULTIPROCESSORS_PER_SLICE: u32 = 14;
 
 #[repr(C)]
 struct Attributes {
@@ -35,50 +32,9 @@ struct ComputeInstanceInfo {
     placement: [u32; 2],
 }
 
-/// The last fields of both kinds of profile.
-#[repr(C)]
-struct Profile {
-    slices: u32,
-    instances: u32,
-    multiprocessors: u32,
-    engines: [u32; 5],
-}
-
-#[repr(C)]
-struct GpuInstanceProfile {
-    id: u32,
-    peer_to_peer: u32,
-    profile: Profile,
-    memory_mib: u64,
-}
-
-#[repr(C)]
-struct ComputeInstanceProfile {
-    id: u32,
-    profile: Profile,
-}
-
-impl Profile {
-    fn new(number: u32, available_slices: u32) -> Result<Self> {
-        let slices = *PROFILE_SLICES.get(number as usize).ok_or(NOT_SUPPORTED)?;
-        if slices > available_slices {
-            return Err(NOT_SUPPORTED);
-        }
-        Ok(Self {
-            slices,
-            instances: available_slices / slices,
-            multiprocessors: slices * MULTIPROCESSORS_PER_SLICE,
-            engines: [slices, 0, 0, 0, 0],
-        })
-    }
-}
-
-fn profile_number(slices: u32) -> Result<u32> {
-    (0..)
-        .zip(PROFILE_SLICES)
-        .find(|&(_, known)| known == slices)
-        .map(|(number, _)| number)
-        .ok_or(UNKNOWN)
+fn compute_profile(slices: u32) -> Result<u32> {
+    let mut known = (0..).zip(COMPUTE_SLICES);
+    Ok(known.find(|&(_, known)| known == slices).ok_or(UNKNOWN)?.0)
 }
 
 fn gpu_instance(device: Handle) -> Handle {
@@ -93,8 +49,9 @@ fn existing(state: &State, instance: Handle) -> Result<Handle> {
 #[unsafe(no_mangle)]
 extern "C" fn nvmlDeviceGetMigMode(gpu: Handle, current: Out<u32>, pending: Out<u32>) -> Code {
     call(|state| {
-        let mode = state.of::<bool>(gpu, "mig")?.into();
-        put(current, mode).and(put(pending, mode))
+        let mode: bool = state.of(gpu, "mig")?;
+        let next = state.of(gpu, "mig_pending").unwrap_or(mode);
+        put(current, mode.into()).and(put(pending, next.into()))
     })
 }
 
@@ -186,12 +143,12 @@ extern "C" fn nvmlGpuInstanceGetComputeInstanceById(gi: Handle, ci: u32, out: Ou
 #[unsafe(no_mangle)]
 extern "C" fn nvmlGpuInstanceGetInfo(gi: Handle, out: Out<GpuInstanceInfo>) -> Code {
     call(|state| {
-        let slices = state.of(gi, "slices")?;
+        let instance = instances::find(state, gi)?;
         let info = GpuInstanceInfo {
             gpu: gi.gpu(),
-            id: gi.gi().ok_or(INVALID_ARGUMENT)?,
-            profile_id: PROFILE_IDS[profile_number(slices)? as usize],
-            placement: [state.of(gi, "start")?, slices.next_power_of_two()],
+            id: instance.id,
+            profile_id: instance.profile.id,
+            placement: [instance.start, instance.profile.size],
         };
         put(out, info)
     })
@@ -205,7 +162,7 @@ extern "C" fn nvmlComputeInstanceGetInfo_v2(ci: Handle, out: Out<ComputeInstance
             gpu: ci.gpu(),
             gpu_instance: gpu_instance(ci),
             id: ci.ci().ok_or(INVALID_ARGUMENT)?,
-            profile_id: profile_number(slices)?,
+            profile_id: compute_profile(slices)?,
             placement: [0, slices],
         };
         put(out, info)
@@ -213,40 +170,36 @@ extern "C" fn nvmlComputeInstanceGetInfo_v2(ci: Handle, out: Out<ComputeInstance
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn nvmlDeviceGetGpuInstanceProfileInfo(
+extern "C" fn nvmlDeviceGetGpuInstances(
     gpu: Handle,
-    number: u32,
-    out: Out<GpuInstanceProfile>,
+    profile_id: u32,
+    out: Buffer<Handle>,
+    count: Out<u32>,
 ) -> Code {
     call(|state| {
-        let profile = Profile::new(number, 7)?;
-        let memory_mib = state.of(gpu, &format!("memory_mib_of_{}_slices", profile.slices))?;
-        put(
-            out,
-            GpuInstanceProfile {
-                id: PROFILE_IDS[number as usize],
-                peer_to_peer: 0,
-                profile,
-                memory_mib,
-            },
-        )
+        require_root().and(mig_profiles::by_id(state, gpu, profile_id))?;
+        if !state.of::<bool>(gpu, "mig")? {
+            return Err(NOT_SUPPORTED);
+        }
+        let all = instances::of(state, gpu).into_iter();
+        let alike = all.filter(|gi| gi.profile.id == profile_id);
+        let handles = alike.map(|gi| Handle::new(gpu.index(), Some(gi.id), None));
+        out.list(count, &Vec::from_iter(handles))
     })
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn nvmlGpuInstanceGetComputeInstanceProfileInfo(
+extern "C" fn nvmlGpuInstanceGetComputeInstances(
     gi: Handle,
-    id: u32,
-    _engines: u32,
-    out: Out<ComputeInstanceProfile>,
+    profile_id: u32,
+    out: Buffer<Handle>,
+    count: Out<u32>,
 ) -> Code {
     call(|state| {
-        put(
-            out,
-            ComputeInstanceProfile {
-                id,
-                profile: Profile::new(id, state.of(gi, "slices")?)?,
-            },
-        )
+        let instance = require_root().and(instances::find(state, gi))?;
+        let slices = instance.profile.compute_slices(profile_id)?;
+        let alike = instance.compute.iter().filter(|ci| ci.slices == slices);
+        let handles = alike.map(|ci| Handle::new(gi.index(), gi.gi(), Some(ci.id)));
+        out.list(count, &Vec::from_iter(handles))
     })
 }

@@ -34,16 +34,20 @@ struct Process {
 /// A GPU's handle also gives those of its MIG devices.
 fn all(state: &State, device: Handle) -> Result<Vec<Process>> {
     let parse = |entry: &str| {
-        let [pid, work, bytes, percent, gi, ci, is_foreign] = Vec::from_iter(entry.split(','))[..]
+        let [pid, work, bytes, percent, slot, is_foreign] = Vec::from_iter(entry.split(','))[..]
         else {
             return None;
+        };
+        let mig = match slot.parse() {
+            Ok(slot) => state.mig_devices(device).nth(slot)?,
+            Err(_) => device.gpu(),
         };
         Some(Process {
             info: Info {
                 pid: pid.parse().ok()?,
                 bytes: bytes.parse().ok()?,
-                gi: gi.parse().ok()?,
-                ci: ci.parse().ok()?,
+                gi: mig.gi().unwrap_or(u32::MAX),
+                ci: mig.ci().unwrap_or(u32::MAX),
             },
             work: work.to_owned(),
             percent: percent.parse().ok()?,
@@ -56,15 +60,24 @@ fn all(state: &State, device: Handle) -> Result<Vec<Process>> {
     Ok(processes)
 }
 
-/// That of a process which the caller cannot see is in use all the same. One that has ended is gone.
-pub(crate) fn memory(state: &State, device: Handle) -> u64 {
+/// A process that the caller cannot see uses the device all the same. One that has ended is gone.
+fn running(state: &State, device: Handle) -> Result<impl Iterator<Item = Info>> {
     let runs = |pid: u32| Path::new("/host/proc").join(pid.to_string()).exists();
-    let processes = all(state, device).unwrap_or_default().into_iter();
-    let running = processes.filter(|process| process.is_visible || runs(process.info.pid));
-    running
-        .map(|process| process.info.bytes)
-        .filter(|bytes| *bytes != u64::MAX)
-        .sum()
+    let processes = all(state, device)?.into_iter();
+    let running = processes.filter(move |process| process.is_visible || runs(process.info.pid));
+    Ok(running.map(|process| process.info))
+}
+
+pub(crate) fn memory(state: &State, device: Handle) -> u64 {
+    let bytes = running(state, device)
+        .into_iter()
+        .flatten()
+        .map(|info| info.bytes);
+    bytes.filter(|bytes| *bytes != u64::MAX).sum()
+}
+
+pub(crate) fn is_busy(state: &State, device: Handle) -> Result<bool> {
+    Ok(running(state, device)?.any(|info| device.ci().is_none_or(|ci| ci == info.ci)))
 }
 
 fn fill<T: Copy>(values: &[T], count: Option<&mut u32>, out: Buffer<T>) -> Result {

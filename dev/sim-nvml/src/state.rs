@@ -7,21 +7,26 @@ use std::time::Duration;
 use std::{fs, thread};
 
 use crate::abi::*;
+use crate::instances;
 
 /// How many starts are not yet matched by a shutdown.
 pub(crate) static USERS: AtomicU32 = AtomicU32::new(0);
 
 pub(crate) const POLL: Duration = Duration::from_millis(20);
 
-/// One of the simulator's files. A program in a container may see the node under `/host`.
+pub(crate) const DIRECTORY: &str = ".testbed/sim";
+
+/// The node's root. A container may see it under `/host`, or through the host's first process.
+pub(crate) fn root(candidates: &[&'static str]) -> &'static Path {
+    let mut roots = candidates.iter().map(|root| Path::new(*root));
+    let found = roots.find(|root| root.join(DIRECTORY).exists());
+    found.unwrap_or(Path::new("/"))
+}
+
+/// One of the simulator's files, for reading.
 pub(crate) fn path(name: &str) -> PathBuf {
-    let directory = Path::new("/.testbed/sim");
-    if directory.exists() {
-        directory
-    } else {
-        Path::new("/host/.testbed/sim")
-    }
-    .join(name)
+    let root = root(&["/", "/host", "/proc/1/root"]);
+    root.join(DIRECTORY).join(name)
 }
 
 /// NVML's opaque pointer to a GPU, a GPU instance or a compute instance (a MIG device). Its low
@@ -56,7 +61,7 @@ impl Handle {
         Self::new(self.index(), None, None)
     }
 
-    fn key(self, name: &str) -> String {
+    pub(crate) fn key(self, name: &str) -> String {
         let part =
             |label, id: Option<u32>| id.map(|id| format!("/{label}{id}")).unwrap_or_default();
         format!(
@@ -74,7 +79,10 @@ impl State {
     /// Reads the state, and blocks for as long as it says that NVML hangs.
     pub(crate) fn read() -> Result<Self> {
         loop {
-            let state = Self(fs::read_to_string(path("nvml")).or(Err(DRIVER_NOT_LOADED))?);
+            let planted = fs::read_to_string(path("nvml")).or(Err(DRIVER_NOT_LOADED))?;
+            // The first line with a key counts, so what programs have changed comes first.
+            let changed = fs::read_to_string(path("changes")).or(Err(UNKNOWN))?;
+            let state = Self(changed + &planted);
             if state.get("hung") != Ok(true) {
                 return Ok(state);
             }
@@ -96,7 +104,10 @@ impl State {
 
     /// Like `of`, but also answers for a lost GPU.
     pub(crate) fn recorded<T: FromStr>(&self, handle: Handle, name: &str) -> Result<T> {
-        self.get(&handle.key(name))
+        match handle.gi() {
+            None => self.get(&handle.key(name)),
+            Some(_) => (instances::value(self, handle, name)?.parse()).or(Err(UNKNOWN)),
+        }
     }
 
     pub(crate) fn of<T: FromStr>(&self, handle: Handle, name: &str) -> Result<T> {
@@ -135,9 +146,11 @@ impl State {
     }
 
     pub(crate) fn mig_devices(&self, gpu: Handle) -> impl Iterator<Item = Handle> {
-        (0..).map_while(move |slot| {
-            let id = |name| self.recorded(gpu, &format!("mig{slot}.{name}")).ok();
-            Some(Handle::new(gpu.index(), Some(id("gi")?), Some(id("ci")?)))
+        let all = instances::of(self, gpu).into_iter();
+        all.flat_map(move |gi| {
+            let handle =
+                move |ci: instances::Compute| Handle::new(gpu.index(), Some(gi.id), Some(ci.id));
+            gi.compute.into_iter().map(handle)
         })
     }
 }

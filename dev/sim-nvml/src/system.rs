@@ -2,6 +2,7 @@
 
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::io::Write;
+use std::sync::Mutex;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 use std::{fs, hint, thread};
@@ -10,6 +11,9 @@ use crate::abi::*;
 use crate::state::{self, State, USERS, call};
 
 const RTLD_LAZY: c_int = 1;
+
+/// A shared lock, which stands for the device nodes that a started NVML keeps open.
+static CLIENT: Mutex<Option<fs::File>> = Mutex::new(None);
 
 unsafe extern "C" {
     fn dlopen(name: *const c_char, flags: c_int) -> *mut c_void;
@@ -45,8 +49,19 @@ fn start() -> Result {
     if module_version()? != own_version()? {
         return Err(LIB_RM_VERSION_MISMATCH);
     }
+    let client = fs::File::open(state::path("clients")).or(Err(UNKNOWN))?;
+    client.lock_shared().or(Err(UNKNOWN))?;
+    *CLIENT.lock().or(Err(UNKNOWN))? = Some(client);
     USERS.fetch_add(1, Ordering::SeqCst);
     Ok(())
+}
+
+/// Whether another process has NVML started.
+pub(crate) fn has_other_clients() -> Result<bool> {
+    let client = CLIENT.lock().or(Err(UNKNOWN))?;
+    let client = client.as_ref().ok_or(UNINITIALIZED)?;
+    let is_alone = client.try_lock().is_ok();
+    client.lock_shared().or(Err(UNKNOWN)).and(Ok(!is_alone))
 }
 
 #[unsafe(no_mangle)]
@@ -61,11 +76,13 @@ extern "C" fn nvmlInitWithFlags(_flags: u32) -> Code {
 
 #[unsafe(no_mangle)]
 extern "C" fn nvmlShutdown() -> Code {
-    USERS
-        .fetch_update(Ordering::SeqCst, Ordering::SeqCst, |users| {
-            users.checked_sub(1)
-        })
-        .map_or(UNINITIALIZED, |_| 0)
+    let users = USERS.fetch_update(Ordering::SeqCst, Ordering::SeqCst, |users| {
+        users.checked_sub(1)
+    });
+    if let (Ok(1), Ok(mut client)) = (users, CLIENT.lock()) {
+        *client = None;
+    }
+    users.map_or(UNINITIALIZED, |_| 0)
 }
 
 #[unsafe(no_mangle)]

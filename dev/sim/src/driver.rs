@@ -5,7 +5,9 @@ use std::process::Command;
 
 use crate::layout::GKE_FIRMWARE;
 use crate::tree::{Entry, Tree};
-use crate::{Layout, Library, TRIPLET, must, nvml, packaged};
+use crate::{Layout, Library, TRIPLET, must, nvml, packaged, patched};
+
+const MPS_CONTROL: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/mps-control"));
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Files {
@@ -164,10 +166,17 @@ fn generated(version: &str) -> Contents {
         ));
     }
     for name in PROGRAMS {
-        let script = format!("#!/bin/sh\necho '{name} {version} (simulated)'\n");
-        contents
-            .programs
-            .push((name.to_string(), Entry::program(script)));
+        let greeting = format!("echo '{name} {version} (simulated)'\n");
+        let program = match *name {
+            "nvidia-cuda-mps-control" => Entry::program(patched(
+                MPS_CONTROL,
+                "VERSION-OF-THIS-COPY-GOES-HERE",
+                version,
+            )),
+            "nvidia-smi" => Entry::program(format!("{}{greeting}", include_str!("smi.sh"))),
+            _ => Entry::program(format!("#!/bin/sh\n{greeting}")),
+        };
+        contents.programs.push((name.to_string(), program));
     }
     for name in ["gsp_ga10x.bin", "gsp_tu10x.bin"] {
         contents
@@ -213,6 +222,7 @@ impl Driver {
             .and_then(|branch| branch.parse().ok())
             .unwrap_or(0);
         let known = [
+            (615, 13040),
             (580, 13000),
             (575, 12090),
             (570, 12080),

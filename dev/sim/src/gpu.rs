@@ -114,6 +114,16 @@ impl Gpu {
         }
     }
 
+    /// It has four slices, where the others have seven.
+    pub fn a30(index: u32) -> Self {
+        Self {
+            name: "NVIDIA A30".into(),
+            pci_device: 0x20b7,
+            memory_mib: 24576,
+            ..Self::new(index)
+        }
+    }
+
     /// It has GPM, which the A100 lacks.
     pub fn h100(index: u32) -> Self {
         Self {

@@ -126,6 +126,8 @@ pub(crate) fn hardware(node: &Node) -> Tree {
         for (name, value) in [
             ("vendor", "0x10de"),
             ("device", &device),
+            ("subsystem_vendor", "0x10de"),
+            ("subsystem_device", "0x134f"),
             ("class", class),
             ("numa_node", &numa_node),
         ] {

@@ -3,6 +3,7 @@
 //! [`Simulation`] that comes back. `docs/testing.md` has examples.
 #![allow(clippy::panic, reason = "a test cannot go on without its node")]
 
+mod changes;
 mod driver;
 mod gpu;
 mod kernel;
@@ -20,7 +21,7 @@ pub use driver::{Driver, Files};
 pub use gpu::{Brand, Gpu, Link, MigDevice};
 pub use layout::Layout;
 pub use library::Library;
-pub use node::{Module, Node, Nvml};
+pub use node::{Mishap, Module, Node, Nvml};
 pub use sensors::{Fabric, Sensors};
 pub use simulation::Simulation;
 pub use usage::{GpuProcess, ProcessList, Work};

@@ -36,6 +36,14 @@ pub enum Nvml {
     WithoutDeprecated,
 }
 
+/// What becomes of a call that changes a GPU.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Mishap {
+    Failure,
+    /// It takes effect, and then the caller and its parent are killed.
+    Kill,
+}
+
 /// The default is a sound node: eight GPUs, and a loaded driver installed on the host.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Node {
@@ -56,6 +64,8 @@ pub struct Node {
     pub gpus: Vec<Gpu>,
     pub nvswitches: u32,
     pub nvml: Nvml,
+    /// With the number of the call, as [`Simulation::changes`] counts them.
+    pub mishap: Option<(u32, Mishap)>,
 }
 
 impl Default for Node {
@@ -73,6 +83,7 @@ impl Default for Node {
             gpus: (0..8).map(Gpu::new).collect(),
             nvswitches: 0,
             nvml: Nvml::Sound,
+            mishap: None,
         }
     }
 }
@@ -94,6 +105,11 @@ impl Node {
             gpus: (0..count).map(Gpu::new).collect(),
             ..self
         }
+    }
+
+    /// `model` is such as [`Gpu::h100`].
+    pub fn with_models(self, count: u32, model: fn(u32) -> Gpu) -> Self {
+        self.with(|node| node.gpus = (0..count).map(model).collect())
     }
 
     pub fn with_layout(self, layout: Layout) -> Self {

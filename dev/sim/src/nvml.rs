@@ -1,10 +1,9 @@
 //! The stand-in NVML, and the state from which it answers.
 
-use std::collections::BTreeMap;
 use std::fmt::Display;
 
 use crate::kernel::{NVSWITCH_PCI_DEVICE, nvswitch_bus_id};
-use crate::{Gpu, GpuProcess, Link, Node, Nvml, Sensors, patched};
+use crate::{Gpu, GpuProcess, Link, MigDevice, Mishap, Node, Nvml, Sensors, patched};
 
 /// HW_SLOWDOWN and HW_THERMAL_SLOWDOWN.
 const THERMAL_SLOWDOWN: u64 = 0x8 | 0x40;
@@ -16,11 +15,6 @@ pub(crate) fn library(version: &str) -> Vec<u8> {
         "VERSION-OF-THIS-COPY-GOES-HERE",
         version,
     )
-}
-
-/// A GPU instance's memory: it gets eighths of the GPU's, less what the driver reserves.
-fn instance_memory_mib(gpu: &Gpu, slices: u32) -> u64 {
-    gpu.memory_mib / 8 * u64::from(slices.next_power_of_two()) - 256
 }
 
 struct State(String);
@@ -35,60 +29,27 @@ impl State {
     }
 
     fn add_mig(&mut self, owner: &str, gpu: &Gpu) {
-        self.set(owner, &[(".mig", &gpu.mig.is_some())]);
-        for slices in [1, 2, 3, 4, 7] {
-            self.set(
-                owner,
-                &[(
-                    &format!(".memory_mib_of_{slices}_slices"),
-                    &instance_memory_mib(gpu, slices),
-                )],
-            );
-        }
-        let mut starts = BTreeMap::new();
-        let mut next = 0;
-        for (slot, device) in gpu.mig_devices().iter().enumerate() {
+        let (mut instances, mut next) = (String::new(), 0);
+        for devices in gpu.mig_devices().chunk_by(|one, other| one.gi == other.gi) {
+            let MigDevice { gi, gi_slices, .. } = devices[0];
+            // NVML numbers the profiles of 1, 2, 3, 4 and 7 slices from 0.
+            instances += &format!(" {gi},{},{next}", gi_slices.min(5) - 1);
             // Instances follow each other, and each takes a power of two of the memory slices.
-            let size = device.gi_slices.next_power_of_two();
-            let start = *starts.entry(device.gi).or_insert(next);
-            next = next.max(start + size);
-            self.set(
-                &format!("{owner}.mig{slot}."),
-                &[("gi", &device.gi), ("ci", &device.ci)],
-            );
-            let instance = format!("{owner}/gi{}", device.gi);
-            self.set(
-                &instance,
-                &[
-                    (".lost", &gpu.lost),
-                    (".slices", &device.gi_slices),
-                    (".start", &start),
-                ],
-            );
-            let memory_mib = instance_memory_mib(gpu, device.gi_slices);
-            let part = if device.ci_slices == device.gi_slices {
-                String::new()
-            } else {
-                format!("{}c.", device.ci_slices)
-            };
-            let name = format!(
-                "{} MIG {part}{}g.{}gb",
-                gpu.name,
-                device.gi_slices,
-                memory_mib.div_ceil(1024)
-            );
-            self.set(
-                &format!("{instance}/ci{}.", device.ci),
-                &[
-                    ("lost", &gpu.lost),
-                    ("index", &slot),
-                    ("uuid", &device.uuid),
-                    ("name", &name),
-                    ("slices", &device.ci_slices),
-                    ("memory_mib", &memory_mib),
-                ],
-            );
+            next += gi_slices.next_power_of_two();
+            for MigDevice {
+                ci,
+                ci_slices,
+                uuid,
+                ..
+            } in devices
+            {
+                instances += &format!(",{ci}:{ci_slices}:{uuid}");
+            }
         }
+        self.set(
+            owner,
+            &[(".mig", &gpu.mig.is_some()), (".instances", &instances)],
+        );
     }
 
     fn add_sensors(&mut self, owner: &str, sensors: &Sensors) {
@@ -143,9 +104,8 @@ impl State {
                 ..
             } = process;
             let bytes = process.memory_mib.map_or(u64::MAX, |mib| mib << 20);
-            let device = process.mig.map(|place| &gpu.mig_devices()[place]);
-            let (gi, ci) = device.map_or((u32::MAX, u32::MAX), |device| (device.gi, device.ci));
-            format!("{pid},{work:?},{bytes},{utilization_percent},{gi},{ci},{is_foreign} ")
+            let slot = process.mig.map(|slot| slot.to_string()).unwrap_or_default();
+            format!("{pid},{work:?},{bytes},{utilization_percent},{slot},{is_foreign} ")
         });
         self.set(owner, &[(".processes", &String::from_iter(processes))]);
         self.set(
@@ -208,6 +168,11 @@ pub(crate) fn state(node: &Node) -> String {
     );
     if let Nvml::Slow(delay) = node.nvml {
         state.set("", &[("start_ms", &delay.as_millis())]);
+    }
+    match node.mishap {
+        Some((number, Mishap::Failure)) => state.set("", &[("fails_at_change", &number)]),
+        Some((number, Mishap::Kill)) => state.set("", &[("killed_at_change", &number)]),
+        None => {}
     }
     for (index, gpu) in node.gpus.iter().enumerate() {
         let owner = format!("gpu{index}");

@@ -9,7 +9,7 @@ use rustix::mount::{MountFlags, mount, mount_bind};
 use rustix::time::{ClockId, clock_gettime};
 
 use crate::tree::{Entry, Tree};
-use crate::{Files, MigDevice, Module, Node, STATE, in_sandbox, kernel, must, nvml};
+use crate::{Files, MigDevice, Module, Node, STATE, changes, in_sandbox, kernel, must, nvml};
 
 const BOOT_ID: &str = "/proc/sys/kernel/random/boot_id";
 
@@ -27,16 +27,16 @@ impl Deref for Simulation {
     }
 }
 
-fn state(name: &str) -> PathBuf {
+pub(crate) fn state(name: &str) -> PathBuf {
     Path::new(STATE).join(name)
 }
 
-fn read(path: impl AsRef<Path>) -> String {
+pub(crate) fn read(path: impl AsRef<Path>) -> String {
     must(&path, fs::read_to_string(&path))
 }
 
 /// Writes in place, as a file that is bound elsewhere must keep its inode.
-fn overwrite(name: &str, text: &str) {
+pub(crate) fn overwrite(name: &str, text: &str) {
     must(name, fs::write(state(name), text));
 }
 
@@ -117,7 +117,15 @@ impl Simulation {
             "/usr/sbin/modprobe",
             Entry::program(include_str!("modprobe.sh")),
         );
-        for name in ["boot_id", "devices", "events", "kmsg", "modprobe.log"] {
+        for name in [
+            "boot_id",
+            "changes",
+            "clients",
+            "devices",
+            "events",
+            "kmsg",
+            "modprobe.log",
+        ] {
             fixed.file(state(name), "");
         }
         // NVML counts its starts for any user.
@@ -196,7 +204,8 @@ impl Simulation {
     /// Gives a new boot id, an empty `/run` and kernel log, fresh device nodes, and modules of the installed
     /// version. No process is stopped, so systemd and D-Bus keep their directories.
     pub fn reboot(&mut self) {
-        let node = self.node.clone();
+        let mut node = self.node.clone();
+        changes::unload(&mut node);
         self.change(|node| {
             if node.driver.root.starts_with("/run") {
                 node.driver.files = Files::Absent;

@@ -12,6 +12,7 @@ use gpukit_model::{Remedy, Result};
 use gpukit_settings::Settings;
 use tokio::sync::watch;
 
+use super::mig::Clearance;
 use super::node_watch::Watched;
 use super::settings::Stored;
 use crate::supervisor::{REPORT_BUG, Service, State, blocking};
@@ -47,6 +48,8 @@ pub(crate) struct Inputs {
     pub(crate) nodes: Option<watch::Receiver<Watched>>,
     /// The UUIDs of the GPUs that the node's ResourceSlices list.
     pub(crate) in_slices: watch::Receiver<BTreeSet<String>>,
+    /// `None` in a process that keeps no MIG layout.
+    pub(crate) clearance: Option<watch::Receiver<Clearance>>,
     /// There is no GPU on the PCI bus, and that is no failure.
     pub(crate) may_idle: bool,
 }
@@ -123,8 +126,14 @@ async fn serve(
         });
         let mut snapshot = inputs.snapshots.borrow_and_update().clone();
         let is_starting = snapshot.is_starting();
-        let is_idle = inputs.may_idle && snapshot.devices.is_empty();
         let choice = inputs.follow_node(&mut snapshot);
+        if let (Some(clearance), Ok(inventory)) = (&mut inputs.clearance, &snapshot.inventory)
+            && !clearance.borrow_and_update().covers(inventory)
+        {
+            let _ = tokio::time::timeout(INTERVAL, clearance.changed()).await;
+            continue;
+        }
+        let is_idle = inputs.may_idle && snapshot.devices.is_empty();
         let choice = if has_only_dra || has_only_old_claims {
             Choice::OnlyDra
         } else {

@@ -91,7 +91,7 @@ impl Labeller {
             machine.add_hardware(&mut labels);
             add_driver(&inventory.driver, &mut labels);
             labels.set("mig.capable", gpus.iter().any(|gpu| gpu.mig_capable));
-            labels.set("mps.capable", false);
+            labels.set("mps.capable", !config.mps.shares.is_empty());
             self.clique
                 .iter()
                 .for_each(|clique| labels.set("gpu.clique", clique));

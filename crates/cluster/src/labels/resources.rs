@@ -141,15 +141,26 @@ impl Resources<'_> {
     /// The product says `SHARED` where the resource's name does not. As in NVIDIA's labels, the
     /// first item for a resource counts, whichever devices it names.
     fn add_product(&mut self, resource: &str, model: &str, mut suffix: String) {
-        let slicing = &self.config.time_slicing;
-        let share = slicing
-            .shares
-            .iter()
-            .find(|share| share.name.short() == resource);
-        if share.is_some_and(|share| share.rename.is_none() && !slicing.rename_by_default) {
+        let sharings = [
+            (&self.config.mps, "mps"),
+            (&self.config.time_slicing, "time-slicing"),
+        ];
+        let share = sharings.into_iter().find_map(|(sharing, strategy)| {
+            let share = sharing
+                .shares
+                .iter()
+                .find(|share| share.name.short() == resource)?;
+            Some((
+                share,
+                share.rename.is_some() || sharing.rename_by_default,
+                strategy,
+            ))
+        });
+        if share.is_some_and(|(_, is_renamed, _)| !is_renamed) {
             suffix += "-SHARED";
         }
-        let (replicas, strategy) = share.map_or((1, "none"), |it| (it.replicas, "time-slicing"));
+        let (replicas, strategy) =
+            share.map_or((1, "none"), |(it, _, strategy)| (it.replicas, strategy));
         self.labels.set(
             &format!("{resource}.product"),
             value::with_suffix(model, &suffix),

@@ -13,9 +13,9 @@ use gpukit_model::request::{Extra, RequestRules};
 use gpukit_model::{Remedy, Result};
 
 pub use self::named::{CONFIG_LABEL, config_names, named_config};
-pub use self::yaml::parse_document;
+pub use self::yaml::{parse_as, parse_document};
 use crate::keys::{ACCEPT_UNPRIVILEGED_ENV, ACCEPT_VOLUME_MOUNTS};
-pub use crate::keys::{DEFAULT_ANNOTATION_PREFIX, PluginConfig as Config, Share, TimeSlicing};
+pub use crate::keys::{DEFAULT_ANNOTATION_PREFIX, PluginConfig as Config, Share, Sharing};
 use crate::schema::{Key, KeyValues};
 pub use crate::types::{
     DiscoveryStrategy, IdStrategy, ListStrategy, MigStrategy, Policy, ResourceName, Selection,
@@ -25,8 +25,11 @@ pub use crate::types::{
 pub const PATH: &str = "/etc/nvidia-k8s-device-plugin/settings.yaml";
 pub const EMPTY: &str = "/dev/null";
 pub const MAX_SIZE: u64 = MIB;
-/// The table that holds the keys of time-slicing.
-pub const TIME_SLICING: &str = reader::TIME_SLICING;
+/// Each way of sharing as the settings call it, and the table that holds its keys.
+pub const SHARINGS: [(&str, &str); 2] = [
+    ("mps", "sharing.mps"),
+    ("time-slicing", "sharing.timeSlicing"),
+];
 
 /// The keys that the file sets, and none if there is no file.
 pub fn values(path: &Path) -> Result<KeyValues> {

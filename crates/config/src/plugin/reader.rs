@@ -6,12 +6,11 @@ use gpukit_model::problem::closest;
 use gpukit_model::{ErrorKind, Problem, Result};
 use serde_json::{Value, json};
 
+use super::SHARINGS;
 use super::yaml::{Lines, child};
 use crate::keys;
 use crate::schema::{File, Key, KeyValues, Kind, leaf};
 use crate::types::not_allowed;
-
-pub(super) const TIME_SLICING: &str = "sharing.timeSlicing";
 
 /// Also returns warnings. `file` is only for messages.
 pub(super) fn read(top: &Value, file: &Path, lines: &Lines) -> Result<(KeyValues, Vec<String>)> {
@@ -56,8 +55,10 @@ impl Reader<'_> {
                 None => values.extend(self.table(value, &name, &path)?),
             }
         }
-        let has_shares = (values.get(keys::SHARES.name)).is_some_and(|shares| *shares != json!([]));
-        if name == TIME_SLICING && !has_shares {
+        let has_shares = (values.get(&child(name, "resources"))).is_some_and(|it| *it != json!([]));
+        // NVIDIA's programs write an empty `mps` into the configs that they print.
+        let is_sharing = SHARINGS.iter().any(|(_, sharing)| name == *sharing);
+        if is_sharing && !has_shares && (name, table) != (SHARINGS[0].1, &json!({})) {
             self.warn(path, "has no resources, so nothing is shared");
         }
         Ok(values)
@@ -67,10 +68,6 @@ impl Reader<'_> {
         if key == keys::RESOURCES {
             let advice = "is ignored; to name shared devices, use rename under sharing.timeSlicing";
             self.warn(path, advice);
-        } else if key == keys::MPS && *value != json!({}) {
-            let remedy = "use sharing.timeSlicing, or NVIDIA's device plugin on this node";
-            let problem = Problem::new("gpukit does not support MPS yet", remedy);
-            return Err(self.error(path, problem.with_kind(ErrorKind::Unsupported)));
         }
         let value = match (key.kind.of_items(), value) {
             (None, _) => value.clone(),
@@ -96,8 +93,8 @@ impl Reader<'_> {
         }
         let earlier = self.warnings.len();
         let values = self.table(item, &format!("{}[]", list.name), path)?;
-        let required = [keys::SHARE_NAME, keys::REPLICAS].map(|key| key.name);
-        let Some(missing) = required.iter().find(|name| !values.contains_key(**name)) else {
+        let required = ["name", "replicas"].map(|key| format!("{}[].{key}", list.name));
+        let Some(missing) = required.iter().find(|name| !values.contains_key(*name)) else {
             return Ok(json!(values));
         };
         // The missing key may have been misspelt.

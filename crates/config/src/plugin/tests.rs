@@ -51,7 +51,8 @@ fn a_file_reads_the_same_however_it_was_saved() {
         policy: Policy::Packed,
         imex_channels: vec![0],
         imex_required: true,
-        time_slicing: TimeSlicing {
+        mps_root: Some("/run/nvidia/mps".into()),
+        time_slicing: Sharing {
             rename_by_default: true,
             fail_requests_greater_than_one: false,
             shares: vec![
@@ -132,8 +133,8 @@ fn an_error_names_its_line_and_key() {
             "\"driver\" is not allowed",
         ),
         (
-            "sharing:\n  mps:\n    resources: []".into(),
-            "line 2: sharing.mps: gpukit does not support MPS",
+            "sharing:\n  mps:\n    resources:\n    - {name: gpu, replicas: 49}".into(),
+            "line 4: sharing.mps.resources.0.replicas: 49 is not",
         ),
         ("version: v1\nflags: [".into(), "line 2"),
         ("version: v1\nversion: v1".into(), "line 2"),

@@ -4,7 +4,9 @@ use std::collections::BTreeMap;
 use std::fmt;
 
 use gpukit_model::{ErrorKind, Problem, Result};
-use serde::de::{DeserializeSeed, Deserializer, IgnoredAny, MapAccess, SeqAccess, Visitor};
+use serde::de::{
+    DeserializeOwned, DeserializeSeed, Deserializer, IgnoredAny, MapAccess, SeqAccess, Visitor,
+};
 use serde_json::Value;
 use serde_saphyr::Spanned;
 
@@ -13,6 +15,11 @@ const MAX_PATH: usize = 100;
 
 /// Null if the text holds only comments.
 pub fn parse_document(text: &str) -> Result<Value> {
+    parse_as(text)
+}
+
+/// The error names the line.
+pub fn parse_as<T: DeserializeOwned>(text: &str) -> Result<T> {
     let options = serde_saphyr::options! { with_snippet: false };
     serde_saphyr::from_str_with_options(text, options).map_err(|error| {
         let cause = error.to_string().replace('\n', "; ");

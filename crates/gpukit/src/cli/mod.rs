@@ -8,6 +8,7 @@ mod health;
 mod info;
 mod install;
 mod manual;
+mod mps;
 mod ps;
 mod refresh;
 mod settings;
@@ -20,6 +21,7 @@ use clap::{Parser, Subcommand};
 use gpukit_config::location::Location;
 use gpukit_grant::cache::DISCOVER_COMMAND;
 use gpukit_grant::claim::CLAIM_COMMAND;
+use gpukit_grant::memory::LIMIT_COMMAND;
 use gpukit_model::Result;
 
 /// Gives NVIDIA GPUs to containers.
@@ -56,6 +58,10 @@ enum Command {
     Cordon(cordon::CordonArgs),
     /// Give a cordoned GPU or MIG device to containers again
     Uncordon(cordon::UncordonArgs),
+    /// Show the MIG layout, the profiles and what still fits, or apply a layout
+    Mig(crate::mig::Args),
+    /// Show the MPS daemons and their limits
+    Mps(mps::Args),
     /// Serve the metrics alone, with the flags and variables of NVIDIA's dcgm-exporter
     #[command(disable_help_flag = true)]
     DcgmExporter {
@@ -95,6 +101,10 @@ enum Command {
     DiscoverForCache { settings: String },
     #[command(name = CLAIM_COMMAND, hide = true)]
     ClaimForRuntime { claim: String },
+    #[command(name = LIMIT_COMMAND, hide = true)]
+    LimitForRuntime { limiting: String },
+    #[command(name = gpukit_mps::LAUNCH_COMMAND, hide = true)]
+    BecomeMpsDaemon,
 }
 
 pub(crate) fn main() -> Result<ExitCode> {
@@ -115,6 +125,10 @@ pub(crate) fn main() -> Result<ExitCode> {
         Command::Uncordon(args) => cordon::uncordon(&args)?,
         Command::DcgmExporter { .. } => return crate::nvidia::dcgm_exporter::main(1),
         Command::ClaimForRuntime { claim } => ps::claim_for_runtime(&claim)?,
+        Command::LimitForRuntime { limiting } => ps::limit_for_runtime(&limiting)?,
+        Command::Mig(args) => args.run()?,
+        Command::Mps(args) => args.run()?,
+        Command::BecomeMpsDaemon => gpukit_mps::launch()?,
         Command::NvmlWorker { library } => gpukit_nvml::serve(&library)?,
         Command::Agent(args) => crate::agent::run(&args)?,
         Command::CleanNodes(args) => clean_nodes::run(&args)?,

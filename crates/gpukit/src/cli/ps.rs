@@ -81,6 +81,12 @@ pub(super) fn claim_for_runtime(claim: &str) -> Result<()> {
     output::print(format_args!("\n{}\n", json!(gpukit_holders::claim(claim))))
 }
 
+pub(super) fn limit_for_runtime(limiting: &str) -> Result<()> {
+    let limiting = serde_json::from_str(limiting).remedy("leave this command to gpukit-runtime")?;
+    let limited = gpukit_holders::limit_memory(&limiting);
+    output::print(format_args!("\n{}\n", json!(limited)))
+}
+
 fn as_text(overview: &Overview) -> String {
     let (mut rows, mut notes) = (Vec::new(), String::new());
     for row in &overview.devices {

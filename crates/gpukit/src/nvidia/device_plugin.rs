@@ -110,9 +110,9 @@ struct Flags {
     /// auto or nvml, which mean the same
     #[arg(long, value_name = "STRATEGY", env = "DEVICE_DISCOVERY_STRATEGY")]
     device_discovery_strategy: Option<Given<DiscoveryStrategy>>,
-    /// Accepted and not used, since MPS is not supported
+    /// The host's directory that this pod has at /mps [default: /run/nvidia/mps]
     #[arg(long, value_name = "DIR", env = "MPS_ROOT")]
-    mps_root: Option<String>,
+    mps_root: Option<Given<Absolute>>,
 }
 
 pub(crate) fn command() -> clap::Command {
@@ -132,7 +132,7 @@ pub(crate) fn main() -> Result<ExitCode> {
     let config = file.load_or_last_good()?;
     let mut options = PluginOptions::new(file);
     options.kubelet_socket = Some(flags.kubelet_socket).filter(named);
-    options.cri_socket = flags.cri_socket;
+    (options.cri_socket, options.may_have_mps_mounted) = (flags.cri_socket, true);
     for name in comma_list(&flags.cdi_feature_flags.join(",")) {
         options.cdi.set_feature(name)?;
     }
@@ -178,6 +178,7 @@ impl Flags {
         let paths = [
             (&self.driver_root, &mut config.driver_root),
             (&self.dev_root, &mut config.dev_root),
+            (&self.mps_root, &mut config.mps_root),
             (&self.nvidia_cdi_hook_path, &mut config.hook_path),
         ];
         for (flag, value) in paths {

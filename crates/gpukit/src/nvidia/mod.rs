@@ -8,4 +8,6 @@ pub(crate) mod device_plugin;
 pub(crate) mod feature_discovery;
 mod given;
 pub(crate) mod installer;
+pub(crate) mod mig_parted;
+pub(crate) mod mps_control_daemon;
 pub(crate) mod switch;

@@ -3,7 +3,7 @@
 use std::sync::mpsc::Sender;
 
 use gpukit_model::{Problem, Remedy, Result};
-use gpukit_node::faults::Uptime;
+use gpukit_node::faults::{Uptime, XidFilter};
 
 use crate::kernel_log::{Record, Xid};
 use crate::probe::Probe;
@@ -13,6 +13,7 @@ pub(super) enum Input {
     Xid(Xid, Uptime),
     Probe(Box<Probe>),
     LogFailed(Problem),
+    Filter(XidFilter),
     /// The sender is dropped once all earlier inputs have been published.
     Flush(Sender<()>),
     Stop,

@@ -11,6 +11,7 @@ use std::time::Duration;
 
 use gpukit_model::Result;
 use gpukit_model::inventory::DriverSettings;
+use gpukit_node::faults::XidFilter;
 use input::{Input, spawn};
 use prober::{Command, Prober};
 pub use recorder::Measurements;
@@ -32,6 +33,7 @@ const QUEUE: usize = 256;
 /// Stops when it is dropped.
 pub struct Monitor {
     config: HealthConfig,
+    followed: watch::Sender<DriverSettings>,
     snapshots: watch::Receiver<Snapshot>,
     measurements: watch::Receiver<Measurements>,
     telemetry: watch::Receiver<Option<Telemetry>>,
@@ -66,6 +68,7 @@ impl Monitor {
         })?;
         let _ = probed.recv_timeout(START_WAIT);
         Ok(Self {
+            followed: watch::Sender::new(config.driver.clone()),
             config,
             snapshots,
             measurements,
@@ -100,7 +103,18 @@ impl Monitor {
 
     /// Follows another driver from now on, if these settings differ.
     pub fn follow(&self, settings: DriverSettings) {
+        self.followed.send_replace(settings.clone());
         let _ = self.commands.send(Command::Follow(settings));
+    }
+
+    /// Those that it follows.
+    pub fn driver_settings(&self) -> DriverSettings {
+        self.followed.borrow().clone()
+    }
+
+    /// Makes these the exceptions to the catalogue. It may block for a moment.
+    pub fn filter(&self, filter: XidFilter) {
+        let _ = self.inputs.send(Input::Filter(filter));
     }
 
     /// Like [`crate::clear()`]. This and the next two block.

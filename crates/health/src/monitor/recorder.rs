@@ -92,6 +92,11 @@ impl Recorder {
                 .chain(std::iter::from_fn(more))
                 .take(MAX_BATCH)
                 .collect();
+            for input in &batch {
+                if let Input::Filter(filter) = input {
+                    self.config.xids = filter.clone();
+                }
+            }
             let stored = self.update(&batch);
             if stored != Ok(false) {
                 not_before = Instant::now() + WRITE_PAUSE;
@@ -111,7 +116,7 @@ impl Recorder {
                     Input::LogFailed(problem) => self.log = Log::Failed(problem),
                     Input::Flush(sender) => waiting.push(sender),
                     Input::Stop => return,
-                    Input::Record(_) | Input::Xid(..) => {}
+                    Input::Record(_) | Input::Xid(..) | Input::Filter(_) => {}
                 }
             }
             self.publish(stored.err());
@@ -156,7 +161,7 @@ impl Recorder {
                             ledger.note(None, Time::now(), message.to_owned());
                         }
                     }
-                    Input::LogFailed(_) | Input::Flush(_) | Input::Stop => {}
+                    Input::LogFailed(_) | Input::Filter(_) | Input::Flush(_) | Input::Stop => {}
                 }
             }
         })

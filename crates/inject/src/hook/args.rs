@@ -3,6 +3,7 @@
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
+use gpukit_model::memory::MEMORY_HOOK;
 use gpukit_model::rootfs::{
     CLAIM_HOOK, CUDA_COMPAT_DIRECTORY, CudaCompat, FaultyGpus, HOOK_COMMAND, Link, RootfsEdits,
 };
@@ -23,10 +24,11 @@ pub(super) enum Hook {
     LeaveOutFaultyGpus,
     KeepFaultyGpus,
     Claim,
+    MemoryLimits,
     Noop,
 }
 
-const HOOKS: [(&str, Hook); 11] = [
+const HOOKS: [(&str, Hook); 12] = [
     (HOOK_COMMAND, Hook::PrepareRootfs),
     ("create-symlinks", Hook::Symlinks),
     ("enable-cuda-compat", Hook::CudaCompat),
@@ -37,6 +39,7 @@ const HOOKS: [(&str, Hook); 11] = [
     (FaultyGpus::LeaveOut.command(), Hook::LeaveOutFaultyGpus),
     (FaultyGpus::Keep.command(), Hook::KeepFaultyGpus),
     (CLAIM_HOOK, Hook::Claim),
+    (MEMORY_HOOK, Hook::MemoryLimits),
     ("noop", Hook::Noop),
 ];
 
@@ -54,6 +57,8 @@ pub(super) struct HookFlags {
     pub state_file: Option<PathBuf>,
     pub mode: Option<u32>,
     pub paths: Vec<PathBuf>,
+    pub driver_root: Option<PathBuf>,
+    pub gpu_ids: Vec<String>,
 }
 
 /// Sets up `log` as it goes, so that even an error here reaches the engine if it can.
@@ -175,7 +180,7 @@ impl Reader<'_> {
 
     /// Tells whether the flag belongs to the hook that was named.
     fn hook_flag(&mut self, flag: &str) -> Parsed<bool> {
-        use Hook::{Chmod, CudaCompat, Ldcache, PrepareRootfs, Symlinks};
+        use Hook::{Chmod, CudaCompat, Ldcache, MemoryLimits, PrepareRootfs, Symlinks};
         let Some(hook) = self.hook else {
             return Ok(false);
         };
@@ -209,6 +214,13 @@ impl Reader<'_> {
             }
             ("update-application-profile", PrepareRootfs) => {
                 self.flags.edits.application_profile = self.switch(flag)?;
+            }
+            ("driver-root", MemoryLimits) => {
+                self.flags.driver_root = Some(self.parser.value()?.into())
+            }
+            ("gpu-id", MemoryLimits) => {
+                let ids = self.list()?;
+                self.flags.gpu_ids.extend(ids);
             }
             ("mode", Chmod) => {
                 let text = self.parser.value()?.string()?;

@@ -1,6 +1,7 @@
 //! `nvidia-cdi-hook` and `nvidia-ctk hook`: our one hook, and NVIDIA's as parts of it.
 
 mod args;
+mod memory;
 mod out_of_use;
 mod record;
 mod state;
@@ -56,7 +57,8 @@ pub fn print(text: &str) -> Result<()> {
 }
 
 fn run(hook: Hook, mut flags: HookFlags, log: &Log) -> Result<()> {
-    let invocation = Invocation::new(flags.state_file.as_deref());
+    let state_file = flags.state_file.take();
+    let invocation = Invocation::new(state_file.as_deref());
     let recorder = Recorder::new(&invocation, log);
     // Every spec of ours calls the first hook, and every spec of NVIDIA's the second.
     let comes_with_every_device = matches!(hook, Hook::PrepareRootfs | Hook::Ldcache);
@@ -68,7 +70,11 @@ fn run(hook: Hook, mut flags: HookFlags, log: &Log) -> Result<()> {
             out_of_use::leave_out(&invocation, log)?;
             return recorder.record_all();
         }
-        _ if comes_with_every_device => out_of_use::refuse_named(&invocation)?,
+        Hook::MemoryLimits => return memory::apply(&invocation, flags),
+        _ if comes_with_every_device => {
+            out_of_use::refuse_named(&invocation)?;
+            memory::refuse_without_hook(&invocation)?;
+        }
         _ => {}
     }
     // config.toml may have switched cuda-compat off since the spec was generated.
@@ -106,7 +112,11 @@ fn run(hook: Hook, mut flags: HookFlags, log: &Log) -> Result<()> {
         Hook::FreezeNodes => devices::freeze_nodes(container),
         Hook::Profile => devices::write_profile(container),
         Hook::Chmod => chmod(container, &flags)?,
-        Hook::Noop | Hook::Claim | Hook::LeaveOutFaultyGpus | Hook::KeepFaultyGpus => {}
+        Hook::Noop
+        | Hook::Claim
+        | Hook::MemoryLimits
+        | Hook::LeaveOutFaultyGpus
+        | Hook::KeepFaultyGpus => {}
     }
     container.check_reads()
 }

@@ -13,6 +13,7 @@ use gpukit_linux::cgroup::CharDevice;
 use gpukit_linux::file::{self, MIB};
 use gpukit_linux::namespace::we_are_in_a_user_namespace;
 use gpukit_model::edits::{Edits, or_empty};
+use gpukit_model::memory::MemoryLimits;
 use gpukit_model::request::Container;
 use gpukit_model::rootfs::FaultyGpus;
 use gpukit_model::{Problem, Remedy, Result};
@@ -193,14 +194,31 @@ impl Bundle {
             .all(|wanted| bounding.iter().any(|name| name == wanted))
     }
 
+    pub fn memory_limits(&self) -> Result<Option<MemoryLimits>> {
+        let mounts = self.spec.mounts.iter().map(|mount| &*mount.destination);
+        let env = self.spec.process.env.clone();
+        MemoryLimits::of(
+            &Container {
+                env,
+                ..Container::default()
+            },
+            mounts,
+        )
+    }
+
     pub(crate) fn has_hook(&self, hook: FaultyGpus) -> bool {
+        self.runs_hook(hook.command())
+    }
+
+    /// Whether a `createRuntime` hook has this subcommand.
+    pub(crate) fn runs_hook(&self, command: &str) -> bool {
         let mut args = self
             .spec
             .hooks
             .create_runtime
             .iter()
             .flat_map(|hook| &hook.args);
-        args.any(|arg| arg == hook.command())
+        args.any(|arg| arg == command)
     }
 
     /// Where the container may have a device. A rootless engine mounts the host's nodes.

@@ -1,6 +1,7 @@
 //! The claims that the DRA driver has prepared. Each has a file of its own, so that a damaged one
 //! affects no other.
 
+use std::collections::BTreeMap;
 use std::io;
 use std::path::{Path, PathBuf};
 
@@ -26,6 +27,20 @@ pub struct Record {
     /// The boot in which the devices got their UUIDs.
     pub boot_id: String,
     pub devices: Vec<ClaimedDevice>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub mps: Option<ClaimedMps>,
+}
+
+/// The claim's one MPS daemon.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ClaimedMps {
+    /// The names of those of its devices that it serves.
+    pub devices: Vec<String>,
+    pub thread_percent: Option<u32>,
+    pub memory_mib: Option<u64>,
+    /// By a device's UUID, or its place in `devices`.
+    pub memory_mib_of: BTreeMap<String, u64>,
+    pub is_multi_user: bool,
 }
 
 impl Record {

@@ -12,6 +12,7 @@ use gpukit_model::{Remedy, Result};
 
 use super::hook::{Hook, Maker};
 use super::offer::{CDI_VENDOR, Common};
+use super::shares::mps_spec;
 use crate::claims::CDI_KIND;
 
 const MOUNT_DIRECTORY: &str =
@@ -45,6 +46,7 @@ const NVIDIAS_HOOKS: [(&str, &str, Option<&str>); 5] = [
 pub(super) struct Specs {
     gpus: Spec,
     others: Vec<Spec>,
+    mps: Option<Spec>,
 }
 
 impl Specs {
@@ -87,12 +89,17 @@ impl Specs {
                 .imex(roots)?,
             );
         }
-        Ok(Self { gpus: spec, others })
+        let mps = (!config.mps.shares.is_empty()).then(|| mps_spec(common));
+        Ok(Self {
+            gpus: spec,
+            others,
+            mps,
+        })
     }
 
     /// Writes what has changed.
     pub(super) fn write(&self) -> Result<()> {
-        write(&self.gpus).and_then(|()| self.others.iter().try_for_each(write))
+        write(&self.gpus).and_then(|()| self.others.iter().chain(&self.mps).try_for_each(write))
     }
 
     pub(super) fn for_claims(&self) -> Spec {

@@ -1,5 +1,6 @@
 //! The hook on the host that the plugin's CDI specs name.
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
@@ -37,7 +38,7 @@ pub(super) struct Hook {
 #[derive(Default)]
 pub(super) struct Hooks {
     examined: Vec<(Stamp, Maker)>,
-    placed: Option<Stamp>,
+    placed: BTreeMap<&'static str, Option<Stamp>>,
     is_rehearsed: bool,
 }
 
@@ -116,21 +117,25 @@ impl Hooks {
         Ok(Some(maker))
     }
 
-    /// Copies the `gpukit-runtime` that came with us to `path` on the host, unless we have already.
-    pub(super) fn place(&mut self, path: &Path, host: &Host) -> Result<()> {
+    /// Copies the executable `name` that came with us to `path` on the host, unless we have already.
+    pub(super) fn place(&mut self, name: &'static str, path: &Path, host: &Host) -> Result<()> {
         let stamp = || Stamp::of(&host.find(path)?);
-        if self.placed.is_some() && self.placed == stamp() {
+        if self
+            .placed
+            .get(name)
+            .is_some_and(|placed| placed.is_some() && *placed == stamp())
+        {
             return Ok(());
         }
-        install(path, host)?;
-        self.placed = stamp();
+        install(name, path, host)?;
+        self.placed.insert(name, stamp());
         Ok(())
     }
 
     /// Shows that [`Self::place`] would work, and leaves the hook that is there.
     pub(super) fn rehearse(&mut self, path: &Path, host: &Host) -> Result<()> {
         if !self.is_rehearsed {
-            atomic::remove(install(&path.with_extension("trial"), host)?)
+            atomic::remove(install(OUR_RUNTIME, &path.with_extension("trial"), host)?)
                 .remedy(MOUNT_DIRECTORY)?;
             self.is_rehearsed = true;
         }
@@ -139,10 +144,10 @@ impl Hooks {
 }
 
 /// Returns where this process sees the copy.
-fn install(path: &Path, host: &Host) -> Result<PathBuf> {
-    let source = program::beside_this_one(OUR_RUNTIME).ok_or_else(|| {
+fn install(name: &str, path: &Path, host: &Host) -> Result<PathBuf> {
+    let source = program::beside_this_one(name).ok_or_else(|| {
         Problem::new(
-            "there is no gpukit-runtime to install as the hook",
+            format!("there is no {name} to install as the hook"),
             "put it in the same directory as gpukit",
         )
     })?;

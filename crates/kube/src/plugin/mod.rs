@@ -18,6 +18,7 @@ mod options;
 mod planner;
 mod prerequisites;
 mod server;
+mod shares;
 mod sides;
 mod socket;
 mod socket_watch;
@@ -38,6 +39,7 @@ use self::holders::Holders;
 use self::offer::{Offer, Offers};
 pub use self::options::PluginOptions;
 use self::planner::Planner;
+pub use self::shares::mps_daemons;
 use self::sides::Moves;
 pub use self::socket_watch::SocketWatch;
 use crate::claims::{Availability, ClaimOffer};
@@ -159,6 +161,8 @@ impl DevicePlugin {
         let host = self.options.host.as_ref();
         let mut result = self.holders.withhold(&mut offers, host, warnings).await;
         self.moves.withhold(&mut offers, in_slices, warnings);
+        let refusal = offers.values().find_map(|offer| offer.suspended.clone());
+        result = result.and(refusal.map_or(Ok(()), Err));
         if let Some(spec) = offers
             .values()
             .find_map(|offer| offer.common.claim_spec.clone())

@@ -8,7 +8,9 @@ use gpukit_model::cdi::Spec;
 use gpukit_model::inventory::{Inventory, Node};
 use gpukit_model::request::{IMEX_CHANNELS, MOUNT_REQUEST_DIRECTORY, VISIBLE_DEVICES};
 use gpukit_model::{ErrorKind, Problem, Result};
+use gpukit_mps::Root;
 
+use super::shares::{MPS_CLASS, add_limits, check_count};
 use crate::prefer::prefer;
 use crate::proto::device_plugin::{
     self, AllocateRequest, AllocateResponse, CdiDevice, ContainerAllocateResponse,
@@ -33,6 +35,7 @@ pub(super) struct Common {
     pub(super) other_cdi_devices: Vec<String>,
     /// What the DRA driver makes each claim's spec from.
     pub(super) claim_spec: Option<Arc<Spec>>,
+    pub(super) mps_root: Root,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -112,6 +115,11 @@ impl Offer {
             .map(|id| find(&self.devices, id))
             .collect::<Result<Vec<_>>>()?;
         places.sort_unstable();
+        let shares = Vec::from_iter(
+            places
+                .chunk_by(usize::eq)
+                .map(|same| u32::try_from(same.len()).unwrap_or(u32::MAX)),
+        );
         places.dedup();
         let devices: Vec<_> = places.iter().map(|place| &self.devices[*place]).collect();
         let gpus = &self.common.inventory.gpus;
@@ -123,18 +131,7 @@ impl Offer {
             )
             .with_kind(ErrorKind::FaultyGpu));
         }
-        if config.time_slicing.fail_requests_greater_than_one
-            && ids.len() > 1
-            && devices.iter().any(|device| device.replicas.is_some())
-        {
-            return Err(Problem::new(
-                format!(
-                    "a container asks for {} shares of a GPU, and failRequestsGreaterThanOne is set",
-                    ids.len()
-                ),
-                "ask for 1: more shares give no more GPU time",
-            ).with_kind(ErrorKind::Refused));
-        }
+        check_count(config, &devices, ids.len())?;
         let names: Vec<_> = devices
             .iter()
             .map(|device| device.name(config.id_strategy))
@@ -147,6 +144,9 @@ impl Offer {
         }
         self.common.list_for_engine(&names, &devices, &mut response);
         self.common.list_for_runtime(&names, &mut response);
+        for (device, shares) in devices.iter().zip(shares) {
+            add_limits(&self.common, device, shares, &mut response)?;
+        }
         if config.pass_device_specs && !config.uses_only_cdi() {
             response.devices = self.common.device_specs(&devices);
         }
@@ -162,7 +162,12 @@ impl Common {
         response: &mut ContainerAllocateResponse,
     ) {
         let gpus = names.iter().map(|name| format!("{CDI_VENDOR}/gpu={name}"));
-        let all: Vec<_> = gpus.chain(self.other_cdi_devices.iter().cloned()).collect();
+        let with_mps = devices.iter().filter(|device| device.mps.is_some());
+        let daemons = with_mps.map(|device| format!("{CDI_VENDOR}/{MPS_CLASS}={}", device.uuid));
+        let all: Vec<_> = gpus
+            .chain(daemons)
+            .chain(self.other_cdi_devices.iter().cloned())
+            .collect();
         if let Some(first) = devices
             .first()
             .filter(|_| self.config.lists_by(ListStrategy::CdiAnnotations))

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use gpukit_linux::host::Host;
 use gpukit_model::inventory::Inventory;
 use gpukit_model::plan::PlanOptions;
+use gpukit_mps::Root;
 
 use super::config_file::ConfigFile;
 use crate::proto::device_plugin::KUBELET_SOCKET;
@@ -23,6 +24,8 @@ pub struct PluginOptions {
     pub hands_over: bool,
     /// Whether this process can offer the GPUs that a config gives to DRA.
     pub has_dra_driver: bool,
+    /// Whether /mps counts, where the pods of NVIDIA's programs have the MPS daemons' directory.
+    pub may_have_mps_mounted: bool,
     /// `None` in a container that cannot see the host.
     pub(super) host: Option<Host>,
     /// The host's driver root and dev root, if they are mounted at other paths here.
@@ -39,6 +42,7 @@ impl PluginOptions {
             cdi: PlanOptions::default(),
             hands_over: false,
             has_dra_driver: false,
+            may_have_mps_mounted: false,
             host: Host::visible(),
             roots_on_host: None,
         }
@@ -57,6 +61,13 @@ impl PluginOptions {
         self.host = (root == Path::new("/")).then(|| Host::at(mounted));
         self.roots_on_host = Some((root, dev_root));
         Some(mounted.clone())
+    }
+
+    pub(super) fn mps_root(&self, config: &Config) -> Root {
+        match self.may_have_mps_mounted {
+            true => Root::find(config.mps_root.as_deref()),
+            false => Root::of_host(),
+        }
     }
 
     pub(super) fn as_on_host(&self, mut inventory: Inventory) -> Inventory {

@@ -6,7 +6,8 @@ use std::time::Duration;
 use gpukit_health::cordons::Cordons;
 use gpukit_health::{Device, Snapshot};
 use gpukit_model::inventory::{Inventory, Node};
-use gpukit_model::{Problem, Result};
+use gpukit_model::programs::OUR_RUNTIME;
+use gpukit_model::{Problem, Result, memory};
 use gpukit_node::extras;
 
 use super::cdi::Specs;
@@ -17,6 +18,7 @@ use super::node_config::NodeConfig;
 use super::offer::{Common, Offer, Offers};
 use super::options::PluginOptions;
 use super::prerequisites::{check_driver_root, check_engine, check_runtime};
+use super::shares::{check_memory_limits, withhold_for_daemons};
 use super::sides::dra_devices;
 use crate::claims::records;
 use crate::cri::Engine;
@@ -182,13 +184,16 @@ impl Planner {
         check_driver_root(host, &config, &inventory, warnings);
         check_runtime(host, &config, engine, &mut self.hooks, warnings);
         let imex = imex_channels(&config, &inventory, warnings)?;
+        let mps_root = self.options.mps_root(&config);
         let mut common = Common {
             config,
             inventory,
             imex,
             other_cdi_devices: Vec::new(),
             claim_spec: None,
+            mps_root,
         };
+        let mut has_memory_hook = false;
         if common.config.uses_cdi() {
             check_engine(&common.config, engine, warnings)?;
         }
@@ -202,8 +207,11 @@ impl Planner {
         let has_claims =
             common.config.dra || (self.options.has_dra_driver && records::directory().exists());
         if common.config.uses_cdi() || has_claims {
-            let hook = self.hook(&common.config)?;
-            let options = self.node_config.options(self.options.cdi, host, warnings);
+            let hook = self.hook(&common)?;
+            let mut options = self.node_config.options(self.options.cdi, host, warnings);
+            // Of NVIDIA's hooks, the older ones fail on this subcommand and the newer do nothing.
+            options.steps.memory_limits &= hook.maker == Maker::Gpukit;
+            has_memory_hook = options.steps.memory_limits && common.config.uses_cdi();
             let specs = Specs::new(&common, &hook, options)?;
             if self.stands_by {
                 Specs::check_writable()?;
@@ -221,17 +229,19 @@ impl Planner {
                 .filter(|uuid| !snapshot.is_usable(uuid) || cordoned.contains(&uuid))
                 .collect();
             let offer = Offer {
+                suspended: check_memory_limits(&common, &devices, has_memory_hook, host).err(),
                 common: common.clone(),
                 devices,
                 unusable,
-                suspended: None,
             };
             (name, offer)
         });
-        Ok(offers.collect())
+        let mut offers = offers.collect();
+        withhold_for_daemons(&mut offers, warnings);
+        Ok(offers)
     }
 
-    fn hook(&mut self, config: &Config) -> Result<Hook> {
+    fn hook(&mut self, common: &Common) -> Result<Hook> {
         let (own, host) = (
             self.options.install_hook.as_deref(),
             self.options.host.as_ref(),
@@ -242,10 +252,18 @@ impl Planner {
                 let (path, maker) = (path.to_owned(), Maker::Gpukit);
                 return Ok(Hook { path, maker });
             }
-            (Some(path), Some(host)) => self.hooks.place(path, host)?,
+            (Some(path), Some(host)) => {
+                self.hooks.place(OUR_RUNTIME, path, host)?;
+                // The hook has this one set memory limits, since it cannot load NVML itself.
+                if memory::check_driver(&common.inventory.driver.version).is_ok() {
+                    self.hooks
+                        .place("gpukit", &path.with_file_name("gpukit"), host)?;
+                }
+            }
             _ => {}
         }
-        self.hooks.find(own.or(config.hook_path.as_deref()), host)
+        self.hooks
+            .find(own.or(common.config.hook_path.as_deref()), host)
     }
 }
 

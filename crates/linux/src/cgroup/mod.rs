@@ -12,6 +12,7 @@ use std::path::{Path, PathBuf};
 
 use self::systemd::Scope;
 use crate::file::{self, MIB};
+use crate::host::Host;
 use crate::namespace::proc_directory;
 use crate::{Context, mount_table};
 
@@ -128,6 +129,19 @@ impl DeviceCgroup {
             Ok(told.map(drop))
         }
     }
+}
+
+/// The directory of the cgroup that `pid` has in v2. `None` if it shares ours.
+pub fn own_directory(pid: u32) -> io::Result<Option<PathBuf>> {
+    let read = |pid| file::read_text(proc_directory(pid).join("cgroup"), MIB);
+    let (theirs, ours) = (read(Some(pid))?, read(None)?);
+    let own = membership(&theirs, false).filter(|path| Some(*path) != membership(&ours, false));
+    own.map_or(Ok(None), |path| locate(false, path, pid))
+}
+
+/// Whether v2 is the only version in use.
+pub fn is_unified(host: &Host) -> bool {
+    host.seen("/sys/fs/cgroup/cgroup.controllers").exists()
 }
 
 /// Reads from /proc/PID/cgroup the path in v1's device hierarchy, or else in v2.

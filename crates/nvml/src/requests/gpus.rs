@@ -12,6 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::calls;
 use crate::errors::{self, cannot_describe, ends_session, optional};
+use crate::instances::Instance;
 use crate::protocol::Request;
 use crate::session::Session;
 
@@ -80,13 +81,8 @@ impl Request for ListGpus {
 
 fn describe(nvml: &Nvml, index: u32, warnings: &mut Vec<String>) -> Result<GpuInfo, NvmlError> {
     let device = nvml.device_by_index(index)?;
-    let mig_mode = match device.mig_mode() {
-        Ok(mode) => Some(mode.current),
-        Err(NvmlError::NotSupported) => None,
-        Err(error) if errors::is_missing(&error) => None,
-        Err(error) => return Err(error),
-    };
-    let mig_enabled = mig_mode == Some(1);
+    let mig_mode = super::mig::mode(&device)?;
+    let mig_enabled = mig_mode.is_some_and(|mode| mode.is_on);
     let mut mig_devices = Vec::new();
     // NVML counts the slots, and any of them may be empty.
     let slots = if mig_enabled {
@@ -152,7 +148,8 @@ fn describe_mig(gpu: &Device<'_>, device: &Device<'_>, index: u32) -> Result<Mig
         gpu_instance,
         compute_instance,
         attributes,
-        placement: optional(calls::placement(gpu, gpu_instance))?,
+        placement: optional(Instance::by_id(gpu, gpu_instance).and_then(|it| it.info()))?
+            .map(|(_, at)| at),
         nodes: Vec::new(),
     })
 }

@@ -3,6 +3,8 @@
 pub(crate) mod counters;
 pub(crate) mod gpus;
 pub(crate) mod kernel;
+pub(crate) mod limits;
+pub(crate) mod mig;
 pub(crate) mod sensors;
 pub(crate) mod topology;
 pub(crate) mod usage;

@@ -1,7 +1,9 @@
 //! The drop-in that makes the device plugin's systemd unit read the rendered config.
 
 use gpukit_config::Key;
-use gpukit_config::keys::{ID_STRATEGY, LIST_STRATEGY, PASS_DEVICE_SPECS, ROOT};
+use gpukit_config::keys::{
+    ID_STRATEGY, LIST_STRATEGY, MIG_STRATEGY, PARTITIONING, PASS_DEVICE_SPECS, ROOT,
+};
 use gpukit_config::plugin::PATH as CONFIG;
 use gpukit_model::{ErrorKind, Problem, Result, comma_list, parse_bool};
 use serde_json::Value;
@@ -32,7 +34,13 @@ pub fn render(settings: &Settings, unit: &str) -> Result<Option<String>> {
         // The unit stays active, so that switching the plugin on again is a restart like any other.
         false => "ExecStart=/bin/true\nType=oneshot\nRemainAfterExit=yes\nRestart=no\n".to_owned(),
     };
-    Ok(Some(format!("[Service]\nExecStart=\n{rest}")))
+    let xids = settings.agent().disabled_health_checks;
+    let variable =
+        (!xids.is_empty()).then(|| format!("Environment=DP_DISABLE_HEALTHCHECKS={xids}\n"));
+    Ok(Some(format!(
+        "[Service]\nExecStart=\n{rest}{}",
+        variable.unwrap_or_default()
+    )))
 }
 
 /// The unit's own command, word for word, with our config file for the flags that settings decide.
@@ -52,7 +60,8 @@ fn command(settings: &Settings, unit: &str) -> Result<String> {
         }
         let (name, value) = flag(bare).unwrap_or_default();
         let is_root = DRIVER_ROOT_FLAGS.contains(&name) && settings.get(ROOT).is_some();
-        if DECIDED.contains(&name) || is_root {
+        let is_mig = name == "mig-strategy" && settings.has(PARTITIONING, "mig");
+        if DECIDED.contains(&name) || is_root || is_mig {
             if value.is_none() {
                 words.next();
             }
@@ -90,6 +99,7 @@ pub(crate) fn own_config(unit: &str) -> OwnConfig {
     let values = [
         given("device-list-strategy").map(|list| (LIST_STRATEGY, comma_list(list).collect())),
         given("device-id-strategy").map(|word| (ID_STRATEGY, word.into())),
+        given("mig-strategy").map(|word| (MIG_STRATEGY, word.into())),
         (given(DECIDED_SWITCH).and_then(parse_bool)).map(|on| (PASS_DEVICE_SPECS, on.into())),
     ];
     OwnConfig {

@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 
 use gpukit_config::keys::{
-    CONTAINER_DRIVER_ROOT, FAIL_ON_INIT_ERROR, LIST_STRATEGY, MIG_STRATEGY, PLUGIN_DRIVER_ROOT,
-    REPLICAS, ROOT, SHARES, SHARING_STRATEGY, VERSION,
+    CONTAINER_DRIVER_ROOT, FAIL_ON_INIT_ERROR, LIST_STRATEGY, MIG_STRATEGY, MPS_ROOT, PARTITIONING,
+    PLUGIN_DRIVER_ROOT, REPLICAS, ROOT, SHARING_STRATEGY, VERSION,
 };
 pub(crate) use gpukit_config::plugin::PATH;
-use gpukit_config::plugin::{TIME_SLICING, parse_document};
+use gpukit_config::plugin::{SHARINGS, parse_document};
 use gpukit_config::{File, Key, is_blank};
 use gpukit_edit::change;
 use gpukit_model::cdi::GPU_KIND;
@@ -22,6 +22,8 @@ use crate::{Settings, names};
 /// and ignored that file. Going back to its values unasked could switch the runtime's strict
 /// default off.
 const BUILT_ON_ORIGINAL: &str = "# What no setting decides is kept from the file that was here.\n";
+/// Marks a file whose `migStrategy` must go back when the setting does.
+const PARTITIONED: &str = "# migStrategy follows device-partitioning-strategy.\n";
 /// The most instances that MIG makes of one GPU.
 const MIG_INSTANCES: u64 = 7;
 
@@ -32,6 +34,8 @@ pub(crate) struct Base {
     original: Value,
     /// The file as it is now, for the keys that are not settings.
     current: Value,
+    /// Its `migStrategy` is the settings' doing.
+    was_partitioned: bool,
 }
 
 impl Base {
@@ -53,15 +57,20 @@ impl Base {
             Value::Null => original.clone(),
             current => current,
         };
-        Ok(Self { original, current })
+        let was_partitioned = rendered.is_some_and(|text| text.contains(PARTITIONED));
+        Ok(Self {
+            original,
+            current,
+            was_partitioned,
+        })
     }
 
     /// The original's values for settings, by their short names.
     pub(crate) fn inherited(&self) -> BTreeMap<&'static str, Value> {
         let value = |key| Some((names::short(key), at(&self.original, key.name)?.clone()));
-        let sharing = (names::short(SHARING_STRATEGY), json!("time-slicing"));
-        let values = plugin_settings().filter_map(value);
-        values.chain(self.has_shares().then_some(sharing)).collect()
+        let sharing = SHARINGS.iter().find(|(_, table)| self.has_shares(table));
+        let sharing = sharing.map(|(word, _)| (names::short(SHARING_STRATEGY), json!(word)));
+        plugin_settings().filter_map(value).chain(sharing).collect()
     }
 
     /// The file's text, if the settings decide it. They must have inherited from this base.
@@ -71,20 +80,39 @@ impl Base {
         }
         let text =
             serde_saphyr::to_string(&self.document(settings)).remedy("report this as a bug")?;
-        Ok(Some(match self.original {
-            Value::Null => text,
-            _ => format!("{BUILT_ON_ORIGINAL}{text}"),
-        }))
+        let marks = [
+            (!self.original.is_null(), BUILT_ON_ORIGINAL),
+            (settings.has(PARTITIONING, "mig"), PARTITIONED),
+        ];
+        let marks = marks
+            .into_iter()
+            .filter_map(|(applies, mark)| applies.then_some(mark));
+        Ok(Some(String::from_iter(marks) + &text))
     }
 
     pub(crate) fn document(&self, settings: &Settings) -> Value {
         let mut file = self.current.clone();
+        // Nodes with several models need `mixed`, which only the administrator's file can say.
+        let own = at(&self.original, MIG_STRATEGY.name).cloned();
+        match settings.partitioning() {
+            Some(Some(_)) => put(
+                &mut file,
+                MIG_STRATEGY.name,
+                own.filter(|it| it != "none").or(Some(json!("single"))),
+            ),
+            _ if self.was_partitioned => put(&mut file, MIG_STRATEGY.name, own),
+            _ => {}
+        }
+        if settings.has(SHARING_STRATEGY, "mps") && at(&file, MPS_ROOT.name).is_none() {
+            // NVIDIA's plugin has no default for it.
+            put(&mut file, MPS_ROOT.name, Some(json!("/run/nvidia/mps")));
+        }
         for key in [VERSION, MIG_STRATEGY, FAIL_ON_INIT_ERROR] {
             if at(&file, key.name).is_none() {
                 put(&mut file, key.name, Some(key.kind.default_value()));
             }
         }
-        for key in plugin_settings().filter(|key| !key.name.starts_with(TIME_SLICING)) {
+        for key in plugin_settings().filter(|key| !key.name.starts_with("sharing.")) {
             let value = settings.in_force(key).map(|value| match value {
                 // A list of one choice is written as that choice, so that both give the same bytes.
                 Value::Array(mut items) if items.len() == 1 => items.remove(0),
@@ -106,35 +134,42 @@ impl Base {
     }
 
     fn sharing(&self, settings: &Settings) -> Option<Value> {
-        if !settings.has(SHARING_STRATEGY, "time-slicing") {
-            let original = at(&self.original, "sharing").cloned();
-            return original.filter(|_| settings.get(SHARING_STRATEGY).is_none());
-        }
-        let mut slicing = match self.has_shares() {
-            true => at(&self.original, TIME_SLICING)?.clone(),
-            false => json!({"resources": [{"name": GPU_KIND}]}),
-        };
-        for key in plugin_settings().filter(|key| key.name.starts_with(TIME_SLICING)) {
-            // Bottlerocket's defaults would rename the resources of the original's shares.
-            let is_decided = !self.has_shares() || settings.get(key).is_some();
-            if let Some(value) = settings.in_force(key).filter(|_| is_decided) {
-                put(
-                    &mut slicing,
-                    &key.name[TIME_SLICING.len() + 1..],
-                    Some(value),
-                );
+        // Unless the strategy is set, the original's other way of sharing stays.
+        let mut file = json!({});
+        let original =
+            at(&self.original, "sharing").filter(|_| settings.get(SHARING_STRATEGY).is_none());
+        put(&mut file, "sharing", original.cloned());
+        if let Some((_, table)) = SHARINGS
+            .iter()
+            .find(|(word, _)| settings.has(SHARING_STRATEGY, *word))
+        {
+            let own = at(&self.original, table)
+                .filter(|_| self.has_shares(table))
+                .cloned();
+            put(
+                &mut file,
+                table,
+                own.or(Some(json!({"resources": [{"name": GPU_KIND}]}))),
+            );
+            for key in plugin_settings().filter(|key| key.name.starts_with(table)) {
+                // Bottlerocket's defaults would rename the resources of the original's shares.
+                let is_decided = !self.has_shares(table) || settings.get(key).is_some();
+                if let Some(value) = settings.in_force(key).filter(|_| is_decided) {
+                    put(&mut file, key.name, Some(value));
+                }
             }
         }
-        Some(json!({"timeSlicing": slicing}))
+        at(&file, "sharing").cloned()
     }
 
-    fn has_shares(&self) -> bool {
-        at(&self.original, SHARES.name).is_some_and(|shares| shares.get(0).is_some())
+    fn has_shares(&self, table: &str) -> bool {
+        at(&self.original, &format!("{table}.resources[]")).is_some()
     }
 
     /// Refuses more replicas than the kubelet can take for `gpus` GPUs.
     pub(crate) fn check_replicas(&self, settings: &Settings, gpus: u64) -> Result<()> {
-        let offers_mig = at(&self.current, MIG_STRATEGY.name).is_some_and(|mig| mig != "none");
+        let offers_mig =
+            at(&self.document(settings), MIG_STRATEGY.name).is_some_and(|mig| mig != "none");
         let devices = gpus * if offers_mig { MIG_INSTANCES } else { 1 };
         let (key, most) = (names::full(REPLICAS), MAX_DEVICE_IDS / devices);
         match settings.get(REPLICAS).and_then(Value::as_u64) {

@@ -4,10 +4,14 @@ use std::path::PathBuf;
 
 use gpukit_config::{Config, Mode};
 use gpukit_grant::claim::{Owner, Start, scope_of};
-use gpukit_grant::{Failure, Request, Warnings};
+use gpukit_grant::{Failure, Request, Warnings, memory};
 use gpukit_inject::live::{self, Target};
+use gpukit_inject::oci::Bundle;
+use gpukit_linux::program;
 use gpukit_model::capability::Capabilities;
+use gpukit_model::memory::{LIMIT_VARIABLE, MemoryLimits, REQUEST_VARIABLE};
 use gpukit_model::plan::Plan;
+use gpukit_model::request::Container;
 use gpukit_model::{Problem, Result};
 use gpukit_node::gpu_nodes::GpuNodes;
 
@@ -84,6 +88,10 @@ impl Command {
         let planned = self.plan(request, global, &mut warnings);
         global.log.warn_of(&warnings, None);
         let plan = planned.map_err(Failure::into_problem)?;
+        if let Some(limits) = self.memory_limits()? {
+            let nodes = GpuNodes::among(plan.edits.node_paths());
+            memory::enforce(limits, self.pid, nodes, Vec::new(), global.settings.clone())?;
+        }
         let target = Target {
             pid: self.pid,
             rootfs: self.rootfs,
@@ -92,6 +100,28 @@ impl Command {
             device_nodes: !self.no_devbind,
         };
         live::apply(plan, &target, &global.log)
+    }
+
+    /// containerd calls this as a hook in the bundle. LXC and enroot pass the container's variables on.
+    fn memory_limits(&self) -> Result<Option<MemoryLimits>> {
+        let bundle = std::env::current_dir()
+            .ok()
+            .and_then(|it| Bundle::read(&it).ok());
+        if let Some(bundle) = bundle.filter(|it| program::is_same(&it.rootfs(), &self.rootfs)) {
+            return bundle.memory_limits();
+        }
+        let entry = |name| Some(format!("{name}={}", std::env::var_os(name)?.display()));
+        let env = [REQUEST_VARIABLE, LIMIT_VARIABLE]
+            .into_iter()
+            .filter_map(entry)
+            .collect();
+        MemoryLimits::of(
+            &Container {
+                env,
+                ..Container::default()
+            },
+            [],
+        )
     }
 
     /// Also claims or records the GPUs.

@@ -1,0 +1,52 @@
+//! `apply-cuda-memory-limits`.
+
+use gpukit_grant::memory;
+use gpukit_model::memory::MEMORY_HOOK;
+use gpukit_model::rootfs::GRANT_VARIABLE;
+use gpukit_model::{Problem, Result};
+use gpukit_node::gpu_nodes::GpuNodes;
+
+use super::args::HookFlags;
+use super::state::Invocation;
+use crate::oci::Bundle;
+
+/// A `createRuntime` hook, since only the host's root may set the limits.
+pub(super) fn apply(invocation: &Invocation<'_>, flags: HookFlags) -> Result<()> {
+    let state = invocation.state()?;
+    let bundle = Bundle::read(&state.bundle)?;
+    let Some(limits) = bundle.memory_limits()? else {
+        return Ok(());
+    };
+    let config = invocation.effective().intact();
+    let mut settings = config
+        .map_err(|problem| limits.refusal(problem))?
+        .driver
+        .clone();
+    settings.root = settings
+        .root
+        .or(flags.driver_root.filter(|root| root.parent().is_some()));
+    let nodes = GpuNodes::among(bundle.device_paths());
+    memory::enforce(limits, state.pid(), nodes, flags.gpu_ids, settings)
+}
+
+/// For a hook that every device brings. A spec from before that hook would ignore the limits. In a
+/// user namespace the bundle may be out of reach, and then nothing is known.
+pub(super) fn refuse_without_hook(invocation: &Invocation<'_>) -> Result<()> {
+    // The shim and our own specs set this, and bring the hook.
+    if std::env::var_os(GRANT_VARIABLE).is_some() {
+        return Ok(());
+    }
+    let bundle = invocation
+        .state()
+        .and_then(|state| Bundle::read(&state.bundle));
+    let Some(bundle) = bundle.ok().filter(|bundle| !bundle.runs_hook(MEMORY_HOOK)) else {
+        return Ok(());
+    };
+    bundle.memory_limits()?.map_or(Ok(()), |limits| {
+        let cause = format!("the CDI spec of its GPUs lacks the hook {MEMORY_HOOK}");
+        Err(limits.refusal(Problem::refused(
+            cause,
+            "generate the spec again with `gpukit cdi generate`",
+        )))
+    })
+}
