@@ -32,6 +32,15 @@ dra:
   # Makes gpu.nvidia.com and mig.nvidia.com. Switch it off while another release has them.
   deviceClasses: true
 
+mig:
+  # Gives each node the MIG layout that its label nvidia.com/mig.config names, such as all-1g.10gb.
+  # A node without the label is left alone. It needs `api`, and a migStrategy other than none.
+  enabled: false
+  # More layouts for the label to name, as under `mig-configs` in mig-parted's file.
+  configs: {}
+  # Lets the agent reset an idle A100 or A30, whose MIG mode changes only with a reset or a reboot.
+  resets: false
+
 api:
   # Without it the agent gets no token and no role, and the rest of this section has no effect.
   enabled: true
@@ -75,7 +84,7 @@ health:
   ignoredXids: []
 
 metrics:
-  # Serves /metrics on the pod's address, without authentication, and gives the pod hostPID.
+  # Serves /metrics on the pod's address, without authentication.
   enabled: false
   # Use "[::]" in an IPv6 cluster.
   address: 0.0.0.0

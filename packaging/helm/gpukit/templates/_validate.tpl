@@ -1,10 +1,24 @@
 {{/* Refuses values that no node could serve, where the schema has no way to say so. */}}
 {{- define "gpukit.validate" -}}
-{{- include "gpukit.validateSharing" (list "config" .Values.config) -}}
-{{- range $name, $config := .Values.configs -}}
-  {{- include "gpukit.validateSharing" (list (print "configs." $name) $config) -}}
+{{- range $way := list "timeSlicing" "mps" -}}
+  {{- include "gpukit.validateSharing" (list "config" $way $.Values.config) -}}
+  {{- range $name, $config := $.Values.configs -}}
+    {{- include "gpukit.validateSharing" (list (print "configs." $name) $way $config) -}}
+  {{- end -}}
 {{- end -}}
 {{- $api := include "gpukit.api" . | fromYaml -}}
+{{- if dig "mig" "enabled" false .Values.AsMap -}}
+  {{- if not $api -}}
+    {{- fail "mig.enabled follows a node's label, which the agent cannot read without the API. To fix: set api.enabled=true, and on Kubernetes 1.29 api.admissionPolicy=false" -}}
+  {{- end -}}
+  {{- $offersMig := include "gpukit.dra" . -}}
+  {{- range append (.Values.configs | default dict | values) .Values.config -}}
+    {{- if ne (dig "flags" "migStrategy" "none" .) "none" }}{{ $offersMig = true }}{{ end -}}
+  {{- end -}}
+  {{- if not $offersMig -}}
+    {{- fail "mig.enabled makes MIG devices, and the migStrategy none offers none of them. To fix: set config.flags.migStrategy to mixed or single" -}}
+  {{- end -}}
+{{- end -}}
 {{- if and .Values.configs (not $api) -}}
   {{- fail "configs are chosen by a node's label, which the agent cannot read without the API. To fix: set api.enabled=true, and on Kubernetes 1.29 api.admissionPolicy=false" -}}
 {{- end -}}
@@ -31,13 +45,13 @@
 {{- end }}
 
 {{- define "gpukit.validateSharing" -}}
-{{- $where := print (first .) ".sharing.timeSlicing.resources" -}}
-{{- $slicing := dig "sharing" "timeSlicing" dict (last .) -}}
+{{- $where := print (first .) ".sharing." (index . 1) ".resources" -}}
+{{- $sharing := dig "sharing" (index . 1) dict (last .) -}}
 {{- $covered := dict -}}
 {{- $totals := dict -}}
-{{- range $slicing.resources -}}
+{{- range $sharing.resources -}}
   {{- $name := trimPrefix "nvidia.com/" .name -}}
-  {{- $offered := .rename | default ($slicing.renameByDefault | default false | ternary (print $name ".shared") $name) | trimPrefix "nvidia.com/" -}}
+  {{- $offered := .rename | default ($sharing.renameByDefault | default false | ternary (print $name ".shared") $name) | trimPrefix "nvidia.com/" -}}
   {{- if gt (len $offered) 52 -}}
     {{- fail (printf "%s: nvidia.com/%s is longer than 63 characters. To fix: give a shorter rename" $where $offered) -}}
   {{- end -}}

@@ -52,7 +52,7 @@ spec:
         variables.isEvent ||
         [variables.oldLabels, variables.newLabels].all(labels, labels.all(name,
           variables.oldLabels[?name] == variables.newLabels[?name] ||
-          name.matches('^nvidia[.]com/(cuda[.]|gfd[.]|v?gpu[.]|mig-|(mig|mps)[.]capable$|mig[.]strategy$)') &&
+          name.matches('^nvidia[.]com/(cuda[.]|gfd[.]|v?gpu[.]|mig-|(mig|mps)[.]capable$|mig[.](strategy|config[.]state)$)') &&
           !name.matches('^nvidia[.]com/v?gpu[.](deploy[.]|workload[.]|config)') && name != 'nvidia.com/gpu.present')) &&
         [variables.oldAnnotations, variables.newAnnotations].all(annotations, annotations.all(name,
           variables.oldAnnotations[?name] == variables.newAnnotations[?name] || name == 'gpukit/release'))

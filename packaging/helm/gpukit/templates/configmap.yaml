@@ -6,6 +6,8 @@ metadata:
 data:
   device-plugin.yaml: |
     {{- include "gpukit.config" (list . .Values.config) | nindent 4 }}
+  mig.yaml: |
+    {{- dict "version" "v1" "mig-configs" (dig "mig" "configs" dict .Values.AsMap) | toYaml | nindent 4 }}
   driver.toml: |
     [nvidia-container-cli]
     {{- with .Values.driverRoot }}

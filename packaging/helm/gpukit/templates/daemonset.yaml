@@ -1,4 +1,5 @@
 {{- $api := include "gpukit.api" . | fromYaml -}}
+{{- $mig := .Values.mig | default dict -}}
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -34,10 +35,9 @@ spec:
       {{- end }}
       automountServiceAccountToken: {{ not (empty $api) }}
       enableServiceLinks: false
-      {{- if .Values.metrics.enabled }}
-      # NVML shows the processes on a GPU only to a caller in their PID namespace.
+      # NVML shows the processes on a GPU only to a caller in their PID namespace, and an MPS daemon
+      # can outlive this pod only there.
       hostPID: true
-      {{- end }}
       {{- $scheduling := pick .Values "priorityClassName" "imagePullSecrets" "nodeSelector" "affinity" | deepCopy }}
       {{- if .Values.allNodes }}
       {{- $_ := unset $scheduling "affinity" }}
@@ -75,6 +75,13 @@ spec:
             {{- end }}
             {{- if .Values.configs }}
             - --device-plugin-configs=/configs
+            {{- end }}
+            {{- if $mig.enabled }}
+            - --mig-label
+            - --mig-configs=/config/mig.yaml
+            {{- end }}
+            {{- if $mig.resets }}
+            - --mig-resets
             {{- end }}
             {{- with .Values.criSocket }}
             - {{ printf "--cri-socket=%s" . | quote }}
@@ -139,6 +146,7 @@ spec:
             - {name: cdi, mountPath: /var/run/cdi}
             - {name: hook, mountPath: {{ clean .Values.hookFolder | quote }}}
             - {name: health, mountPath: /var/lib/gpukit/health}
+            - {name: mig, mountPath: /var/lib/gpukit/mig}
             - {name: config, mountPath: /config, readOnly: true}
             {{- if .Values.configs }}
             - {name: configs, mountPath: /configs, readOnly: true}
@@ -157,6 +165,8 @@ spec:
           hostPath: {path: {{ clean .Values.hookFolder | quote }}, type: DirectoryOrCreate}
         - name: health
           hostPath: {path: /var/lib/gpukit/health, type: DirectoryOrCreate}
+        - name: mig
+          hostPath: {path: /var/lib/gpukit/mig, type: DirectoryOrCreate}
         - name: config
           configMap: {name: {{ include "gpukit.name" . | quote }}}
         {{- if .Values.configs }}
