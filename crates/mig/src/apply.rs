@@ -20,7 +20,7 @@ use gpukit_model::{ErrorKind, Problem, Result};
 use gpukit_nvml::{ChangeMig, MigGpu, MigStep, Worker};
 
 use crate::declared::{Declared, Places};
-use crate::geometry::Instance;
+use crate::geometry::{self, Instance};
 use crate::layout::Layout;
 use crate::node::Node;
 use crate::plan::Plan;
@@ -164,7 +164,7 @@ impl<'a> Change<'a> {
         {
             places.gpus.insert(
                 gpu.uuid.clone(),
-                gpu.instances.iter().map(Instance::from).collect(),
+                geometry::by_index(gpu).map(Instance::from).collect(),
             );
         }
         places.save(self.lock).and(Ok(outcome))

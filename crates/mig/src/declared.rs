@@ -41,8 +41,8 @@ pub enum Origin {
     Label,
 }
 
-/// By the UUID of the GPU. A MIG device's UUID and its name in a claim follow from its place, so
-/// after a reboot it should get the same.
+/// By the UUID of the GPU. A MIG device's UUID and its name in a claim follow from its place, and its
+/// index from the order, so after a reboot it should get the same.
 #[derive(Default, Serialize, Deserialize)]
 pub(crate) struct Places {
     pub(crate) gpus: BTreeMap<String, Vec<Instance>>,

@@ -29,6 +29,13 @@ impl From<&GpuInstance> for Instance {
     }
 }
 
+/// A driver may number MIG devices as they are made, so this is the order to make them in again.
+pub(crate) fn by_index(gpu: &MigGpu) -> impl Iterator<Item = &GpuInstance> {
+    let mut instances = Vec::from_iter(&gpu.instances);
+    instances.sort_by_key(|instance| instance.compute.iter().map(|it| it.index).min());
+    instances.into_iter()
+}
+
 pub(crate) fn profile(gpu: &MigGpu, id: u32) -> Option<&MigProfile> {
     gpu.profiles.iter().find(|profile| profile.id == id)
 }

@@ -116,7 +116,9 @@ fn arrange(
         if !new.is_empty() && kept.len() + new.len() > fewest.len() {
             return None;
         }
-        Some([geometry::place(gpu, &kept, new, preferred)?, kept].concat())
+        let mut new = geometry::place(gpu, &kept, new, preferred)?;
+        new.sort_by_key(|new| preferred.iter().position(|old| old == new));
+        Some([new, kept].concat())
     };
     choices.into_iter().find_map(complete).ok_or_else(|| {
         let profiles = Vec::from_iter(fewest.iter().map(|(profile, _)| *profile));

@@ -19,7 +19,8 @@ const MAX_NAME: usize = 255;
 /// Top-level keys that are ignored: the one that editors add, and one that Bottlerocket's `get` prints.
 const IGNORED: [&str; 2] = ["$schema", "os"];
 
-/// Keys to set, and with `None` to unset. A table has only the members that change. Text for it must have been through `file::decode`.
+/// Keys to set, and with `None` to unset. A table has only the members that change. Text for it must
+/// have been through `file::decode`.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Edit {
     values: BTreeMap<&'static str, Option<Value>>,

@@ -31,6 +31,8 @@ pub enum Part {
     Musl,
     /// NVIDIA's driver 535.
     Driver,
+    /// The MPS programs of NVIDIA's driver 550.
+    Mps,
     /// Prometheus and promtool.
     Prometheus,
     /// strace, newuidmap, systemd and D-Bus.
@@ -71,7 +73,7 @@ pub fn cache() -> PathBuf {
 
 impl Part {
     /// All but those that only a release needs.
-    pub const FOR_TESTS: [Self; 18] = [
+    pub const FOR_TESTS: [Self; 19] = [
         Self::Base,
         Self::Bookworm,
         Self::Trixie,
@@ -84,6 +86,7 @@ impl Part {
         Self::Kubernetes,
         Self::Musl,
         Self::Driver,
+        Self::Mps,
         Self::Prometheus,
         Self::Tools,
         Self::Rpm,

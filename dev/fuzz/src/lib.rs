@@ -16,6 +16,7 @@ mod loader;
 mod monitoring;
 mod oci;
 mod requests;
+mod sharing;
 mod sockets;
 
 // The two scanners are private to their programs.
@@ -50,6 +51,7 @@ pub fn targets() -> impl Iterator<Item = &'static Target> {
         engines::TARGETS,
         sockets::TARGETS,
         monitoring::TARGETS,
+        sharing::TARGETS,
     ]
     .into_iter()
     .flatten()

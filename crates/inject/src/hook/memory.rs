@@ -2,7 +2,7 @@
 
 use gpukit_grant::memory;
 use gpukit_model::memory::MEMORY_HOOK;
-use gpukit_model::rootfs::GRANT_VARIABLE;
+use gpukit_model::rootfs::{GRANT_BY_CDI_NAME, GRANT_VARIABLE};
 use gpukit_model::{Problem, Result};
 use gpukit_node::gpu_nodes::GpuNodes;
 
@@ -29,11 +29,11 @@ pub(super) fn apply(invocation: &Invocation<'_>, flags: HookFlags) -> Result<()>
     memory::enforce(limits, state.pid(), nodes, flags.gpu_ids, settings)
 }
 
-/// For a hook that every device brings. A spec from before that hook would ignore the limits. In a
+/// For a hook that every device brings. A spec without the memory hook would ignore the limits. In a
 /// user namespace the bundle may be out of reach, and then nothing is known.
 pub(super) fn refuse_without_hook(invocation: &Invocation<'_>) -> Result<()> {
-    // The shim and our own specs set this, and bring the hook.
-    if std::env::var_os(GRANT_VARIABLE).is_some() {
+    // The shim has seen to the limits.
+    if std::env::var_os(GRANT_VARIABLE).is_some_and(|grant| grant != GRANT_BY_CDI_NAME) {
         return Ok(());
     }
     let bundle = invocation

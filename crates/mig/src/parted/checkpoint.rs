@@ -85,7 +85,7 @@ impl Checkpoint {
             Some(Gpu {
                 uuid: gpu.uuid.clone(),
                 mig_mode: gpu.mode?.is_on.into(),
-                gpu_instances: gpu.instances.iter().map(outer).collect(),
+                gpu_instances: geometry::by_index(gpu).map(outer).collect(),
             })
         };
         let devices = Some(gpus.iter().filter_map(describe).collect());

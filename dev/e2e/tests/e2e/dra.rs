@@ -86,7 +86,10 @@ fn serves_claims(cluster: &Cluster, node: &mut Simulation) {
     cluster.apply(&[
         by_index("kept", 0),
         sharing(by_index("shared", 2), interval),
-        sharing(by_index("bad", 6), json!({"strategy": "MPS"})),
+        sharing(
+            by_index("bad", 6),
+            json!({"strategy": "MPS", "mpsConfig": {"defaultActiveThreadPercentage": 0}}),
+        ),
         template(pair),
         claim("mig", mig),
         claim(
@@ -128,7 +131,7 @@ fn serves_claims(cluster: &Cluster, node: &mut Simulation) {
     );
     assert_eq!(holds(&admin, 7), minors(node, 0..7));
     holds_nothing(&plain);
-    cluster.until("kubectl describe pod bad | grep 'does not support MPS. To fix: let pods share'");
+    cluster.until("kubectl describe pod bad | grep 'Percentage is 0. To fix: give 1 to 100'");
 
     cluster.delete("admin");
 

@@ -258,7 +258,7 @@ fn a_gpu_that_a_pod_holds_whole_is_not_shared_until_the_pod_ends() {
         // A new kubelet knows of no pod at first.
         kubelet.restart();
         kubelet.sees(&[(GPU, 4, 8)]);
-        assert_eq!(kubelet.most_healthy(), 4);
+        assert_eq!(kubelet.most_healthy(GPU), 4);
     });
 }
 
@@ -351,7 +351,7 @@ fn a_fault_takes_all_replicas_of_its_gpu_and_outlives_restarts() {
         kubelet.sees(&[]);
         let plugin = start(QUARTERS);
         kubelet.sees(&[(GPU, 28, 32)]);
-        assert_eq!(kubelet.most_healthy(), 28);
+        assert_eq!(kubelet.most_healthy(GPU), 28);
 
         plugin.stop();
         node.reboot();

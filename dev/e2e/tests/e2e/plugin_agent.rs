@@ -155,7 +155,7 @@ fn settings_that_are_committed_reach_the_plugin_only_once_they_are_applied() {
         sh("gpukit raw -m POST -u /tx/commit").ok();
         // The agent reads the store every two seconds.
         std::thread::sleep(std::time::Duration::from_secs(4));
-        assert_eq!(kubelet.most_healthy(), 2);
+        assert_eq!(kubelet.most_healthy(GPU), 2);
         sh("gpukit raw -m POST -u /tx/apply").ok();
         kubelet.sees(&[(GPU, 6, 6)]);
     });

@@ -20,7 +20,7 @@ fn holders_are_found_wherever_the_kubelets_root_directory_is() {
         configure(QUARTERS);
         kubelet.sees(&[(GPU, 4, 8)]);
         plugin.says("device 1 is withheld until pod default/old ends");
-        assert_eq!(kubelet.most_healthy(), 4);
+        assert_eq!(kubelet.most_healthy(GPU), 4);
     });
 }
 
@@ -32,7 +32,7 @@ fn the_checkpoint_shows_init_containers_and_stands_in_for_the_api() {
         kubelet.runs_init_container_with(Some((GPU, &node.gpus[1].uuid)));
         let plugin = start(QUARTERS);
         kubelet.sees(&[(GPU, 4, 8)]);
-        assert_eq!(kubelet.most_healthy(), 4);
+        assert_eq!(kubelet.most_healthy(GPU), 4);
         kubelet.runs_init_container_with(None);
         kubelet.sees(&[(GPU, 8, 8)]);
 
@@ -64,12 +64,12 @@ fn a_change_waits_while_the_holders_cannot_be_known() {
         configure(QUARTERS);
         plugin.says("keeping the last good config: the change waits");
         kubelet.sees(&[(GPU, 2, 2)]);
-        assert_eq!(kubelet.most_healthy(), 2);
+        assert_eq!(kubelet.most_healthy(GPU), 2);
 
         plugin.stop();
         let plugin = start(QUARTERS);
         plugin.says("not serving: it is not known which GPUs pods hold");
-        assert_eq!(kubelet.most_healthy(), 2);
+        assert_eq!(kubelet.most_healthy(GPU), 2);
         kubelet.runs_init_container_with(Some((GPU, &node.gpus[1].uuid)));
         kubelet.sees(&[(GPU, 4, 8)]);
     });

@@ -102,8 +102,8 @@ struct Known {
     /// For each resource whose plugin is connected, its socket and its last list.
     resources: BTreeMap<String, (PathBuf, Vec<Device>)>,
     registrations: usize,
-    /// The most devices that any one list had as healthy.
-    most_healthy: usize,
+    /// By resource, the most devices that any one list had as healthy.
+    most_healthy: BTreeMap<String, usize>,
     pods: Vec<PodResources>,
     /// What is written to the checkpoint at each list.
     checkpoint: Option<String>,
@@ -194,8 +194,9 @@ impl Kubelet {
         self.known.lock().unwrap().registrations
     }
 
-    pub(crate) fn most_healthy(&self) -> usize {
-        self.known.lock().unwrap().most_healthy
+    pub(crate) fn most_healthy(&self, resource: &str) -> usize {
+        let known = self.known.lock().unwrap();
+        known.most_healthy.get(resource).copied().unwrap_or(0)
     }
 
     /// Makes the pod `default/old` the only one, with this device; or ends it.
@@ -312,7 +313,8 @@ impl Registration for Services {
             while let Ok(Some(ListAndWatchResponse { devices })) = lists.message().await {
                 let mut known = known.lock().unwrap();
                 known.write_checkpoint();
-                known.most_healthy = known.most_healthy.max(healthy(&devices));
+                let most = known.most_healthy.entry(name.clone()).or_default();
+                *most = healthy(&devices).max(*most);
                 known
                     .resources
                     .insert(name.clone(), (socket.clone(), devices));
