@@ -546,5 +546,5 @@ fn is_xid_list(list: &Value) -> bool {
         .clone()
         .filter_map(parse_number)
         .filter(|xid| *xid > 0);
-    list == "all" || BTreeSet::from_iter(xids).len() == items.count()
+    list == "all" || list == "" || BTreeSet::from_iter(xids).len() == items.count()
 }

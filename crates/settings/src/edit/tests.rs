@@ -105,21 +105,15 @@ fn a_refusal_says_what_would_be_right() {
             &format!("use {P}.enabled"),
         ),
         (pair("motd=hello"), "run `gpukit settings`"),
+        (pair(&format!("{EARLIER}.mps.replicas=49")), "2 to 48"),
         (
-            pair(&format!("{EARLIER}.mps.replicas=2")),
-            "not support MPS",
+            pair(&format!("{P}.disable-health-checks=13,13")),
+            "distinct XIDs",
         ),
+        (pair(&format!("{P}.device-partitioning-strategy=on")), "mig"),
         (
-            pair(&format!("{P}.device-sharing-strategy=mps")),
-            "not support MPS",
-        ),
-        (
-            pair(&format!("{P}.device-partitioning-strategy=mig")),
-            "not support MIG",
-        ),
-        (
-            pair(&format!(r#"{P}.mig.profile."a100.40gb"=1g.5gb"#)),
-            "not support MIG",
+            pair(&format!(r#"{P}.mig.profile."a100.40gb"=5"#)),
+            "1, 2, 3, 4 or 7",
         ),
         (
             document(&format!("[{R}]\n\nmode = 3")),

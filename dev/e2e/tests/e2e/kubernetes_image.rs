@@ -211,7 +211,18 @@ fn the_chart_passes_lint_and_refuses_wrong_values() {
                 json!({"config": {"flags": {"plugin": {"deviceListStrategy": ["cdi"]}}}}),
                 "cdi-cri",
             ),
-            (json!({"config": {"sharing": {"mps": {}}}}), "mps"),
+            (
+                json!({"config": {"sharing": {"mps": {"resources": [{"name": "gpu", "replicas": 49}]}}}}),
+                "48",
+            ),
+            (
+                json!({"mig": {"enabled": true}}),
+                "migStrategy to mixed or single",
+            ),
+            (
+                json!({"mig": {"configs": {"mine": [{"devices": "all"}]}}}),
+                "mig-enabled",
+            ),
             (share(json!({"name": "gpu", "replicas": 1})), "replicas"),
             (shares(&[(json!("all"), 100_000)]), "replicas"),
             (

@@ -215,8 +215,8 @@ sharing:
                 "keeping the last good config: /etc/plugin/config.yaml: ",
             ),
             (
-                "sharing: {mps: {resources: []}}",
-                "sharing.mps: gpukit does not support MPS",
+                "sharing: {mps: {resources: [{name: gpu, replicas: 49}]}}",
+                "sharing.mps.resources.0.replicas: 49",
             ),
             (
                 "flags: {migStrategy: single}",

@@ -205,3 +205,25 @@ fn an_agent_stands_by_for_another_programs_plugin_also_through_a_restart_of_the_
         readiness_is(true, "device 3 is withheld until pod default/old ends");
     });
 }
+
+#[test]
+fn a_setting_makes_xids_harmless_without_a_restart() {
+    sandboxed(Sandbox::plain(), || {
+        let node = Node::default().with_gpus(3).install();
+        let kubelet = Kubelet::start();
+        sh("gpukit set kubelet-device-plugins.nvidia.disable-health-checks=48").ok();
+        let agent = Daemon::start("gpukit agent --health-probe-interval 200ms");
+        kubelet.sees(&[(GPU, 3, 3)]);
+        node.raise_xid(0, 48, None);
+        node.raise_xid(1, 64, None);
+        kubelet.sees(&[(GPU, 2, 3)]);
+        assert_eq!(kubelet.devices(GPU)[0].health, "Healthy");
+
+        sh("gpukit unset kubelet-device-plugins.nvidia.disable-health-checks").ok();
+        agent.says("the XID filter is switched off");
+        node.raise_xid(2, 48, None);
+        eventually("the XID counts", || {
+            kubelet.devices(GPU)[2].health == "Unhealthy"
+        });
+    });
+}

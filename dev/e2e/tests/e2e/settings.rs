@@ -267,8 +267,8 @@ fn what_is_refused_changes_nothing() {
             &[&format!("use {R}.cuda-compat")],
         );
         refused(
-            &format!("{good} {P}.mps.replicas=2"),
-            &["mps.replicas", "not support MPS"],
+            &format!("{good} {P}.mps.replicas=49"),
+            &["mps.replicas", "2 to 48"],
         );
         write(
             "/srv/bad.toml",
