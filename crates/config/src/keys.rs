@@ -365,8 +365,7 @@ table! {
         /// Offer the node's GPUs to the kubelet, by the plugin's systemd unit or else by `gpukit
         /// agent`. Pods that are running keep theirs.
         PLUGIN_ENABLED = setting("kubelet-device-plugins.nvidia.enabled", Flag(false)).setting_default("true");
-        /// Whether pods share GPUs. Time-slicing isolates neither memory nor faults, and MPS only
-        /// memory.
+        /// Whether pods share GPUs. Neither way isolates faults.
         SHARING_STRATEGY =
             setting("kubelet-device-plugins.nvidia.device-sharing-strategy", Choice(&["none", "time-slicing", "mps"]))
             .setting_default("none");
