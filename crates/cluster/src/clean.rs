@@ -7,7 +7,7 @@ use kube::{Api, Client, ResourceExt};
 use serde_json::json;
 
 use crate::client::call;
-use crate::mig_state::{has_mig_state, write_mig_state};
+use crate::mig_state::{has_mig_state, pause_monitors, write_mig_state};
 use crate::node::Node;
 use crate::node_object::{NodeObject, RELEASE};
 
@@ -29,6 +29,9 @@ pub async fn clean_nodes(client: Client, release: &str) -> Result<usize> {
                 .is_some_and(|name| name == release)
             {
                 if !has_mig_state(&node, None) {
+                    if let Some(resume) = pause_monitors(&client, &node, false) {
+                        result = result.and(resume.await);
+                    }
                     result = result.and(write_mig_state(&client, &node, None).await);
                 }
                 result = result.and(clean_node(NodeObject::new(client.clone(), node)).await);

@@ -21,7 +21,7 @@ pub use clean::clean_nodes;
 pub use client::{call, connect};
 pub use events::{Change, Events};
 pub use kube::Client;
-pub use mig_state::{has_mig_state, write_mig_state};
+pub use mig_state::{has_mig_state, pause_monitors, write_mig_state};
 pub use node::{Node, NodeWatch, label, pause};
 pub use pace::Pace;
 pub use reporter::{ReportOptions, Reporter};

@@ -70,7 +70,7 @@ pub(crate) fn stop(uid: &Uid, offer: &ClaimOffer) -> Result<()> {
         .daemons()?
         .into_iter()
         .find(|it| it.name == uid.as_str());
-    own.map_or(Ok(()), |daemon| daemon.stop(driver(offer)?))
+    own.map_or(Ok(()), |daemon| daemon.stop(driver(offer)))
 }
 
 /// What the claim's device `name` needs besides its own nodes.

@@ -177,6 +177,7 @@ pub(crate) fn run(args: &Args) -> Result<()> {
         cri_socket: kubernetes.cri_socket.clone(),
         mig: MigFlags {
             follows_label: args.node.mig_label,
+            is_of_chart: kubernetes.hand_over,
             configs: args.node.mig_configs.clone(),
             resets: if args.mig_resets {
                 Resets::Allowed

@@ -2,6 +2,8 @@
 
 use gpukit_health::cordons::{Cordon, Cordons};
 use gpukit_health::{Device, HealthConfig, Snapshot, State, check_with_usage};
+use gpukit_kube::claims::{DRIVER, records};
+use gpukit_kube::live_pods;
 use gpukit_kube::pod_resources::{self, PodDevice};
 use gpukit_linux::host::Host;
 use gpukit_linux::namespace::we_are_in_a_user_namespace;
@@ -50,7 +52,7 @@ impl DeviceOverview {
         }
         let names = held.blocking().map(|holder| match &holder.identity.user {
             // A rootless engine's namespace maps the user ids, so it would name the wrong people.
-            Some(user) if user != "root" && !we_are_in_a_user_namespace() => {
+            Some(user) if !["root", "0"].contains(&&**user) && !we_are_in_a_user_namespace() => {
                 format!("{holder} of {user}")
             }
             _ => holder.to_string(),
@@ -119,18 +121,41 @@ impl Overview {
 
     /// It asks NVML, so the calling process must be `gpukit`.
     pub fn read(settings: &DriverSettings) -> Result<Self> {
+        Self::with(settings, |host| pod_resources::list(host, None))
+    }
+
+    /// For a change that would take a device from its holder. It also has the pods that the
+    /// kubelet's API does not list, and fails where those cannot be known.
+    pub fn before_change(settings: &DriverSettings) -> Result<Self> {
+        let live = live_pods::devices(Host::visible().as_ref())?;
+        let claims = records::readable()?.into_iter().flat_map(|record| {
+            let held = record.devices.into_iter().filter(|it| !it.admin_access);
+            held.map(move |device| PodDevice {
+                namespace: record.namespace.clone(),
+                pod: "claim".to_owned(),
+                container: record.name.clone(),
+                resource: DRIVER.to_owned(),
+                id: device.name,
+            })
+        });
+        let mut all = Vec::from_iter(live.into_iter().map(|it| it.device));
+        let unlisted = Vec::from_iter(claims.filter(|new| all.iter().all(|it| it.id != new.id)));
+        all.extend(unlisted);
+        Self::with(settings, |_| Ok(all))
+    }
+
+    fn with(
+        settings: &DriverSettings,
+        list: impl FnOnce(Option<&Host>) -> Result<Vec<PodDevice>>,
+    ) -> Result<Self> {
         let (observation, host) = (Observation::new(settings), Host::visible());
-        let allocations = pod_resources::list(host.as_ref(), None);
+        let allocations = list(host.as_ref());
         let listed = allocations.as_deref().unwrap_or_default();
         let mut finder = Finder::new(host);
         finder.records = true;
         let mut overview = observation.overview(&mut finder, listed)?;
-        overview.warnings.extend(
-            observation
-                .usage
-                .err()
-                .map(|why| why.within("no process is known")),
-        );
+        let blind = observation.usage.err();
+        (overview.warnings).extend(blind.map(|why| why.within("no process is known")));
         overview.warnings.extend(allocations.err());
         Ok(overview)
     }

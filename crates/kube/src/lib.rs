@@ -3,6 +3,7 @@
 pub mod claims;
 pub mod cri;
 pub mod listener;
+pub mod live_pods;
 pub mod nri;
 pub mod plugin;
 pub mod pod_resources;

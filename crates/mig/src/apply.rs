@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use gpukit_grant::cache;
 use gpukit_grant::kubelet::DEVICE_PLUGINS;
-use gpukit_health::cordons::{self, Cordon};
+use gpukit_health::cordons::{self, Cordon, Cordons};
 use gpukit_health::{Reset, Time};
 use gpukit_holders::Overview;
 use gpukit_linux::host::Host;
@@ -19,11 +19,12 @@ use gpukit_model::text::{abridged, printable};
 use gpukit_model::{ErrorKind, Problem, Result};
 use gpukit_nvml::{ChangeMig, MigGpu, MigStep, Worker};
 
-use crate::declared::{Declared, Places};
+use crate::declared::{self, Declared, Places};
 use crate::geometry::{self, Instance};
 use crate::layout::Layout;
 use crate::node::Node;
 use crate::plan::Plan;
+use crate::release;
 
 /// A device plugin reads the cordons every second, and the kubelet may be admitting a pod.
 const WITHDRAWAL: Duration = Duration::from_secs(3);
@@ -95,7 +96,7 @@ impl Plan {
         };
         let held = Vec::from_iter(self.doomed().into_iter().filter_map(held));
         let remedy = "let that work end, and then the agent or `gpukit mig apply` goes on; \
-                      `gpukit mig forget` gives the devices out again instead";
+                      or declare the old layout again";
         (!held.is_empty()).then(|| Problem::new(held.join("; "), remedy).with_kind(ErrorKind::Busy))
     }
 
@@ -200,20 +201,22 @@ impl<'a> Change<'a> {
             plan.destroy.iter().cloned().map(MigStep::Destroy).collect()
         })?;
         let mut plans = plans.to_vec();
-        if plans.iter().any(|plan| plan.mode.is_some()) {
+        for plan in plans
+            .iter()
+            .filter(|plan| resets == Resets::Forbidden && plan.awaits_reset())
+        {
+            obstacles
+                .entry(plan.gpu.index)
+                .or_insert(needs_reset(plan.gpu.index));
+        }
+        if plans
+            .iter()
+            .any(|plan| plan.mode.is_some() && !obstacles.contains_key(&plan.gpu.index))
+        {
             // While the driver is released, monitors can use only an inventory that is current.
             cache::load(&self.node.settings).map_err(|why| why.problem)?;
-            let was_released = gpukit_health::is_driver_released();
-            let switched = (if was_released {
-                Ok(())
-            } else {
-                gpukit_health::release(2 * STEP_TIMEOUT)
-            })
-            .and_then(|()| self.switch(&plans, resets, obstacles));
-            switched.and(if was_released {
-                Ok(())
-            } else {
-                gpukit_health::resume()
+            release::during(self.lock, 2 * STEP_TIMEOUT, || {
+                self.switch(&plans, resets, obstacles)
             })?;
             plans = self.refresh_plans(&plans)?;
         }
@@ -243,10 +246,7 @@ impl<'a> Change<'a> {
                     Obstacle::Failed(with_clients(problem, gpu))
                 }
                 (Some(obstacle), _) => obstacle,
-                (None, Resets::Forbidden) => Obstacle::NeedsReset(Problem::new(
-                    format!("GPU {index} needs a reset for its MIG mode to take effect"),
-                    "run `gpukit mig apply --reset`, or reboot; in a virtual machine only a reboot may do",
-                )),
+                (None, Resets::Forbidden) => needs_reset(index),
                 (None, Resets::Allowed) => {
                     match Reset::of(&gpu.pci_bus_id, &self.node.driver).and_then(|it| it.run()) {
                         Ok(()) => continue,
@@ -323,6 +323,41 @@ impl<'a> Change<'a> {
         }
         Ok(left)
     }
+}
+
+fn needs_reset(index: u32) -> Obstacle {
+    Obstacle::NeedsReset(Problem::new(
+        format!("GPU {index} needs a reset for its MIG mode to take effect"),
+        "run `gpukit mig apply --reset`, or reboot; in a virtual machine only a reboot may do",
+    ))
+}
+
+/// Declares no layout any more. The GPUs stay as they are, so a mode that waits for a reset is taken
+/// back. The driver may be gone, so a failure of that is only returned, as a warning.
+pub fn forget(settings: &DriverSettings, lock: &Lock) -> Result<Option<Problem>> {
+    let cordons = Cordons::read()?.0;
+    let waiting = Vec::from_iter(
+        cordons
+            .iter()
+            .filter(|it| it.is_for_mig)
+            .filter_map(|it| it.uuid.as_ref()),
+    );
+    let take_back = || {
+        let node = Node::read(settings)?;
+        let mut worker = Worker::of(&node.driver)?;
+        for gpu in node.gpus.iter().filter(|gpu| waiting.contains(&&gpu.uuid)) {
+            if let Some(mode) = gpu.mode.filter(|mode| mode.is_on != mode.is_on_next) {
+                let (uuid, step) = (gpu.uuid.clone(), MigStep::SetMode(mode.is_on));
+                worker.ask(ChangeMig { uuid, step }, Instant::now() + STEP_TIMEOUT)?;
+            }
+        }
+        Ok(())
+    };
+    let failure = (!waiting.is_empty())
+        .then(take_back)
+        .and_then(Result::<()>::err);
+    declared::remove(lock)?;
+    Ok(failure.map(|problem| problem.within("a GPU may change its MIG mode at its next reset")))
 }
 
 fn wait_for_kubelet(time: Duration) {

@@ -16,13 +16,14 @@ use serde::{Deserialize, Serialize};
 
 use crate::geometry::Instance;
 use crate::layout::{Form, Layout};
+use crate::release;
 
 pub const LABEL: &str = "nvidia.com/mig.config";
 const DIRECTORY: &str = "/var/lib/gpukit/mig";
 const LAYOUT: &str = "/var/lib/gpukit/mig/layout.json";
 const PLACES: &str = "/var/lib/gpukit/mig/places.json";
 const FORMAT: Format = Format::new(16 * MIB, 0o644);
-const AS_ROOT: &str = "run this as root, and check the disk's free space";
+pub(crate) const AS_ROOT: &str = "run this as root, and check the disk's free space";
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Declared {
@@ -110,11 +111,11 @@ impl Places {
 pub fn lock(wait: Duration) -> Result<Lock> {
     atomic::create_directories(DIRECTORY).remedy(AS_ROOT)?;
     let lock = Lock::acquire(Path::new(DIRECTORY).join("lock"), Instant::now() + wait);
-    lock.remedy("run this as root, once that process has finished")
+    let lock = lock.remedy("run this as root, once that process has finished")?;
+    release::end(&lock).and(Ok(lock))
 }
 
-/// Leaves the GPUs as they are, now and after a reboot.
-pub fn forget(_: &Lock) -> Result<()> {
+pub(crate) fn remove(_: &Lock) -> Result<()> {
     cordons::set_for_mig(Vec::new())?;
     [LAYOUT, PLACES]
         .into_iter()

@@ -15,13 +15,15 @@ mod layout;
 mod node;
 pub mod parted;
 mod plan;
+mod release;
 #[cfg(test)]
 mod tests;
 
-pub use apply::{Change, Obstacle, Outcome, Resets};
+pub use apply::{Change, Obstacle, Outcome, Resets, forget};
 pub use declared::{Declared, Origin};
 pub use geometry::{Instance, device_name, room_for};
 pub use gpukit_nvml::MigGpu;
 pub use layout::{Form, Layout, Rule};
 pub use node::Node;
 pub use plan::Plan;
+pub use release::is_released_by_others;

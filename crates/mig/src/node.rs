@@ -79,6 +79,6 @@ impl Node {
     }
 
     pub fn holders(&self) -> Result<Overview> {
-        Overview::read(&self.settings)
+        Overview::before_change(&self.settings)
     }
 }

@@ -2,10 +2,10 @@
 //!
 //! ```text
 //! daemons/NAME/record.json
-//!              pipe/         the only part that clients get
 //!              admin/        the socket that takes commands
 //!              lib/          links to the driver's libraries
 //!              log/
+//! pipes/NAME/                the sockets that clients get
 //! shm/NAME/                  the /dev/shm of the daemon and its clients
 //! ```
 
@@ -27,7 +27,7 @@ use crate::spec::Spec;
 
 const FORMAT: Format = Format::new(MIB, 0o644);
 const RECORD: &str = "record.json";
-pub(crate) const PIPE_VARIABLE: &str = "CUDA_MPS_PIPE_DIRECTORY";
+pub const PIPE_VARIABLE: &str = "CUDA_MPS_PIPE_DIRECTORY";
 
 #[derive(Debug, Clone)]
 pub struct Daemon {
@@ -42,6 +42,8 @@ pub(crate) struct Record {
     /// By UUID, the compute mode that each GPU had before.
     pub(crate) modes: BTreeMap<String, u32>,
     pub(crate) process: Option<ProcessId>,
+    /// Daemons before it, whose servers have outlived them and may have clients.
+    pub(crate) orphaning: Vec<ProcessId>,
     /// Why no new client should come.
     pub(crate) problem: Option<Problem>,
     /// It has been told to start a server, and none has been seen at work since.
@@ -82,9 +84,16 @@ impl Daemon {
                 problem: Some(problem),
                 ..
             }) => Err(problem),
-            Some(_) if !socket::is_served(self.path("pipe/control")) => Err(not_yet("is down")),
+            Some(_) if !socket::is_served(self.pipe("control")) => Err(not_yet("is down")),
             Some(_) => Ok(()),
         }
+    }
+
+    /// Whether a client that starts now gets the limits that it was started for.
+    pub fn works(&self) -> Result<bool> {
+        Ok(self
+            .spec()?
+            .is_some_and(|(spec, _)| self.serves(&spec).is_ok()))
     }
 
     /// What a client's container needs. It gets the pipes at `pipes`.
@@ -93,7 +102,7 @@ impl Daemon {
         Edits {
             env: vec![format!("{PIPE_VARIABLE}={}", pipes.display())],
             mounts: vec![
-                Mount::socket(self.beneath(on_host, "pipe"), pipes.to_owned()),
+                Mount::socket(self.pipes(on_host), pipes.to_owned()),
                 Mount::socket(self.shared_memory(on_host), "/dev/shm".into()),
             ],
             ..Edits::default()
@@ -102,6 +111,14 @@ impl Daemon {
 
     pub(crate) fn beneath(&self, root: &Path, part: &str) -> PathBuf {
         root.join(Self::DIRECTORY).join(&self.name).join(part)
+    }
+
+    pub(crate) fn pipes(&self, root: &Path) -> PathBuf {
+        root.join("pipes").join(&self.name)
+    }
+
+    pub(crate) fn pipe(&self, name: &str) -> PathBuf {
+        self.pipes(&self.root.here).join(name)
     }
 
     pub(crate) fn shared_memory(&self, root: &Path) -> PathBuf {

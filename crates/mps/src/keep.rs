@@ -13,7 +13,7 @@ use gpukit_model::inventory::Driver;
 use gpukit_model::{ErrorKind, Problem, Remedy, Result};
 use gpukit_node::faults::Uptime;
 use gpukit_nvml::{EXCLUSIVE_PROCESS, SwapComputeMode, Worker};
-use rustix::process::{Pid, Signal, kill_process_group};
+use rustix::process::{Pid, Signal, kill_process_group, test_kill_process_group};
 
 use crate::control::Control;
 use crate::daemon::{Daemon, Record, not_yet};
@@ -39,6 +39,7 @@ impl Daemon {
             driver: driver.version.clone(),
             modes: BTreeMap::new(),
             process: None,
+            orphaning: Vec::new(),
             problem: None,
             awaits_server: false,
             next_check: Uptime::now(),
@@ -68,6 +69,10 @@ impl Daemon {
         // A failure stands until the new start has done better.
         record.problem.get_or_insert_with(|| not_yet("is starting"));
         (record.awaits_server, record.driver) = (false, driver.version.clone());
+        record.orphaning.extend(record.process.take());
+        record
+            .orphaning
+            .retain(|daemon| group_of(*daemon).is_ok_and(|group| group.is_some()));
         self.make_exclusive(record, driver)?;
         self.spawn(&record.spec.clone(), driver, |process| {
             record.process = Some(process);
@@ -133,10 +138,7 @@ impl Daemon {
 
     /// Moves it out of the clients' reach, where root in any container could lift the limits with it.
     fn take_admin_socket(&self, record: &Record) -> Result<()> {
-        let (from, to) = (
-            self.path("pipe").join(PRIVILEGED),
-            self.path("admin").join(PRIVILEGED),
-        );
+        let (from, to) = (self.pipe(PRIVILEGED), self.path("admin").join(PRIVILEGED));
         let deadline = Instant::now() + WAIT;
         while !socket::is_served(&to) {
             if !runs(record.process)? {
@@ -146,7 +148,7 @@ impl Daemon {
                     "its MPS daemon does not listen",
                     self.see_log(),
                 ));
-            } else if socket::is_served(&from) && socket::is_served(self.path("pipe/control")) {
+            } else if socket::is_served(&from) && socket::is_served(self.pipe("control")) {
                 fs::rename(&from, &to)
                     .cannot("move", &from)
                     .remedy(AS_ROOT)?;
@@ -176,13 +178,14 @@ impl Daemon {
         runs(self.load()?.and_then(|record| record.process))
     }
 
-    /// Ends it with any clients, and gives each GPU the compute mode that it had.
-    pub fn stop(&self, driver: &Driver) -> Result<()> {
+    /// Ends it with any clients, and gives each GPU the compute mode that it had. Without a driver that
+    /// answers, it ends all the same, and another call must restore the modes.
+    pub fn stop(&self, driver: Result<&Driver>) -> Result<()> {
         if let Some(mut record) = self.load()? {
             self.root.check_reach()?;
             record.problem = Some(not_yet("is stopping"));
             self.save(&record)?;
-            if runs(record.process)? {
+            if let (Ok(driver), true) = (&driver, runs(record.process)?) {
                 // One that does not answer is killed.
                 let _ = Control {
                     daemon: self,
@@ -190,23 +193,24 @@ impl Daemon {
                 }
                 .ask("quit -t 2");
             }
-            record.process.map_or(Ok(()), kill_with_servers)?;
-            let (mut worker, deadline) = (Worker::of(driver)?, Instant::now() + NVML_TIMEOUT);
-            for (uuid, mode) in record.modes {
-                match worker.ask(
-                    SwapComputeMode {
-                        uuid,
-                        new: Some(mode),
-                    },
-                    deadline,
-                ) {
-                    // Only a reset brings that GPU back, which also resets its mode.
-                    Err(problem) if problem.kind == ErrorKind::FaultyGpu => {}
-                    restored => _ = restored?,
-                }
-            }
+            record
+                .process
+                .into_iter()
+                .chain(record.orphaning)
+                .try_for_each(kill_with_servers)?;
+            let restored = driver.and_then(|driver| restore(record.modes, driver));
+            restored.map_err(|problem| {
+                problem
+                    .within("its MPS daemon has ended, and its compute mode is yet to be restored")
+            })?;
         }
-        for directory in [self.shared_memory(&self.root.here), self.path("")] {
+        // The Operator's pod stops its daemons under running pods, which have these two mounted.
+        let mounted = [self.pipe(""), self.shared_memory(&self.root.here)];
+        for directory in mounted
+            .into_iter()
+            .filter(|_| !self.root.is_in_pod())
+            .chain([self.path("")])
+        {
             optional(fs::remove_dir_all(&directory))
                 .cannot("remove", &directory)
                 .remedy(AS_ROOT)?;
@@ -215,18 +219,37 @@ impl Daemon {
     }
 }
 
+fn restore(modes: BTreeMap<String, u32>, driver: &Driver) -> Result<()> {
+    let (mut worker, deadline) = (Worker::of(driver)?, Instant::now() + NVML_TIMEOUT);
+    for (uuid, mode) in modes {
+        let new = Some(mode);
+        match worker.ask(SwapComputeMode { uuid, new }, deadline) {
+            // Only a reset brings that GPU back, which also resets its mode.
+            Err(problem) if problem.kind == ErrorKind::FaultyGpu => {}
+            restored => _ = restored?,
+        }
+    }
+    Ok(())
+}
+
 fn runs(process: Option<ProcessId>) -> Result<bool> {
     process.map_or(Ok(false), |it| {
         Proc::here().is_running(it).remedy("mount /proc")
     })
 }
 
-/// Its servers are in its process group, and may have outlived it. The kernel gives no process the
+/// Its process group, which has its servers, unless that is empty. The kernel gives no process the
 /// number of a group that still has members.
-fn kill_with_servers(daemon: ProcessId) -> Result<()> {
+fn group_of(daemon: ProcessId) -> Result<Option<Pid>> {
     let holder = Proc::here().process(daemon.pid).remedy("mount /proc")?;
     let group = daemon.pid.try_into().ok().and_then(Pid::from_raw);
-    if let Some(group) = group.filter(|_| holder.is_none_or(|it| it.id == daemon)) {
+    Ok(group.filter(|group| {
+        holder.is_none_or(|it| it.id == daemon) && test_kill_process_group(*group).is_ok()
+    }))
+}
+
+fn kill_with_servers(daemon: ProcessId) -> Result<()> {
+    if let Some(group) = group_of(daemon)? {
         let _ = kill_process_group(group, Signal::KILL);
     }
     let deadline = Instant::now() + WAIT;

@@ -85,7 +85,10 @@ impl Daemon {
         let variables = [
             ("PATH", path.join(":")),
             ("LD_LIBRARY_PATH", own("lib")),
-            (PIPE_VARIABLE, own("pipe")),
+            (
+                PIPE_VARIABLE,
+                self.pipes(self.root.inside()).display().to_string(),
+            ),
             ("CUDA_MPS_LOG_DIRECTORY", own("log")),
             ("CUDA_VISIBLE_DEVICES", uuids.join(",")),
         ];
@@ -105,16 +108,15 @@ impl Daemon {
 
     /// Containers have the pipes' directory mounted, so that is emptied and not replaced. Returns the log.
     fn make_directories(&self, driver: &Driver) -> io::Result<File> {
-        for directory in ["pipe", "admin", "lib", "log"].map(|part| self.path(part)) {
+        atomic::create_directories(self.path("log"))?;
+        for directory in [self.pipe(""), self.path("admin"), self.path("lib")] {
             atomic::create_directories(&directory)?;
-        }
-        for directory in ["pipe", "admin", "lib"].map(|part| self.path(part)) {
             for path in file::list(&directory)? {
                 optional(fs::remove_file(&path).or_else(|_| fs::remove_dir_all(&path)))
                     .cannot("remove", &path)?;
             }
         }
-        open_to_containers(&self.path("pipe"), 0o755)?;
+        open_to_containers(&self.pipe(""), 0o755)?;
         // A driver container's directory of libraries has another C library than the host's.
         for library in driver
             .files

@@ -11,7 +11,7 @@ mod launch;
 mod root;
 mod spec;
 
-pub use daemon::Daemon;
+pub use daemon::{Daemon, PIPE_VARIABLE};
 pub use launch::{LAUNCH_COMMAND, launch};
 pub use root::{DEFAULT_ROOT, POD_ROOT, Root};
 pub use spec::{Limited, Spec};

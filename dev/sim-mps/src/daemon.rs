@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::io::{self, BufRead, BufReader, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::{UnixListener, UnixStream};
+use std::process::{Child, Command};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 use std::{env, fs, process, thread};
@@ -17,6 +18,8 @@ struct Daemon {
     memory: BTreeMap<u32, u64>,
     /// The user, and the limits that were in force when it started.
     server: Option<(String, String)>,
+    /// It does nothing, but outlive a daemon that is killed.
+    process: Option<Child>,
     clients: Vec<String>,
 }
 
@@ -25,6 +28,7 @@ static DAEMON: Mutex<Daemon> = Mutex::new(Daemon {
     percent: 100.0,
     memory: BTreeMap::new(),
     server: None,
+    process: None,
     clients: Vec::new(),
 });
 
@@ -96,6 +100,9 @@ fn serve_client(mut socket: &UnixStream, user: &str, pid: &str) -> io::Result<()
 impl Daemon {
     fn server(&mut self, user: &str) -> io::Result<&(String, String)> {
         fs::write(SHARED_MEMORY, "")?;
+        if self.process.is_none() {
+            self.process = Some(Command::new("/proc/self/exe").arg("--server").spawn()?);
+        }
         let devices = env::var("CUDA_VISIBLE_DEVICES").unwrap_or_default();
         let limits = format!("{devices} {}% {:?}", self.percent, self.memory);
         Ok(self.server.get_or_insert((user.to_owned(), limits)))
@@ -111,7 +118,10 @@ impl Daemon {
             [command, ..] if !is_privileged && !command.starts_with("get_") => {
                 "Insufficient privileges for UID 0.\n".into()
             }
-            ["quit", ..] => process::exit(0),
+            ["quit", ..] => {
+                self.process.as_mut().map_or(Ok(()), Child::kill)?;
+                process::exit(0)
+            }
             ["start_server", "-uid", user] => self.server(user).map(|_| String::new())?,
             ["get_server_list"] => self
                 .server

@@ -1,5 +1,5 @@
 //! A stand-in for `nvidia-cuda-mps-control`. Its sockets, its commands and their answers are those
-//! of driver 550's. Its server is only a state, and one command is its own:
+//! of driver 550's. Its server is a state and an idle process, and one command is its own:
 //!
 //! ```text
 //! nvidia-cuda-mps-control --client    acts as a CUDA program: prints the limits that it gets, and
@@ -31,6 +31,9 @@ pub fn main() -> ExitCode {
     let result = match Vec::from_iter(arguments.iter().map(String::as_str))[..] {
         ["-f"] => daemon::run(false),
         ["-f", "-M"] if knows_users => daemon::run(true),
+        ["--server"] => loop {
+            std::thread::park();
+        },
         ["--client"] => client(),
         // Like the real one, it takes any other arguments for none.
         _ => front_end(),

@@ -25,6 +25,7 @@ extern "C" fn nvmlDeviceSetMigMode(gpu: Handle, mode: u32, activation: Out<Code>
         let is_used = processes::is_busy(state, gpu)? || system::has_other_clients()?;
         let status = match (current == wanted, is_used, needs_reset) {
             (true, ..) | (_, false, false) => 0,
+            (_, false, true) if state.of(gpu, "resets_itself")? => 0,
             (_, true, false) => return Err(IN_USE),
             (_, true, true) => IN_USE,
             (_, false, true) => RESET_REQUIRED,

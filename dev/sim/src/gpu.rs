@@ -53,6 +53,8 @@ pub struct Gpu {
     /// Its links that are up are saving power.
     pub nvlinks_asleep: bool,
     pub mig_capable: bool,
+    /// The driver resets an idle Ampere GPU by itself for a new MIG mode. In a virtual machine it cannot.
+    pub resets_itself: bool,
     /// `None` while MIG mode is off.
     pub mig: Option<Vec<MigDevice>>,
     /// `N` gives `/dev/dri/card<N>` and `/dev/dri/renderD<128 + N>`.
@@ -89,6 +91,7 @@ impl Gpu {
             nvlinks: Vec::new(),
             nvlinks_asleep: false,
             mig_capable: true,
+            resets_itself: false,
             mig: None,
             drm: Some(index),
             lost: false,

@@ -181,6 +181,7 @@ pub(crate) fn state(node: &Node) -> String {
             &[
                 ("lost", &gpu.lost),
                 ("refusal", &gpu.refusal.unwrap_or(0)),
+                ("resets_itself", &gpu.resets_itself),
                 ("spoils_events", &gpu.spoils_events),
                 ("links", &gpu.nvlinks.len()),
                 ("index", &index),

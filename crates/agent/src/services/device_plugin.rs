@@ -2,13 +2,13 @@
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use gpukit_config::plugin::{CONFIG_LABEL, Config};
 use gpukit_health::Snapshot;
 use gpukit_kube::claims::{ClaimOffer, records};
 use gpukit_kube::plugin::{Choice, DevicePlugin, PluginOptions, SocketWatch};
-use gpukit_model::{Remedy, Result};
+use gpukit_model::{Problem, Remedy, Result};
 use gpukit_settings::Settings;
 use tokio::sync::watch;
 
@@ -22,6 +22,8 @@ const INTERVAL: Duration = Duration::from_secs(1);
 const MIN_INTERVAL: Duration = Duration::from_millis(50);
 /// How long a start waits for the label that chooses the config.
 const LABEL_WAIT: Duration = Duration::from_secs(3);
+/// The last lists stand for this long while a changed node is checked against its MIG layout.
+const CLEARANCE_WAIT: Duration = Duration::from_secs(10);
 /// A socket exists for a moment before the kubelet listens on it.
 const LISTEN_TIME: Duration = Duration::from_millis(5);
 
@@ -92,6 +94,7 @@ async fn serve(
         let _ = tokio::time::timeout(LABEL_WAIT, answered).await;
     }
     let (mut sockets, mut has_own_unit) = (SocketWatch::default(), false);
+    let mut uncleared = None;
     loop {
         let mut warnings = Vec::new();
         let (mut has_only_dra, mut has_only_old_claims) = (false, false);
@@ -127,9 +130,16 @@ async fn serve(
         let mut snapshot = inputs.snapshots.borrow_and_update().clone();
         let is_starting = snapshot.is_starting();
         let choice = inputs.follow_node(&mut snapshot);
-        if let (Some(clearance), Ok(inventory)) = (&mut inputs.clearance, &snapshot.inventory)
-            && !clearance.borrow_and_update().covers(inventory)
-        {
+        let is_cleared = match (&mut inputs.clearance, &snapshot.inventory) {
+            (Some(clearance), Ok(inventory)) => clearance.borrow_and_update().covers(inventory),
+            _ => true,
+        };
+        if is_cleared {
+            uncleared = None;
+        } else if uncleared.get_or_insert_with(Instant::now).elapsed() > CLEARANCE_WAIT {
+            let cause = "it is not known whether the GPUs have the declared MIG layout";
+            snapshot.inventory = Err(Problem::new(cause, "see `gpukit mig`"));
+        } else if let Some(clearance) = &mut inputs.clearance {
             let _ = tokio::time::timeout(INTERVAL, clearance.changed()).await;
             continue;
         }

@@ -32,9 +32,9 @@ impl Args {
             Root::find(None),
             RootArgs::default().settings(Location::find(None))?,
         );
-        let inventory = inventory_of(cache::load(&settings))?;
+        let inventory = inventory_of(cache::load(&settings));
         let Some(Command::Stop) = self.command else {
-            return self.show(&root, &inventory);
+            return self.show(&root, &inventory?);
         };
         let busy = || {
             Problem::new(
@@ -46,7 +46,9 @@ impl Args {
             .try_lock()?
             .ok_or_else(|| busy().with_kind(ErrorKind::Busy))?;
         let mut result = Ok(());
-        for (uuid, stopped) in gpukit_agent::stop_unused(&root, &inventory.driver, &settings)? {
+        for (uuid, stopped) in
+            gpukit_agent::stop_unused(&root, &inventory.map(|it| it.driver), &settings)?
+        {
             match stopped {
                 Ok(()) => output::print(format_args!("The daemon of {uuid} has ended.\n"))?,
                 Err(problem) => result = result.and(Err(problem.within(uuid))),

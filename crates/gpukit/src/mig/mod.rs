@@ -81,7 +81,11 @@ impl Args {
                         remedy,
                     ));
                 }
-                declared::forget(&declared::lock(LOCK_WAIT)?)?;
+                if let Some(problem) =
+                    gpukit_mig::forget(&driver_settings()?, &declared::lock(LOCK_WAIT)?)?
+                {
+                    tracing::warn!("{problem}");
+                }
                 output::print(
                     "No layout is declared. The GPUs keep their instances until the next reboot.\n",
                 )

@@ -1,6 +1,7 @@
 //! `apply-cuda-memory-limits`.
 
 use gpukit_grant::memory;
+use gpukit_linux::namespace::we_are_in_a_user_namespace;
 use gpukit_model::memory::MEMORY_HOOK;
 use gpukit_model::rootfs::{GRANT_BY_CDI_NAME, GRANT_VARIABLE};
 use gpukit_model::{Problem, Result};
@@ -13,7 +14,11 @@ use crate::oci::Bundle;
 /// A `createRuntime` hook, since only the host's root may set the limits.
 pub(super) fn apply(invocation: &Invocation<'_>, flags: HookFlags) -> Result<()> {
     let state = invocation.state()?;
-    let bundle = Bundle::read(&state.bundle)?;
+    let bundle = match Bundle::read(&state.bundle) {
+        // A rootless engine may keep it from its hooks, and its containers must start.
+        Err(_) if we_are_in_a_user_namespace() => return Ok(()),
+        bundle => bundle?,
+    };
     let Some(limits) = bundle.memory_limits()? else {
         return Ok(());
     };

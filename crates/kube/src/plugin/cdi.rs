@@ -1,6 +1,6 @@
 //! The CDI specs behind the names that the plugin gives out.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use gpukit_cdi::{Format, Generator};
 use gpukit_linux::atomic;
@@ -46,7 +46,7 @@ const NVIDIAS_HOOKS: [(&str, &str, Option<&str>); 5] = [
 pub(super) struct Specs {
     gpus: Spec,
     others: Vec<Spec>,
-    mps: Option<Spec>,
+    mps: Spec,
 }
 
 impl Specs {
@@ -89,7 +89,7 @@ impl Specs {
                 .imex(roots)?,
             );
         }
-        let mps = (!config.mps.shares.is_empty()).then(|| mps_spec(common));
+        let mps = mps_spec(common)?;
         Ok(Self {
             gpus: spec,
             others,
@@ -99,7 +99,16 @@ impl Specs {
 
     /// Writes what has changed.
     pub(super) fn write(&self) -> Result<()> {
-        write(&self.gpus).and_then(|()| self.others.iter().chain(&self.mps).try_for_each(write))
+        [&self.gpus]
+            .into_iter()
+            .chain(&self.others)
+            .try_for_each(write)?;
+        match self.mps.devices.is_empty() {
+            true => atomic::remove(path(&self.mps))
+                .map(drop)
+                .remedy(MOUNT_DIRECTORY),
+            false => write(&self.mps),
+        }
     }
 
     pub(super) fn for_claims(&self) -> Spec {
@@ -151,9 +160,12 @@ fn as_nvidias_hooks(hook: &edits::Hook) -> Vec<edits::Hook> {
     hooks.collect()
 }
 
+fn path(spec: &Spec) -> PathBuf {
+    Path::new(DYNAMIC_DIRECTORY).join(format!("{}.json", spec.kind.replace('/', "-")))
+}
+
 fn write(spec: &Spec) -> Result<()> {
-    let path = Path::new(DYNAMIC_DIRECTORY).join(format!("{}.json", spec.kind.replace('/', "-")));
-    let written = gpukit_cdi::write(&path, spec, Format::Json);
+    let written = gpukit_cdi::write(&path(spec), spec, Format::Json);
     written
         .map(drop)
         .map_err(|problem| problem.with_remedy(MOUNT_DIRECTORY))

@@ -3,6 +3,7 @@
 
 use std::path::PathBuf;
 
+use gpukit_health::cordons::Cordons;
 use gpukit_health::{Device, Snapshot};
 use gpukit_model::Result;
 use gpukit_model::inventory::{Gpu, Inventory, MigDevice, Node};
@@ -47,7 +48,14 @@ pub(super) fn resources_with_lost(
             Ok(found)
         }
         // The MIG layout of a lost GPU may be unknown, which must not take the others out of service.
-        Err(_) => resources(&answering, config, warnings),
+        Err(_) => resources(&answering, config, warnings).or_else(|problem| {
+            // Nor must a GPU that waits for the layout that the others have.
+            let Cordons(mut cordons) = Cordons::read()?;
+            cordons.retain(|cordon| cordon.is_for_mig);
+            let waits = |gpu: &Gpu| cordons.iter().any(|it| it.uuid.as_ref() == Some(&gpu.uuid));
+            answering.gpus.retain(|gpu| !waits(gpu));
+            resources(&answering, config, warnings).or(Err(problem))
+        }),
     }
 }
 

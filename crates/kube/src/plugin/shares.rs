@@ -132,24 +132,24 @@ pub(super) fn add_limits(
 }
 
 /// The engine puts a CDI device's /dev/shm in place of a pod's own, with which CUDA could not reach
-/// its server. The kubelet's mounts would give way.
-pub(super) fn mps_spec(common: &Common) -> Spec {
-    let device = |uuid: &str| SpecDevice {
-        name: uuid.to_owned(),
-        container_edits: common.mps_root.daemon(uuid).edits(PIPES.as_ref()),
-        ..SpecDevice::default()
-    };
+/// its server. The kubelet's mounts would give way. Only a daemon that works has a device, so that no
+/// container restarts without its limits.
+pub(super) fn mps_spec(common: &Common) -> Result<Spec> {
     let mut spec = Spec {
         kind: format!("{CDI_VENDOR}/{MPS_CLASS}"),
-        devices: common
-            .inventory
-            .devices()
-            .map(|it| device(it.uuid()))
-            .collect(),
         ..Spec::default()
     };
+    for daemon in common.mps_root.daemons()? {
+        if daemon.is_for_shares() && daemon.works() == Ok(true) {
+            spec.devices.push(SpecDevice {
+                container_edits: daemon.edits(PIPES.as_ref()),
+                name: daemon.name,
+                ..SpecDevice::default()
+            });
+        }
+    }
     spec.cdi_version = spec.lowest_version().to_owned();
-    spec
+    Ok(spec)
 }
 
 /// Marks as unusable each device whose daemon is not the one that its offer counts on, be that none.

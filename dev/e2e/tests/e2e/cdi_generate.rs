@@ -35,7 +35,7 @@ fn nodes_of_all(spec: &Value) -> String {
 }
 
 #[test]
-fn a_generated_spec_serves_containers_through_one_hook_and_is_rewritten_only_on_change() {
+fn a_generated_spec_serves_containers_through_few_hooks_and_is_rewritten_only_on_change() {
     sandboxed(Sandbox::plain(), || {
         let mut node = Node::default().with_mig(0, &[4, 3]).install();
         sh("chgrp 44 /dev/dri/*; chmod 660 /dev/dri/*").ok();
@@ -48,8 +48,8 @@ fn a_generated_spec_serves_containers_through_one_hook_and_is_rewritten_only_on_
             &["cdiVersion: \"0.5.0\"", "path: /usr/bin/nvidia-cdi-hook"],
         );
         assert_eq!(read(SPEC).matches("hookName: createContainer").count(), 1);
-        // That of `all`, for faulty GPUs.
-        assert_eq!(read(SPEC).matches("hookName").count(), 2);
+        // That for memory limits, and that of `all` for faulty GPUs.
+        assert_eq!(read(SPEC).matches("hookName").count(), 3);
 
         let starts = node.nvml_starts();
         let by_spec = |devices| asking(devices).runtime("nvidia-container-runtime.cdi");

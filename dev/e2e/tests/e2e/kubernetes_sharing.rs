@@ -51,7 +51,18 @@ fn pid_of(cluster: &Cluster, pod: &str) -> u32 {
 }
 
 fn follows_the_label(cluster: &Cluster) {
+    // The Operator's exporter has the driver open, and ends when it is paused.
+    let exporter = std::fs::File::open("/.testbed/sim/clients").unwrap();
+    exporter.lock_shared().unwrap();
+    let deploy = "nvidia.com/gpu.deploy.dcgm-exporter";
+    let has = |value| format!("kubectl get node testbed --show-labels | grep {deploy}={value}");
+    cluster
+        .sh(&format!("kubectl label node testbed {deploy}=true"))
+        .ok();
     choose(cluster, "one-large");
+    cluster.until(&has("paused-for-mig-change"));
+    drop(exporter);
+    cluster.until(&has("true"));
     state_is(cluster, "success");
     cluster.offers(&[("mig-3g.40gb", 1), ("mig-2g.20gb", 2), ("gpu", 0)]);
     let [kept, _] = cluster.run([
@@ -65,6 +76,9 @@ fn follows_the_label(cluster: &Cluster) {
     cluster.until(
         "kubectl get events --field-selector reason=NvidiaMIGConfigFailed | grep 'write one-large'",
     );
+    cluster
+        .sh(&format!("{IN_AGENT} gpukit raw -u /readyz"))
+        .ok();
     choose(cluster, "many-small");
     cluster.until(
         "kubectl get events --field-selector reason=NvidiaMIGConfigPending | grep default/doomed",
@@ -148,6 +162,14 @@ fn the_chart_shares_gpus_in_every_way_and_an_upgrade_ends_no_client() {
         cluster.apply(&[as_client(cluster.pod("late", &[("gpu-mps", 1)]), 1004)]);
         limits_of(&cluster, "late");
         assert_eq!((clients(), node.changes()), before);
+
+        // Another program may follow the label now.
+        values["mig"]["enabled"] = json!(false);
+        deploy(values);
+        cluster.rolled_out();
+        cluster.until(&format!(
+            "{IN_AGENT} gpukit mig | grep 'No layout is declared'"
+        ));
 
         cluster.delete("first second late claimant");
         eventually("the claim's GPU has its mode again", || {

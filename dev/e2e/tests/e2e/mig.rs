@@ -194,9 +194,9 @@ fn the_next_run_finishes_after_a_failure_or_a_kill_at_any_change() {
                             .iter()
                             .all(|it| it["devices"] != json!([]))
                     );
-                    assert!(!asking("all").probe(&[]).gpu_minors().is_empty() || expected != "off");
+                    assert_eq!(asking("0").probe(&[]).gpu_minors().len(), 1);
                     // No monitor is left waiting for the driver.
-                    assert!(!sh("gpukit health").stdout.contains("released"));
+                    sh("test ! -e /var/lib/gpukit/health/release.json").ok();
                 }
                 if mishaps == before {
                     break;
@@ -279,13 +279,20 @@ fn an_ampere_gpu_is_reset_only_on_request() {
         sh("gpukit mig apply all-disabled --reset").ok();
         assert_eq!(layouts(), ["off"; 2]);
         assert_eq!(asking("all").probe(&[]).gpu_minors().len(), 2);
+
+        // On bare metal the driver may do it by itself. A change that is called off stays off.
+        node.change(|node| node.gpus[0].resets_itself = true);
+        sh("gpukit mig apply all-balanced").fails(&["GPU 1 needs a reset"]);
+        sh("gpukit mig forget").ok();
+        let pending = |index: usize| state()["gpus"][index]["mig_pending"].clone();
+        assert_eq!([0, 1].map(pending), [true, false]);
     });
 }
 
 #[test]
 fn bottlerockets_keys_declare_a_layout_that_outranks_a_commands() {
     sandboxed(Sandbox::plain(), || {
-        let _node = h100s(1).install();
+        let _node = h100s(2).install();
         let (kubelet, _agent) = (Kubelet::start(), Daemon::start("gpukit agent"));
         let key = "kubelet-device-plugins.nvidia";
         write(
@@ -295,14 +302,18 @@ fn bottlerockets_keys_declare_a_layout_that_outranks_a_commands() {
             ),
         );
         sh("gpukit apply /run/mig.toml").ok();
-        kubelet.sees(&[(GPU, 3, 3)]);
-        assert_eq!(layouts(), [times(3, "2g.20gb")]);
+        kubelet.sees(&[(GPU, 6, 6)]);
+        assert_eq!(layouts(), [&*times(3, "2g.20gb"); 2]);
         sh("gpukit mig apply all-disabled").fails(&["device-partitioning-strategy", "gpukit set"]);
         sh("gpukit mig forget").fails(&["gpukit unset"]);
         sh(&format!("gpukit set {key}.mig.profile.h100.80gb=5")).fails(&["1, 2, 3, 4 or 7"]);
 
+        // The devices must be alike, and the GPU that waits does not take the other out of service.
+        kubelet.runs_pod_with(Some((GPU, &uuids("2g.20gb")[0])));
         sh(&format!("gpukit set {key}.mig.profile.h100.80gb=1g.10gb")).ok();
         kubelet.sees(&[(GPU, 7, 7)]);
+        kubelet.runs_pod_with(None);
+        kubelet.sees(&[(GPU, 14, 14)]);
         assert_has(
             &sh(&format!("gpukit get {key}.mig")).ok(),
             &["a100.40gb", "1g.10gb"],
@@ -311,9 +322,52 @@ fn bottlerockets_keys_declare_a_layout_that_outranks_a_commands() {
             "gpukit set {key}.device-partitioning-strategy=none"
         ))
         .ok();
-        kubelet.sees(&[(GPU, 1, 1)]);
-        assert_eq!(layouts(), ["off"]);
+        kubelet.sees(&[(GPU, 2, 2)]);
+        assert_eq!(layouts(), ["off"; 2]);
         sh(&format!("gpukit unset {key}.device-partitioning-strategy")).ok();
         sh("gpukit mig apply all-7g.80gb").ok();
+    });
+}
+
+#[test]
+fn a_pod_that_the_kubelet_does_not_list_holds_its_instance_while_it_has_a_process() {
+    sandboxed(Sandbox::plain().cgroup_v2(), || {
+        let _node = h100s(1).install();
+        sh("gpukit mig apply all-3g.40gb").ok();
+        let kubelet = Kubelet::start();
+        kubelet.runs_init_container_with(Some((LARGE, &uuids("3g.40gb")[0])));
+        drop(kubelet);
+        let sandbox = host_process();
+        sh(&format!(
+            "cd /sys/fs/cgroup; mkdir poduid_1.slice; echo {sandbox} >poduid_1.slice/cgroup.procs"
+        ))
+        .ok();
+        sh("gpukit mig apply all-disabled").fails(&["pod/uid-1/init"]);
+        sh(&format!("kill -KILL {sandbox}")).ok();
+        eventually("the pod has ended", || sh("gpukit mig apply").succeeded());
+    });
+}
+
+#[test]
+fn an_agent_offers_nothing_before_it_has_seen_to_the_layout() {
+    sandboxed(Sandbox::plain(), || {
+        let mut node = h100s(2).install();
+        sh("gpukit mig apply all-3g.40gb").ok();
+        node.reboot();
+        node.change(|node| {
+            node.gpus[1].lost = true;
+            node.mishap = Some((1, Mishap::Kill));
+        });
+        // This leaves the driver released, and the lock stands for another agent that has just begun.
+        assert!(!sh("gpukit mig apply").succeeded());
+        sh("rm /var/lib/gpukit/health/cordons.json").ok();
+        let lock = std::fs::File::open("/var/lib/gpukit/mig/lock").unwrap();
+        lock.lock().unwrap();
+        let (kubelet, _agent) = (Kubelet::start(), mixed_agent());
+        readiness_is(false, "see `gpukit mig`");
+        drop(lock);
+        eventually("the layout is back", || kubelet.most_healthy(LARGE) == 2);
+        readiness_is(true, "all-3g.40gb");
+        assert_eq!(kubelet.most_healthy(GPU), 0);
     });
 }

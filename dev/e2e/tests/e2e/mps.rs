@@ -50,12 +50,20 @@ fn client(bundle: &Bundle) -> (Child, String) {
     (child, limits)
 }
 
-fn directory(gpu: &Gpu) -> String {
-    format!("/run/nvidia/mps/daemons/{}", gpu.uuid)
+fn servers() -> usize {
+    sh("pgrep -f '^/proc/self/exe --server' || :")
+        .stdout
+        .lines()
+        .count()
 }
 
 fn daemon_pid(gpu: &Gpu) -> Value {
-    sh(&format!("cat {}/record.json", directory(gpu))).json()["process"]["pid"].clone()
+    sh(&format!(
+        "cat /run/nvidia/mps/daemons/{}/record.json",
+        gpu.uuid
+    ))
+    .json()["process"]["pid"]
+        .clone()
 }
 
 #[test]
@@ -93,7 +101,8 @@ fn clients_of_any_user_get_their_limits_and_outlive_the_agent() {
         assert_has(&said, &["Insufficient privileges", "Not enough privilege"]);
 
         let pid = daemon_pid(gpu);
-        first.signal("KILL");
+        // Dropping it kills it.
+        drop(first);
         let second = agent();
         readiness_is(true, "MPS is serving");
         second.stop();
@@ -119,12 +128,17 @@ fn clients_of_any_user_get_their_limits_and_outlive_the_agent() {
 
 #[test]
 fn shares_are_unhealthy_while_their_daemon_is_down() {
-    sandboxed(Sandbox::plain(), || {
+    sandboxed(Sandbox::plain().needs(Part::Tools), || {
         let mut node = Node::default().with_gpus(2).install();
         let pid = host_process();
         node.change(|node| node.gpus[0].processes = vec![GpuProcess::new(pid, 100, 50)]);
         let (kubelet, gpu) = (Kubelet::start(), node.gpus[1].clone());
-        let plugin = start(SHARES);
+        let with_cdi = format!("{SHARES}\nflags: {{plugin: {{deviceListStrategy: cdi-cri}}}}");
+        kubelet.runs_pod_with(Some((GPU, &gpu.uuid)));
+        let plugin = start(&with_cdi);
+        plugin.says("does not start while it is held by default/old");
+        assert!(!node.is_exclusive(1));
+        kubelet.runs_pod_with(None);
         // Work from before would lose its GPU to the compute mode.
         kubelet.sees(&[(GPU, 4, 8)]);
         plugin.says(&format!("{pid}"));
@@ -140,12 +154,6 @@ fn shares_are_unhealthy_while_their_daemon_is_down() {
             daemon_pid(&gpu)
         ))
         .ok();
-        assert_has(
-            &share(&kubelet, &gpu, &[1])
-                .err()
-                .unwrap_or("MPS daemon".into()),
-            &["MPS daemon"],
-        );
         eventually("its shares are unhealthy", || {
             kubelet
                 .devices(GPU)
@@ -154,16 +162,25 @@ fn shares_are_unhealthy_while_their_daemon_is_down() {
         });
         assert_has(&share(&kubelet, &gpu, &[1]).err().unwrap(), &["MPS daemon"]);
         assert!(node.is_exclusive(1));
+        // Nor does the engine find what it needs to restart a container.
+        let spec = || sh("cat /var/run/cdi/*-mps.json").stdout;
+        eventually("its CDI device is gone", || !spec().contains(&gpu.uuid));
         sh(&format!("chmod +x {program}")).ok();
         kubelet.sees(&[(GPU, 8, 8)]);
         assert_has(&waiting.exec(&CLIENT).ok(), &["25% {0: 20480}"]);
         drop(waiting);
 
         // The modes are restored after a crash too, by the next keeper or by hand.
-        plugin.signal("KILL");
         drop(plugin);
         sh(&format!("kill -KILL {}", daemon_pid(&gpu))).ok();
         assert!(node.is_exclusive(0) && node.is_exclusive(1));
+        // An upgrade of the driver's files alone must not keep the servers on the old module.
+        let version = node.driver.version.clone();
+        node.change(|node| node.driver.version = "580.65.06".into());
+        assert_eq!(servers(), 3);
+        sh("gpukit mps stop").fails(&["yet to be restored"]);
+        eventually("no server is left", || servers() == 0);
+        node.change(|node| node.driver.version = version);
         sh("gpukit mps stop").ok();
         assert!(!node.is_exclusive(0) && !node.is_exclusive(1));
         let plugin = start(SHARES);
@@ -229,8 +246,8 @@ fn nvidias_own_daemon_takes_the_limits_and_its_failures_are_told() {
         kubelet.sees(&[(GPU, 0, 4)]);
         let ask = |commands: &str| {
             sh(&format!(
-                "printf '{commands}' | CUDA_MPS_PIPE_DIRECTORY={}/pipe nvidia-cuda-mps-control",
-                directory(&node.gpus[0])
+                "printf '{commands}' | CUDA_MPS_PIPE_DIRECTORY=/run/nvidia/mps/pipes/{} nvidia-cuda-mps-control",
+                node.gpus[0].uuid
             ))
             .stdout
         };
@@ -247,5 +264,36 @@ fn nvidias_own_daemon_takes_the_limits_and_its_failures_are_told() {
             !node.is_exclusive(0)
                 && !sh(&format!("grep -v zombie /proc/{pid}/status | grep State")).succeeded()
         );
+    });
+}
+
+#[test]
+fn the_operators_daemon_serves_the_plugin_beside_it() {
+    sandboxed(Sandbox::plain(), || {
+        let node = Node::default().with_gpus(1).install();
+        symlink("gpukit", "/usr/bin/mps-control-daemon");
+        sh(
+            "mkdir -p /mps /run/nvidia/mps; mount --bind /run/nvidia/mps /run/nvidia/mps
+            mount --make-shared /run/nvidia/mps; mount --bind /run/nvidia/mps /mps
+            mps-control-daemon mount-shm; mps-control-daemon mount-shm",
+        )
+        .ok();
+        let kubelet = Kubelet::start();
+        let _plugin = start(&format!("{SHARES}\nflags: {{mpsRoot: /run/nvidia/mps}}"));
+        kubelet.sees(&[(GPU, 0, 4)]);
+        let daemon = || Daemon::start(&format!("CONFIG_FILE={PLUGIN_CONFIG} mps-control-daemon"));
+        let first = daemon();
+        kubelet.sees(&[(GPU, 4, 4)]);
+        let bundle = share(&kubelet, &node.gpus[0], &[0]).unwrap();
+        let running = bundle.start();
+        assert_has(&running.exec(&CLIENT).ok(), &["25% {0: 20480}"]);
+
+        kubelet.runs_pod_with(Some((GPU, &format!("{}::0", node.gpus[0].uuid))));
+        first.stop();
+        kubelet.sees(&[(GPU, 0, 4)]);
+        assert!(!node.is_exclusive(0));
+        let _second = daemon();
+        kubelet.sees(&[(GPU, 4, 4)]);
+        assert_has(&running.exec(&CLIENT).ok(), &["25% {0: 20480}"]);
     });
 }

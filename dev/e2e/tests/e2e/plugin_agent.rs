@@ -211,7 +211,7 @@ fn a_setting_makes_xids_harmless_without_a_restart() {
     sandboxed(Sandbox::plain(), || {
         let node = Node::default().with_gpus(3).install();
         let kubelet = Kubelet::start();
-        sh("gpukit set kubelet-device-plugins.nvidia.disable-health-checks=48").ok();
+        sh("gpukit set kubelet-device-plugins.nvidia.disable-health-checks=48 kubelet-device-plugins.nvidia.enabled=true").ok();
         let agent = Daemon::start("gpukit agent --health-probe-interval 200ms");
         kubelet.sees(&[(GPU, 3, 3)]);
         node.raise_xid(0, 48, None);

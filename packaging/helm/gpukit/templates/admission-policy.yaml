@@ -52,6 +52,10 @@ spec:
         variables.isEvent ||
         [variables.oldLabels, variables.newLabels].all(labels, labels.all(name,
           variables.oldLabels[?name] == variables.newLabels[?name] ||
+          {{- if dig "mig" "enabled" false .Values.AsMap }}
+          name.matches('^nvidia[.]com/gpu[.]deploy[.](dcgm|dcgm-exporter|nvsm)$') &&
+          [variables.oldLabels, variables.newLabels].all(side, side[?name].orValue('') in ['true', 'paused-for-mig-change']) ||
+          {{- end }}
           name.matches('^nvidia[.]com/(cuda[.]|gfd[.]|v?gpu[.]|mig-|(mig|mps)[.]capable$|mig[.](strategy|config[.]state)$)') &&
           !name.matches('^nvidia[.]com/v?gpu[.](deploy[.]|workload[.]|config)') && name != 'nvidia.com/gpu.present')) &&
         [variables.oldAnnotations, variables.newAnnotations].all(annotations, annotations.all(name,

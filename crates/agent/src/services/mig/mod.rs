@@ -6,10 +6,10 @@ mod report;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use gpukit_health::{Monitor, is_driver_released};
+use gpukit_health::Monitor;
 use gpukit_mig::declared::LABEL;
-use gpukit_model::Result;
 use gpukit_model::inventory::Inventory;
+use gpukit_model::{ErrorKind, Result};
 use tokio::sync::watch;
 
 pub use self::pass::MigFlags;
@@ -62,11 +62,18 @@ struct Last {
 }
 
 impl Last {
+    /// Whether another client of the driver is in the way, and has not been for long.
+    fn wants_driver(&self) -> bool {
+        matches!(&self.progress, Progress::Failed(it) if it.kind == ErrorKind::Busy)
+            && self.backoff < MAX_BACKOFF
+    }
+
     fn is_due(&self) -> bool {
         match self.progress {
             Progress::Reached(_) | Progress::Undeclared => false,
-            Progress::Waiting(_) => self.at.elapsed() > RECHECK,
-            Progress::Failed(_) => self.at.elapsed() > self.backoff,
+            Progress::Waiting(None) => true,
+            Progress::Waiting(_) | Progress::Blocked(_) => self.at.elapsed() > RECHECK,
+            Progress::Failed(_) | Progress::Rejected(_) => self.at.elapsed() > self.backoff,
         }
     }
 }
@@ -90,8 +97,9 @@ pub(crate) async fn run(
             .map(|it| it.borrow().clone())
             .unwrap_or_default();
         let (label, mut warnings) = label(&watched, &inputs.flags);
-        let (flags, has_label) = (inputs.flags.clone(), matches!(label, Label::Named(_)));
+        let flags = inputs.flags.clone();
         let sources = blocking(move || Sources::read(&label, &flags)).await?;
+        let has_label = sources.has_label;
         let is_paused = watched
             .last_seen()
             .is_some_and(|node| gpukit_cluster::pause(node).is_some());
@@ -103,10 +111,12 @@ pub(crate) async fn run(
                 State::Off
             }
             _ if !leads => {
+                // The leader may undo what this agent has done.
+                last = None;
                 clearance.send_replace(Clearance::Any);
                 State::Ready(STANDS_BY.to_owned())
             }
-            Ok(inventory) if !is_paused && !is_driver_released() => {
+            Ok(inventory) if !is_paused && !gpukit_mig::is_released_by_others() => {
                 let is_same = |last: &Last| last.sources == sources && last.inventory == inventory;
                 let done = match last.take() {
                     Some(last) if is_same(&last) && !last.is_due() => last,
@@ -140,11 +150,14 @@ pub(crate) async fn run(
                         }
                     }
                 };
-                // While the stored layout cannot be read, no GPU that may have lost it is offered.
-                if done.sources.stored.is_ok() {
+                // Whoever else is changing the GPUs has cordoned them, unless they too have only just begun.
+                let is_anothers = done.progress == Progress::Waiting(None);
+                clearance.send_if_modified(|old| {
                     let now = Clearance::Only(Box::new(done.inventory.clone()));
-                    clearance.send_if_modified(|old| std::mem::replace(old, now) != *old);
-                }
+                    let is_cleared =
+                        *old == Clearance::Any || (is_anothers && *old != Clearance::None);
+                    is_cleared && std::mem::replace(old, now) != *old
+                });
                 let progress = &last.insert(done).progress;
                 warnings.extend(report.write(&watched, has_label.then_some(progress)).await);
                 progress.state(&mut warnings)
@@ -153,6 +166,13 @@ pub(crate) async fn run(
         };
         if state == State::Off && leads && inputs.flags.follows_label {
             warnings.extend(report.write(&watched, None).await);
+        }
+        if leads && inputs.flags.follows_label {
+            warnings.extend(
+                report
+                    .pause_monitors(&watched, last.as_ref().is_some_and(Last::wants_driver))
+                    .await,
+            );
         }
         service.report_with(state, warnings);
         tokio::select! {
@@ -164,8 +184,13 @@ pub(crate) async fn run(
 
 /// Also returns warnings.
 fn label(watched: &Watched, flags: &MigFlags) -> (Label, Vec<String>) {
+    let unfollowed = if flags.is_of_chart && !flags.follows_label {
+        Label::Absent
+    } else {
+        Label::Unknown
+    };
     let Some(node) = watched.last_seen() else {
-        return (Label::Unknown, Vec::new());
+        return (unfollowed, Vec::new());
     };
     let has_manager = gpukit_cluster::label(node, "nvidia.com/gpu.deploy.mig-manager").is_some();
     match (gpukit_cluster::label(node, LABEL), flags.follows_label) {
@@ -174,9 +199,9 @@ fn label(watched: &Watched, flags: &MigFlags) -> (Label, Vec<String>) {
             let warning = format!(
                 "the label {LABEL} has no effect; to follow it, set the chart's mig.enabled, or give --mig-label"
             );
-            (Label::Unknown, vec![warning])
+            (unfollowed, vec![warning])
         }
         (None, true) => (Label::Absent, Vec::new()),
-        (_, false) => (Label::Unknown, Vec::new()),
+        (_, false) => (unfollowed, Vec::new()),
     }
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use gpukit_linux::host::Host;
 use gpukit_mig::declared::{self, LABEL};
 use gpukit_mig::parted::Configs;
-use gpukit_mig::{Change, Declared, Obstacle, Origin, Resets};
+use gpukit_mig::{Change, Declared, Obstacle, Origin, Outcome, Resets};
 use gpukit_model::inventory::DriverSettings;
 use gpukit_model::{ErrorKind, Problem, Result};
 use gpukit_settings::transaction;
@@ -16,6 +16,8 @@ use crate::supervisor::State;
 #[derive(Debug, Clone)]
 pub struct MigFlags {
     pub follows_label: bool,
+    /// This is the chart's agent, so no other would follow the label.
+    pub is_of_chart: bool,
     /// The layouts that the label can name, besides the default ones.
     pub configs: Option<PathBuf>,
     pub resets: Resets,
@@ -35,6 +37,7 @@ pub(super) struct Sources {
     pub(super) wanted: Result<Option<Declared>>,
     /// The label or the setting from which `stored` came is gone.
     is_withdrawn: bool,
+    pub(super) has_label: bool,
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -45,10 +48,15 @@ pub(super) enum Progress {
     /// With what it waits for, if that is known.
     Waiting(Option<Problem>),
     Failed(Problem),
+    /// A failure that costs the GPUs nothing to try again soon.
+    Blocked(Problem),
+    /// The label names no layout, or one that does not fit. The one before it stays in force.
+    Rejected(Problem),
 }
 
 impl Progress {
-    /// Work that is in the way is no failure of the agent's.
+    /// Work that is in the way is no failure of the agent's. Nor is a wrong label, which would stop
+    /// an upgrade of the whole cluster if the agent were not ready.
     pub(super) fn state(&self, warnings: &mut Vec<String>) -> State {
         match self {
             Self::Undeclared => State::Off,
@@ -57,7 +65,11 @@ impl Progress {
                 warnings.extend(why.iter().map(|why| format!("the MIG layout waits: {why}")));
                 State::Ready("it waits".to_owned())
             }
-            Self::Failed(problem) => State::Failed(problem.clone()),
+            Self::Rejected(why) => {
+                warnings.push(format!("keeping the MIG layout as it is: {why}"));
+                State::Ready("it keeps the last one".to_owned())
+            }
+            Self::Failed(problem) | Self::Blocked(problem) => State::Failed(problem.clone()),
         }
     }
 }
@@ -90,6 +102,7 @@ impl Sources {
             stored,
             wanted,
             is_withdrawn,
+            has_label: matches!(label, Label::Named(_)),
         }
     }
 
@@ -101,61 +114,78 @@ impl Sources {
         self.wanted != self.stored
     }
 
-    /// `cordoned` is called once no device that is to end can be given out.
+    /// `clear` is called once no device can be given out that the stored layout would end.
     pub(super) fn pursue(
         &self,
         settings: &DriverSettings,
         resets: Resets,
-        cordoned: impl Fn(),
+        clear: impl Fn(),
     ) -> Progress {
         let lock = match declared::lock(Duration::ZERO) {
             Ok(lock) => lock,
             Err(problem) if problem.kind == ErrorKind::TimedOut => return Progress::Waiting(None),
-            Err(problem) => return Progress::Failed(problem),
+            Err(problem) => return Progress::Blocked(problem),
         };
         if Declared::load() != self.stored {
             return Progress::Waiting(None);
         } else if self.is_withdrawn {
-            return declared::forget(&lock)
-                .map_or_else(Progress::Failed, |()| Progress::Undeclared);
+            return gpukit_mig::forget(settings, &lock).map_or_else(Progress::Blocked, |warning| {
+                warning.inspect(|problem| tracing::warn!("{problem}"));
+                clear();
+                Progress::Undeclared
+            });
         }
         let pursue = |declared: &Declared| {
             let change = Change::begin(declared, settings, &lock)?;
-            cordoned();
+            clear();
             Ok(change
                 .finish(resets)
-                .map_or_else(Progress::Failed, |outcome| {
-                    for plan in &outcome.done {
-                        tracing::info!("GPU {}: {plan}", plan.gpu.index);
-                    }
-                    match outcome.result() {
-                        Ok(()) => Progress::Reached(declared.to_string()),
-                        Err(why)
-                            if outcome
-                                .obstacles
-                                .values()
-                                .all(|it| matches!(it, Obstacle::Held(_))) =>
-                        {
-                            Progress::Waiting(Some(why))
-                        }
-                        Err(problem) => Progress::Failed(problem),
-                    }
-                }))
+                .map_or_else(Progress::Failed, |outcome| judge(outcome, declared)))
         };
         let stored = || {
-            self.stored
-                .clone()?
-                .as_ref()
-                .map_or(Ok(Progress::Undeclared), pursue)
+            let Some(declared) = self.stored.clone()? else {
+                clear();
+                return Ok(Progress::Undeclared);
+            };
+            // A layout that no longer fits, as after a change of GPUs, must not keep them all out of use.
+            pursue(&declared).inspect_err(|problem| _ = is_lasting(problem).then(&clear))
         };
         let progress = match self.wanted.clone().transpose() {
-            None => stored(),
-            // A layout that cannot be had changes nothing, so the one before it stays in force.
-            Some(wanted) => wanted
-                .and_then(|it| pursue(&it))
-                .inspect_err(|_| drop(self.is_new().then(stored))),
+            Some(wanted) if self.is_new() => {
+                // A layout that cannot be had changes nothing, so the one before it stays in force.
+                (wanted.and_then(|it| pursue(&it))).inspect_err(|_| drop(stored()))
+            }
+            _ => stored(),
         };
-        progress.unwrap_or_else(Progress::Failed)
+        progress.unwrap_or_else(|problem| match is_lasting(&problem) {
+            true if self.has_label => Progress::Rejected(problem),
+            true => Progress::Failed(problem),
+            false => Progress::Blocked(problem),
+        })
+    }
+}
+
+fn is_lasting(problem: &Problem) -> bool {
+    problem.kind == ErrorKind::InvalidInput
+}
+
+/// A lost GPU is the health monitor's to report. Its return brings a new pass.
+fn judge(mut outcome: Outcome, declared: &Declared) -> Progress {
+    for plan in &outcome.done {
+        tracing::info!("GPU {}: {plan}", plan.gpu.index);
+    }
+    (outcome.obstacles).retain(|_, it| it.problem().kind != ErrorKind::FaultyGpu);
+    let count =
+        |is_it: fn(&Obstacle) -> bool| outcome.obstacles.values().filter(|it| is_it(it)).count();
+    let (held, failed) = (
+        count(|it| matches!(it, Obstacle::Held(_))),
+        count(|it| matches!(it, Obstacle::Failed(_))),
+    );
+    match outcome.result() {
+        Ok(()) => Progress::Reached(declared.to_string()),
+        Err(why) if held == outcome.obstacles.len() => Progress::Waiting(Some(why)),
+        Err(problem) if held > 0 && failed == 0 => Progress::Blocked(problem),
+        Err(problem) => Progress::Failed(problem),
     }
 }
 
@@ -181,7 +211,7 @@ fn by_settings() -> Result<Option<Declared>> {
 /// what this leaves.
 pub(crate) fn restore(settings: &DriverSettings, flags: &MigFlags) {
     let sources = Sources::read(&Label::Unknown, flags);
-    if !sources.is_empty() && !gpukit_health::is_driver_released() {
+    if !sources.is_empty() && !gpukit_mig::is_released_by_others() {
         sources.pursue(settings, flags.resets, || {});
     }
 }

@@ -1,6 +1,6 @@
 //! Tells the Node how far the layout of its label has come, and why.
 
-use gpukit_cluster::{Change, Events, Pace, has_mig_state, write_mig_state};
+use gpukit_cluster::{Change, Events, Pace, has_mig_state, pause_monitors, write_mig_state};
 use gpukit_model::Problem;
 
 use super::pass::Progress;
@@ -11,6 +11,7 @@ pub(super) struct NodeReport {
     told: Option<Problem>,
     state: Option<&'static str>,
     pace: Pace,
+    pause_pace: Pace,
 }
 
 impl NodeReport {
@@ -20,7 +21,24 @@ impl NodeReport {
             told: None,
             state: None,
             pace: Pace::default(),
+            pause_pace: Pace::default(),
         }
+    }
+
+    /// Returns a warning if the write fails.
+    pub(super) async fn pause_monitors(
+        &mut self,
+        watched: &Watched,
+        is_paused: bool,
+    ) -> Option<String> {
+        let Watched::Current(client, node) = watched else {
+            return None;
+        };
+        let written = self
+            .pause_pace
+            .write(pause_monitors(client, node, is_paused)?)
+            .await;
+        written.err().map(|problem| problem.to_string())
     }
 
     /// `None` is for a Node without the label. Returns a warning if a write fails.
@@ -39,7 +57,9 @@ impl NodeReport {
                 Some("pending"),
                 why.as_ref().map(|why| ("NvidiaMIGConfigPending", why)),
             ),
-            Some(Progress::Failed(why)) => (Some("failed"), Some(("NvidiaMIGConfigFailed", why))),
+            Some(Progress::Failed(why) | Progress::Blocked(why) | Progress::Rejected(why)) => {
+                (Some("failed"), Some(("NvidiaMIGConfigFailed", why)))
+            }
         };
         if std::mem::replace(&mut self.state, state) != state {
             self.pace.forget_writes();

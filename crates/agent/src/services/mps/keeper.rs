@@ -1,17 +1,16 @@
-//! Decides when a daemon starts and stops. Neither may happen under a pod that counts on the other.
+//! Brings the daemons of shares in line with the config.
 
-use std::cell::OnceCell;
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::time::{Duration, Instant};
 
 use gpukit_health::{hold_driver, is_driver_released};
-use gpukit_holders::{DeviceHolders, HolderKind, Overview};
 use gpukit_linux::lock::Lock;
 use gpukit_model::inventory::{Driver, DriverSettings};
 use gpukit_model::{ErrorKind, Problem, Result};
 use gpukit_mps::{Daemon, Root, Spec};
 
+use super::users::{Users, waits};
 use crate::supervisor::State;
 
 /// Between looks at a device's holders, each of which starts NVML. The first look before a stop waits
@@ -31,86 +30,12 @@ pub(super) struct Keeper {
     failing_since: BTreeMap<String, Instant>,
 }
 
-/// The holders, which are read when they are first needed.
-struct Holders<'a> {
-    settings: &'a DriverSettings,
-    overview: OnceCell<Result<Overview>>,
-}
-
-impl<'a> Holders<'a> {
-    fn new(settings: &'a DriverSettings) -> Self {
-        Self {
-            settings,
-            overview: OnceCell::new(),
-        }
-    }
-
-    /// Fails if `counts` says that the device's holders are in the way of `action`.
-    fn check(
-        &self,
-        uuid: &str,
-        action: &str,
-        counts: impl Fn(&DeviceHolders) -> bool,
-    ) -> Result<()> {
-        let overview = self.overview.get_or_init(|| Overview::read(self.settings));
-        let mut rows = overview.as_ref().map_err(Problem::clone)?.devices.iter();
-        let held = rows
-            .find(|row| row.device.uuid == uuid)
-            .filter(|row| row.holders.as_ref().is_some_and(&counts));
-        held.and_then(|row| row.who_holds()).map_or(Ok(()), |who| {
-            Err(waits(format!("its MPS daemon {action} while it {who}")))
-        })
-    }
-
-    /// Work that began without MPS would lose the GPU to the daemon's compute mode. A pod that only
-    /// has its allocation does not count, since after a reboot it is waiting for this daemon.
-    fn admit_start(&self, uuid: &str) -> Result<()> {
-        self.check(uuid, "does not start", |held| {
-            held.unattributed.is_work() || held.blocking().any(|it| it.leader.is_some())
-        })
-    }
-
-    /// A pod that is no client now may become one, and would then have no limits.
-    fn admit_stop(&self, daemon: &Daemon, driver: &Driver) -> Result<()> {
-        self.check(&daemon.name, "stays as it is", |held| {
-            held.blocking().any(|it| it.kind == HolderKind::Container)
-        })?;
-        // One that does not answer is of no use to anyone.
-        match daemon.clients(driver).unwrap_or_default().len() {
-            0 => Ok(()),
-            count => Err(waits(format!(
-                "its MPS daemon stays as it is while it has {count} clients"
-            ))),
-        }
-    }
-}
-
-fn waits(cause: String) -> Problem {
-    Problem::new(cause, "let that work end").with_kind(ErrorKind::Refused)
-}
-
 fn daemons(root: &Root) -> Result<Vec<Daemon>> {
     Ok(root
         .daemons()?
         .into_iter()
         .filter(Daemon::is_for_shares)
         .collect())
-}
-
-/// Stops each daemon of shares that no pod holds. Returns, by UUID, what became of each.
-pub fn stop_unused(
-    root: &Root,
-    driver: &Driver,
-    settings: &DriverSettings,
-) -> Result<Vec<(String, Result<()>)>> {
-    let holders = Holders::new(settings);
-    let stop = |daemon: Daemon| {
-        let stopped = holders
-            .admit_stop(&daemon, driver)
-            .and_then(|()| daemon.stop(driver));
-        (daemon.name, stopped)
-    };
-    Ok(daemons(root)?.into_iter().map(stop).collect())
 }
 
 impl Keeper {
@@ -187,7 +112,7 @@ impl Keeper {
         } else {
             wanted
         };
-        let (holders, mut results) = (Holders::new(settings), BTreeMap::new());
+        let (users, mut results) = (Users::new(settings), BTreeMap::new());
         let names = existing
             .into_iter()
             .map(|it| it.name)
@@ -197,7 +122,7 @@ impl Keeper {
                 self.root.daemon(&name),
                 wanted.as_ref().map(|all| all.get(&name)),
             );
-            let result = self.keep(&daemon, spec, &driver, &holders, is_released);
+            let result = self.keep(&daemon, spec, &driver, &users, is_released);
             match &result {
                 Err(problem) if problem.kind != ErrorKind::Refused => {
                     _ = self
@@ -220,16 +145,16 @@ impl Keeper {
         daemon: &Daemon,
         wanted: Option<Option<&Spec>>,
         driver: &Driver,
-        holders: &Holders<'_>,
+        users: &Users<'_>,
         is_urgent: bool,
     ) -> Result<()> {
         let uuid = &daemon.name;
         let Some((present, version)) = daemon.spec()? else {
             return match wanted.flatten() {
                 Some(spec) => self
-                    .when_due(uuid, || holders.admit_start(uuid))
+                    .when_due(uuid, || users.admit_start(uuid))
                     .and_then(|()| daemon.keep(spec, driver)),
-                None => daemon.stop(driver),
+                None => daemon.stop(Ok(driver)),
             };
         };
         let is_hopeless = self
@@ -251,11 +176,11 @@ impl Keeper {
             };
             self.waiting.entry(uuid.clone()).or_insert_with(first);
         }
-        match self.when_due(uuid, || holders.admit_stop(daemon, driver)) {
+        match self.when_due(uuid, || users.admit_stop(daemon, Some(driver))) {
             Err(why) => daemon.keep(&present, driver).and(Err(why)),
             Ok(()) => {
                 self.failing_since.remove(uuid);
-                daemon.stop(driver)?;
+                daemon.stop(Ok(driver))?;
                 wanted
                     .flatten()
                     .map_or(Ok(()), |spec| daemon.keep(spec, driver))
@@ -285,17 +210,18 @@ impl Keeper {
         let Some(driver) = self.driver.as_ref().filter(|_| self.locks.is_some()) else {
             return;
         };
-        let results = match self.root.is_in_pod() {
-            true => daemons(&self.root).map(|all| {
-                all.into_iter()
-                    .map(|it| (it.name.clone(), it.stop(driver)))
-                    .collect()
-            }),
-            false => stop_unused(&self.root, driver, settings),
-        };
-        for (uuid, result) in results.unwrap_or_else(|problem| vec![("MPS".into(), Err(problem))]) {
-            if let Err(problem) = result {
-                tracing::warn!("{uuid}: {problem}");
+        let users = Users::new(settings);
+        for daemon in daemons(&self.root)
+            .inspect_err(|problem| tracing::warn!("{problem}"))
+            .into_iter()
+            .flatten()
+        {
+            let stopped = match self.root.is_in_pod() {
+                true => daemon.stop(Ok(driver)),
+                false => users.stop_if_unused(&daemon, Ok(driver)),
+            };
+            if let Err(problem) = stopped {
+                tracing::warn!("{}: {problem}", daemon.name);
             }
         }
     }

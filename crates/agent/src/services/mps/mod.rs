@@ -1,6 +1,7 @@
 //! Runs the MPS daemons of the device plugin's shares. Those of claims are the DRA driver's.
 
 mod keeper;
+mod users;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,7 +13,7 @@ use gpukit_mps::Root;
 use tokio::sync::watch;
 
 use self::keeper::Keeper;
-pub use self::keeper::stop_unused;
+pub use self::users::stop_unused;
 use super::device_plugin::{Role, STANDS_BY};
 use crate::supervisor::{Service, State, blocking};
 
