@@ -216,7 +216,7 @@ components:
         reason: { type: [string, "null"], description: For people; its wording may change. }
         since: { type: [string, "null"], format: date-time }
         action:
-          enum: [wait, check-cooling, check-access, check-driver, check-fabric-manager, check-ledger, reset-gpu, reboot, inspect-hardware, null]
+          enum: [wait, check-cooling, check-links, check-access, check-driver, check-fabric-manager, check-ledger, reset-gpu, reboot, inspect-hardware, null]
         fault: { type: [string, "null"], description: "The reason for programs, such as `xid-79` or `heat`." }
     Event:
       type: object

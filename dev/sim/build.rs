@@ -26,13 +26,23 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         "probe",
         &["--crate-type=bin", "-Copt-level=s"],
     )?;
-    // Like the real ones, these two must load in an image that has no libgcc_s.
+    // Like the real ones, these must load in an image that has no libgcc_s.
     compile(
         "../sim-mps/src",
         "mps-control",
         &[
             "--crate-type=bin",
             "-Copt-level=s",
+            "-lstatic:-bundle=gcc_eh",
+        ],
+    )?;
+    compile(
+        "../sim-cuda/src",
+        "cuda.so",
+        &[
+            "--crate-type=cdylib",
+            "-Copt-level=3",
+            "-Clink-arg=-Wl,-soname,libcuda.so.1",
             "-lstatic:-bundle=gcc_eh",
         ],
     )?;

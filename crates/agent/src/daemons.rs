@@ -32,9 +32,9 @@ use crate::services::mig::MigFlags;
 use crate::services::node_watch::{NodeAddress, Watched};
 use crate::services::nri::NriFlags;
 use crate::services::{
-    api, cdi_refresh, config_link, device_plugin, dra, driver_config, driver_pause, events,
-    feature_labels, health, install_repair, metrics, mig, mps, node_report, node_watch, nri,
-    pod_labels, ready_file, settings, settings_recovery, xid_filter,
+    api, boot_test, cdi_refresh, config_link, device_plugin, dra, driver_config, driver_pause,
+    events, feature_labels, health, install_repair, metrics, mig, mps, node_report, node_watch,
+    nri, pod_labels, ready_file, settings, settings_recovery, xid_filter,
 };
 use crate::supervisor::{Shutdown, Supervisor, supervise};
 
@@ -53,6 +53,8 @@ pub struct AgentFlags {
     pub metrics_addresses: Option<Vec<SocketAddr>>,
     pub quiet_period: Option<Duration>,
     pub probe_interval: Option<Duration>,
+    pub expected_gpus: Option<u16>,
+    pub tests_at_boot: bool,
     pub refreshes_cdi_spec: bool,
     pub plugin_config: Option<PathBuf>,
     pub plugin_configs: Option<PathBuf>,
@@ -85,12 +87,19 @@ pub fn agent(flags: AgentFlags) -> Result<()> {
         let mut config = HealthConfig::new(gpukit_config::effective(&Host::here()).config.driver);
         config.quiet_period = flags.quiet_period.unwrap_or(config.quiet_period);
         config.probe_interval = flags.probe_interval.unwrap_or(config.probe_interval);
+        config.expected_gpus = flags.expected_gpus;
         let interval = config.probe_interval;
         config.xids = transaction::stored().map_or(config.xids, |it| xid_filter::of(&it));
         let xids = config.xids.clone();
         if !flags.hands_over {
             mig::restore(&config.driver, &flags.mig);
         }
+        // On a host the engines and the kubelet wait for this start. The service reports a failure.
+        let (tested, is_tested) = watch::channel(match (flags.tests_at_boot, flags.hands_over) {
+            (false, _) => true,
+            (true, true) => gpukit_health::is_tested(&config) == Ok(true),
+            (true, false) => boot_test::test(&config, Vec::new()).is_ok(),
+        });
         let monitor = &Arc::new(Monitor::start(config)?);
         let exporter = &Exporter::new(monitor.clone(), DcgmOptions::default(), Kubelet::Search);
         let (publisher, stored) = watch::channel(None);
@@ -141,12 +150,18 @@ pub fn agent(flags: AgentFlags) -> Result<()> {
             sends_events,
         };
         all.spawn("the MIG layout", |it| mig::run(it, layout, cleared));
+        if flags.tests_at_boot {
+            all.spawn("the boot test", |it| {
+                boot_test::run(it, monitor.clone(), clearance.clone(), tested)
+            });
+        }
         all.spawn_graceful("MPS", |it| {
             mps::run(it, Root::of_host(), monitor.clone(), roles.clone())
         });
         let inputs = Inputs {
             in_slices,
             clearance: Some(clearance),
+            is_tested,
             snapshots: monitor.subscribe(),
             stored: (!has_own_file).then(|| stored.clone()),
             nodes,
@@ -302,6 +317,7 @@ pub fn device_plugin(
                 stored: None,
                 nodes: None,
                 clearance: None,
+                is_tested: watch::channel(true).1,
                 in_slices: watch::channel(Default::default()).1,
                 may_idle: false,
             };

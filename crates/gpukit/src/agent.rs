@@ -30,6 +30,12 @@ pub(crate) struct Args {
     /// How often to read the GPUs' sensors [default: 15s]
     #[arg(long, value_name = "PERIOD", value_parser = parse_period)]
     health_probe_interval: Option<Duration>,
+    /// Report a fatal fault while the node has fewer GPUs than this
+    #[arg(long, value_name = "COUNT", value_parser = clap::value_parser!(u16).range(1..=256))]
+    expected_gpus: Option<u16>,
+    /// Run `gpukit test` once after each boot, before any GPU is offered
+    #[arg(long)]
+    test_at_boot: bool,
     /// Leave /var/run/cdi/nvidia.yaml alone
     #[arg(long)]
     no_cdi_spec: bool,
@@ -167,6 +173,8 @@ pub(crate) fn run(args: &Args) -> Result<()> {
         metrics_addresses: args.metrics_address.clone(),
         quiet_period: args.health_quiet_period,
         probe_interval: args.health_probe_interval,
+        expected_gpus: args.expected_gpus,
+        tests_at_boot: args.test_at_boot,
         refreshes_cdi_spec: !args.no_cdi_spec,
         plugin_config: kubernetes.device_plugin_config.clone(),
         plugin_configs: kubernetes.device_plugin_configs.clone(),

@@ -22,6 +22,10 @@ pub(crate) fn print_while_read(text: impl Display) -> Result<bool> {
     }
 }
 
+pub(crate) fn progress(line: &str) {
+    let _ = writeln!(std::io::stderr(), "{line}");
+}
+
 pub(crate) fn error(problem: &Problem) {
     let Problem { cause, remedy, .. } = problem;
     let _ = writeln!(std::io::stderr(), "error: {cause}\nTo fix: {remedy}");

@@ -7,7 +7,7 @@ use gpukit_model::edits::Edits;
 use gpukit_model::request::Container;
 use gpukit_model::select::Device;
 use gpukit_model::{ErrorKind, Problem, Remedy, Result};
-use gpukit_node::cordons::{self, Cordon};
+use gpukit_node::cordons::{self, Cordon, Purpose};
 use gpukit_node::devices::is_gpu_node;
 use gpukit_node::extras::CAPS_DIRECTORY;
 use gpukit_node::faults::{self, FatalFault};
@@ -91,7 +91,11 @@ impl Reason {
                 let cause = format!("{device} has a fatal fault ({})", fault.reason);
                 Problem::new(cause, &fault.remedy).with_kind(ErrorKind::FaultyGpu)
             }
-            Self::Cordon(cordon) if cordon.is_for_mig => Problem::refused(
+            Self::Cordon(cordon) if cordon.purpose == Purpose::Test => Problem::refused(
+                format!("{device} {}", cordon.describe()),
+                "ask for another GPU, or try again when the test has ended",
+            ),
+            Self::Cordon(cordon) if cordon.purpose == Purpose::Mig => Problem::refused(
                 format!("{device} {}", cordon.describe()),
                 "ask for another GPU, or have the administrator see `gpukit mig`",
             ),

@@ -67,6 +67,7 @@ fn examine(config: &HealthConfig, probe: &Probe) -> (Measurement, Vec<Problem>) 
         ledgers: &ledgers,
         probe,
         failing_since: Time::now(),
+        expected_gpus: config.expected_gpus,
         filters: if config.xids == XidFilter::default() {
             &filters
         } else {

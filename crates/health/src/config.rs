@@ -22,6 +22,8 @@ pub struct HealthConfig {
     pub quiet_period: Duration,
     /// How often the sensors are read.
     pub probe_interval: Duration,
+    /// How many GPUs the node is meant to have.
+    pub expected_gpus: Option<u16>,
 }
 
 impl HealthConfig {
@@ -39,6 +41,7 @@ impl HealthConfig {
             xids: xid_filter(""),
             quiet_period: Duration::from_secs(5 * 60),
             probe_interval: Duration::from_secs(15),
+            expected_gpus: None,
         }
     }
 }

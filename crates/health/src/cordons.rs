@@ -7,7 +7,7 @@ use gpukit_linux::atomic;
 use gpukit_linux::lock::Lock;
 use gpukit_model::inventory::normal_bus_id;
 use gpukit_model::{ErrorKind, Problem, Remedy, Result};
-pub use gpukit_node::cordons::Cordon;
+pub use gpukit_node::cordons::{Cordon, LEASE, Purpose};
 use gpukit_node::faults::{POD_DIRECTORY, Time};
 use gpukit_node::{cordons, lookup};
 
@@ -78,13 +78,13 @@ pub fn cordon<'a>(
     }
     let mut devices = Vec::new();
     for name in names {
-        devices.extend(find(snapshot, name).ok_or_else(|| unknown(snapshot, name))?);
+        devices.extend(named(snapshot, name)?);
     }
     change(|cordons| {
         for device in &devices {
             let (gpu, instance) = place(device, snapshot);
             let is_same = |old: &mut Cordon| {
-                !old.is_for_mig
+                old.purpose == Purpose::Administrator
                     && old.is_of_gpu(&device.pci_bus_id, gpu)
                     && old.instance == instance
             };
@@ -95,7 +95,7 @@ pub fn cordon<'a>(
                 instance,
                 since: old.as_ref().map_or_else(Time::now, |old| old.since),
                 reason: (reason.map(str::to_owned)).or(old.and_then(|old| old.reason)),
-                is_for_mig: false,
+                purpose: Purpose::Administrator,
             });
         }
         Ok(())
@@ -111,7 +111,7 @@ pub fn uncordon(snapshot: &Snapshot, names: &[String]) -> Result<Vec<Cordon>> {
         for name in names {
             let devices = find(snapshot, name);
             let is_named = |cordon: &mut Cordon| match &devices {
-                _ if cordon.is_for_mig => false,
+                _ if cordon.purpose != Purpose::Administrator => false,
                 _ if name == "all" => true,
                 Some(devices) => devices.iter().any(|device| {
                     let (gpu, instance) = place(device, snapshot);
@@ -134,7 +134,7 @@ pub fn uncordon(snapshot: &Snapshot, names: &[String]) -> Result<Vec<Cordon>> {
                 .iter()
                 .flatten()
                 .find_map(|device| remaining.of(device, snapshot))
-                .filter(|cordon| !cordon.is_for_mig)
+                .filter(|cordon| cordon.purpose == Purpose::Administrator)
             {
                 return Err(Problem::invalid(
                     format!("the whole GPU of {name} is cordoned"),
@@ -150,7 +150,7 @@ pub fn uncordon(snapshot: &Snapshot, names: &[String]) -> Result<Vec<Cordon>> {
 /// Makes these the cordons for a change of the MIG layout.
 pub fn set_for_mig(mut wanted: Vec<Cordon>) -> Result<()> {
     let Cordons(mut old) = Cordons::read()?;
-    old.retain(|cordon| cordon.is_for_mig);
+    old.retain(|cordon| cordon.purpose == Purpose::Mig);
     for new in &mut wanted {
         let same = old
             .iter()
@@ -161,10 +161,51 @@ pub fn set_for_mig(mut wanted: Vec<Cordon>) -> Result<()> {
         return Ok(());
     }
     change(|cordons| {
-        cordons.retain(|cordon| !cordon.is_for_mig);
+        cordons.retain(|cordon| cordon.purpose != Purpose::Mig);
         cordons.append(&mut wanted);
         Ok(())
     })
+}
+
+/// Ends a test's cordons on `old`, and sets one on each of `new` that gpukit has not cordoned
+/// otherwise. Returns those.
+pub fn move_test<'a>(
+    snapshot: &Snapshot,
+    old: &[&Device],
+    new: &[&'a Device],
+) -> Result<Vec<&'a Device>> {
+    let mut taken = new.to_vec();
+    change(|cordons| {
+        let is_old = |cordon: &Cordon| {
+            old.iter()
+                .any(|it| place(it, snapshot) == (cordon.uuid.as_deref(), cordon.instance))
+        };
+        cordons.retain(|cordon| cordon.purpose != Purpose::Test || !is_old(cordon));
+        let ours = cordons
+            .iter()
+            .filter(|it| it.purpose != Purpose::Administrator);
+        let ours = Cordons(ours.cloned().collect());
+        // A change of the layout that has come since waits for the test.
+        taken.retain(|device| old.contains(device) || ours.of(device, snapshot).is_none());
+        cordons.extend(taken.iter().map(|device| {
+            let (gpu, instance) = place(device, snapshot);
+            Cordon {
+                uuid: gpu.map(str::to_owned),
+                address: device.pci_bus_id.clone(),
+                instance,
+                reason: Some("a test".to_owned()),
+                since: Time::now(),
+                purpose: Purpose::Test,
+            }
+        }));
+        Ok(())
+    })?;
+    Ok(taken)
+}
+
+/// The devices that an index, a UUID, a PCI address or `all` names.
+pub fn named<'a>(snapshot: &'a Snapshot, name: &str) -> Result<Vec<&'a Device>> {
+    find(snapshot, name).ok_or_else(|| unknown(snapshot, name))
 }
 
 fn find<'a>(snapshot: &'a Snapshot, name: &str) -> Option<Vec<&'a Device>> {

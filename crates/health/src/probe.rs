@@ -12,6 +12,7 @@ use gpukit_model::{ErrorKind, Problem, Remedy, Result, beneath};
 use gpukit_node::faults::Uptime;
 use gpukit_node::fingerprint::Fingerprint;
 use gpukit_node::kernel;
+use gpukit_node::rdma::Rdma;
 use gpukit_nvml::{KernelGpu, ListKernelGpus, ReadSensors, ReadUsage, Reading, Usage, Worker};
 use rustix::fs::{Access, access};
 
@@ -32,6 +33,8 @@ pub(crate) struct Probe {
     /// The GPUs that the kernel driver has and the inventory lacks.
     pub(crate) unlisted: Vec<KernelGpu>,
     pub(crate) has_nvswitch: bool,
+    /// `None` if that cannot be read.
+    pub(crate) rdma: Option<Rdma>,
     /// `None` while the driver is released, or there is none.
     pub(crate) sensors: Option<Result<Vec<Reading>>>,
     pub(crate) released: bool,
@@ -47,6 +50,7 @@ impl Probe {
             inventory,
             unlisted: Vec::new(),
             has_nvswitch: !matches!(needs_fabric_manager(), Ok(Err(_))),
+            rdma: Rdma::read().ok(),
             sensors: None,
             released: false,
             usage: None,

@@ -2,7 +2,7 @@
 
 use gpukit_model::Problem;
 use gpukit_model::inventory::Inventory;
-use gpukit_node::faults::{Action, State, Time};
+use gpukit_node::faults::{Action, Cause, State, Time};
 use serde::{Deserialize, Serialize};
 
 use crate::ledger::Event;
@@ -11,6 +11,8 @@ use crate::ledger::Event;
 pub(crate) const NO_DRIVER: &str = "no-driver";
 pub(crate) const NO_ACCESS: &str = "no-access";
 pub(crate) const NO_LEDGER: &str = "no-ledger";
+/// That of a device which stands for an expected GPU.
+pub(crate) const GPU_COUNT: &str = "gpu-count";
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Snapshot {
@@ -91,6 +93,26 @@ impl Device {
     /// What to do about its worst fault. `warnings` are those of its snapshot.
     pub fn remedy(&self, warnings: &[Problem]) -> Option<String> {
         let action = self.action?;
+        let own = [
+            (
+                GPU_COUNT.to_owned(),
+                "compare `lspci -d 10de:` with the node's GPUs and have it inspected, or lower --expected-gpus",
+            ),
+            (
+                Cause::NoPeermem.to_string(),
+                "run `modprobe nvidia-peermem`, or `gpukit health clear nvidia-peermem` if it is no longer wanted",
+            ),
+            (
+                Cause::TestFailed.to_string(),
+                "run `gpukit test` for the details; the fault ends when it passes",
+            ),
+        ];
+        if let Some((_, remedy)) = own
+            .into_iter()
+            .find(|(fault, _)| self.fault.as_ref() == Some(fault))
+        {
+            return Some(remedy.to_owned());
+        }
         let warning = warnings
             .iter()
             .find(|warning| Some(&warning.cause) == self.reason.as_ref());

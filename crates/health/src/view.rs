@@ -9,7 +9,7 @@ use crate::catalogue;
 use crate::ledger::Event;
 use crate::ledgers::Ledgers;
 use crate::probe::Probe;
-use crate::snapshot::{Device, NO_ACCESS, NO_DRIVER, NO_LEDGER, Snapshot};
+use crate::snapshot::{Device, GPU_COUNT, NO_ACCESS, NO_DRIVER, NO_LEDGER, Snapshot};
 
 /// An XID whose fault or quiet period has not ended.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -27,6 +27,7 @@ pub(crate) struct View<'a> {
     /// When probes began to fail.
     pub(crate) failing_since: Time,
     pub(crate) filters: &'a [XidFilter],
+    pub(crate) expected_gpus: Option<u16>,
 }
 
 impl View<'_> {
@@ -52,7 +53,11 @@ impl View<'_> {
         });
         Snapshot {
             inventory: self.probe.inventory.clone(),
-            devices: gpus.iter().flat_map(|gpu| self.devices(gpu)).collect(),
+            devices: gpus
+                .iter()
+                .flat_map(|gpu| self.devices(gpu))
+                .chain(self.missing(gpus.len()))
+                .collect(),
             unprobed: self.probe.problem().cloned().or(released),
             events: events.collect(),
             warnings,
@@ -73,6 +78,27 @@ impl View<'_> {
             _ => None,
         });
         xids.collect()
+    }
+
+    /// A GPU that was never seen is listed like one that was lost, so that the others stay in use.
+    fn missing(&self, found: usize) -> impl Iterator<Item = Device> {
+        let expected = self.expected_gpus.filter(|_| self.probe.inventory.is_ok());
+        let expected = expected.map_or(0, usize::from);
+        (found + 1..=expected).map(move |number| Device {
+            uuid: format!("missing-{number}"),
+            index: None,
+            name: String::new(),
+            pci_bus_id: format!("missing-{number}"),
+            parent: None,
+            profile: None,
+            state: State::Unhealthy,
+            reason: Some(format!(
+                "the node has {found} of the {expected} GPUs that are expected"
+            )),
+            since: Some(self.failing_since),
+            action: Some(Action::InspectHardware),
+            fault: Some(GPU_COUNT.to_owned()),
+        })
     }
 
     fn devices(&self, gpu: &KnownGpu) -> Vec<Device> {

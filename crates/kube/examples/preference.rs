@@ -27,6 +27,7 @@ fn device(index: u32, replicas: Option<u32>) -> Device {
         peers: (0..16).filter(|other| *other != index).map(peer).collect(),
         replicas,
         mps: None,
+        limits_memory: false,
         memory_mib: None,
     }
 }

@@ -25,6 +25,8 @@ pub struct Device {
     /// Its daemon's, if it is shared by MPS.
     pub mps: Option<Spec>,
     pub memory_mib: Option<u64>,
+    /// Its replicas are time slices, each held to its part of the memory.
+    pub limits_memory: bool,
 }
 
 pub type Resources = BTreeMap<ResourceName, Vec<Device>>;
@@ -41,6 +43,7 @@ impl Device {
             peers: gpu.peers.clone(),
             replicas: None,
             mps: None,
+            limits_memory: false,
             memory_mib: gpu.memory_mib,
         }
     }
@@ -137,7 +140,16 @@ pub fn resources(
             for device in select(share, candidates, inventory, warnings) {
                 match shared.get(&device.uuid) {
                     None => _ = shared.insert(&device.uuid, has_mps),
-                    Some(earlier) if *earlier != has_mps => continue,
+                    Some(earlier) if *earlier != has_mps => {
+                        let is_named = share.devices != Selection::All;
+                        warnings.extend(is_named.then(|| {
+                            format!(
+                                "device {} is shared by MPS, which outranks time-slicing",
+                                device.index
+                            )
+                        }));
+                        continue;
+                    }
                     Some(_) => {
                         let cause = format!(
                             "two items of sharing.{table}.resources cover device {}",
@@ -151,6 +163,7 @@ pub fn resources(
                 }
                 let mut replicated = Device {
                     replicas: Some(share.replicas),
+                    limits_memory: config.limit_memory && !has_mps,
                     ..device.clone()
                 };
                 // A daemon has one limit for all its clients, which each can only lower.

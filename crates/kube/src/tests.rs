@@ -107,6 +107,7 @@ fn replicas_are_spread_or_packed() {
         peers: Vec::new(),
         replicas: Some(3),
         mps: None,
+        limits_memory: false,
         memory_mib: None,
     };
     let devices = ["a", "b", "c"].map(device);

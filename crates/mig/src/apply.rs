@@ -7,16 +7,18 @@ use std::time::{Duration, Instant};
 
 use gpukit_grant::cache;
 use gpukit_grant::kubelet::DEVICE_PLUGINS;
-use gpukit_health::cordons::{self, Cordon, Cordons};
+use gpukit_health::cordons::{self, Cordon, Cordons, Purpose};
 use gpukit_health::{Reset, Time};
 use gpukit_holders::Overview;
 use gpukit_linux::host::Host;
 use gpukit_linux::lock::Lock;
 use gpukit_linux::process::Proc;
 use gpukit_linux::socket;
-use gpukit_model::inventory::DriverSettings;
+use gpukit_model::cdi::NODE_SPEC;
+use gpukit_model::inventory::{DriverSettings, Inventory};
 use gpukit_model::text::{abridged, printable};
 use gpukit_model::{ErrorKind, Problem, Result};
+use gpukit_node::lookup;
 use gpukit_nvml::{ChangeMig, MigGpu, MigStep, Worker};
 
 use crate::declared::{self, Declared, Places};
@@ -107,7 +109,7 @@ impl Plan {
             instance,
             reason: Some("a new MIG layout".to_owned()),
             since: Time::now(),
-            is_for_mig: true,
+            purpose: Purpose::Mig,
         };
         match self.switches() {
             true => vec![cordon(None)],
@@ -306,7 +308,10 @@ impl<'a> Change<'a> {
         plans: &[Plan],
         obstacles: &mut BTreeMap<u32, Obstacle>,
     ) -> Result<Vec<Plan>> {
-        cache::refresh(&self.node.settings).map_err(|why| why.problem)?;
+        let inventory = cache::refresh(&self.node.settings)
+            .map_err(|why| why.problem)?
+            .inventory;
+        renew_spec(&inventory)?;
         let left = self.refresh_plans(plans)?;
         for plan in &left {
             let cause = format!(
@@ -325,6 +330,19 @@ impl<'a> Change<'a> {
     }
 }
 
+/// A new instance may have the device nodes of an old one, whose name in a stale spec would lead to it.
+/// A node without that spec gets none.
+fn renew_spec(inventory: &Inventory) -> Result<()> {
+    let is_due = lookup::exists(NODE_SPEC).map_err(lookup::problem)?
+        && inventory.usable_devices().next().is_some();
+    let renewed = is_due
+        .then(|| gpukit_cdi::refresh::node_spec(inventory))
+        .transpose();
+    renewed
+        .map(drop)
+        .map_err(|problem| problem.within("the GPUs have changed, and the CDI spec has not"))
+}
+
 fn needs_reset(index: u32) -> Obstacle {
     Obstacle::NeedsReset(Problem::new(
         format!("GPU {index} needs a reset for its MIG mode to take effect"),
@@ -339,7 +357,7 @@ pub fn forget(settings: &DriverSettings, lock: &Lock) -> Result<Option<Problem>>
     let waiting = Vec::from_iter(
         cordons
             .iter()
-            .filter(|it| it.is_for_mig)
+            .filter(|it| it.purpose == Purpose::Mig)
             .filter_map(|it| it.uuid.as_ref()),
     );
     let take_back = || {

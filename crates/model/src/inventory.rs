@@ -52,10 +52,12 @@ impl Driver {
     }
 
     pub fn nvml(&self) -> Result<&DriverFile> {
-        self.file(
-            &format!("libnvidia-ml.so.{}", self.version),
-            FileKind::Library,
-        )
+        self.library("libnvidia-ml")
+    }
+
+    /// For one such as `libcuda`.
+    pub fn library(&self, stem: &str) -> Result<&DriverFile> {
+        self.file(&format!("{stem}.so.{}", self.version), FileKind::Library)
     }
 
     fn file(&self, name: &str, kind: FileKind) -> Result<&DriverFile> {
@@ -178,10 +180,14 @@ pub struct Gpu {
 }
 
 impl Gpu {
+    pub fn is_for_desktops(&self) -> bool {
+        let brands = ["GeForce", "GeForceRTX", "TITAN", "TitanRTX", "NVS"];
+        brands.contains(&self.brand.as_str()) || self.name.contains("GeForce")
+    }
+
     /// With a forward-compatible `libcuda`, consumer GPUs fail every call with error 804.
     pub(crate) fn supports_cuda_compat(&self) -> bool {
-        let consumer_brands = ["GeForce", "GeForceRTX", "TITAN", "TitanRTX", "NVS"];
-        !consumer_brands.contains(&self.brand.as_str()) && !self.name.contains("GeForce")
+        !self.is_for_desktops()
     }
 
     /// As NVIDIA writes it, such as `Ada Lovelace`. It follows from the compute capability.

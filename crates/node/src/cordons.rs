@@ -3,6 +3,7 @@
 //! They are stored beside each of the health ledgers, since a device plugin's pod may see only one.
 
 use std::path::Path;
+use std::time::Duration;
 
 use gpukit_linux::file::MIB;
 use gpukit_linux::store::{self, Format};
@@ -27,11 +28,24 @@ pub struct Cordon {
     pub instance: Option<u32>,
     pub reason: Option<String>,
     pub since: Time,
-    /// gpukit has set it for a change of the MIG layout, and ends it by itself. It ends with its
-    /// instance, so that the GPU's other instances stay in use.
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    pub is_for_mig: bool,
+    #[serde(default)]
+    pub purpose: Purpose,
 }
+
+/// gpukit ends by itself those that it has set.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Purpose {
+    #[default]
+    Administrator,
+    /// A change of the MIG layout. It ends with its instance, so that the GPU's others stay in use.
+    Mig,
+    /// A test, which renews `since` for as long as it runs. So a test that is killed leaves nothing.
+    Test,
+}
+
+/// How long a test's cordon lasts without being renewed.
+pub const LEASE: Duration = Duration::from_secs(20);
 
 #[derive(Serialize, Deserialize)]
 struct Stored {
@@ -55,13 +69,18 @@ impl Cordon {
 
     /// The instance to which it is confined now. `exists` tells whether the GPU has an instance.
     pub fn confined_to(&self, exists: impl FnOnce(&u32) -> bool) -> Option<u32> {
-        self.instance.filter(|id| self.is_for_mig || exists(id))
+        self.instance
+            .filter(|id| self.purpose == Purpose::Mig || exists(id))
     }
 
     /// What follows the device's name in a sentence.
     pub fn describe(&self) -> String {
-        if self.is_for_mig {
-            return "is out of use until its GPU has the declared MIG layout".to_owned();
+        match self.purpose {
+            Purpose::Mig => {
+                return "is out of use until its GPU has the declared MIG layout".to_owned();
+            }
+            Purpose::Test => return "is being tested".to_owned(),
+            Purpose::Administrator => {}
         }
         let reason = (self.reason.as_ref()).map(|reason| format!(" ({reason})"));
         let (reason, since) = (reason.unwrap_or_default(), self.since);
@@ -87,7 +106,9 @@ pub fn in_either(own: &Path, other: &Path) -> Result<Vec<Cordon>> {
 
 pub fn read(directory: &Path) -> Result<Vec<Cordon>> {
     let stored: Option<Stored> = FORMAT.load(directory.join(FILE)).map_err(problem)?;
-    Ok(stored.map_or_else(Vec::new, |stored| stored.cordons))
+    let mut cordons = stored.map_or_else(Vec::new, |stored| stored.cordons);
+    cordons.retain(|it| it.purpose != Purpose::Test || it.since.distance(Time::now()) < LEASE);
+    Ok(cordons)
 }
 
 pub fn save(directory: &Path, cordons: Vec<Cordon>) -> Result<()> {

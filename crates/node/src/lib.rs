@@ -11,5 +11,6 @@ pub mod grants;
 pub mod kernel;
 pub mod lookup;
 pub mod pci;
+pub mod rdma;
 pub mod recent;
 pub mod storage;

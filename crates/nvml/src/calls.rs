@@ -202,21 +202,52 @@ pub(crate) fn fields<const N: usize>(gpu: &Device<'_>, ids: [u32; N]) -> Result<
         NVML_FI_DEV_NVLINK_THROUGHPUT_DATA_TX,
         NVML_FI_DEV_NVLINK_THROUGHPUT_DATA_RX,
     ];
-    let mut values = ids.map(|id| sys::nvmlFieldValue_t {
+    let scoped = ids.map(|id| (id, if by_link.contains(&id) { u32::MAX } else { 0 }));
+    (scoped_fields(gpu, &scoped)?.try_into()).or(Err(NvmlError::InvalidArg))
+}
+
+/// The sum of a field over these NVLinks. `None` unless each has it, since a sum that lacks a link
+/// now and then would seem to leap.
+pub(crate) fn sum_over_links(gpu: &Device<'_>, id: u32, links: &[u32]) -> Option<u64> {
+    let scoped = Vec::from_iter(links.iter().map(|link| (id, *link)));
+    let values = (!links.is_empty()).then(|| scoped_fields(gpu, &scoped).ok())??;
+    values
+        .into_iter()
+        .try_fold(0_u64, |sum, value| sum.checked_add(value?))
+}
+
+/// Whether so many errors of its SRAM could not be corrected that NVIDIA replaces it. It needs root.
+pub(crate) fn is_sram_worn(gpu: &Device<'_>) -> Result<bool> {
+    // SAFETY: the struct holds only numbers, for which zero is valid.
+    let mut status: sys::nvmlEccSramErrorStatus_v1_t = unsafe { std::mem::zeroed() };
+    status.version = struct_version::<sys::nvmlEccSramErrorStatus_v1_t>(1);
+    ask!(gpu, nvmlDeviceGetSramEccErrorStatus, &mut status)?;
+    Ok(status.bThresholdExceeded != 0)
+}
+
+pub(crate) fn is_bare_metal(gpu: &Device<'_>) -> Result<bool> {
+    let mut mode = 0;
+    ask!(gpu, nvmlDeviceGetVirtualizationMode, &mut mode)?;
+    Ok(mode == sys::nvmlGpuVirtualizationMode_NVML_GPU_VIRTUALIZATION_MODE_NONE)
+}
+
+/// For each id and scope.
+fn scoped_fields(gpu: &Device<'_>, ids: &[(u32, u32)]) -> Result<Vec<Option<u64>>> {
+    let mut values = Vec::from_iter(ids.iter().map(|&(id, scope)| sys::nvmlFieldValue_t {
         fieldId: id,
-        scopeId: if by_link.contains(&id) { u32::MAX } else { 0 },
+        scopeId: scope,
         timestamp: 0,
         latencyUsec: 0,
         valueType: 0,
         nvmlReturn: sys::nvmlReturn_enum_NVML_ERROR_NOT_SUPPORTED,
         value: sys::nvmlValue_t { ullVal: 0 },
-    });
+    }));
     let function = nvml_sym(gpu.nvml().lib().nvmlDeviceGetFieldValues.as_ref())?;
-    let count = i32::try_from(N).map_err(|_| NvmlError::InvalidArg)?;
+    let count = i32::try_from(values.len()).map_err(|_| NvmlError::InvalidArg)?;
     // SAFETY: the handle is live, as in `ask!`. The function writes `count` entries, and keeps no
     // pointer.
     nvml_try(unsafe { function(gpu.handle(), count, values.as_mut_ptr()) })?;
-    Ok(values.map(|field| {
+    Ok(Vec::from_iter(values.iter().map(|field| {
         nvml_try(field.nvmlReturn).ok()?;
         // SAFETY: all eight bytes of the union were set above, and any bits are a valid number.
         let (narrow, wide) = unsafe { (field.value.uiVal, field.value.ullVal) };
@@ -228,7 +259,7 @@ pub(crate) fn fields<const N: usize>(gpu: &Device<'_>, ids: [u32; N]) -> Result<
             | sys::nvmlValueType_enum_NVML_VALUE_TYPE_UNSIGNED_LONG_LONG => Some(wide),
             _ => None,
         }
-    }))
+    })))
 }
 
 /// Whether a virtual GPU has its licence. Any other GPU has none.

@@ -25,9 +25,9 @@ pub use requests::limits::{EXCLUSIVE_PROCESS, LimitMemory, SwapComputeMode};
 pub use requests::mig::{
     ChangeMig, ComputeInstance, GpuInstance, MigGpu, MigMode, MigProfile, MigStep, ReadMig,
 };
-pub use requests::sensors::{Failure, ReadSensors, Reading};
+pub use requests::sensors::{Failure, PcieLink, ReadSensors, Reading};
 pub use requests::topology::ReadTopology;
 pub use requests::usage::{GpuProcess, ProcessKind, ReadUsage, Usage};
 pub use requests::xids::{WatchXids, XidEvent};
-pub use serve::serve;
+pub use serve::{answer_parent, serve};
 pub use worker::{WORKER_COMMAND, Worker, hung};

@@ -1,6 +1,7 @@
 //! The worker's main function.
 
 use std::any::{Any, type_name};
+use std::ffi::CStr;
 use std::io::{self, BufReader};
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
@@ -10,6 +11,8 @@ use std::path::Path;
 use gpukit_model::{ErrorKind, Problem, Remedy, Result};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::process::{Signal, getpid, kill_process};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use crate::errors::RAISE_LIMITS;
@@ -38,19 +41,28 @@ type Handler = fn(&str, &Value, &'static Session) -> Option<Result<Value>>;
 
 /// Answers requests with the NVML at `library`, for as long as the parent is there.
 pub fn serve(library: &Path) -> Result<()> {
-    let _ = rustix::thread::set_name(c"gpukit-nvml");
+    // The thread that waits for XIDs uses the session until the process ends.
+    let session = &*Box::leak(Box::new(Session::new(library.to_owned())));
+    answer_parent(c"gpukit-nvml", |(name, body): (String, Value)| {
+        (HANDLERS.iter())
+            .find_map(|handler| handler(&name, &body, session))
+            .unwrap_or_else(|| Err(Problem::new(format!("{name} has no handler"), BUG)))
+    })
+}
+
+/// Makes this process a worker of that name, until its parent has gone.
+pub fn answer_parent<M: DeserializeOwned, R: Serialize>(
+    name: &CStr,
+    mut answer: impl FnMut(M) -> R,
+) -> Result<()> {
+    let _ = rustix::thread::set_name(name);
     let socket = io::stdin().as_fd().try_clone_to_owned();
     let socket = UnixStream::from(socket.remedy(RAISE_LIMITS)?);
     let watcher = std::thread::Builder::new().spawn(die_with_parent);
     watcher.remedy(RAISE_LIMITS)?;
-    // The thread that waits for XIDs uses the session until the process ends.
-    let session = &*Box::leak(Box::new(Session::new(library.to_owned())));
     let mut requests = BufReader::new(&socket);
-    while let Ok((name, body)) = protocol::receive::<(String, Value)>(&mut requests) {
-        let reply = (HANDLERS.iter())
-            .find_map(|handler| handler(&name, &body, session))
-            .unwrap_or_else(|| Err(Problem::new(format!("{name} has no handler"), BUG)));
-        protocol::send(&socket, &reply).remedy(BUG)?;
+    while let Ok(request) = protocol::receive(&mut requests) {
+        protocol::send(&socket, &answer(request)).remedy(BUG)?;
     }
     Ok(())
 }

@@ -13,6 +13,8 @@ use std::time::{Duration, Instant};
 
 use gpukit_model::inventory::Driver;
 use gpukit_model::{ErrorKind, Problem, Remedy, Result, beneath};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 
 use crate::errors::RAISE_LIMITS;
 use crate::protocol::{self, Request};
@@ -34,13 +36,16 @@ impl Worker {
     /// The running executable must be `gpukit`, under any of its names. The worker loads `library`
     /// at the first request that needs it.
     pub fn start(library: &Path) -> Result<Self> {
+        Self::start_with(|command| command.arg(WORKER_COMMAND).arg(library))
+            .map_err(|why| why.within("cannot start a process for NVML"))
+    }
+
+    /// For another hidden subcommand, which calls [`crate::answer_parent`].
+    pub fn start_with(arguments: impl FnOnce(&mut Command) -> &mut Command) -> Result<Self> {
         let start = || -> io::Result<Self> {
             let (socket, theirs) = UnixStream::pair()?;
             // This path leads to the running release, even after an upgrade has replaced its file.
-            let process = Command::new("/proc/self/exe")
-                .arg0("gpukit")
-                .arg(WORKER_COMMAND)
-                .arg(library)
+            let process = arguments(Command::new("/proc/self/exe").arg0("gpukit"))
                 .current_dir("/")
                 // A signal to our process group must not look like a crash of NVML.
                 .process_group(0)
@@ -50,7 +55,7 @@ impl Worker {
                 .spawn()?;
             Ok(Self { process, socket })
         };
-        (start().remedy(RAISE_LIMITS)).map_err(|why| why.within("cannot start a process for NVML"))
+        start().remedy(RAISE_LIMITS)
     }
 
     /// For the driver of an inventory.
@@ -60,13 +65,8 @@ impl Worker {
 
     /// Without an answer by `deadline` the worker is killed, and every later request fails.
     pub fn ask<R: Request>(&mut self, request: R, deadline: Instant) -> Result<R::Reply> {
-        let socket = &self.socket;
-        let reply = time_left(deadline)
-            .and_then(|left| socket.set_write_timeout(Some(left)))
-            .and_then(|()| protocol::send(socket, &(type_name::<R>(), request)))
-            .and_then(|()| protocol::receive(BufReader::new(Until { socket, deadline })));
+        let reply = self.exchange(&(type_name::<R>(), request), deadline);
         reply.unwrap_or_else(|error| {
-            self.stop(Instant::now());
             Err(match error.kind() {
                 WouldBlock => hung(),
                 _ => Problem::new(
@@ -75,6 +75,20 @@ impl Worker {
                 ),
             })
         })
+    }
+
+    /// Any error kills the worker. Its kind is `WouldBlock` if the deadline has passed.
+    pub fn exchange<T: DeserializeOwned>(
+        &mut self,
+        message: &impl Serialize,
+        deadline: Instant,
+    ) -> io::Result<T> {
+        let socket = &self.socket;
+        let reply = time_left(deadline)
+            .and_then(|left| socket.set_write_timeout(Some(left)))
+            .and_then(|()| protocol::send(socket, message))
+            .and_then(|()| protocol::receive(BufReader::new(Until { socket, deadline })));
+        reply.inspect_err(|_| _ = self.stop(Instant::now()))
     }
 
     /// The events that follow a [`WatchXids`](crate::WatchXids), until the worker ends. Only the

@@ -28,8 +28,8 @@ pub use first_use::install_from;
 pub use gpukit_dist::image::NAME as PRODUCT_IMAGE;
 pub use gpukit_dist::repository;
 pub use gpukit_sim::{
-    Brand, Driver, Fabric, Files, Gpu, GpuProcess, Layout, Library, Link, MigDevice, Mishap,
-    Module, Node, Nvml, ProcessList, Sensors, Simulation, TRIPLET, Work, in_sandbox,
+    Brand, CudaFault, Driver, Fabric, Files, Gpu, GpuProcess, Layout, Library, Link, MigDevice,
+    Mishap, Module, Node, Nvml, ProcessList, Sensors, Simulation, TRIPLET, Work, in_sandbox,
 };
 pub use image::Image;
 pub use outcome::{Outcome, eventually, run, sh};

@@ -33,6 +33,8 @@ pub enum Part {
     Driver,
     /// The MPS programs of NVIDIA's driver 550.
     Mps,
+    /// NVIDIA's assembler of PTX.
+    Ptxas,
     /// Prometheus and promtool.
     Prometheus,
     /// strace, newuidmap, systemd and D-Bus.
@@ -73,7 +75,7 @@ pub fn cache() -> PathBuf {
 
 impl Part {
     /// All but those that only a release needs.
-    pub const FOR_TESTS: [Self; 19] = [
+    pub const FOR_TESTS: [Self; 20] = [
         Self::Base,
         Self::Bookworm,
         Self::Trixie,
@@ -87,6 +89,7 @@ impl Part {
         Self::Musl,
         Self::Driver,
         Self::Mps,
+        Self::Ptxas,
         Self::Prometheus,
         Self::Tools,
         Self::Rpm,

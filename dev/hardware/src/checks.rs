@@ -13,7 +13,7 @@ use crate::{Result, cuda};
 
 type Check = fn(&mut Record) -> Result<String>;
 
-pub(crate) const ALL: [(&str, Check); 11] = [
+pub(crate) const ALL: [(&str, Check); 12] = [
     ("Discovery", discovery),
     ("`gpukit cdi generate`", spec),
     ("`gpukit doctor --smoke`", doctor),
@@ -24,6 +24,7 @@ pub(crate) const ALL: [(&str, Check); 11] = [
     ("The same from the CDI spec", |_| kernel(Route::Cdi)),
     ("The same by `nvidia-container-cli`", |_| kernel(Route::Cli)),
     ("`gpukit ps`", holders),
+    ("`gpukit test --burn 10s`", test),
     ("A container's whole run", start_time),
 ];
 
@@ -181,6 +182,23 @@ fn holders(record: &mut Record) -> Result<String> {
         )),
         (false, true) => Err("it shows the container, but not its process".into()),
         (false, false) => Ok("Shows the container, whose kernel could not run".into()),
+    }
+}
+
+fn test(record: &mut Record) -> Result<String> {
+    let (answer, report) = findings("test --burn 10s --json")?;
+    record.add("test.json", &answer)?;
+    let checks = || items(&report["gpus"]).flat_map(|gpu| items(&gpu["checks"]));
+    let describe = |check: &Value| format!("{}: {}", text(&check["name"]), text(&check["detail"]));
+    match checks()
+        .find(|check| check["status"] == "fail")
+        .map(describe)
+    {
+        Some(failure) if failure.contains("libcuda has no cuInit") => {
+            Ok(format!("Could not run: {failure}"))
+        }
+        Some(failure) => Err(failure.into()),
+        None => Ok(Vec::from_iter(items(&report["gpus"][0]["checks"]).map(describe)).join("; ")),
     }
 }
 

@@ -113,6 +113,19 @@ fn field(state: &State, gpu: Handle, field: &Field) -> Result<(u32, u64)> {
         142 => (UNSIGNED_INT, state.of(gpu, "correctable_rows")?),
         143 => (UNSIGNED_INT, state.of(gpu, "uncorrectable_rows")?),
         145 => (UNSIGNED_INT, state.of::<bool>(gpu, "remap_failed")?.into()),
+        90 if state.of::<u64>(gpu, "links")? > 0 => (UNSIGNED_INT, 25_000),
+        162 | 163 => {
+            let count: u64 = state.of(
+                gpu,
+                if field.id == 162 {
+                    "nvlink_recoveries"
+                } else {
+                    "nvlink_errors"
+                },
+            )?;
+            (UNSIGNED_LONG_LONG, count * u64::from(field.scope == 0))
+        }
+        230 => (UNSIGNED_INT, state.of(gpu, "recovery_action")?),
         _ => return Err(NOT_SUPPORTED),
     })
 }

@@ -4,6 +4,7 @@ use crate::abi::*;
 use crate::state::{Handle, call};
 
 const SLOWDOWN_THRESHOLD: u32 = 1;
+const MEMORY_THRESHOLD: u32 = 2;
 const UNCORRECTED: u32 = 1;
 
 #[repr(C)]
@@ -56,6 +57,7 @@ extern "C" fn nvmlDeviceGetTemperatureV(gpu: Handle, out: Option<&mut Temperatur
 extern "C" fn nvmlDeviceGetTemperatureThreshold(gpu: Handle, kind: u32, out: Out<u32>) -> Code {
     call(|state| match kind {
         SLOWDOWN_THRESHOLD => put(out, state.of(gpu, "limit_celsius")?),
+        MEMORY_THRESHOLD => put(out, state.of(gpu, "memory_limit_celsius")?),
         _ => Err(NOT_SUPPORTED),
     })
 }
@@ -165,4 +167,42 @@ extern "C" fn nvmlDeviceGetGpuFabricInfoV(gpu: Handle, out: Option<&mut FabricIn
         out.clique = state.of(gpu, "clique")?;
         Ok(())
     })
+}
+
+#[repr(C)]
+struct SramStatus {
+    version: u32,
+    counts: [u64; 11],
+    is_exceeded: u32,
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn nvmlDeviceGetSramEccErrorStatus(gpu: Handle, out: Option<&mut SramStatus>) -> Code {
+    call(|state| {
+        state.since(12040).and(crate::changes::require_root())?;
+        let out = out.ok_or(INVALID_ARGUMENT)?;
+        check_version::<SramStatus>(out.version, 1)?;
+        out.is_exceeded = state.of::<bool>(gpu, "is_sram_worn")?.into();
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn nvmlDeviceGetVirtualizationMode(gpu: Handle, out: Out<u32>) -> Code {
+    call(|state| put(out, state.of::<bool>(gpu, "is_virtual")?.into()))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn nvmlDeviceGetCurrPcieLinkGeneration(gpu: Handle, out: Out<u32>) -> Code {
+    call(|state| put(out, state.of(gpu, "pcie_generation")?))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn nvmlDeviceGetCurrPcieLinkWidth(gpu: Handle, out: Out<u32>) -> Code {
+    call(|state| put(out, state.of(gpu, "pcie_width")?))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn nvmlDeviceGetMaxPcieLinkWidth(gpu: Handle, out: Out<u32>) -> Code {
+    call(|state| put(out, state.of(gpu, "pcie_max_width")?))
 }

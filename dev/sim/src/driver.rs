@@ -7,6 +7,7 @@ use crate::layout::GKE_FIRMWARE;
 use crate::tree::{Entry, Tree};
 use crate::{Layout, Library, TRIPLET, must, nvml, packaged, patched};
 
+const CUDA: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/cuda.so"));
 const MPS_CONTROL: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/mps-control"));
 
 #[derive(Clone, Debug, PartialEq)]
@@ -27,6 +28,8 @@ pub struct Driver {
     pub files: Files,
     /// Adds generated 32-bit libraries, where the layout has a directory for them.
     pub compat32: bool,
+    /// Makes `libcuda` the stand-in that runs kernels, which has no identity.
+    pub runs_kernels: bool,
 }
 
 impl Default for Driver {
@@ -37,6 +40,7 @@ impl Default for Driver {
             layout: Layout::Lib64,
             files: Files::Generated,
             compat32: false,
+            runs_kernels: false,
         }
     }
 }
@@ -292,6 +296,12 @@ impl Driver {
             format!("{directory}/libnvidia-ml.so.{version}"),
             Entry::program(nvml::library(version)),
         );
+        if self.runs_kernels {
+            tree.add(
+                format!("{directory}/libcuda.so.{version}"),
+                Entry::program(CUDA),
+            );
+        }
         if let (true, Some(directory)) = (self.compat32, layout.compat32_directory()) {
             for (name, entry) in
                 self::libraries(version).flat_map(|library| with_link("", &library.i386()))

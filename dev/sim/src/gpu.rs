@@ -68,6 +68,7 @@ pub struct Gpu {
     /// It is a vGPU, whose hypervisor has a driver of this version and branch.
     pub vgpu_host: Option<(&'static str, &'static str)>,
     pub sensors: Sensors,
+    pub cuda: crate::Cuda,
     pub processes: Vec<GpuProcess>,
     pub process_list: ProcessList,
 }
@@ -92,6 +93,7 @@ impl Gpu {
             nvlinks_asleep: false,
             mig_capable: true,
             resets_itself: false,
+            cuda: crate::Cuda::default(),
             mig: None,
             drm: Some(index),
             lost: false,

@@ -4,6 +4,7 @@
 #![allow(clippy::panic, reason = "a test cannot go on without its node")]
 
 mod changes;
+mod cuda;
 mod driver;
 mod gpu;
 mod kernel;
@@ -17,6 +18,7 @@ mod simulation;
 mod tree;
 mod usage;
 
+pub use cuda::{Cuda, CudaFault};
 pub use driver::{Driver, Files};
 pub use gpu::{Brand, Gpu, Link, MigDevice};
 pub use layout::Layout;

@@ -117,6 +117,10 @@ impl Node {
     }
 
     /// Sets the version of both the files and the modules.
+    pub fn with_cuda(self) -> Self {
+        self.with(|node| node.driver.runs_kernels = true)
+    }
+
     pub fn with_version(self, version: &str) -> Self {
         self.with(|node| node.upgrade(version))
     }

@@ -29,7 +29,19 @@ pub struct Sensors {
     pub memory_clock_mhz: u32,
     pub encoder_percent: u32,
     pub decoder_percent: u32,
+    pub memory_limit_celsius: u32,
+    pub pcie_generation: u32,
+    pub pcie_width: u32,
+    pub pcie_max_width: u32,
+    /// It is passed through to a virtual machine.
+    pub is_virtual: bool,
     pub pcie_replays: u32,
+    /// On its first link.
+    pub nvlink_errors: u64,
+    pub nvlink_recoveries: u64,
+    pub is_sram_worn: bool,
+    /// As in `nvmlDeviceGpuRecoveryAction_t`.
+    pub recovery_action: u32,
     /// After correctable errors, and after uncorrectable ones.
     pub remapped_rows: [u32; 2],
     /// In each direction. It needs NVLinks.
@@ -63,7 +75,16 @@ impl Default for Sensors {
             memory_clock_mhz: 1512,
             encoder_percent: 0,
             decoder_percent: 0,
+            memory_limit_celsius: 95,
+            pcie_generation: 4,
+            pcie_width: 16,
+            pcie_max_width: 16,
+            is_virtual: false,
             pcie_replays: 0,
+            nvlink_errors: 0,
+            nvlink_recoveries: 0,
+            is_sram_worn: false,
+            recovery_action: 0,
             remapped_rows: [0; 2],
             nvlink_kib_per_second: 0,
             gpm: [1, 2, 3, 5, 10, 11, 12, 13, 20, 21]

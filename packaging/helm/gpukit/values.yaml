@@ -82,6 +82,11 @@ health:
   probeInterval: ""
   # XIDs that never make a GPU unhealthy.
   ignoredXids: []
+  # A node with fewer GPUs than this has a fatal fault. 0 expects no number.
+  expectedGpus: 0
+  # Runs `gpukit test` once after each boot, before any GPU is offered. CUDA needs more than
+  # resources.limits allows, so the agent then has none.
+  testAtBoot: false
 
 metrics:
   # Serves /metrics on the pod's address, without authentication.

@@ -8,7 +8,7 @@ use crate::supervisor::{State as ServiceState, Statuses};
 
 type Sensor = (&'static str, &'static str, fn(&Reading) -> Option<f64>);
 
-const SENSORS: [Sensor; 9] = [
+const SENSORS: [Sensor; 18] = [
     (
         "gpu_temperature_celsius",
         "Temperature of the GPU's core.",
@@ -45,6 +45,49 @@ const SENSORS: [Sensor; 9] = [
         "gpu_ecc_uncorrected_errors_total",
         "Uncorrected memory errors since the GPU started.",
         |r| Some(r.uncorrected_ecc_errors? as f64),
+    ),
+    (
+        "gpu_memory_temperature_celsius",
+        "Temperature of the GPU's memory.",
+        |r| r.memory_celsius.map(f64::from),
+    ),
+    (
+        "gpu_memory_temperature_limit_celsius",
+        "The most that its memory is meant to run at.",
+        |r| r.memory_limit_celsius.map(f64::from),
+    ),
+    ("gpu_pcie_lanes", "Width of the PCIe link.", |r| {
+        Some(r.pcie?.width.into())
+    }),
+    (
+        "gpu_pcie_slot_lanes",
+        "The width that both the GPU and its slot allow.",
+        |r| Some(r.pcie?.slot_width.into()),
+    ),
+    (
+        "gpu_pcie_replays_total",
+        "Packets that the PCIe link has sent again.",
+        |r| Some(r.pcie_replays? as f64),
+    ),
+    (
+        "gpu_nvlink_errors_total",
+        "Damaged packets on the NVLinks that are up.",
+        |r| Some(r.nvlink_errors? as f64),
+    ),
+    (
+        "gpu_nvlink_recoveries_total",
+        "How often those links have trained again.",
+        |r| Some(r.nvlink_recoveries? as f64),
+    ),
+    (
+        "gpu_sram_threshold_exceeded",
+        "1 if its SRAM has had more errors than NVIDIA allows.",
+        |r| r.is_sram_worn.map(f64::from),
+    ),
+    (
+        "gpu_recovery_action",
+        "NVML's number for what the GPU needs. 0 is nothing.",
+        |r| Some(r.recovery_action? as f64),
     ),
 ];
 
@@ -83,7 +126,15 @@ pub(super) fn render(scrape: &Scrape, node: &str, text: &mut Text) {
         "The node's GPUs, lost ones included.",
         driver.map(|_| (on_node(), gpus.count() as f64)),
     );
+    text.ours(
+        "node_expected_gpus",
+        "The GPUs that the node is meant to have.",
+        measured
+            .expected_gpus
+            .map(|count| (on_node(), count.into())),
+    );
     render_devices(scrape, node, text);
+    render_rdma(scrape, node, text);
 
     let gpu_at = |address: &str| (snapshot.devices.iter()).find(|gpu| gpu.pci_bus_id == address);
     for (name, help, of_switches, label) in [
@@ -108,6 +159,31 @@ pub(super) fn render(scrape: &Scrape, node: &str, text: &mut Text) {
             |reading: &Reading| Some((labels(gpu_at(&reading.pci_bus_id)?), value(reading)?));
         text.ours(name, help, measured.readings.iter().filter_map(sample));
     }
+}
+
+fn render_rdma(scrape: &Scrape, node: &str, text: &mut Text) {
+    let rdma = scrape.measured.rdma.as_ref().filter(|it| it.has_adapter);
+    let on_node = || Labels::default().with("node", node);
+    let ports = || {
+        rdma.iter()
+            .flat_map(|it| &it.ports)
+            .map(|port| (on_node().with("port", &port.name), port))
+    };
+    text.ours(
+        "infiniband_port_up",
+        "1 while an InfiniBand port's link is up.",
+        ports().map(|(labels, port)| (labels, port.is_up.into())),
+    );
+    text.ours(
+        "infiniband_port_downs_total",
+        "How often it has gone down.",
+        ports().filter_map(|(labels, port)| Some((labels, port.downs? as f64))),
+    );
+    text.ours(
+        "peermem_loaded",
+        "1 while the module nvidia-peermem is loaded.",
+        rdma.map(|it| (on_node(), it.peermem.is_some().into())),
+    );
 }
 
 fn render_devices(scrape: &Scrape, node: &str, text: &mut Text) {

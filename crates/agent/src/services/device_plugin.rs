@@ -52,6 +52,8 @@ pub(crate) struct Inputs {
     pub(crate) in_slices: watch::Receiver<BTreeSet<String>>,
     /// `None` in a process that keeps no MIG layout.
     pub(crate) clearance: Option<watch::Receiver<Clearance>>,
+    /// Whether this boot has had its test, or needs none.
+    pub(crate) is_tested: watch::Receiver<bool>,
     /// There is no GPU on the PCI bus, and that is no failure.
     pub(crate) may_idle: bool,
 }
@@ -127,8 +129,17 @@ async fn serve(
             service.report_with(State::Starting, warnings.clone());
             DevicePlugin::new(options.clone())
         });
+        // It is read first, so that the snapshot has what the test has found.
+        let is_tested = *inputs.is_tested.borrow();
         let mut snapshot = inputs.snapshots.borrow_and_update().clone();
-        let is_starting = snapshot.is_starting();
+        let mut is_starting = snapshot.is_starting();
+        if !is_tested && snapshot.inventory.is_ok() && !snapshot.devices.is_empty() {
+            snapshot.inventory = Err(Problem::new(
+                "the GPUs have yet to be tested",
+                "wait a moment",
+            ));
+            is_starting = true;
+        }
         let choice = inputs.follow_node(&mut snapshot);
         let is_cleared = match (&mut inputs.clearance, &snapshot.inventory) {
             (Some(clearance), Ok(inventory)) => clearance.borrow_and_update().covers(inventory),

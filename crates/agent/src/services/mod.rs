@@ -2,6 +2,7 @@
 //! and what it needs, and reports its state.
 
 pub(crate) mod api;
+pub(crate) mod boot_test;
 pub(crate) mod cdi_refresh;
 pub(crate) mod config_link;
 pub(crate) mod device_plugin;

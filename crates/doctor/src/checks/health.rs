@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::io::ErrorKind;
 
-use gpukit_health::cordons::Cordons;
+use gpukit_health::cordons::{Cordons, Purpose};
 use gpukit_health::{Action, Device, Measurement, Snapshot, State};
 
 use super::Findings;
@@ -154,7 +154,18 @@ fn cordoned(snapshot: &Snapshot) -> Option<Finding> {
         Finding::fault(
             usable.all(|device| is_cordoned(device.uuid())),
             format!("GPU {} is cordoned", listed(&names)),
-            "see why with `gpukit ps`, and end it with `sudo gpukit uncordon DEVICE`",
+            match cordons
+                .0
+                .iter()
+                .map(|it| it.purpose)
+                .find(|it| *it != Purpose::Test)
+            {
+                Some(Purpose::Mig) => "see `gpukit mig` for what its declared MIG layout waits for",
+                Some(_) => {
+                    "see why with `gpukit ps`, and end it with `sudo gpukit uncordon DEVICE`"
+                }
+                None => "wait for `gpukit test` to end",
+            },
         )
     })
 }

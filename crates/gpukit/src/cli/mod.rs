@@ -13,6 +13,7 @@ mod ps;
 mod refresh;
 mod settings;
 mod status;
+mod test;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -52,6 +53,8 @@ enum Command {
     Refresh(refresh::Args),
     /// Show the health of each GPU and MIG device, and recent events
     Health(health::Args),
+    /// Test the GPUs that nobody holds, with CUDA kernels whose answers are known
+    Test(test::Args),
     /// Show who holds each GPU and MIG device, and how much of it they use
     Ps(ps::Args),
     /// Keep new containers and pods from a GPU or MIG device, and leave running ones alone
@@ -105,6 +108,8 @@ enum Command {
     LimitForRuntime { limiting: String },
     #[command(name = gpukit_mps::LAUNCH_COMMAND, hide = true)]
     BecomeMpsDaemon,
+    #[command(name = gpukit_selftest::CHILD_COMMAND, hide = true)]
+    CudaWorker,
 }
 
 pub(crate) fn main() -> Result<ExitCode> {
@@ -120,6 +125,8 @@ pub(crate) fn main() -> Result<ExitCode> {
         Command::Info(args) => info::run(&args)?,
         Command::Refresh(args) => refresh::run(&args)?,
         Command::Health(args) => return args.run(),
+        Command::Test(args) => return args.run(),
+        Command::CudaWorker => gpukit_selftest::serve()?,
         Command::Ps(args) => ps::run(&args)?,
         Command::Cordon(args) => cordon::cordon(&args)?,
         Command::Uncordon(args) => cordon::uncordon(&args)?,

@@ -53,11 +53,19 @@ pub struct PodDevicesEntry {
 pub struct ContainerAllocateResponse {
     #[prost(btree_map = "string, string", tag = "1")]
     pub envs: BTreeMap<String, String>,
+    #[prost(message, repeated, tag = "2")]
+    pub mounts: Vec<Mount>,
     #[prost(btree_map = "string, string", tag = "4")]
     pub annotations: BTreeMap<String, String>,
     /// Each is a `CDIDevice`, still encoded.
     #[prost(bytes = "vec", repeated, tag = "5")]
     cdi_devices: Vec<Vec<u8>>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct Mount {
+    #[prost(string, tag = "1")]
+    pub container_path: String,
 }
 
 impl ContainerAllocateResponse {

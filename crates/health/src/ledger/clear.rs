@@ -34,7 +34,7 @@ impl Ledger {
     pub(crate) fn clear(&mut self, device: Option<&str>) -> Result<Cleared> {
         let unknown = |name| {
             Problem::new(
-                format!("no GPU, MIG device or faulty NVSwitch is called {name:?}"),
+                format!("no GPU, MIG device or faulty NVSwitch or port is called {name:?}"),
                 "give an index, a UUID or a PCI address that `gpukit health` shows",
             )
             .with_kind(ErrorKind::NotFound)
@@ -58,6 +58,7 @@ impl Ledger {
         for gpu in (self.gpus.iter_mut()).filter(|gpu| is_at(&gpu.address) && instance.is_none()) {
             gpu.most_nvlinks = 0;
         }
+        self.rdma.forget(|name| is_at(name) && instance.is_none());
         let missing = self
             .faults
             .iter()
@@ -67,7 +68,12 @@ impl Ledger {
         }
         let cleared = self.end("hand", |fault| {
             let is_shown = fault.ends == Ends::WhenGone && !fault.unconfirmed;
-            is_named(fault) && (!is_shown || fault.cause == Cause::LinkDown)
+            is_named(fault)
+                && (!is_shown
+                    || matches!(
+                        fault.cause,
+                        Cause::LinkDown | Cause::PortDown | Cause::PortFlaps | Cause::NoPeermem
+                    ))
         });
         let remaining = self.remaining(place.as_ref());
         Ok(Cleared { cleared, remaining })
@@ -106,6 +112,6 @@ impl Ledger {
         }
         let has_fault =
             |address: &String| self.faults.iter().any(|fault| fault.address == *address);
-        Some((address.filter(has_fault)?, None))
+        Some((address.or(Some(name.to_owned())).filter(has_fault)?, None))
     }
 }

@@ -14,6 +14,12 @@ pub(super) fn is_absence(fault: &Fault) -> bool {
 }
 
 impl Ledger {
+    pub(crate) fn enter_gpus(&mut self, probe: &Probe) {
+        if let Ok(inventory) = &probe.inventory {
+            self.update_gpus(inventory, probe);
+        }
+    }
+
     /// Returns the addresses of the GPUs that should be in the inventory and are not.
     pub(super) fn update_gpus(&mut self, inventory: &Inventory, probe: &Probe) -> Vec<String> {
         let known = self.gpus.iter().filter(|gpu| gpu.present || gpu.expected);

@@ -5,7 +5,9 @@
 mod clear;
 mod exceptions;
 mod gpus;
+mod links;
 mod probes;
+mod rdma;
 mod state;
 #[cfg(test)]
 mod tests;

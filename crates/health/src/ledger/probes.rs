@@ -6,6 +6,7 @@ use gpukit_node::faults::State::{Degraded, Unhealthy};
 use gpukit_node::faults::{Action, Cause, Ends, Fault, Uptime};
 use gpukit_nvml::{Failure, Reading};
 
+use super::links::narrow_link;
 use super::state::{Finding, Ledger};
 use crate::probe::Probe;
 
@@ -14,6 +15,9 @@ impl Ledger {
         let Ok(inventory) = &probe.inventory else {
             return;
         };
+        if let Some(rdma) = &probe.rdma {
+            self.enter_rdma(rdma, probe.at, quiet);
+        }
         // Without readings, only the inventory tells a forbidden GPU from a lost one.
         let all_forbidden = probe.readings().is_empty()
             && !inventory.lost_gpus.is_empty()
@@ -41,6 +45,8 @@ impl Ledger {
             self.notice_reset(reading, probe.at);
             self.enter_ecc_errors(reading);
             let mut findings = findings(reading);
+            findings.extend(self.error_findings(reading, probe.at));
+            findings.extend(narrow_link(gpu, inventory, probe));
             // MIG turns NVLink off, and needs no fabric.
             findings.extend(self.link_finding(reading, gpu.mig_enabled));
             if reading.fabric_ready == Some(false) && !gpu.mig_enabled {
@@ -88,8 +94,15 @@ impl Ledger {
         for fault in (self.faults.iter_mut()).filter(|fault| fault.address == address) {
             fault.unconfirmed = is_silent_on(reading, fault.cause);
             if fault.ends == Ends::WhenGone && !may_last(fault) {
-                let comes_and_goes =
-                    matches!(fault.cause, Cause::Slowdown | Cause::Heat | Cause::LinkDown);
+                let comes_and_goes = matches!(
+                    fault.cause,
+                    Cause::Slowdown
+                        | Cause::Heat
+                        | Cause::MemoryHeat
+                        | Cause::LinkDown
+                        | Cause::PcieReplays
+                        | Cause::NvlinkErrors
+                );
                 fault.ends = Ends::After(if comes_and_goes { at.plus(quiet) } else { at });
             }
         }
@@ -157,6 +170,13 @@ fn is_silent_on(reading: &Reading, cause: Cause) -> bool {
         Cause::Heat => reading.celsius.is_none() || reading.limit_celsius.is_none(),
         Cause::LinkDown => reading.nvlinks_up.is_none(),
         Cause::Fabric => reading.fabric_ready.is_none(),
+        Cause::MemoryHeat => {
+            reading.memory_celsius.is_none() || reading.memory_limit_celsius.is_none()
+        }
+        Cause::SramWorn => reading.is_sram_worn.is_none(),
+        Cause::RecoveryAction => reading.recovery_action.is_none(),
+        // The link is no better for the GPU's being idle.
+        Cause::NarrowLink => reading.pcie.is_none_or(|link| link.width < link.slot_width),
         _ => false,
     }
 }
@@ -202,5 +222,41 @@ fn findings(reading: &Reading) -> Vec<Finding> {
         let reason = format!("the temperature is above the GPU's limit of {limit} C");
         findings.push((Cause::Heat, Degraded, Action::CheckCooling, reason));
     }
+    if let Some((celsius, limit)) = reading.memory_celsius.zip(reading.memory_limit_celsius)
+        && celsius > limit
+    {
+        let reason = format!("its memory's temperature is above the limit of {limit} C");
+        findings.push((Cause::MemoryHeat, Degraded, Action::CheckCooling, reason));
+    }
+    if reading.is_sram_worn == Some(true) {
+        let reason = "its SRAM has had more uncorrected errors than NVIDIA allows".to_owned();
+        findings.push((Cause::SramWorn, Unhealthy, Action::InspectHardware, reason));
+    }
+    findings.extend(reading.recovery_action.and_then(recovery));
     findings
+}
+
+/// For a value of `nvmlDeviceGpuRecoveryAction_t`.
+fn recovery(action: u64) -> Option<Finding> {
+    let (state, action, what) = match action {
+        0 => return None,
+        1 | 4 => (Unhealthy, Action::ResetGpu, "a reset".to_owned()),
+        2 => (Unhealthy, Action::Reboot, "a reboot".to_owned()),
+        3 => (
+            Unhealthy,
+            Action::ResetGpu,
+            "its traffic with other GPUs to end".to_owned(),
+        ),
+        other => (
+            Degraded,
+            Action::CheckDriver,
+            format!("recovery action {other}"),
+        ),
+    };
+    Some((
+        Cause::RecoveryAction,
+        state,
+        action,
+        format!("the driver asks for {what}"),
+    ))
 }

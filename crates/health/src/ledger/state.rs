@@ -5,6 +5,7 @@ use std::time::Duration;
 use gpukit_node::faults::{Action, Cause, Ends, Exceptions, Fault, KnownGpu, State, Time, Uptime};
 use serde::{Deserialize, Serialize};
 
+use super::rdma::KnownRdma;
 use crate::kernel_log::Source;
 
 const MAX_EVENTS: usize = 200;
@@ -29,6 +30,11 @@ pub(crate) struct Ledger {
     pub(crate) events: Vec<Event>,
     #[serde(default)]
     pub(super) exceptions: Vec<Exceptions>,
+    #[serde(default)]
+    pub(super) rdma: KnownRdma,
+    /// The test that follows a boot has run.
+    #[serde(default)]
+    pub(crate) is_tested: bool,
 }
 
 /// One occurrence of a fault, which counts towards its escalation.
@@ -63,7 +69,7 @@ pub struct Event {
 }
 
 /// Something that is wrong with a device, and the reason as text.
-pub(super) type Finding = (Cause, State, Action, String);
+pub(crate) type Finding = (Cause, State, Action, String);
 
 pub(super) fn new_fault(address: &str, finding: Finding, ends: Ends, at: Uptime) -> Fault {
     let (cause, state, action, reason) = finding;
@@ -91,6 +97,8 @@ impl Ledger {
             self.end("the reboot", |fault| !fault.outlasts_reboot());
             self.gpus.iter_mut().for_each(KnownGpu::forget_boot);
             self.tallies.clear();
+            self.rdma.forget_boot();
+            self.is_tested = false;
             (self.boot, self.next_record) = (boot, 0);
         }
     }
@@ -115,7 +123,7 @@ impl Ledger {
     }
 
     /// Raises a fault, with an event if it is new.
-    pub(super) fn enter_fault(&mut self, address: &str, finding: Finding, ends: Ends, at: Uptime) {
+    pub(crate) fn enter_fault(&mut self, address: &str, finding: Finding, ends: Ends, at: Uptime) {
         let fault = new_fault(address, finding, ends, at);
         let (since, message) = (fault.since, fault.reason.clone());
         if self.raise(fault) {
@@ -138,7 +146,11 @@ impl Ledger {
             }
             return false;
         }
-        if fault.state == State::Unhealthy && fault.ends != Ends::WhenGone {
+        // A test that comes too early after each boot says nothing against the GPU.
+        if fault.state == State::Unhealthy
+            && fault.ends != Ends::WhenGone
+            && fault.cause != Cause::TestFailed
+        {
             self.escalate(&mut fault);
         }
         self.faults.push(fault);
@@ -178,7 +190,7 @@ impl Ledger {
     }
 
     /// Ends faults, and returns the reasons of those that were not harmless.
-    pub(super) fn end(&mut self, by: &str, ends: impl Fn(&Fault) -> bool) -> Vec<String> {
+    pub(crate) fn end(&mut self, by: &str, ends: impl Fn(&Fault) -> bool) -> Vec<String> {
         let mut ended: Vec<_> = self.faults.extract_if(.., |fault| ends(fault)).collect();
         ended.retain(|fault| fault.state != State::Healthy);
         for fault in &ended {

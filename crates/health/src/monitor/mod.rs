@@ -134,7 +134,7 @@ impl Monitor {
     }
 
     /// Starts a probe, and blocks until what others have stored is published.
-    fn refresh(&self) {
+    pub fn refresh(&self) {
         let _ = self.commands.send(Command::ProbeNow);
         let (sender, flushed) = mpsc::channel();
         let _ = self.inputs.send(Input::Flush(sender));

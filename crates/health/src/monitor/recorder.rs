@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use gpukit_model::{Problem, Result};
 use gpukit_node::faults::{Time, Uptime};
+use gpukit_node::rdma::Rdma;
 use gpukit_nvml::Reading;
 use tokio::sync::watch;
 
@@ -31,6 +32,8 @@ pub struct Measurements {
     pub probed: Option<Time>,
     pub errors: Vec<ErrorCount>,
     pub xids: Vec<LatestXid>,
+    pub rdma: Option<Rdma>,
+    pub expected_gpus: Option<u16>,
 }
 
 /// How far the kernel log has been read.
@@ -175,9 +178,12 @@ impl Recorder {
             ledgers: &self.ledgers,
             probe,
             failing_since: self.failing_since,
+            expected_gpus: self.config.expected_gpus,
             filters: std::slice::from_ref(&self.config.xids),
         };
         self.measurements.send_modify(|measurements| {
+            (measurements.rdma, measurements.expected_gpus) =
+                (probe.rdma.clone(), view.expected_gpus);
             measurements.xids = view.latest_xids();
             measurements.readings = probe.readings().to_vec();
             measurements.errors = self.ledgers.own.ledger.error_counts();

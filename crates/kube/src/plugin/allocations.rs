@@ -29,6 +29,8 @@ pub(super) struct Allocation {
     pub(super) id: String,
     /// The name by which a claim holds it. Then `id` is the UUID in the claim's record, if any.
     pub(super) claimed: Option<String>,
+    /// How many replicas of the device its container has, and its mounts. Only the checkpoint tells.
+    pub(super) given: Option<(u32, Vec<String>)>,
 }
 
 /// The kubelet's id without a replica's number.
@@ -118,6 +120,7 @@ async fn list(host: Option<&Host>) -> Option<(Option<Stamp>, Vec<Allocation>)> {
         };
         let allocations = devices.into_iter().map(|device| Allocation {
             pod: format!("{}/{}", device.namespace, device.pod),
+            given: None,
             claimed: (device.resource == DRIVER).then(|| device.id.clone()),
             resource: device.resource,
             id: device.id,
@@ -133,7 +136,18 @@ fn read_checkpoint() -> Result<Option<Vec<Allocation>>> {
         return Ok(None);
     };
     let allocations = checkpoint.entries.iter().flat_map(|entry| {
-        entry.device_ids().into_iter().map(|id| Allocation {
+        let mounts = entry.response().into_iter().flat_map(|it| it.mounts);
+        let mounts = Vec::from_iter(mounts.map(|it| it.container_path));
+        let replicas = |id| {
+            entry
+                .device_ids()
+                .into_iter()
+                .filter(|it| replicated(it) == replicated(id))
+                .map(|_| 1)
+                .sum()
+        };
+        entry.device_ids().into_iter().map(move |id| Allocation {
+            given: Some((replicas(id), mounts.clone())),
             pod: entry.pod_uid.clone(),
             resource: entry.resource_name.clone(),
             id: id.to_owned(),
@@ -158,6 +172,7 @@ fn read_claims() -> (Vec<Allocation>, Result<()>) {
                     resource: DRIVER.to_owned(),
                     id: device.uuid,
                     claimed: Some(device.name),
+                    given: None,
                 }));
             }
         }

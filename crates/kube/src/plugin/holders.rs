@@ -3,10 +3,12 @@
 //! The kubelet only compares ids, so to it `GPU-a` and `GPU-a::0` are two devices.
 
 use std::collections::BTreeMap;
+use std::path::Path;
 use std::time::{Duration, Instant};
 
 use gpukit_config::plugin::ResourceName;
 use gpukit_linux::host::Host;
+use gpukit_model::memory::share_mount;
 use gpukit_model::{Problem, Result};
 
 use super::allocations::{Allocation, Allocations, REACH_THE_API, replicated};
@@ -190,6 +192,17 @@ impl Holders {
                 )
             }
         };
+        let devices = || offers.values().flat_map(|offer| &offer.devices);
+        // The replicas' limits must not add up to more than the GPU has.
+        let same = devices().find(|now| now.limits_memory && now.uuid == replicated(id));
+        if let Some((now, (replicas, mounts))) = same.zip(held.given.as_ref()) {
+            let limit = now
+                .memory_of(*replicas)
+                .map(|mib| share_mount(&now.uuid, mib));
+            if limit.is_some_and(|limit| mounts.iter().all(|path| limit != Path::new(path))) {
+                return vec![now];
+            }
+        }
         let is_counted = offers
             .iter()
             .any(|(name, offer)| name.to_string() == resource && find(&offer.devices, id).is_ok());
@@ -201,7 +214,6 @@ impl Holders {
         let gpus = || inventory.into_iter().flat_map(|inventory| &inventory.gpus);
         let by_node = gpus().find(|gpu| gpu.node.path == *node);
         let uuid = by_node.map_or(replicated(id), |gpu| &gpu.uuid);
-        let devices = || offers.values().flat_map(|offer| &offer.devices);
         match devices().find(|now| now.uuid == uuid) {
             // A pod that asked for a replica expects to share the device.
             Some(now) if id.contains("::") && now.replicas.is_some() => Vec::new(),

@@ -3,7 +3,7 @@
 
 use std::path::PathBuf;
 
-use gpukit_health::cordons::Cordons;
+use gpukit_health::cordons::{Cordons, Purpose};
 use gpukit_health::{Device, Snapshot};
 use gpukit_model::Result;
 use gpukit_model::inventory::{Gpu, Inventory, MigDevice, Node};
@@ -51,7 +51,7 @@ pub(super) fn resources_with_lost(
         Err(_) => resources(&answering, config, warnings).or_else(|problem| {
             // Nor must a GPU that waits for the layout that the others have.
             let Cordons(mut cordons) = Cordons::read()?;
-            cordons.retain(|cordon| cordon.is_for_mig);
+            cordons.retain(|cordon| cordon.purpose == Purpose::Mig);
             let waits = |gpu: &Gpu| cordons.iter().any(|it| it.uuid.as_ref() == Some(&gpu.uuid));
             answering.gpus.retain(|gpu| !waits(gpu));
             resources(&answering, config, warnings).or(Err(problem))

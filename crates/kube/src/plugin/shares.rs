@@ -78,10 +78,6 @@ pub(super) fn check_count(config: &Config, devices: &[&Device], count: usize) ->
     }
 }
 
-fn is_limited(config: &Config, device: &Device) -> bool {
-    config.limit_memory && device.replicas.is_some() && device.mps.is_none()
-}
-
 pub(super) fn add_limits(
     common: &Common,
     device: &Device,
@@ -97,10 +93,7 @@ pub(super) fn add_limits(
             host_path,
         });
     };
-    if let Some(mib) = device
-        .memory_of(shares)
-        .filter(|_| is_limited(config, device))
-    {
+    if let Some(mib) = device.memory_of(shares).filter(|_| device.limits_memory) {
         mount("/dev/null".as_ref(), &share_mount(&device.uuid, mib));
     }
     let Some(spec) = &device.mps else {
@@ -219,9 +212,7 @@ pub(super) fn check_memory_limits(
             Ok(())
         }
     };
-    let mut limited = devices
-        .iter()
-        .filter(|device| is_limited(&common.config, device));
+    let mut limited = devices.iter().filter(|device| device.limits_memory);
     limited
         .try_for_each(check)
         .map_err(|problem| problem.within("cannot enforce limitMemory"))

@@ -7,6 +7,8 @@ use serde::{Deserialize, Serialize};
 use super::{Action, KnownGpu, State, Time, Uptime, XidFilter};
 
 pub const DOUBLE_BIT_ERROR: u32 = 48;
+/// The XID by which the driver tells that a GPU's recovery action has changed.
+const RECOVERY_NOTICE: u32 = 154;
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Fault {
@@ -40,6 +42,20 @@ pub enum Cause {
     Heat,
     LinkDown,
     Fabric,
+    MemoryHeat,
+    SramWorn,
+    RecoveryAction,
+    NarrowLink,
+    PcieReplays,
+    NvlinkErrors,
+    /// For this and the next two, the address is no GPU's, and every GPU is affected.
+    PortDown,
+    PortFlaps,
+    NoPeermem,
+    /// This and the next two are the findings of a test.
+    WrongAnswer,
+    TestFailed,
+    SlowCopies,
 }
 
 impl Display for Cause {
@@ -55,6 +71,18 @@ impl Display for Cause {
             Self::Heat => "heat",
             Self::LinkDown => "link-down",
             Self::Fabric => "fabric",
+            Self::MemoryHeat => "memory-heat",
+            Self::SramWorn => "sram-threshold",
+            Self::RecoveryAction => "recovery-action",
+            Self::NarrowLink => "pcie-width",
+            Self::PcieReplays => "pcie-replays",
+            Self::NvlinkErrors => "nvlink-errors",
+            Self::PortDown => "infiniband-down",
+            Self::PortFlaps => "infiniband-flapping",
+            Self::NoPeermem => "no-peermem",
+            Self::WrongAnswer => "wrong-answer",
+            Self::TestFailed => "test-failed",
+            Self::SlowCopies => "slow-copies",
         })
     }
 }
@@ -94,6 +122,7 @@ impl Fault {
             Cause::NoAnswer => return self.state,
             Cause::Xid(code) => Some(code),
             Cause::UncorrectedEcc => Some(DOUBLE_BIT_ERROR),
+            Cause::RecoveryAction => Some(RECOVERY_NOTICE),
             _ => None,
         };
         XidFilter::mildest(filters, xid, self.state)
@@ -106,14 +135,21 @@ impl Fault {
             && self.ends >= Ends::WhenGone
     }
 
-    /// A GPU records a failed remap in its own flash memory, so only a probe can show that it is over.
+    /// A GPU records a failed remap and the errors of its SRAM in its own flash memory, so only a probe
+    /// can show that they are over.
     pub fn outlasts_reboot(&self) -> bool {
         self.ends == Ends::OnClear
-            || (self.cause, self.ends) == (Cause::RemapFailed, Ends::WhenGone)
+            || matches!(
+                (self.cause, self.ends),
+                (Cause::RemapFailed | Cause::SramWorn, Ends::WhenGone)
+            )
     }
 
     pub fn affects_every_gpu(&self) -> bool {
-        matches!(self.cause, Cause::Sxid(_))
+        matches!(
+            self.cause,
+            Cause::Sxid(_) | Cause::PortDown | Cause::PortFlaps | Cause::NoPeermem
+        )
     }
 
     /// The GPU that has it. One that was last seen in an earlier boot counts only for a fault that

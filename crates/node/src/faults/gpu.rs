@@ -1,5 +1,7 @@
 //! A GPU as the ledger remembers it, so that one that is lost keeps its name.
 
+use std::time::Duration;
+
 use gpukit_model::inventory::Gpu;
 use serde::{Deserialize, Serialize};
 
@@ -21,6 +23,9 @@ pub struct KnownGpu {
     pub uncorrected_ecc_errors: u64,
     /// The energy counter while a fault waits for a reset, which turns that counter back.
     pub energy_mark: Option<(Uptime, u64)>,
+    /// For its PCIe replays, NVLink errors and NVLink recoveries.
+    #[serde(default)]
+    pub rises: [Rise; 3],
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -29,6 +34,26 @@ pub struct KnownMigDevice {
     pub index: u32,
     pub profile: String,
     pub instance: u32,
+}
+
+/// A counter as it was when it last began to rise. One that stands still causes no write.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Rise(Option<(Uptime, u64)>);
+
+impl Rise {
+    /// By how much it has risen within `window`. The step that begins a window does not count, since
+    /// it may have taken any time.
+    pub fn to(&mut self, count: u64, at: Uptime, window: Duration) -> u64 {
+        match self.0 {
+            // Another monitor's probe may be older than the mark.
+            Some((since, before)) if count == before || at < since => 0,
+            Some((since, before)) if count > before && at <= since.plus(window) => count - before,
+            _ => {
+                self.0 = Some((at, count));
+                0
+            }
+        }
+    }
 }
 
 impl KnownGpu {

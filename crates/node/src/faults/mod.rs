@@ -15,7 +15,7 @@ use std::path::Path;
 
 pub use exceptions::{Exceptions, XidFilter};
 pub use fault::{Cause, DOUBLE_BIT_ERROR, Ends, Fault};
-pub use gpu::{KnownGpu, KnownMigDevice};
+pub use gpu::{KnownGpu, KnownMigDevice, Rise};
 use gpukit_model::Result;
 use serde::Deserialize;
 pub use state::{Action, State};

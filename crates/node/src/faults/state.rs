@@ -30,6 +30,7 @@ impl Display for State {
 pub enum Action {
     Wait,
     CheckCooling,
+    CheckLinks,
     CheckAccess,
     CheckDriver,
     CheckFabricManager,
@@ -46,6 +47,9 @@ impl Action {
         match self {
             Self::Wait => "wait: it clears by itself unless it comes again".into(),
             Self::CheckCooling => "check the GPU's cooling and power supply".into(),
+            Self::CheckLinks => {
+                "have that link's card, riser, bridge or cable reseated or replaced".into()
+            }
             Self::CheckAccess => LostGpu::FORBIDDEN_REMEDY.into(),
             Self::CheckDriver => "run `gpukit doctor`, and see `dmesg | grep NVRM`".into(),
             Self::CheckFabricManager => {

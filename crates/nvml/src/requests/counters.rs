@@ -20,7 +20,7 @@ use crate::session::Session;
 /// GPM refreshes its counters this often, so closer samples do not differ.
 const GPM_PERIOD: Duration = Duration::from_millis(100);
 /// A GPU without a sensor in its memory may report nonsense instead of failing.
-const PLAUSIBLE_CELSIUS: std::ops::RangeInclusive<u64> = 1..=200;
+pub(super) const PLAUSIBLE_CELSIUS: std::ops::RangeInclusive<u64> = 1..=200;
 
 #[derive(Serialize, Deserialize)]
 pub struct ReadCounters {

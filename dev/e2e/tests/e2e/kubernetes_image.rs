@@ -223,6 +223,14 @@ fn the_chart_passes_lint_and_refuses_wrong_values() {
                 json!({"mig": {"configs": {"mine": [{"devices": "all"}]}}}),
                 "mig-enabled",
             ),
+            (
+                json!({"mig": {"configs": {"mine": [{"devices": "all", "mig-enabled": false, "mig-devices": {"1g.10gb": 1}}]}}}),
+                "mig-devices",
+            ),
+            (
+                json!({"config": {"sharing": {"timeSlicing": {"limitMemory": true, "resources": [{"name": "mig-1g.10gb", "replicas": 2}]}}}}),
+                "remove limitMemory",
+            ),
             (share(json!({"name": "gpu", "replicas": 1})), "replicas"),
             (shares(&[(json!("all"), 100_000)]), "replicas"),
             (

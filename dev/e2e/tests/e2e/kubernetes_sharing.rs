@@ -165,13 +165,17 @@ fn the_chart_shares_gpus_in_every_way_and_an_upgrade_ends_no_client() {
 
         // Another program may follow the label now.
         values["mig"]["enabled"] = json!(false);
+        values["config"]["sharing"]["timeSlicing"]["resources"][0]["replicas"] = json!(8);
         deploy(values);
         cluster.rolled_out();
         cluster.until(&format!(
             "{IN_AGENT} gpukit mig | grep 'No layout is declared'"
         ));
 
-        cluster.delete("first second late claimant");
+        // More slices are smaller ones, which would not fit beside the pod's.
+        cluster.offers(&[("gpu-slice", 0)]);
+        cluster.delete("first second late claimant slice");
+        cluster.offers(&[("gpu-slice", 8)]);
         eventually("the claim's GPU has its mode again", || {
             !node.is_exclusive(3)
         });

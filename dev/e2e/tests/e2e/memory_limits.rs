@@ -111,7 +111,9 @@ fn a_limit_that_would_not_hold_refuses_the_container() {
             route("1").env(LIMIT, "4096").run(&["true"]).fails(&words);
         }
         let image = Engine::Podman.start().load(&Image::debian(), &[]);
+        write("/var/log/gpukit/recent.log", "");
         by_podman(&image, &format!("{LIMIT}=2048")).fails(&words);
+        assert_has(&read("/var/log/gpukit/recent.log"), &words);
 
         let _kubelet = Kubelet::start();
         start("sharing: {timeSlicing: {limitMemory: true, resources: [{name: gpu, replicas: 4}]}}")

@@ -3,7 +3,7 @@
 use gpukit_e2e::*;
 
 use crate::common::{asking, assert_has, capability_minors};
-use crate::holders_fixture::{host_process, id_of};
+use crate::holders_fixture::{GENERATE, host_process, id_of};
 use crate::plugin_kubelet::{Daemon, GPU, Kubelet, PLUGIN_CONFIG, configure, readiness_is};
 
 const SMALL: &str = "nvidia.com/mig-1g.10gb";
@@ -111,7 +111,9 @@ fn a_layout_is_planned_first_and_one_that_does_not_fit_changes_nothing() {
         let changes = node.changes();
         sh("gpukit mig apply").ok();
         assert_eq!(node.changes(), changes);
+        sh(GENERATE).ok();
         sh("gpukit mig apply 1c.3g.40gb=3 --gpus 0").ok();
+        assert_has(&sh("gpukit cdi list").ok(), &[&uuids("1c.3g.40gb")[2]]);
         assert_eq!(
             layouts(),
             [&times(3, "1c.3g.40gb"), "1g.10gb 1g.10gb 3g.40gb", "off"]
@@ -148,6 +150,7 @@ fn work_goes_on_where_it_matches_and_holds_up_its_gpu_where_it_does_not() {
             .run(&["true"])
             .fails(&["declared MIG layout"]);
         asking(&large[0]).run(&["true"]).ok();
+        assert_has(&sh("gpukit doctor").stdout, &["see `gpukit mig`"]);
 
         let agent = Daemon::start("gpukit agent");
         readiness_is(true, "it waits");

@@ -52,6 +52,9 @@
 {{- range $sharing.resources -}}
   {{- $name := trimPrefix "nvidia.com/" .name -}}
   {{- $offered := .rename | default ($sharing.renameByDefault | default false | ternary (print $name ".shared") $name) | trimPrefix "nvidia.com/" -}}
+  {{- if and $sharing.limitMemory (hasPrefix "mig-" $name) -}}
+    {{- fail (printf "%s: the driver cannot limit the memory of a MIG device. To fix: remove limitMemory, or share nvidia.com/%s by MPS" $where $name) -}}
+  {{- end -}}
   {{- if gt (len $offered) 52 -}}
     {{- fail (printf "%s: nvidia.com/%s is longer than 63 characters. To fix: give a shorter rename" $where $offered) -}}
   {{- end -}}

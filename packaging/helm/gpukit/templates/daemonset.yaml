@@ -96,6 +96,12 @@ spec:
             {{- with .Values.health.quietPeriod }}
             - --health-quiet-period={{ . }}
             {{- end }}
+            {{- with .Values.health.expectedGpus }}
+            - --expected-gpus={{ . }}
+            {{- end }}
+            {{- if .Values.health.testAtBoot }}
+            - --test-at-boot
+            {{- end }}
             {{- with .Values.health.probeInterval }}
             - --health-probe-interval={{ . }}
             {{- end }}
@@ -130,7 +136,7 @@ spec:
             timeoutSeconds: 10
             failureThreshold: 4
           resources:
-            {{- toYaml .Values.resources | nindent 12 }}
+            {{- omit (.Values.resources | default dict) (.Values.health.testAtBoot | default false | ternary "limits" "") | toYaml | nindent 12 }}
           securityContext:
             # NVML opens the GPUs' device nodes, and Kubernetes has no narrower way to allow that
             # before a device plugin runs.

@@ -1,0 +1,105 @@
+//! Takes the devices that nobody holds out of use for as long as they are tested.
+
+use std::path::Path;
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::thread;
+use std::time::Duration;
+
+use gpukit_grant::kubelet::DEVICE_PLUGINS;
+use gpukit_health::cordons::{self, Cordons, LEASE, Purpose};
+use gpukit_health::{Device, Snapshot};
+use gpukit_holders::Overview;
+use gpukit_linux::socket;
+use gpukit_model::Result;
+use gpukit_model::inventory::DriverSettings;
+
+use crate::report::Status;
+use crate::subject::{START, Subject};
+
+/// A device plugin reads the cordons every second, and the kubelet may be admitting a pod.
+const WITHDRAWAL: Duration = Duration::from_secs(3);
+
+pub(crate) fn has_kubelet() -> bool {
+    socket::is_served(Path::new(DEVICE_PLUGINS).join("kubelet.sock"))
+}
+
+/// Those that are still to be tested.
+fn open<'a>(subjects: &[Subject<'a>]) -> Vec<&'a Device> {
+    subjects
+        .iter()
+        .filter(|it| it.checks.is_empty())
+        .map(|it| it.device)
+        .collect()
+}
+
+fn skip_held(subjects: &mut [Subject<'_>], settings: &DriverSettings) -> Result<()> {
+    let overview = Overview::before_change(settings)?;
+    for subject in subjects.iter_mut().filter(|it| it.checks.is_empty()) {
+        if let Some(who) = overview.who_holds(&subject.device.uuid) {
+            subject.note(START, Status::Skipped, format!("it {who}"));
+        }
+    }
+    Ok(())
+}
+
+/// Gives each subject that cannot be had a check which says so, and runs `test` for the others.
+pub(crate) fn during<'a>(
+    subjects: &mut [Subject<'a>],
+    snapshot: &Snapshot,
+    settings: &DriverSettings,
+    test: impl FnOnce(&mut [Subject<'a>]) -> Result<()>,
+) -> Result<()> {
+    // A device that is in use is not cordoned even for a moment, since its containers may restart.
+    skip_held(subjects, settings)?;
+    let (taken, others) = (
+        cordons::move_test(snapshot, &[], &open(subjects))?,
+        Cordons::read()?,
+    );
+    let others = Cordons(
+        others
+            .0
+            .into_iter()
+            .filter(|it| it.purpose != Purpose::Administrator)
+            .collect(),
+    );
+    for subject in subjects
+        .iter_mut()
+        .filter(|it| it.checks.is_empty() && !taken.contains(&it.device))
+    {
+        let why = others
+            .of(subject.device, snapshot)
+            .map_or("is being tested".to_owned(), |it| it.describe());
+        subject.note(START, Status::Skipped, format!("it {why}"));
+    }
+    if taken.is_empty() {
+        return Ok(());
+    }
+    let (mut kept, mut result) = (taken.clone(), Ok(()));
+    renewing(snapshot, &taken, || {
+        thread::sleep(if has_kubelet() {
+            WITHDRAWAL
+        } else {
+            Duration::ZERO
+        });
+        result = skip_held(subjects, settings);
+    });
+    if result.is_ok() {
+        kept = cordons::move_test(snapshot, &taken, &open(subjects))?;
+        renewing(snapshot, &kept, || result = test(subjects));
+    }
+    result.and(cordons::move_test(snapshot, &kept, &[]).map(drop))
+}
+
+fn renewing(snapshot: &Snapshot, devices: &[&Device], work: impl FnOnce()) {
+    let (at_work, ended) = mpsc::channel::<()>();
+    thread::scope(|scope| {
+        scope.spawn(move || {
+            while ended.recv_timeout(LEASE / 4) == Err(RecvTimeoutError::Timeout) {
+                // The lease outlasts three failures, and the test's own process still shows as a holder.
+                let _ = cordons::move_test(snapshot, devices, devices);
+            }
+        });
+        work();
+        drop(at_work);
+    });
+}
