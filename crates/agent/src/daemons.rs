@@ -98,7 +98,7 @@ pub fn agent(flags: AgentFlags) -> Result<()> {
         let (tested, is_tested) = watch::channel(match (flags.tests_at_boot, flags.hands_over) {
             (false, _) => true,
             (true, true) => gpukit_health::is_tested(&config) == Ok(true),
-            (true, false) => boot_test::test(&config, Vec::new()).is_ok(),
+            (true, false) => boot_test::test_at_start(&config),
         });
         let monitor = &Arc::new(Monitor::start(config)?);
         let exporter = &Exporter::new(monitor.clone(), DcgmOptions::default(), Kubelet::Search);

@@ -138,7 +138,7 @@ pub(crate) fn reason(device: &Device) -> String {
         "no-peermem" => "NvidiaPeermemMissing",
         "wrong-answer" => "NvidiaWrongAnswer",
         "test-failed" => "NvidiaTestFailed",
-        "slow-copies" => "NvidiaSlowCopies",
+        "bad-copies" => "NvidiaBadCopies",
         "fabric" => "NvidiaFabricError",
         _ if is_unknown(device) => "HealthUnknown",
         _ => "NvidiaGPUError",

@@ -3,8 +3,9 @@
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use gpukit_linux::atomic;
+use gpukit_grant::kubelet::DEVICE_PLUGINS;
 use gpukit_linux::lock::Lock;
+use gpukit_linux::{atomic, socket};
 use gpukit_model::inventory::normal_bus_id;
 use gpukit_model::{ErrorKind, Problem, Remedy, Result};
 pub use gpukit_node::cordons::{Cordon, LEASE, Purpose};
@@ -145,6 +146,18 @@ pub fn uncordon(snapshot: &Snapshot, names: &[String]) -> Result<Vec<Cordon>> {
         Ok(())
     })?;
     Ok(ended)
+}
+
+pub fn has_kubelet() -> bool {
+    socket::is_served(Path::new(DEVICE_PLUGINS).join("kubelet.sock"))
+}
+
+/// Returns once no pod can get a device that has just been cordoned. A device plugin reads the cordons
+/// every second, and the kubelet may be admitting a pod.
+pub fn await_withdrawal() {
+    if has_kubelet() {
+        std::thread::sleep(Duration::from_secs(3));
+    }
 }
 
 /// Makes these the cordons for a change of the MIG layout.

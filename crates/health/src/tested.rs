@@ -1,5 +1,7 @@
 //! Stores what a test of the GPUs has found.
 
+use std::collections::BTreeMap;
+
 use gpukit_model::Result;
 use gpukit_node::faults::{Action, Cause, Ends, State, Uptime};
 
@@ -10,18 +12,32 @@ use crate::probe::Probe;
 /// From the mildest to the worst.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Flaw {
-    SlowCopies,
+    /// They are slow, or fail between two GPUs that are sound alone.
+    BadCopies,
     /// The test did not get to its end. The cause may well be outside the GPU.
     NoResult,
     WrongAnswer,
 }
 
-/// A GPU's PCI address, and what is wrong with it and why.
-pub type TestResult = (String, Option<(Flaw, String)>);
+#[derive(Debug, Clone, Default)]
+pub struct TestResult {
+    /// The worst, with the name of its check and what that has found.
+    pub flaw: Option<(Flaw, &'static str, String)>,
+    /// The checks that all of the GPU has passed.
+    pub passed: Vec<&'static str>,
+}
 
-/// Each result takes the place of that GPU's last, but a wrong answer stands until it is cleared,
-/// since it may come only now and then.
-pub fn record_tests(config: &HealthConfig, results: &[TestResult], is_of_boot: bool) -> Result<()> {
+fn opening(check: &str) -> String {
+    format!("the test {check} has failed: ")
+}
+
+/// `results` are by PCI address. A fault ends when its own check passes, but a wrong answer stands
+/// until it is cleared, since it may come only now and then.
+pub fn record_tests(
+    config: &HealthConfig,
+    results: &BTreeMap<String, TestResult>,
+    is_of_boot: bool,
+) -> Result<()> {
     // Where no monitor has run, the ledger must learn the GPUs' names.
     let probe = Probe::once(&config.driver, config.driver.timeout, false);
     let updated = Ledgers::new(&config.directories).update(|store| {
@@ -30,41 +46,39 @@ pub fn record_tests(config: &HealthConfig, results: &[TestResult], is_of_boot: b
             ledger.enter_gpus(&probe);
         }
         ledger.is_tested |= is_of_boot;
-        for (address, flaw) in results {
-            let finding = flaw.clone().map(|(flaw, reason)| match flaw {
-                Flaw::SlowCopies => (
-                    Cause::SlowCopies,
-                    State::Degraded,
-                    Action::CheckLinks,
-                    reason,
-                ),
-                Flaw::NoResult => (
-                    Cause::TestFailed,
-                    State::Unhealthy,
-                    Action::CheckDriver,
-                    reason,
-                ),
-                Flaw::WrongAnswer => (
-                    Cause::WrongAnswer,
-                    State::Unhealthy,
-                    Action::InspectHardware,
-                    reason,
-                ),
-            });
+        for (address, result) in results {
             ledger.end("a test", |fault| {
                 fault.address == *address
-                    && matches!(fault.cause, Cause::SlowCopies | Cause::TestFailed)
-                    && finding
-                        .as_ref()
-                        .is_none_or(|(cause, ..)| *cause != fault.cause)
+                    && matches!(fault.cause, Cause::BadCopies | Cause::TestFailed)
+                    && (result.passed.iter()).any(|check| fault.reason.starts_with(&opening(check)))
             });
-            if let Some(finding) = finding {
-                let ends = if finding.0 == Cause::WrongAnswer {
-                    Ends::OnClear
-                } else {
-                    Ends::OnReset
+            if let Some((flaw, check, detail)) = &result.flaw {
+                let (cause, state, action, ends) = match flaw {
+                    Flaw::BadCopies => (
+                        Cause::BadCopies,
+                        State::Degraded,
+                        Action::CheckLinks,
+                        Ends::OnReset,
+                    ),
+                    Flaw::NoResult => (
+                        Cause::TestFailed,
+                        State::Unhealthy,
+                        Action::CheckDriver,
+                        Ends::OnReset,
+                    ),
+                    Flaw::WrongAnswer => (
+                        Cause::WrongAnswer,
+                        State::Unhealthy,
+                        Action::InspectHardware,
+                        Ends::OnClear,
+                    ),
                 };
-                ledger.enter_fault(address, finding, ends, Uptime::now());
+                ledger.enter_fault(
+                    address,
+                    (cause, state, action, opening(check) + detail),
+                    ends,
+                    Uptime::now(),
+                );
             }
         }
     });

@@ -6,14 +6,12 @@ use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use gpukit_grant::cache;
-use gpukit_grant::kubelet::DEVICE_PLUGINS;
 use gpukit_health::cordons::{self, Cordon, Cordons, Purpose};
 use gpukit_health::{Reset, Time};
 use gpukit_holders::Overview;
 use gpukit_linux::host::Host;
 use gpukit_linux::lock::Lock;
 use gpukit_linux::process::Proc;
-use gpukit_linux::socket;
 use gpukit_model::cdi::NODE_SPEC;
 use gpukit_model::inventory::{DriverSettings, Inventory};
 use gpukit_model::text::{abridged, printable};
@@ -28,8 +26,6 @@ use crate::node::Node;
 use crate::plan::Plan;
 use crate::release;
 
-/// A device plugin reads the cordons every second, and the kubelet may be admitting a pod.
-const WITHDRAWAL: Duration = Duration::from_secs(3);
 /// A monitor looks for new instances every five seconds. Until then it would offer the old ones.
 const REDISCOVERY: Duration = Duration::from_secs(6);
 /// The driver may reset a GPU to change its mode.
@@ -141,8 +137,8 @@ impl<'a> Change<'a> {
             let left = self.refresh(&free, &mut outcome.obstacles)?;
             let waiting = self.plans.iter().filter(|plan| !free.contains(plan));
             let cordons = waiting.chain(&left).flat_map(Plan::cordons).collect();
-            if free.iter().any(|plan| !plan.cordons().is_empty()) {
-                wait_for_kubelet(REDISCOVERY);
+            if cordons::has_kubelet() && free.iter().any(|plan| !plan.cordons().is_empty()) {
+                sleep(REDISCOVERY);
             }
             cordons::set_for_mig(cordons)?;
         }
@@ -178,7 +174,7 @@ impl<'a> Change<'a> {
         if self.plans.iter().all(|plan| plan.doomed().is_empty()) {
             return Ok(self.plans.clone());
         }
-        wait_for_kubelet(WITHDRAWAL);
+        cordons::await_withdrawal();
         let (holders, mut free) = (self.node.holders()?, Vec::new());
         for plan in &self.plans {
             match plan.held(&holders) {
@@ -376,12 +372,6 @@ pub fn forget(settings: &DriverSettings, lock: &Lock) -> Result<Option<Problem>>
         .and_then(Result::<()>::err);
     declared::remove(lock)?;
     Ok(failure.map(|problem| problem.within("a GPU may change its MIG mode at its next reset")))
-}
-
-fn wait_for_kubelet(time: Duration) {
-    if socket::is_served(Path::new(DEVICE_PLUGINS).join("kubelet.sock")) {
-        sleep(time);
-    }
 }
 
 /// The driver only says that there is another client. It may be a monitor, which NVML does not list.

@@ -27,7 +27,8 @@ pub struct Port {
 
 impl Rdma {
     /// It leaves out the ports that go down in the ordinary course of things: Ethernet's, which follow
-    /// their interfaces, a host's virtual functions, and those that an administrator has disabled.
+    /// their interfaces, and a host's virtual functions. A disabled port counts as down, since a dead
+    /// transceiver looks the same.
     pub fn read() -> io::Result<Self> {
         let (adapters, mut ports) = (lookup::list(ADAPTERS)?, Vec::new());
         for adapter in &adapters {
@@ -37,10 +38,7 @@ impl Rdma {
             for port in lookup::list(adapter.join("ports"))? {
                 let read = |name| lookup::text(port.join(name));
                 let state = read("phys_state")?;
-                if read("link_layer")?.trim() == "InfiniBand"
-                    && !state.is_empty()
-                    && !state.contains("Disabled")
-                {
+                if read("link_layer")?.trim() == "InfiniBand" && !state.is_empty() {
                     let [adapter, number] =
                         [adapter, &port].map(|it| it.file_name().unwrap_or_default().display());
                     ports.push(Port {

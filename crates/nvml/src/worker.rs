@@ -13,6 +13,7 @@ use std::time::{Duration, Instant};
 
 use gpukit_model::inventory::Driver;
 use gpukit_model::{ErrorKind, Problem, Remedy, Result, beneath};
+use rustix::process::Pid;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -104,6 +105,10 @@ impl Worker {
                 }
             }
         }))
+    }
+
+    pub fn pid(&self) -> Pid {
+        Pid::from_child(&self.process)
     }
 
     pub fn has_ended(&mut self) -> bool {

@@ -8,6 +8,7 @@ use gpukit_model::inventory::{Gpu, PciePath};
 use gpukit_nvml::{PcieLink, Reading};
 
 use crate::report::{Check, Status};
+use crate::subject::Subject;
 
 const OF_LINK: f64 = 0.25;
 const OF_OTHERS: f64 = 0.55;
@@ -26,7 +27,7 @@ pub(crate) struct Route<'a> {
 /// A rate, with what it is judged by.
 pub(crate) struct Sample<'a> {
     /// The place of its subject.
-    pub(crate) place: usize,
+    place: usize,
     rate: f64,
     /// `None` if it has no like.
     route: Option<Route<'a>>,
@@ -99,10 +100,19 @@ impl<'a> Sample<'a> {
             .or(of_others.map(|others| format!("GPUs like it reach {others:.1}")))
     }
 
-    pub(crate) fn judge(&self, all: &[Self], check: &mut Check) {
+    fn judge(&self, all: &[Self], check: &mut Check) {
         if let Some(shortfall) = self.shortfall(all) {
-            (check.status, check.flaw) = (Status::Fail, Some(Flaw::SlowCopies));
+            (check.status, check.flaw) = (Status::Fail, Some(Flaw::BadCopies));
             check.detail = format!("{}, where {shortfall}", check.detail);
+        }
+    }
+}
+
+pub(crate) fn judge(subjects: &mut [Subject<'_>], name: &str, samples: &[Sample<'_>]) {
+    for sample in samples {
+        let checks = subjects[sample.place].checks.iter_mut();
+        for check in checks.filter(|it| it.name == name && it.gigabytes_per_second.is_some()) {
+            sample.judge(samples, check);
         }
     }
 }

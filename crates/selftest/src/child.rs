@@ -1,12 +1,15 @@
 //! The process that loads CUDA, and its parent's end of it.
 
 use std::io::ErrorKind::WouldBlock;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use gpukit_model::inventory::Driver;
 use gpukit_model::{Result, beneath};
+use gpukit_node::kernel::PCI_DEVICES;
+use gpukit_node::lookup;
 use gpukit_nvml::{Worker, answer_parent};
+use rustix::thread::{CpuSet, sched_setaffinity};
 use serde::{Deserialize, Serialize};
 
 use crate::checks::Bench;
@@ -94,6 +97,23 @@ impl Child {
                 .env("CUDA_CACHE_DISABLE", "1")
         })?;
         Ok(Self { worker, timeout })
+    }
+
+    /// Confines it to the CPUs of that PCI device's NUMA node. A cpuset may allow none of them.
+    pub(crate) fn move_near(&self, address: &str) -> bool {
+        let mask = lookup::text(Path::new(PCI_DEVICES).join(address).join("local_cpus"))
+            .unwrap_or_default();
+        let digits = mask.chars().rev().filter_map(|digit| digit.to_digit(16));
+        let bits = digits.flat_map(|digit| (0..4).map(move |bit| digit >> bit & 1 == 1));
+        let mut cpus = CpuSet::new();
+        for (cpu, _) in bits
+            .take(CpuSet::MAX_CPU)
+            .enumerate()
+            .filter(|(_, is_set)| *is_set)
+        {
+            cpus.set(cpu);
+        }
+        sched_setaffinity(Some(self.worker.pid()), &cpus).is_ok()
     }
 
     pub(crate) fn take(&mut self, step: &Step) -> Reply {

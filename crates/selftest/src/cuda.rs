@@ -24,6 +24,8 @@ pub(crate) enum Attribute {
     Multiprocessors = 16,
     /// Its memory is the host's.
     IsIntegrated = 18,
+    /// 0 admits any number of processes.
+    ComputeMode = 20,
     Major = 75,
     Minor = 76,
 }
@@ -82,7 +84,6 @@ impl Cuda {
         let mut name = null();
         match status {
             0 => return Ok(()),
-            DEVICE_UNAVAILABLE => return Err(Stop::Taken),
             _ => {
                 _ = status!(self, cuGetErrorName(status => c_int, &raw mut name => *mut *const c_char))
             }
@@ -99,12 +100,18 @@ impl Cuda {
     pub(crate) fn device(self, place: usize) -> Result<Device> {
         let (mut number, mut context) = (0, null_mut());
         call!(self, cuDeviceGet(&raw mut number => *mut c_int, place.try_into().unwrap_or(-1) => c_int))?;
-        call!(self, cuDevicePrimaryCtxRetain(&raw mut context => *mut Handle, number => c_int))?;
-        Ok(Device {
+        let status = status!(self, cuDevicePrimaryCtxRetain(&raw mut context => *mut Handle, number => c_int));
+        let device = Device {
             cuda: self,
             number,
             context,
-        })
+        };
+        match status == DEVICE_UNAVAILABLE && device.attribute(Attribute::ComputeMode)? != 0 {
+            true => Err(Stop::Taken),
+            false => self
+                .check("cuDevicePrimaryCtxRetain", status)
+                .and(Ok(device)),
+        }
     }
 }
 

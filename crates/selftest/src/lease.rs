@@ -1,27 +1,17 @@
 //! Takes the devices that nobody holds out of use for as long as they are tested.
 
-use std::path::Path;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread;
-use std::time::Duration;
+use std::time::Instant;
 
-use gpukit_grant::kubelet::DEVICE_PLUGINS;
 use gpukit_health::cordons::{self, Cordons, LEASE, Purpose};
 use gpukit_health::{Device, Snapshot};
-use gpukit_holders::Overview;
-use gpukit_linux::socket;
+use gpukit_holders::{DeviceHolders, Overview};
 use gpukit_model::Result;
 use gpukit_model::inventory::DriverSettings;
 
 use crate::report::Status;
 use crate::subject::{START, Subject};
-
-/// A device plugin reads the cordons every second, and the kubelet may be admitting a pod.
-const WITHDRAWAL: Duration = Duration::from_secs(3);
-
-pub(crate) fn has_kubelet() -> bool {
-    socket::is_served(Path::new(DEVICE_PLUGINS).join("kubelet.sock"))
-}
 
 /// Those that are still to be tested.
 fn open<'a>(subjects: &[Subject<'a>]) -> Vec<&'a Device> {
@@ -32,23 +22,46 @@ fn open<'a>(subjects: &[Subject<'a>]) -> Vec<&'a Device> {
         .collect()
 }
 
-fn skip_held(subjects: &mut [Subject<'_>], settings: &DriverSettings) -> Result<()> {
+/// Tells whether no device of the node is held.
+fn skip_held(subjects: &mut [Subject<'_>], settings: &DriverSettings) -> Result<bool> {
     let overview = Overview::before_change(settings)?;
     for subject in subjects.iter_mut().filter(|it| it.checks.is_empty()) {
         if let Some(who) = overview.who_holds(&subject.device.uuid) {
             subject.note(START, Status::Skipped, format!("it {who}"));
         }
     }
+    Ok(overview
+        .devices
+        .iter()
+        .all(|row| !row.holders.as_ref().is_some_and(DeviceHolders::is_held)))
+}
+
+/// The cordons of a test that was killed would have its devices skipped, which counts as no failure.
+fn await_other_test(devices: &[&Device], snapshot: &Snapshot) -> Result<()> {
+    let deadline = Instant::now() + LEASE;
+    while Instant::now() < deadline {
+        let mut tests = Cordons::read()?;
+        tests.0.retain(|cordon| cordon.purpose == Purpose::Test);
+        if devices
+            .iter()
+            .all(|device| tests.of(device, snapshot).is_none())
+        {
+            break;
+        }
+        thread::sleep(LEASE / 100);
+    }
     Ok(())
 }
 
-/// Gives each subject that cannot be had a check which says so, and runs `test` for the others.
+/// Gives each subject that cannot be had a check which says so, and runs `test` for the others. That
+/// is told whether the node's GPUs have no other work.
 pub(crate) fn during<'a>(
     subjects: &mut [Subject<'a>],
     snapshot: &Snapshot,
     settings: &DriverSettings,
-    test: impl FnOnce(&mut [Subject<'a>]) -> Result<()>,
+    test: impl FnOnce(&mut [Subject<'a>], bool) -> Result<()>,
 ) -> Result<()> {
+    await_other_test(&open(subjects), snapshot)?;
     // A device that is in use is not cordoned even for a moment, since its containers may restart.
     skip_held(subjects, settings)?;
     let (taken, others) = (
@@ -74,18 +87,16 @@ pub(crate) fn during<'a>(
     if taken.is_empty() {
         return Ok(());
     }
-    let (mut kept, mut result) = (taken.clone(), Ok(()));
+    let (mut kept, mut result) = (taken.clone(), Ok(false));
     renewing(snapshot, &taken, || {
-        thread::sleep(if has_kubelet() {
-            WITHDRAWAL
-        } else {
-            Duration::ZERO
-        });
+        cordons::await_withdrawal();
         result = skip_held(subjects, settings);
     });
-    if result.is_ok() {
+    if let Ok(is_alone) = result {
         kept = cordons::move_test(snapshot, &taken, &open(subjects))?;
-        renewing(snapshot, &kept, || result = test(subjects));
+        renewing(snapshot, &kept, || {
+            result = test(subjects, is_alone).and(Ok(is_alone))
+        });
     }
     result.and(cordons::move_test(snapshot, &kept, &[]).map(drop))
 }

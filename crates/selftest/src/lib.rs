@@ -1,8 +1,8 @@
 //! Tests GPUs with CUDA kernels whose answers are known.
 //!
 //! ```text
-//! run ──▶ lease ──▶ Subject ══ socket ══▶ child ──▶ checks ──▶ cuda ──▶ libcuda
-//!  └──▶ bandwidth ──▶ Report ──▶ the health ledger
+//! run ──▶ lease ──▶ steps, peers ══ socket ══▶ child ──▶ checks ──▶ cuda ──▶ libcuda
+//!  └──▶ verdict ──▶ the health ledger
 //! ```
 //!
 //! Only a child process loads `libcuda`, since a faulty GPU can hang or crash its caller.
@@ -12,9 +12,12 @@ mod checks;
 mod child;
 mod cuda;
 mod lease;
+mod peers;
 mod report;
 mod run;
+mod steps;
 mod subject;
+mod verdict;
 
 pub use child::{CHILD_COMMAND, serve};
 pub use report::{Check, Report, Status, Tested};

@@ -1,6 +1,9 @@
 //! One device under test, and its checks so far.
 
+use std::time::Duration;
+
 use gpukit_health::{Device, Flaw};
+use gpukit_model::Result;
 use gpukit_model::inventory::Gpu;
 
 use crate::child::{Child, Reply, Step, Stop};
@@ -17,11 +20,22 @@ pub(crate) struct Subject<'a> {
     pub(crate) checks: Vec<Check>,
     /// It is ended by the first step that fails.
     pub(crate) child: Option<Child>,
+    /// The child runs on CPUs next to the GPU, and so has its memory there.
+    pub(crate) is_near: bool,
 }
 
 impl Subject<'_> {
     pub(crate) fn name(&self) -> &str {
         self.device.index.as_ref().unwrap_or(&self.device.uuid)
+    }
+
+    pub(crate) fn start(&mut self, timeout: Duration) -> Result<()> {
+        let child = self
+            .child
+            .insert(Child::new(&[&self.device.uuid], timeout)?);
+        self.is_near = child.move_near(&self.device.pci_bus_id)
+            || self.gpu.is_some_and(|gpu| gpu.numa_node.is_none());
+        Ok(())
     }
 
     pub(crate) fn note(&mut self, name: &'static str, status: Status, detail: String) {

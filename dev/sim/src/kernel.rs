@@ -130,6 +130,7 @@ pub(crate) fn hardware(node: &Node) -> Tree {
             ("subsystem_device", "0x134f"),
             ("class", class),
             ("numa_node", &numa_node),
+            ("local_cpus", "ffffffff,ffffffff"),
         ] {
             tree.file(
                 format!("/sys/bus/pci/devices/{bus_id}/{name}"),

@@ -1,9 +1,11 @@
 //! Tests the GPUs once after each boot. The device plugin and the DRA driver wait for it.
 
-use std::sync::Arc;
-use std::time::Duration;
+use std::sync::{Arc, mpsc};
+use std::thread;
+use std::time::{Duration, Instant};
 
-use gpukit_health::{Cause, HealthConfig, Monitor, is_tested};
+use gpukit_health::State::Unhealthy;
+use gpukit_health::{Cause, HealthConfig, Monitor, is_tested, measure};
 use gpukit_mig::declared;
 use gpukit_model::Result;
 use gpukit_selftest::{DEFAULT_TIMEOUT, Options, Status};
@@ -13,26 +15,53 @@ use super::mig::Clearance;
 use crate::supervisor::{Service, State, blocking};
 
 const INTERVAL: Duration = Duration::from_secs(1);
-/// CUDA may only have been started too early, as before the fabric manager.
-const RETRIES: [u64; 5] = [30, 60, 120, 300, 600];
+/// Between further tests of a GPU that has given no result. The pauses double.
+const FIRST_RETRY: Duration = Duration::from_secs(30);
+const LAST_RETRY: Duration = Duration::from_secs(600);
 const MIG_WAIT: Duration = Duration::from_secs(300);
+const FABRIC_WAIT: Duration = Duration::from_secs(120);
+/// Less than systemd gives the agent to start.
+const START_WAIT: Duration = Duration::from_secs(200);
+
+/// For the agent's start on the host, which the engines and the kubelet wait for. Tells whether the
+/// boot has had its test. If not, that goes on, or the service tries again and reports why it fails.
+pub(crate) fn test_at_start(config: &HealthConfig) -> bool {
+    let (config, (sender, ended)) = (config.clone(), mpsc::channel());
+    let _ = thread::Builder::new().spawn(move || sender.send(test(&config, Vec::new())));
+    ended.recv_timeout(START_WAIT) == Ok(Ok(()))
+}
+
+/// CUDA does not start before the fabric manager has done its work.
+fn await_fabric(config: &HealthConfig) {
+    let waits = || {
+        let mut devices = measure(config, config.driver.timeout)
+            .snapshot
+            .devices
+            .into_iter();
+        devices.any(|it| it.state == Unhealthy && it.fault == Some(Cause::Fabric.to_string()))
+    };
+    let deadline = Instant::now() + FABRIC_WAIT;
+    while waits() && Instant::now() < deadline {
+        thread::sleep(INTERVAL);
+    }
+}
 
 /// It blocks, and without `devices` it does nothing in a boot that has had its test.
-pub(crate) fn test(config: &HealthConfig, devices: Vec<String>) -> Result<()> {
-    if devices.is_empty() && is_tested(config)? {
-        return Ok(());
-    }
+fn test(config: &HealthConfig, devices: Vec<String>) -> Result<()> {
     // The instances that are being made are what is to be tested. This also keeps two agents apart.
     let _layout = declared::lock(MIG_WAIT)?;
-    if devices.is_empty() && is_tested(config)? {
-        return Ok(());
+    if devices.is_empty() {
+        if is_tested(config)? {
+            return Ok(());
+        }
+        await_fabric(config);
     }
     let options = Options {
         devices,
         burn: None,
         timeout: DEFAULT_TIMEOUT,
         is_of_boot: true,
-        progress: &|line| tracing::info!("{line}"),
+        progress: |line| tracing::info!("{line}"),
     };
     for gpu in gpukit_selftest::run(config, &options)?.gpus {
         let name = gpu.index.unwrap_or(gpu.uuid);
@@ -75,7 +104,7 @@ pub(crate) async fn run(
             service.report(State::Ready("waiting for the driver".to_owned()));
         } else if let Err(problem) = attempt(Vec::new()).await {
             service.report(State::Failed(problem));
-            pause = Duration::from_secs(RETRIES[0]).min(2 * pause);
+            pause = FIRST_RETRY.min(2 * pause);
         } else {
             tested.send_replace(true);
             break;
@@ -83,17 +112,20 @@ pub(crate) async fn run(
         tokio::time::sleep(pause).await;
     }
     service.report(State::Ready("this boot has had its test".to_owned()));
-    for seconds in RETRIES {
-        tokio::time::sleep(Duration::from_secs(seconds)).await;
+    pause = FIRST_RETRY;
+    loop {
+        tokio::time::sleep(pause).await;
+        pause = LAST_RETRY.min(2 * pause);
         let devices = monitor.snapshot().devices.into_iter();
         let failed = devices
             .filter(|it| it.parent.is_none() && it.fault == Some(Cause::TestFailed.to_string()));
         let failed = Vec::from_iter(failed.map(|it| it.uuid));
-        if !failed.is_empty()
-            && let Err(problem) = attempt(failed).await
+        // An agent of release 0.1.0 that ran beside this one may have dropped the test's record.
+        let is_lost = is_tested(&HealthConfig::new(monitor.driver_settings())) == Ok(false);
+        if (is_lost || !failed.is_empty())
+            && let Err(problem) = attempt(if is_lost { Vec::new() } else { failed }).await
         {
             tracing::warn!("cannot test again: {problem}");
         }
     }
-    std::future::pending().await
 }

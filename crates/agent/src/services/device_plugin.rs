@@ -36,6 +36,8 @@ pub(crate) struct Role {
     pub(crate) leads: bool,
     /// The node has no GPU, and need not have one.
     pub(crate) is_idle: bool,
+    /// The GPUs are to stay idle for the test that follows a boot.
+    pub(crate) awaits_test: bool,
     /// The config that the labels describe.
     pub(crate) config: Option<Config>,
     /// `None` until the driver has answered or failed, and on a node that is idle.
@@ -118,6 +120,7 @@ async fn serve(
                 publish(Role {
                     leads: true,
                     is_idle: false,
+                    awaits_test: false,
                     config: Some(Config::default()),
                     claims: None,
                 });
@@ -174,6 +177,7 @@ async fn serve(
             leads: plugin.leads(),
             is_idle,
             config: plugin.config().cloned(),
+            awaits_test: !is_tested,
             claims: plugin
                 .claims()
                 .filter(|_| !is_starting && !is_idle)

@@ -34,7 +34,7 @@ impl Args {
             burn: self.burn,
             timeout: self.timeout.unwrap_or(DEFAULT_TIMEOUT),
             is_of_boot: false,
-            progress: &output::progress,
+            progress: output::progress,
         };
         let report = gpukit_selftest::run(&HealthConfig::new(driver_settings()?), &options)?;
         match self.json {

@@ -7,8 +7,7 @@ use super::state::Ledger;
 use crate::catalogue::OFF_THE_BUS;
 use crate::probe::{Probe, has_another_driver, may_open};
 
-/// Whether this is the fault of a GPU that has been missing since a reboot. It has no cause of its
-/// own, because an older release would take a ledger with a new cause for damaged.
+/// Whether this is the fault of a GPU that has been missing since a reboot.
 pub(super) fn is_absence(fault: &Fault) -> bool {
     (fault.cause, fault.ends) == (Cause::NoAnswer, Ends::OnClear)
 }

@@ -24,6 +24,7 @@ pub(crate) struct Ledger {
     /// The kernel's records before this one have been entered.
     pub(super) next_record: u64,
     pub(crate) gpus: Vec<KnownGpu>,
+    #[serde(flatten, with = "gpukit_node::faults::lists")]
     pub(crate) faults: Vec<Fault>,
     pub(super) strikes: Vec<Strike>,
     pub(super) tallies: Vec<Tally>,
@@ -146,10 +147,11 @@ impl Ledger {
             }
             return false;
         }
-        // A test that comes too early after each boot says nothing against the GPU.
+        // A test that comes too early after each boot says nothing against the GPU, and a wrong
+        // answer has nothing left to escalate to.
         if fault.state == State::Unhealthy
             && fault.ends != Ends::WhenGone
-            && fault.cause != Cause::TestFailed
+            && !matches!(fault.cause, Cause::TestFailed | Cause::WrongAnswer)
         {
             self.escalate(&mut fault);
         }

@@ -139,6 +139,27 @@ pub fn own_directory(pid: u32) -> io::Result<Option<PathBuf>> {
     own.map_or(Ok(None), |path| locate(false, path, pid))
 }
 
+/// The lowest limit on the memory of this process's cgroup and of those above it, in bytes.
+pub fn memory_limit() -> Option<u64> {
+    let own = file::read_text(proc_directory(None).join("cgroup"), MIB).ok()?;
+    let paths = own
+        .lines()
+        .filter_map(|line| match line.split_once(':')?.1.split_once(":/")? {
+            ("", path) => Some(("/sys/fs/cgroup", path, "memory.max")),
+            ("memory", path) => Some(("/sys/fs/cgroup/memory", path, "memory.limit_in_bytes")),
+            _ => None,
+        });
+    // A container may have only its own cgroup mounted, which is then the topmost.
+    let files = paths.flat_map(|(mount, path, name)| {
+        Path::new(path)
+            .ancestors()
+            .map(move |path| Path::new(mount).join(path).join(name))
+    });
+    files
+        .filter_map(|path| file::read_text(path, MIB).ok()?.trim().parse().ok())
+        .min()
+}
+
 /// Whether v2 is the only version in use.
 pub fn is_unified(host: &Host) -> bool {
     host.seen("/sys/fs/cgroup/cgroup.controllers").exists()

@@ -28,7 +28,8 @@ pub struct Fault {
     pub ends: Ends,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+/// A new one goes to the end: see [`lists`](super::lists).
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Cause {
     Xid(u32),
@@ -55,7 +56,7 @@ pub enum Cause {
     /// This and the next two are the findings of a test.
     WrongAnswer,
     TestFailed,
-    SlowCopies,
+    BadCopies,
 }
 
 impl Display for Cause {
@@ -82,7 +83,7 @@ impl Display for Cause {
             Self::NoPeermem => "no-peermem",
             Self::WrongAnswer => "wrong-answer",
             Self::TestFailed => "test-failed",
-            Self::SlowCopies => "slow-copies",
+            Self::BadCopies => "bad-copies",
         })
     }
 }

@@ -6,6 +6,7 @@ mod exceptions;
 mod fault;
 pub mod format;
 mod gpu;
+pub mod lists;
 mod state;
 #[cfg(test)]
 mod tests;
@@ -49,6 +50,7 @@ pub struct FatalFault {
 struct Stored {
     boot: String,
     gpus: Vec<KnownGpu>,
+    #[serde(flatten, with = "lists")]
     faults: Vec<Fault>,
     #[serde(default)]
     exceptions: Vec<Exceptions>,

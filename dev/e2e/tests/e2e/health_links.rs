@@ -221,9 +221,10 @@ fn a_port_that_was_up_and_a_module_that_was_in_use_are_missed() {
         assert_has(&reason(), &["mlx5_0/1 was up, and is down"]);
         has_metric(&agent, "infiniband_port_downs_total", "41");
         port(PORT, "InfiniBand", "3: Disabled", 41);
-        agent.reaches(&[]);
-        port(PORT, "InfiniBand", "5: LinkUp", 41);
         settle(&mut node, &agent);
+        assert_has(&reason(), &["is down"]);
+        port(PORT, "InfiniBand", "5: LinkUp", 41);
+        agent.reaches(&[]);
         port(PORT, "InfiniBand", "5: LinkUp", 44);
         assert_has(&reason(), &["3 times or more"]);
         sh("gpukit health clear mlx5_0/1").ok();

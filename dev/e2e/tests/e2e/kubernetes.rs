@@ -185,6 +185,9 @@ fn the_chart_serves_gpus_through_faults_restarts_an_upgrade_and_its_removal() {
         let [five] = cluster.run([cluster.pod("five", &[("gpu", 5)])]);
         assert_eq!(holds(&five, 5), minors(&node, free[1..].iter().copied()));
         cluster.delete("five");
+        cluster
+            .sh(&format!("{IN_AGENT} gpukit test"))
+            .fails(&["may have 256", "resources.limits"]);
         // The node has no gpukit of its own, so doctor's remedies must work through the pod.
         let said = cluster.sh(&format!("{IN_AGENT} gpukit doctor")).stdout;
         assert!(

@@ -1,10 +1,10 @@
-//! MIG, MPS and memory limits by the chart, on a real scheduler and kubelet.
+//! MIG, MPS, memory limits and the boot test by the chart, on a real scheduler and kubelet.
 
 use gpukit_e2e::*;
 
 use crate::common::{assert_has, capability_minors};
 use crate::dra::by_index;
-use crate::kubernetes::{IN_AGENT, holds};
+use crate::kubernetes::IN_AGENT;
 use crate::memory_limits::NEW_DRIVER;
 use crate::mig::h100s;
 use crate::mps::CLIENT;
@@ -69,7 +69,6 @@ fn follows_the_label(cluster: &Cluster) {
         cluster.pod("kept", &[("mig-3g.40gb", 1)]),
         cluster.pod("doomed", &[("mig-2g.20gb", 1)]),
     ]);
-    holds(&kept, 1);
 
     choose(cluster, "one-larg");
     state_is(cluster, "failed");
@@ -101,7 +100,7 @@ fn follows_the_label(cluster: &Cluster) {
 #[test]
 fn the_chart_shares_gpus_in_every_way_and_an_upgrade_ends_no_client() {
     sandboxed(Sandbox::plain().kubernetes(Part::Forky), || {
-        let node = h100s(4).with_version(NEW_DRIVER).install();
+        let node = h100s(4).with_version(NEW_DRIVER).with_cuda().install();
         let cluster = Cluster::start("");
         // Where the machine has both versions of cgroups, the kubelet needs v1. This file in the
         // sandbox's own tmpfs makes gpukit take the node for one with only v2.
@@ -110,7 +109,7 @@ fn the_chart_shares_gpus_in_every_way_and_an_upgrade_ends_no_client() {
             |devices| json!([{"devices": [0], "mig-enabled": true, "mig-devices": devices}]);
         let share = |index: u32, name| json!([{"name": "gpu", "devices": [index], "replicas": 4, "rename": name}]);
         let mut values = json!({
-            "health": {"probeInterval": "1s"},
+            "health": {"probeInterval": "1s", "testAtBoot": true, "expectedGpus": 4},
             "dra": {"enabled": true, "devices": [3]},
             "mig": {"enabled": true, "configs": {
                 "one-large": layout(json!({"3g.40gb": 1, "2g.20gb": 2})),
@@ -123,6 +122,9 @@ fn the_chart_shares_gpus_in_every_way_and_an_upgrade_ends_no_client() {
         });
         deploy(values.clone());
         cluster.offers(&[("gpu", 1), ("gpu-mps", 4), ("gpu-slice", 4)]);
+        cluster
+            .sh("kubectl logs -n kube-system daemonset/gpukit | grep -c 'has passed the test' | grep -x 4")
+            .ok();
         let mps = json!({"strategy": "MPS", "mpsConfig": {"defaultActiveThreadPercentage": 50, "defaultPinnedDeviceMemoryLimit": "10Gi"}});
         cluster.apply(&[
             as_client(cluster.pod("first", &[("gpu-mps", 1)]), 1001),

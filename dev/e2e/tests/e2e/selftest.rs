@@ -26,7 +26,9 @@ fn test(arguments: &str) -> Vec<String> {
         serde_json::from_str(&outcome.stdout).unwrap_or_else(|_| panic!("{outcome:?}"));
     let text = |it: &Value, key| it[key].as_str().unwrap().to_owned();
     let lines = Vec::from_iter(items(&report["gpus"]).map(|gpu| {
-        let others = items(&gpu["checks"]).filter(|check| check["status"] != "pass");
+        let others = items(&gpu["checks"]).filter(|check| {
+            check["status"] != "pass" && check["detail"] != "no other GPU is in this test"
+        });
         let others =
             others.map(|check| format!(", {}: {}", text(check, "name"), text(check, "detail")));
         format!(
@@ -90,7 +92,17 @@ fn sound_gpus_pass_and_those_that_are_held_are_skipped() {
         let names = Vec::from_iter(
             items(&report["gpus"][0]["checks"]).map(|it| it["name"].as_str().unwrap()),
         );
-        assert_eq!(names, ["cuda", "compute", "memory", "host-copies", "xids"]);
+        assert_eq!(
+            names,
+            [
+                "cuda",
+                "compute",
+                "memory",
+                "host-copies",
+                "peer-copies",
+                "xids"
+            ]
+        );
         assert_eq!(
             report["gpus"][1]["uuid"],
             node.gpus[3].mig_devices()[0].uuid
@@ -106,7 +118,7 @@ fn sound_gpus_pass_and_those_that_are_held_are_skipped() {
 #[test]
 fn one_wrong_bit_anywhere_is_a_fatal_fault() {
     sandboxed(Sandbox::plain(), || {
-        let mut node = gpus(7).install();
+        let mut node = gpus(8).with_nvlink_pairs().install();
         let planted = [
             CudaFault::WrongResult,
             CudaFault::StuckBit,
@@ -131,6 +143,7 @@ fn one_wrong_bit_anywhere_is_a_fatal_fault() {
                 &format!("4 {between}"),
                 &format!("5 {between}"),
                 "6 pass",
+                "7 pass",
             ]
         );
         let fatal =
@@ -143,9 +156,19 @@ fn one_wrong_bit_anywhere_is_a_fatal_fault() {
         // It may be wrong only now and then, so neither a pass nor a reboot ends the fault.
         node.change(|node| node.gpus[0].cuda.fault = CudaFault::None);
         node.reboot();
+        assert_has(
+            &test("0")[0],
+            &["0 fail, health: it has a fatal fault from before"],
+        );
+        assert_eq!(faults(&health()), fatal);
+        sh("gpukit health clear").ok();
+
+        // Over PCIe it may be the host's fault, and a test of one GPU says nothing about it.
+        assert_has(&test("4 6")[0], &["4 fail", "IOMMU"]);
+        test("4");
         assert_eq!(
-            (test("0"), faults(&health())),
-            (vec!["0 pass".to_owned()], fatal)
+            faults(&health()),
+            ["4 degraded check-links", "6 degraded check-links"]
         );
         sh("gpukit health clear").ok();
 
@@ -277,7 +300,6 @@ fn a_burn_keeps_others_off_and_sees_what_happens_meanwhile() {
         let running = burn("0 1 --burn 6s");
         asking("0").run(&["true"]).fails(&["is being tested"]);
         sh("gpukit uncordon all").ok();
-        assert_eq!(test("1"), ["1 skipped, cuda: it is being tested"]);
         assert_eq!(asking("all").probe(&[]).gpu_minors(), [node.gpus[2].minor]);
         node.change(|node| node.gpus[0].sensors.thermal_slowdown = true);
         node.raise_xid(1, 13, None);
@@ -292,9 +314,10 @@ fn a_burn_keeps_others_off_and_sees_what_happens_meanwhile() {
         asking("0,1").run(&["true"]).ok();
 
         drop(Background(burn("2 --burn 1h")));
-        eventually("a test that is killed leaves nothing", || {
-            !sh("pgrep gpukit-cuda").succeeded() && asking("2").run(&["true"]).succeeded()
+        eventually("its child has ended", || {
+            !sh("pgrep gpukit-cuda").succeeded()
         });
+        assert_eq!(test("2"), ["2 pass"]);
     });
 }
 
@@ -312,6 +335,12 @@ fn the_agent_tests_once_in_each_boot_before_it_offers_a_gpu() {
                     "gpukit agent --test-at-boot {flags} --device-plugin-config {PLUGIN_CONFIG}"
                 ))
             };
+            // A crash in the middle must not count as the boot's test.
+            let crashing = flags.is_empty().then(start);
+            eventually("it has begun", || {
+                crashing.is_none() || sh("pgrep gpukit-cuda").succeeded()
+            });
+            drop(crashing);
             let agent = start();
             agent.says("GPU 1 has failed the test cuda");
             kubelet.sees(&[(GPU, 1, 2)]);

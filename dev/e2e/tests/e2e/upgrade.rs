@@ -158,10 +158,13 @@ fn the_release_works_again_after_a_rollback_and_after_a_downgrade() {
             gpukit("new", "set nvidia-container-runtime.cuda-compat=false").ok();
             let agent = start_agent("new");
             node.raise_xid(6, 79, None);
-            eventually("the second fault is stored", || {
-                read(LEDGER).contains("XID 79")
+            // The release does not know this kind of fault.
+            node.change(|node| node.gpus[7].sensors.memory_celsius = 120);
+            eventually("the further faults are stored", || {
+                read(LEDGER).contains("XID 79") && read(LEDGER).contains("memory-heat")
             });
             drop(agent);
+            node.change(|node| node.gpus[7].sensors = Sensors::default());
             write("/dev/kmsg", "");
             assert_strict(node);
             let settings = gpukit("new", "get").json();

@@ -31,8 +31,15 @@ pub(crate) async fn run(
 ) -> Result<()> {
     let mut keeper = Keeper::new(root.clone());
     loop {
-        let (Role { leads, config, .. }, snapshot) =
-            (roles.borrow_and_update().clone(), monitor.snapshot());
+        let (
+            Role {
+                leads,
+                config,
+                awaits_test,
+                ..
+            },
+            snapshot,
+        ) = (roles.borrow_and_update().clone(), monitor.snapshot());
         let has_shares = config.as_ref().is_some_and(|it| !it.mps.shares.is_empty());
         let (state, warnings) = if !leads {
             (
@@ -48,7 +55,9 @@ pub(crate) async fn run(
             settings = monitor.driver_settings();
             (keeper, status) = blocking(move || {
                 // The plugin reports it if what is wanted cannot be told.
-                let wanted = config.and_then(|config| mps_daemons(&config, &snapshot).ok());
+                let wanted = config
+                    .filter(|_| !awaits_test)
+                    .and_then(|config| mps_daemons(&config, &snapshot).ok());
                 let status = keeper.update(
                     wanted,
                     snapshot.inventory.ok().map(|it| it.driver),
