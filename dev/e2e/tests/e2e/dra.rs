@@ -208,7 +208,9 @@ fn loses_no_pod_to_an_upgrade(cluster: &Cluster, values: &mut Value) {
     assert!(churn.lost.is_empty() && churn.succeeded > 2, "{churn:?}");
     let failed = cluster.sh(FAILED_PREPARES).ok();
     // The API server may learn only a moment after the kubelet that a claim is this node's.
-    let mut ours = failed.lines().filter(|it| !it.contains("no relationship found"));
+    let mut ours = failed
+        .lines()
+        .filter(|it| !it.contains("no relationship found"));
     assert!(!ours.any(|line| line.contains("churn")), "{failed}");
     for request in &cluster.agent_requests()[before..] {
         assert!(
