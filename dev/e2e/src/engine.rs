@@ -82,7 +82,14 @@ impl Engine {
 
     /// Runs a container to its end and removes it. `flags` are those of the client's `run`.
     pub fn run(self, flags: &[&str], image: &str, command: &[&str]) -> Outcome {
-        Outcome::of(&mut self.run_command(flags, image, command))
+        let run = || Outcome::of(&mut self.run_command(flags, image, command));
+        let outcome = run();
+        // On a busy machine, ctr can lose the output of a container that ends at once.
+        let is_probe = self == Self::Containerd && command.first() == Some(&PROBE);
+        if is_probe && outcome.succeeded() && outcome.stdout.is_empty() {
+            return run();
+        }
+        outcome
     }
 
     /// The command of [`Self::run`], not yet started.
