@@ -9,7 +9,7 @@ use gpukit_linux::host::Host;
 use gpukit_linux::namespace::we_are_in_a_user_namespace;
 use gpukit_model::inventory::DriverSettings;
 use gpukit_model::text::abridged;
-use gpukit_model::{Problem, Result};
+use gpukit_model::{ErrorKind, Problem, Result};
 use gpukit_nvml::Usage;
 
 use crate::finder::Finder;
@@ -128,16 +128,23 @@ impl Overview {
     /// kubelet's API does not list, and fails where those cannot be known.
     pub fn before_change(settings: &DriverSettings) -> Result<Self> {
         let live = live_pods::devices(Host::visible().as_ref())?;
-        let claims = records::readable()?.into_iter().flat_map(|record| {
-            let held = record.devices.into_iter().filter(|it| !it.admin_access);
-            held.map(move |device| PodDevice {
-                namespace: record.namespace.clone(),
-                pod: "claim".to_owned(),
-                container: record.name.clone(),
-                resource: DRIVER.to_owned(),
-                id: device.name,
-            })
-        });
+        // A damaged record names no device, and may stay so for as long as its claim.
+        let records = records::all()?.into_iter().map(|(_, record)| record);
+        let records =
+            records.filter(|it| !matches!(it, Err(why) if why.kind == ErrorKind::Damaged));
+        let claims = records
+            .collect::<Result<Vec<_>>>()?
+            .into_iter()
+            .flat_map(|record| {
+                let held = record.devices.into_iter().filter(|it| !it.admin_access);
+                held.map(move |device| PodDevice {
+                    namespace: record.namespace.clone(),
+                    pod: "claim".to_owned(),
+                    container: record.name.clone(),
+                    resource: DRIVER.to_owned(),
+                    id: device.name,
+                })
+            });
         let mut all = Vec::from_iter(live.into_iter().map(|it| it.device));
         let unlisted = Vec::from_iter(claims.filter(|new| all.iter().all(|it| it.id != new.id)));
         all.extend(unlisted);

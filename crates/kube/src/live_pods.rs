@@ -10,7 +10,7 @@ use std::path::Path;
 use gpukit_grant::kubelet::{Checkpoint, PodDevicesEntry};
 use gpukit_linux::host::Host;
 use gpukit_linux::process::Proc;
-use gpukit_model::{Remedy, Result};
+use gpukit_model::{ErrorKind, Remedy, Result};
 
 use crate::pod_resources::{self, PodDevice};
 use crate::proto::device_plugin::DIRECTORY;
@@ -28,13 +28,15 @@ impl LiveDevice {
     }
 }
 
-/// Fails if neither source can be read. This blocks.
+/// Fails if the checkpoint cannot be read, unless it is damaged and the API answers. This blocks.
 pub fn devices(host: Option<&Host>) -> Result<Vec<LiveDevice>> {
     let (listed, recorded) = match (
         pod_resources::list(host, None),
         Checkpoint::read(Path::new(DIRECTORY)),
     ) {
-        (Err(_), Err(problem)) => return Err(problem),
+        (listed, Err(problem)) if listed.is_err() || problem.kind != ErrorKind::Damaged => {
+            return Err(problem);
+        }
         (listed, recorded) => (
             listed.unwrap_or_default(),
             recorded.ok().flatten().unwrap_or_default().entries,

@@ -12,7 +12,7 @@ use gpukit_model::capability::Capabilities;
 use gpukit_model::memory::{LIMIT_VARIABLE, MemoryLimits, REQUEST_VARIABLE};
 use gpukit_model::plan::Plan;
 use gpukit_model::request::Container;
-use gpukit_model::{Problem, Result};
+use gpukit_model::{ErrorKind, Problem, Result};
 use gpukit_node::gpu_nodes::GpuNodes;
 
 use super::{Global, Selection};
@@ -104,9 +104,11 @@ impl Command {
 
     /// containerd calls this as a hook in the bundle. LXC and enroot pass the container's variables on.
     fn memory_limits(&self) -> Result<Option<MemoryLimits>> {
-        let bundle = std::env::current_dir()
-            .ok()
-            .and_then(|it| Bundle::read(&it).ok());
+        let bundle = match std::env::current_dir().map(|it| Bundle::read(&it)) {
+            // Any other failure means that this directory is no bundle of the caller's.
+            Ok(Err(problem)) if problem.kind == ErrorKind::Other => return Err(problem),
+            read => read.ok().and_then(Result::ok),
+        };
         if let Some(bundle) = bundle.filter(|it| program::is_same(&it.rootfs(), &self.rootfs)) {
             return bundle.memory_limits();
         }
