@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use axum::routing::get;
 use gpukit_cluster::ReportOptions;
+use gpukit_discover::has_gpu_hardware;
 use gpukit_health::{HealthConfig, Monitor};
 use gpukit_install::pid_file::PidFile;
 use gpukit_install::reconcile::withdraw;
@@ -18,7 +19,6 @@ use gpukit_linux::host::Host;
 use gpukit_model::Result;
 use gpukit_model::inventory::DriverSettings;
 use gpukit_mps::Root;
-use gpukit_node::pci;
 use gpukit_settings::{PLUGIN_CONFIG, transaction};
 use tokio::sync::watch;
 
@@ -165,7 +165,7 @@ pub fn agent(flags: AgentFlags) -> Result<()> {
             snapshots: monitor.subscribe(),
             stored: (!has_own_file).then(|| stored.clone()),
             nodes,
-            may_idle: flags.idles_without_gpu && pci::gpus().is_ok_and(|gpus| gpus.is_empty()),
+            may_idle: flags.idles_without_gpu && matches!(has_gpu_hardware(), Ok(false)),
         };
         all.spawn_graceful("the device plugin", |it| {
             device_plugin::run(it, plugin, inputs, role)

@@ -105,6 +105,12 @@ impl Existing {
         let Ok(devices) = inventory.select(&wanted.device_ids) else {
             return false;
         };
+        if !inventory.driver.platform.is_ordinary() {
+            // Any device has every GPU here, so a spec is narrowed by leaving out nodes.
+            let given = self.all_device().map(nodes).unwrap_or_default();
+            let mut wanted = devices.iter().flat_map(|device| device.gpu.nodes());
+            return wanted.all(|node| given.contains(&*node.path));
+        }
         // `devices` lacks the GPUs that are unusable now, and one of those may have been left out on
         // purpose. So the GPUs are counted too.
         let listed: BTreeSet<_> = self.named_devices().flat_map(nodes).collect();

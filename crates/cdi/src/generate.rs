@@ -67,8 +67,15 @@ impl Generator {
             // A hook per GPU would cost a process per GPU. So the shared hook gets all links, and
             // skips those to device nodes that the container was not given.
             shared.rootfs.links.append(&mut own.rootfs.links);
-            for naming in &self.names {
-                devices.push((naming.name(device), own.edits.clone()));
+            // No GPU has a name of its own where that name would bring the others too.
+            let namings = self.names.iter().filter(|_| inventory.can_confine());
+            let joint = inventory.driver.platform.joint_id();
+            let joint = joint.filter(|id| *id != "all" || !inventory.can_confine());
+            for name in namings
+                .map(|naming| naming.name(device))
+                .chain(joint.map(Into::into))
+            {
+                devices.push((name, own.edits.clone()));
             }
         }
         let memory_hook = options.steps.memory_limits.then(|| {
@@ -83,6 +90,7 @@ impl Generator {
 
     /// One device, `all`, with every node of the driver. The inventory needs no GPUs.
     pub fn management(&self, inventory: &Inventory) -> Result<Spec> {
+        (inventory.driver.platform).require_ordinary("the spec for management containers")?;
         let mut inventory = inventory.clone();
         inventory.driver.control_nodes.clear();
         inventory.driver.files.retain(|file| {

@@ -6,7 +6,8 @@ use gpukit_config::Config;
 use gpukit_config::options;
 use gpukit_model::Result;
 use gpukit_model::cdi::GPU_KIND;
-use gpukit_model::inventory::{Inventory, Roots};
+use gpukit_model::inventory::{Driver, Inventory};
+use gpukit_model::platform::Platform;
 use serde::{Deserialize, Serialize};
 
 use crate::generate::{Generator, Naming, default_hook};
@@ -38,6 +39,15 @@ pub struct Recipe {
     pub library_search_paths: Vec<String>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub config_search_paths: Vec<String>,
+    /// From the modes `wsl` and `csv`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub platform: Option<Platform>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub csv_files: Vec<String>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub csv_ignore_patterns: Vec<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub csv_compat_root: Option<PathBuf>,
 }
 
 impl Default for Recipe {
@@ -56,6 +66,10 @@ impl Default for Recipe {
             dev_root: None,
             library_search_paths: Vec::new(),
             config_search_paths: Vec::new(),
+            platform: None,
+            csv_files: Vec::new(),
+            csv_ignore_patterns: Vec::new(),
+            csv_compat_root: None,
         }
     }
 }
@@ -95,14 +109,26 @@ impl Recipe {
     pub(crate) fn covers(&self, other: &Self) -> bool {
         let has = |id| self.device_ids.contains(id);
         (self.all_device || !other.all_device)
+            && self.csv_flags() == other.csv_flags()
             && (self.has_every_gpu() || other.device_ids.iter().all(has))
     }
 
-    /// Whether the inventory of a default search, which found `roots`, suits this recipe too.
-    pub(crate) fn is_served_by(&self, roots: &Roots) -> bool {
+    fn csv_flags(&self) -> (&[String], &[String], &Option<PathBuf>) {
+        (
+            &self.csv_files,
+            &self.csv_ignore_patterns,
+            &self.csv_compat_root,
+        )
+    }
+
+    /// Whether the inventory of a default search, which found `driver`, suits this recipe too.
+    pub(crate) fn is_served_by(&self, driver: &Driver) -> bool {
+        let roots = &driver.roots;
         let agrees =
             |named: &Option<PathBuf>, found| named.as_ref().is_none_or(|path| path == found);
         self.mode.is_none()
+            && self.platform.is_none_or(|it| it == driver.platform)
+            && self.csv_flags() == Self::default().csv_flags()
             && self.library_search_paths.is_empty()
             && self.config_search_paths.is_empty()
             && agrees(&self.driver_root, &roots.root)
@@ -119,8 +145,13 @@ impl Recipe {
             .split_once('/')
             .filter(|_| self.kind != usual.kind);
         let names: Vec<_> = self.names.iter().map(|name| name.as_str().into()).collect();
+        let platform = self.platform.map(|platform| match platform {
+            Platform::Linux => "nvml",
+            Platform::Wsl2 => "wsl",
+            Platform::Tegra => "csv",
+        });
         let values = [
-            ("mode", self.mode.clone()),
+            ("mode", self.mode.clone().or(platform.map(Into::into))),
             ("vendor", kind.map(|(vendor, _)| vendor.into())),
             ("class", kind.map(|(_, class)| class.into())),
             (
@@ -139,6 +170,9 @@ impl Recipe {
             ("dev-root", path(&self.dev_root)),
             ("library-search-path", list(&self.library_search_paths)),
             ("config-search-path", list(&self.config_search_paths)),
+            ("csv.file", list(&self.csv_files)),
+            ("csv.ignore-pattern", list(&self.csv_ignore_patterns)),
+            ("csv.compat-container-root", path(&self.csv_compat_root)),
         ];
         let flags = values
             .into_iter()

@@ -150,7 +150,7 @@ impl Refresh<'_> {
         else {
             return Ok(Outcome::LeftAlone(old.path.clone()));
         };
-        if !recipe.is_served_by(&self.inventory.driver.roots) {
+        if !recipe.is_served_by(&self.inventory.driver) {
             return Ok(Outcome::LeftAlone(old.path.clone()));
         }
         let mut generator = recipe.generator(self.config)?;

@@ -4,12 +4,10 @@ use std::io;
 use std::path::Path;
 
 use gpukit_model::edits::{DeviceNode, Edits};
+use gpukit_model::version::LOWEST_DRIVER_MAJOR;
 use gpukit_model::{Result, Version};
 use gpukit_node::kernel::{self, Majors, MigMinors};
 use gpukit_node::{devices, extras, lookup};
-
-/// `libcuda.so.1.1` of WSL2 and Tegra carries no driver version.
-const LOWEST_DRIVER_MAJOR: u32 = 100;
 
 /// What is wrong with these edits from a spec for NVIDIA GPUs, if anything. It is an error if the
 /// node cannot be read, since the spec is then known to be neither current nor out of date.

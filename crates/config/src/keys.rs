@@ -18,8 +18,9 @@ use std::time::Duration;
 use gpukit_model::capability::Capabilities;
 use gpukit_model::cdi::{DYNAMIC_DIRECTORY, GPU_KIND};
 use gpukit_model::comma_list;
-use gpukit_model::inventory::DriverSettings;
+use gpukit_model::inventory::{CsvSettings, DriverSettings};
 use gpukit_model::mig_name::ProfileName;
+use gpukit_model::platform::Platform;
 use gpukit_model::request::{RequestRules, UnprivilegedEnv};
 use gpukit_model::version::parse_number;
 use serde_json::Value;
@@ -32,6 +33,8 @@ use crate::types::{
     DiscoveryStrategy, IdStrategy, ListStrategy, MigStrategy, Mode, OnGpuFailure, Policy,
     ResourceName, Selection,
 };
+
+const CSV_DIRECTORY: &str = "/etc/nvidia-container-runtime/host-files-for-container.d";
 
 pub const DEFAULT_ANNOTATION_PREFIX: &str = "cdi.k8s.io/";
 
@@ -158,12 +161,13 @@ table! {
         SPEC_DIRS = key("nvidia-container-runtime.modes.cdi.spec-dirs", List(&["/etc/cdi", DYNAMIC_DIRECTORY]))
             .in_default_file()
             .setting("nvidia-container-runtime.cdi-spec-dirs") => spec_dirs: Vec<PathBuf>;
-        /// No effect.
+        /// On Jetson Orin, where an image keeps its forward-compatible `libcuda`, if not in
+        /// `/usr/local/cuda/compat_orin`.
         CSV_COMPAT_ROOT = key("nvidia-container-runtime.modes.csv.compat-container-root", Text(""));
-        /// No effect.
+        /// On Jetson, the directory of the CSV files that list the driver.
         CSV_MOUNT_SPEC_PATH = key(
             "nvidia-container-runtime.modes.csv.mount-spec-path",
-            Text("/etc/nvidia-container-runtime/host-files-for-container.d"),
+            Text(CSV_DIRECTORY),
         ).in_default_file();
         /// The steps of the hook to leave out, on all but the legacy routes.
         DISABLED_HOOKS = key("nvidia-container-runtime.modes.jit-cdi.nvcdi-disable-hooks", List(&[]))
@@ -439,6 +443,12 @@ fn driver(values: &KeyValues) -> DriverSettings {
         driver_container: DRIVER_CONTAINER.read(values),
         load_modules: LOAD_KMODS.read(values),
         timeout: Duration::from_secs(DISCOVERY_TIMEOUT.read(values)),
+        platform: (MODE.read::<Mode>(values) == Mode::Csv).then_some(Platform::Tegra),
+        csv: CsvSettings {
+            directory: path(CSV_MOUNT_SPEC_PATH.read(values)).unwrap_or(CSV_DIRECTORY.into()),
+            every_file: false,
+            compat_directory: path(CSV_COMPAT_ROOT.read(values)),
+        },
     }
 }
 

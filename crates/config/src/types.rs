@@ -44,12 +44,20 @@ macro_rules! words {
     };
 }
 
+impl Mode {
+    /// Whether the hook behind `docker run --gpus` serves requests. An administrator who chose
+    /// another mode, such as `cdi`, may rely on it to limit what is given.
+    pub fn allows_hook(self) -> bool {
+        matches!(self, Self::Auto | Self::Legacy | Self::Csv)
+    }
+}
+
 words!(Mode { Auto = "auto", JitCdi = "jit-cdi", Cdi = "cdi", Legacy = "legacy", Csv = "csv" });
 words!(OnGpuFailure { Refuse = "refuse", StartWithoutGpu = "start-without-gpu" });
 words!(MigStrategy { None = "none", Single = "single", Mixed = "mixed" });
 words!(IdStrategy { Uuid = "uuid", Index = "index" });
 words!(Policy { Distributed = "distributed", Packed = "packed" });
-words!(DiscoveryStrategy { Auto = "auto", Nvml = "nvml" });
+words!(DiscoveryStrategy { Auto = "auto", Nvml = "nvml", Tegra = "tegra" });
 words!(ListStrategy {
     Envvar = "envvar",
     VolumeMounts = "volume-mounts",

@@ -1,21 +1,27 @@
-//! Finds the driver and asks NVML, to make an inventory.
+//! Finds the driver and asks it for its GPUs, to make an inventory.
 //!
-//! Each platform is one source of an inventory. [`linux`] is the only one so far.
+//! Each platform is one source of an inventory, and [`locate`] chooses among them.
 
 mod catalog;
 pub mod driver_ready;
 mod files;
+mod installation;
+mod joint;
 mod layout;
-pub mod linux;
+mod linux;
 pub mod modules;
 pub mod nodes;
 mod platform;
 pub mod roots;
 mod search;
+pub mod tegra;
 mod tree;
+mod wsl2;
 
 use gpukit_grant::cache::Reply;
 use gpukit_node::fingerprint::Fingerprint;
+pub use installation::Installation;
+pub use platform::{has_gpu_hardware, locate};
 pub use search::Search;
 
 #[derive(Debug)]
@@ -27,7 +33,7 @@ pub struct Report {
 
 pub fn discover(search: &Search) -> Report {
     let mut fingerprint = Fingerprint::default();
-    let (attempts, located) = roots::locate(search, &mut fingerprint);
-    let reply = located.and_then(|located| Ok(linux::discover(search, &located, fingerprint)?));
+    let (attempts, found) = locate(search, &mut fingerprint);
+    let reply = found.and_then(|found| Ok(found.discover(search, fingerprint)?));
     Report { attempts, reply }
 }

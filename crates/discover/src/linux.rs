@@ -6,63 +6,34 @@ use std::time::Instant;
 
 use gpukit_grant::cache::Discovery;
 use gpukit_model::Result;
-use gpukit_model::inventory::{Driver, Gpu, Inventory, MigDevice, Peer};
-use gpukit_model::rootfs::Link;
+use gpukit_model::inventory::{Driver, DriverFile, Gpu, Inventory, MigDevice, Peer};
+use gpukit_model::platform::Platform;
+use gpukit_model::rootfs::{CUDA_COMPAT_DIRECTORY, Link};
 use gpukit_model::version::parse_number;
 use gpukit_node::fingerprint::{Aspect, Fingerprint};
 use gpukit_node::kernel;
 use gpukit_node::lookup::{self, problem};
 use gpukit_nvml::{GpuInfo, GpuList, ListGpus, ListKernelGpus, ReadTopology, Worker};
 
+use crate::files;
 use crate::nodes::{Nodes, gpu_minors};
 use crate::roots::Located;
 use crate::search::Search;
-use crate::{files, modules};
 
-pub(crate) fn discover(
-    search: &Search,
-    located: &Located,
-    fingerprint: Fingerprint,
-) -> Result<Discovery> {
-    let mut warnings = Vec::new();
-    if located.may_load_modules {
-        warnings = modules::load_companions(&located.host).map_err(problem)?;
-    }
-    let timeout = search.settings.timeout;
-    let deadline = Instant::now() + timeout;
-    let mut worker = Worker::start(&located.nvml_path())?;
-    let described = describe(search, located, fingerprint, &mut worker);
-    // Whoever runs next may want to unload the driver.
-    worker.stop(deadline);
-    let mut discovery = described.map_err(|mut problem| {
-        if problem == gpukit_nvml::hung() {
-            problem.cause = format!("NVML hangs: no answer within {} s", timeout.as_secs());
-            problem.remedy += " or raise gpukit.discovery-timeout-seconds";
-        }
-        problem
-    })?;
-    discovery.warnings.splice(..0, warnings);
-    Ok(discovery)
-}
-
-/// Discovery through the caller's worker, so that further requests need no second start of NVML.
-pub fn describe(
+pub(crate) fn describe(
     search: &Search,
     located: &Located,
     mut fingerprint: Fingerprint,
     worker: &mut Worker,
 ) -> Result<Discovery> {
-    // The boot, and what can change under a loaded driver: majors, the set of GPUs, MIG instances.
-    fingerprint.watch(Aspect::Content, kernel::BOOT_ID);
-    fingerprint.watch(Aspect::Content, kernel::PROC_DEVICES);
+    // What can change under a loaded driver: the set of GPUs, and MIG instances.
     fingerprint.watch(Aspect::Identity, kernel::SYS_MODULE);
     fingerprint.watch(Aspect::Identity, kernel::MIG_MINORS);
     fingerprint.watch(Aspect::Tree, kernel::PROC_GPUS);
     fingerprint.watch(Aspect::Tree, kernel::PROC_CAPABILITIES);
     let files = files::collect(located, search, &mut fingerprint).map_err(problem)?;
     let mut warnings = located.warnings.clone();
-    let cuda = format!("libcuda.so.{}", located.version);
-    if !files.iter().any(|file| file.path.ends_with(&cuda)) {
+    if !files.iter().any(DriverFile::is_libcuda) {
         warnings.push("the driver has no libcuda, so CUDA will not work; install it".to_owned());
     }
 
@@ -100,6 +71,10 @@ pub fn describe(
     warnings.extend(nodes.finish(&mut fingerprint));
 
     let driver = Driver {
+        platform: Platform::Linux,
+        nvml: Some(located.nvml.clone()),
+        loader_path: Vec::new(),
+        compat_directory: Some(CUDA_COMPAT_DIRECTORY.into()),
         version: located.version.clone(),
         cuda_version: list.cuda_version,
         roots: located.roots.clone(),
@@ -131,7 +106,9 @@ fn ask_nvml(worker: &mut Worker, deadline: Instant) -> Result<(GpuList, Vec<Vec<
 
 /// Adds what the kernel knows of a GPU. Returns `None` if the administrator withholds it.
 fn with_nodes(gpu: GpuInfo, peers: Vec<Peer>, nodes: &mut Nodes) -> io::Result<Option<Gpu>> {
-    let Some(node) = nodes.gpu(gpu.minor)? else {
+    let unnumbered = || io::Error::other(format!("NVML gives GPU {} no minor", gpu.index));
+    let minor = gpu.minor.ok_or_else(unnumbered)?;
+    let Some(node) = nodes.gpu(minor)? else {
         return Ok(None);
     };
     let sysfs = Path::new(kernel::PCI_DEVICES).join(&gpu.pci_bus_id);
@@ -157,8 +134,8 @@ fn with_nodes(gpu: GpuInfo, peers: Vec<Peer>, nodes: &mut Nodes) -> io::Result<O
     for mig in gpu.mig_devices {
         let outer = format!("gi{}", mig.gpu_instance);
         let inner = format!("{outer}/ci{}", mig.compute_instance);
-        if let Some(outer) = nodes.mig_instance(gpu.minor, &outer)?
-            && let Some(inner) = nodes.mig_instance(gpu.minor, &inner)?
+        if let Some(outer) = nodes.mig_instance(minor, &outer)?
+            && let Some(inner) = nodes.mig_instance(minor, &inner)?
         {
             let nodes = vec![outer, inner];
             mig_devices.push(MigDevice { nodes, ..mig });
@@ -173,7 +150,9 @@ fn with_nodes(gpu: GpuInfo, peers: Vec<Peer>, nodes: &mut Nodes) -> io::Result<O
         drm_links,
         index: gpu.index,
         uuid: gpu.uuid,
-        minor: gpu.minor,
+        alias: None,
+        other_nodes: Vec::new(),
+        minor,
         pci_bus_id: gpu.pci_bus_id,
         name: gpu.name,
         brand: gpu.brand,

@@ -1,48 +1,125 @@
-//! The kinds of system, which differ in how their driver is laid out.
+//! Tells the platforms apart, and locates the driver of the one that this node is.
+
+use std::io;
 
 use gpukit_grant::cache::Unavailable;
+use gpukit_linux::Root;
 use gpukit_linux::host::Host;
-use gpukit_model::{ErrorKind, Problem};
-use gpukit_node::lookup;
+use gpukit_model::inventory::Roots;
+use gpukit_model::platform::{Platform, WSL2_NODE};
+use gpukit_model::version::LOWEST_DRIVER_MAJOR;
+use gpukit_node::fingerprint::Fingerprint;
+use gpukit_node::{lookup, pci};
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Platform {
-    /// The `nvidia` kernel module, with libraries of its version.
-    Linux,
-    Wsl2,
-    /// Jetson and other boards with NVIDIA's own processor.
-    Tegra,
+use crate::installation::Installation;
+use crate::roots::{self, Attempt, Origin, Verdict, candidates};
+use crate::search::Search;
+use crate::tegra::{self, Board};
+use crate::wsl2::{self, Store};
+
+const SOC_FAMILY: &str = "/sys/devices/soc0/family";
+
+/// The driver root of a platform other than ordinary Linux.
+#[derive(Debug)]
+pub(crate) struct Place {
+    pub(crate) roots: Roots,
+    pub(crate) host: Host,
+    pub(crate) root: Root,
+    origin: Origin,
 }
 
-impl Platform {
-    /// Only for a node on which no ordinary driver was found: some Tegra boards have one.
-    pub(crate) fn detect() -> Self {
-        // The result only chooses between errors, so a failed read does no harm.
-        let family = lookup::text("/sys/devices/soc0/family").unwrap_or_default();
-        let hosts = Host::candidates();
-        let has = |path: &str| hosts.iter().any(|host| host.seen(path).exists());
-        if has("/dev/dxg") || has("/usr/lib/wsl/lib/libdxcore.so") {
-            Self::Wsl2
-        } else if has("/etc/nv_tegra_release") || family.to_lowercase().starts_with("tegra") {
-            Self::Tegra
-        } else {
-            Self::Linux
-        }
-    }
+type Outcome = (Vec<Attempt>, Result<Installation, Unavailable>);
 
-    /// Names a platform that has no support yet, which would otherwise read as "no driver".
-    pub(crate) fn refuse(self, mut unavailable: Unavailable) -> Unavailable {
-        let name = match self {
-            Self::Linux => return unavailable,
-            Self::Wsl2 => "WSL2",
-            Self::Tegra => "Tegra",
+/// Finds the driver, and lists the roots that were tried. It never starts NVML.
+pub fn locate(search: &Search, fingerprint: &mut Fingerprint) -> Outcome {
+    let (platform, place) = match marked(search) {
+        Ok(Some(marked)) => marked,
+        Ok(None) => return ordinary(search, fingerprint),
+        Err(error) => return (Vec::new(), Err(lookup::problem(error).into())),
+    };
+    // A Tegra board with a discrete GPU may run the ordinary driver.
+    let mut has_ordinary_libraries = false;
+    if search.settings.platform.is_none() {
+        let only_looking = Search {
+            prepare: false,
+            ..search.clone()
         };
-        // After a failed read there may yet be an ordinary driver.
-        if unavailable.problem.kind == ErrorKind::DriverUnavailable {
-            let cause = format!("this is a {name} system, which gpukit does not support yet");
-            unavailable.problem = Problem::new(cause, "use NVIDIA's Container Toolkit here")
-                .with_kind(ErrorKind::Unsupported);
+        let (attempts, located) = roots::locate(&only_looking, &mut Fingerprint::default());
+        if located.is_ok_and(|located| located.has_cuda) {
+            return ordinary(search, fingerprint);
         }
-        unavailable
+        has_ordinary_libraries = attempts.iter().any(|attempt| match &attempt.verdict {
+            Verdict::Mismatch { libraries, .. } => {
+                (libraries.iter()).any(|version| version.major() >= LOWEST_DRIVER_MAJOR)
+            }
+            _ => false,
+        });
     }
+    let (root, origin) = (place.roots.root.clone(), place.origin);
+    let found = match platform {
+        Platform::Linux => return ordinary(search, fingerprint),
+        Platform::Wsl2 => Store::locate(search, place, fingerprint).map(Installation::Wsl2),
+        Platform::Tegra => Board::locate(search, place, fingerprint).map(Installation::Tegra),
+    };
+    let verdict = match &found {
+        Ok(_) => Verdict::Serves(platform),
+        Err(_) if platform == Platform::Tegra && has_ordinary_libraries => {
+            return ordinary(search, fingerprint);
+        }
+        Err(_) => Verdict::Unusable(platform),
+    };
+    let attempt = Attempt {
+        root,
+        origin,
+        verdict,
+    };
+    (vec![attempt], found.map_err(Unavailable::from))
+}
+
+fn ordinary(search: &Search, fingerprint: &mut Fingerprint) -> Outcome {
+    let (attempts, located) = roots::locate(search, fingerprint);
+    (attempts, located.map(Installation::Linux))
+}
+
+/// The first root that shows a platform other than ordinary Linux. Nothing here joins the
+/// fingerprint, since a node changes its platform only with a reboot.
+fn marked(search: &Search) -> io::Result<Option<(Platform, Place)>> {
+    let by_processor = has_tegra_processor()?.then_some(Platform::Tegra);
+    for candidate in candidates::list(&search.settings, &mut Fingerprint::default())? {
+        let Some(root) = lookup::found(Root::open(candidate.seen()))? else {
+            continue;
+        };
+        let has = |path| lookup::found(root.find(path)).map(|entry| entry.is_some());
+        let platform = match search.settings.platform {
+            Some(chosen) => Some(chosen),
+            None if has(wsl2::DXCORE)? || has(WSL2_NODE)? => Some(Platform::Wsl2),
+            None if has(tegra::RELEASE_FILE)? => Some(Platform::Tegra),
+            None => by_processor.filter(|_| !candidate.is_driver_container),
+        };
+        if let Some(platform) = platform {
+            let place = Place {
+                roots: candidate.roots()?,
+                host: candidate.host,
+                origin: candidate.origin,
+                root,
+            };
+            return Ok(Some((platform, place)));
+        }
+    }
+    Ok(None)
+}
+
+fn has_tegra_processor() -> io::Result<bool> {
+    Ok(lookup::text(SOC_FAMILY)?
+        .to_lowercase()
+        .starts_with("tegra"))
+}
+
+/// Whether the node has an NVIDIA GPU, with or without a working driver.
+pub fn has_gpu_hardware() -> io::Result<bool> {
+    let host = Host::likeliest();
+    Ok(!pci::gpus()?.is_empty()
+        || has_tegra_processor()?
+        || lookup::exists(host.seen(tegra::RELEASE_FILE))?
+        || lookup::exists(host.seen(wsl2::CUDA_LOADER))?)
 }

@@ -9,7 +9,7 @@ pub struct Search {
     pub settings: DriverSettings,
     /// Load missing modules, and make missing device nodes and links. Otherwise nothing is changed.
     pub prepare: bool,
-    /// Without NVML the inventory has the driver but no GPU.
+    /// Without NVML an ordinary node's inventory has the driver but no GPU.
     pub use_nvml: bool,
     /// If not empty, these directories replace the usual ones. Each is beneath the driver root,
     /// whether or not its path starts with that root.
@@ -17,6 +17,10 @@ pub struct Search {
     pub config_directories: Vec<PathBuf>,
     /// The entries of `PATH`, which are searched as well as the usual directories.
     pub program_directories: Vec<PathBuf>,
+    /// On Jetson, if not empty, these CSV files replace the usual ones.
+    pub csv_files: Vec<PathBuf>,
+    /// Patterns for the `sym` rows to leave out.
+    pub csv_ignored: Vec<String>,
 }
 
 impl Search {
@@ -28,6 +32,8 @@ impl Search {
             library_directories: Vec::new(),
             config_directories: Vec::new(),
             program_directories: Vec::new(),
+            csv_files: Vec::new(),
+            csv_ignored: Vec::new(),
         }
     }
 }

@@ -50,7 +50,7 @@ impl Tree<'_> {
         Ok((entry.file_type() == FileType::RegularFile).then_some(entry))
     }
 
-    fn watch(&mut self, directory: &Path) {
+    pub(crate) fn watch(&mut self, directory: &Path) {
         self.fingerprint
             .watch(Aspect::Identity, beneath(self.root.path(), directory));
     }

@@ -3,11 +3,12 @@
 use std::sync::OnceLock;
 use std::time::Duration;
 
-use gpukit_discover::Search;
-use gpukit_discover::roots::{self, Attempt, Located};
+use gpukit_discover::roots::{Attempt, Located};
+use gpukit_discover::{Installation, Search, locate};
 use gpukit_health::{HealthConfig, Measurement};
 use gpukit_model::Result;
 use gpukit_model::inventory::{Inventory, Node};
+use gpukit_model::platform::Platform;
 use gpukit_node::fingerprint::Fingerprint;
 use gpukit_node::{devices, kernel, lookup};
 
@@ -30,7 +31,7 @@ pub(crate) struct Facts {
 pub(crate) struct Driver {
     pub(crate) search: Search,
     pub(crate) attempts: Vec<Attempt>,
-    pub(crate) located: Result<Located>,
+    pub(crate) located: Result<Installation>,
 }
 
 impl Facts {
@@ -51,7 +52,7 @@ impl Facts {
         self.driver.get_or_init(|| {
             let mut search = Search::new(self.setup().config.config.driver.clone());
             search.prepare = false;
-            let (attempts, located) = roots::locate(&search, &mut Fingerprint::default());
+            let (attempts, located) = locate(&search, &mut Fingerprint::default());
             let located = located.map_err(|unavailable| unavailable.problem);
             Driver {
                 search,
@@ -61,21 +62,41 @@ impl Facts {
         })
     }
 
+    pub(crate) fn platform(&self) -> Platform {
+        let attempt = self.driver().attempts.last();
+        attempt.map_or(Platform::Linux, |attempt| attempt.verdict.platform())
+    }
+
     /// The error, here and below, is what a check says that cannot go on.
-    pub(crate) fn located(&self) -> Result<&Located, Finding> {
+    pub(crate) fn installation(&self) -> Result<&Installation, Finding> {
         let located = self.driver().located.as_ref();
         located.map_err(|_| match kernel::module_version() {
-            Ok(Some(_)) | Err(_) => Finding::skip("there is no usable driver"),
-            Ok(None) => Finding::skip("no driver is loaded"),
+            Ok(None) if self.platform().is_ordinary() => Finding::skip("no driver is loaded"),
+            _ => Finding::skip("there is no usable driver"),
+        })
+    }
+
+    /// For a check of what only an ordinary node has.
+    pub(crate) fn require_ordinary(&self) -> Result<(), Finding> {
+        match self.platform() {
+            Platform::Linux => Ok(()),
+            other => Err(Finding::skip(format!("it does not apply to {other}"))),
+        }
+    }
+
+    /// `None` on a platform other than ordinary Linux.
+    pub(crate) fn located(&self) -> Result<Option<&Located>, Finding> {
+        Ok(match self.installation()? {
+            Installation::Linux(located) => Some(located),
+            _ => None,
         })
     }
 
     pub(crate) fn gpus(&self) -> Result<&Measurement, Finding> {
         let ask = || {
-            let located = self.located()?;
-            if devices::existing(&located.roots.dev_root, CONTROL_NODE)
-                .map_err(unreadable)?
-                .is_none()
+            if let Some(located) = self.located()?
+                && (devices::existing(&located.roots.dev_root, CONTROL_NODE).map_err(unreadable)?)
+                    .is_none()
             {
                 // NVML would make the nodes, and we change nothing.
                 let detail = format!("NVML was not started, since {CONTROL_NODE} is missing");
@@ -102,6 +123,6 @@ pub(crate) fn unreadable(error: std::io::Error) -> Finding {
 pub(crate) fn gpu_nodes(inventory: &Inventory) -> impl Iterator<Item = &Node> {
     inventory.gpus.iter().flat_map(|gpu| {
         let instances = gpu.mig_devices.iter().flat_map(|mig| &mig.nodes);
-        [&gpu.node].into_iter().chain(instances)
+        gpu.nodes().chain(instances)
     })
 }

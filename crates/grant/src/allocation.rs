@@ -40,8 +40,8 @@ pub(crate) fn confine<'a>(
     let (allocation, why_none) = match Allocation::of(&pod) {
         Ok(None) => return unchanged,
         Ok(Some(allocation)) => (allocation, allocated_nothing()),
-        // The checkpoint is unreadable. No plugin allocates `all`: it comes from CUDA's images, and
-        // a pod that merely uses such an image must start, without a GPU.
+        // The checkpoint is unreadable. Except on WSL2, `all` comes from CUDA's images and not from a
+        // plugin, and a pod that merely uses such an image must start, without a GPU.
         Err(problem) if asked.as_ref().is_none_or(|names| names == &["all"]) => {
             (Allocation::default(), problem)
         }

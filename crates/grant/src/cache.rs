@@ -138,10 +138,16 @@ fn rebuild(settings: &DriverSettings, forced: bool) -> Reply {
     stored.reply
 }
 
-/// The cache's file name. Each release, and each choice of roots, has a cache of its own.
+/// The cache's file name. Each release, and each choice of roots and lists, has a cache of its own.
 fn stem(settings: &DriverSettings) -> String {
     let version = env!("CARGO_PKG_VERSION");
-    let key = serde_json::to_vec(&(version, &settings.root, &settings.dev_root));
+    let key = serde_json::to_vec(&(
+        version,
+        &settings.root,
+        &settings.dev_root,
+        settings.platform,
+        &settings.csv,
+    ));
     format!("inventory-{}", hash(&key.unwrap_or_default()))
 }
 

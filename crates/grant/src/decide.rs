@@ -7,7 +7,7 @@ use gpukit_config::{Config, Mode, OnGpuFailure, keys};
 use gpukit_model::cdi::{GPU_KIND, LIVE_KIND, is_another_vendors, split_name};
 use gpukit_model::request::{Asked, Container, VISIBLE_DEVICES};
 use gpukit_model::text::abridged;
-use gpukit_model::{ErrorKind, Problem, Result};
+use gpukit_model::{Problem, Result};
 
 use crate::claim::{self, Start};
 use crate::kubelet::PodContainer;
@@ -148,7 +148,7 @@ pub fn asked(container: &Container, config: &Config, mode: Mode) -> Asked {
     let with_annotations = container.asked(&config.requests, true);
     match (mode, &with_annotations) {
         (Mode::Cdi, _) => with_annotations,
-        (Mode::Auto, Asked::Devices(names)) if all_qualified(names) => with_annotations,
+        (Mode::Auto | Mode::Csv, Asked::Devices(names)) if all_qualified(names) => with_annotations,
         _ => container.asked(&config.requests, false),
     }
 }
@@ -165,14 +165,8 @@ fn grant(
     warnings: &mut Warnings,
 ) -> Result<Grant, Failure> {
     let default_kind = match mode {
-        Mode::Csv => {
-            let cause = "mode \"csv\" is for Tegra, which gpukit does not support yet";
-            let remedy = "on Tegra keep NVIDIA's toolkit; elsewhere set the mode to \"auto\"";
-            let problem = Problem::new(cause, remedy).with_kind(ErrorKind::Unsupported);
-            return Err(Failure::node(problem));
-        }
         Mode::Cdi => &config.default_kind,
-        Mode::Auto | Mode::JitCdi | Mode::Legacy => LIVE_KIND,
+        Mode::Auto | Mode::JitCdi | Mode::Legacy | Mode::Csv => LIVE_KIND,
     };
     let devices: Vec<_> = names
         .iter()

@@ -95,7 +95,8 @@ pub(crate) fn grant(
         }
         if is_current[&file.path] {
             let mut edits = device.container_edits.clone();
-            out_of_use::withhold_nodes(&mut edits, device.name != "all", exemption, warnings)?;
+            let is_named = device.name != "all";
+            out_of_use::withhold_nodes(&mut edits, is_named, exemption, &config.driver, warnings)?;
             grant.from_specs.append(edits);
         } else {
             let (name, stale) = (&device.name, Some((file, device)));

@@ -4,6 +4,7 @@ use gpukit_config::{Config, options};
 use gpukit_model::capability::Capabilities;
 use gpukit_model::inventory::{DriverSettings, Inventory};
 use gpukit_model::plan::{Plan, PlanOptions};
+use gpukit_model::platform::Platform;
 use gpukit_model::request::{Container, Extra, simplify};
 use gpukit_model::select::Device;
 use gpukit_model::{Problem, Result, requirement};
@@ -30,6 +31,7 @@ pub struct Request {
     pub mig_config: bool,
     pub mig_monitor: bool,
     pub exemption: Exemption,
+    pub every_csv_file: bool,
 }
 
 impl Request {
@@ -52,6 +54,7 @@ impl Request {
             create_imex_channels: legacy && config.create_imex_channels,
             extras: container.extras(),
             exemption: Exemption::of(container),
+            every_csv_file: container.wants_every_csv_file(),
             ..Self::default()
         };
         if legacy {
@@ -94,8 +97,13 @@ pub fn serve(
     settings: &DriverSettings,
     warnings: &mut Warnings,
 ) -> Result<Plan, Failure> {
-    let inventory = inventory(&request.devices, settings, warnings)?;
-    plan(request, &inventory, warnings)
+    let mut found = inventory(&request.devices, settings, warnings)?;
+    if request.every_csv_file && found.driver.platform == Platform::Tegra {
+        let mut settings = settings.clone();
+        settings.csv.every_file = true;
+        found = inventory(&request.devices, &settings, warnings)?;
+    }
+    plan(request, &found, warnings)
 }
 
 /// An inventory in which none of `names` is a lost GPU.
@@ -148,9 +156,12 @@ pub(crate) fn plan(
             .extend(lost.map(|gpu| gpu.warning() + "; once it is back, run `gpukit refresh`"));
     }
     let are_named = request.devices != ["all"] && !request.stands_for_all;
-    out_of_use::withhold(&mut devices, are_named, request.exemption, warnings)?;
+    // A GPU that is out of use cannot be left out where all are behind the same nodes.
+    let needs_each = are_named || !inventory.can_confine();
+    out_of_use::withhold(&mut devices, needs_each, request.exemption, warnings)?;
+    let must_be_met = request.legacy || driver.platform == Platform::Tegra;
     match requirement::check(&request.requirements, driver, &devices) {
-        Err(problem) if request.legacy => return Err(Failure::Request(problem)),
+        Err(problem) if must_be_met => return Err(Failure::Request(problem)),
         Err(problem) => warnings.for_log.push(problem.cause),
         Ok(()) => {}
     }

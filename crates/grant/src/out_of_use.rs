@@ -4,15 +4,17 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use gpukit_model::edits::Edits;
+use gpukit_model::inventory::DriverSettings;
 use gpukit_model::request::Container;
 use gpukit_model::select::Device;
 use gpukit_model::{ErrorKind, Problem, Remedy, Result};
 use gpukit_node::cordons::{self, Cordon, Purpose};
-use gpukit_node::devices::is_gpu_node;
+use gpukit_node::devices::{is_gpu_node, is_joint_node};
 use gpukit_node::extras::CAPS_DIRECTORY;
 use gpukit_node::faults::{self, FatalFault};
 use gpukit_node::kernel::{self, MigMinors};
 
+use crate::cache;
 use crate::kubelet::PodContainer;
 use crate::outcome::{Failure, Warnings};
 
@@ -230,13 +232,30 @@ pub(crate) fn withhold(
     Ok(())
 }
 
+/// For a container with one of the [`JOINT_NODES`](gpukit_node::devices::JOINT_NODES), which has every GPU: refuses it if any is out of
+/// use. The kernel does not tell which GPUs those are, so the inventory is needed.
+pub fn refuse_joint(exemption: Exemption, settings: &DriverSettings) -> Result<()> {
+    if Reason::all(exemption)?.is_empty() {
+        return Ok(());
+    }
+    let inventory = cache::load(settings).map_err(|why| why.problem)?.inventory;
+    let mut devices = Vec::from_iter(inventory.devices());
+    // On an ordinary node, such a node is another vendor's.
+    devices.retain(|_| !inventory.driver.platform.is_ordinary());
+    withhold(&mut devices, true, exemption, &mut Warnings::default()).map_err(Failure::into_problem)
+}
+
 /// Like [`withhold`], for the edits of one device of a CDI spec.
 pub(crate) fn withhold_nodes(
     edits: &mut Edits,
     is_named: bool,
     exemption: Exemption,
+    settings: &DriverSettings,
     warnings: &mut Warnings,
 ) -> Result<(), Failure> {
+    if edits.node_paths().any(is_joint_node) {
+        refuse_joint(exemption, settings).map_err(Failure::Request)?;
+    }
     let has_gpu = |edits: &Edits| edits.node_paths().any(is_gpu_node);
     if !has_gpu(edits) {
         return Ok(());

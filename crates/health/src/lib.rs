@@ -43,6 +43,6 @@ pub use release::{DEFAULT_RELEASE, hold_driver, is_driver_released, release, res
 pub use report::Report;
 pub use reset::Reset;
 pub use smi::Smi;
-pub use snapshot::{Device, Snapshot};
+pub use snapshot::{Device, Snapshot, unwatched};
 pub use tested::{Flaw, TestResult, is_tested, record_tests};
 pub use view::LatestXid;

@@ -5,9 +5,10 @@ use std::sync::mpsc;
 use std::thread::Builder;
 use std::time::{Duration, Instant};
 
-use gpukit_discover::{Search, linux, roots};
+use gpukit_discover::{Search, locate};
 use gpukit_grant::cache;
-use gpukit_model::inventory::{DriverSettings, Inventory};
+use gpukit_model::inventory::{Driver, DriverSettings, Inventory};
+use gpukit_model::platform::Platform;
 use gpukit_model::{ErrorKind, Problem, Remedy, Result, beneath};
 use gpukit_node::faults::Uptime;
 use gpukit_node::fingerprint::Fingerprint;
@@ -77,16 +78,16 @@ impl Probe {
     fn until(settings: &DriverSettings, deadline: Instant, with_usage: bool) -> Self {
         let mut search = Search::new(settings.clone());
         search.prepare = false;
-        let (_, located) = roots::locate(&search, &mut Fingerprint::default());
+        let (_, located) = locate(&search, &mut Fingerprint::default());
         let mut started = (located.map_err(|unavailable| unavailable.problem))
-            .and_then(|located| Ok((Worker::start(&located.nvml_path())?, located)));
+            .and_then(|located| Ok((Worker::start(&located.library())?, located)));
 
         // A cache with a lost GPU is not used, because its fingerprint does not show the GPU's return.
         let cached = cache::current(settings).filter(|found| found.inventory.lost_gpus.is_empty());
         let discover = || {
             let (worker, located) = started.as_mut().map_err(|problem| problem.clone())?;
             search.settings.timeout = deadline.saturating_duration_since(Instant::now());
-            linux::describe(&search, located, Fingerprint::default(), worker)
+            located.describe(&search, Fingerprint::default(), worker)
         };
         let mut probe = Self::new(
             cached
@@ -97,8 +98,10 @@ impl Probe {
             probe.sensors = Some(started.and_then(|(mut worker, _)| {
                 probe.unlisted = unlisted(inventory, &mut worker, deadline)?;
                 let readings = read_sensors(inventory, &probe.unlisted, &mut worker, deadline)?;
-                probe.usage = with_usage
-                    .then(|| worker.ask(ReadUsage::new(inventory, MIN_USAGE_WINDOW), deadline));
+                probe.usage = with_usage.then(|| match inventory.driver.nvml {
+                    Some(_) => worker.ask(ReadUsage::new(inventory, MIN_USAGE_WINDOW), deadline),
+                    None => Ok(Vec::new()),
+                });
                 Ok(readings)
             }));
         }
@@ -152,6 +155,10 @@ pub(crate) fn unlisted(
     worker: &mut Worker,
     deadline: Instant,
 ) -> Result<Vec<KernelGpu>> {
+    // On Jetson the kernel lists the display controller as a GPU.
+    if !inventory.driver.platform.is_ordinary() {
+        return Ok(Vec::new());
+    }
     let except = listed(inventory).collect();
     let mut gpus = worker.ask(ListKernelGpus { except }, deadline)?;
     // A GPU whose description cannot be read is still listed and probed, under its address.
@@ -174,9 +181,26 @@ pub(crate) fn read_sensors(
     worker: &mut Worker,
     deadline: Instant,
 ) -> Result<Vec<Reading>> {
+    let Driver { platform, nvml, .. } = &inventory.driver;
+    if nvml.is_none() {
+        return Ok(Vec::new());
+    }
     let unlisted = unlisted.iter().map(|gpu| gpu.pci_bus_id.clone());
     let pci_bus_ids = listed(inventory).chain(unlisted).collect();
-    worker.ask(ReadSensors { pci_bus_ids }, deadline)
+    let mut readings = worker.ask(ReadSensors { pci_bus_ids }, deadline)?;
+    // Windows resets a GPU by itself, as for a driver update. That ends this session of NVML, and
+    // leaves no fault to record.
+    if *platform == Platform::Wsl2 && readings.iter().any(|it| it.failure.is_some()) {
+        let remedy = "wait for Windows to restart it; see its Device Manager if that lasts";
+        return Err(
+            Problem::new("a GPU does not answer", remedy).with_kind(ErrorKind::DriverUnavailable)
+        );
+    }
+    // Here NVML fails some queries on a sound GPU, and a narrow link is how the machine is built.
+    for reading in readings.iter_mut().filter(|_| !platform.is_ordinary()) {
+        (reading.unknown_error, reading.pcie, reading.persistent) = (None, None, None);
+    }
+    Ok(readings)
 }
 
 fn listed(inventory: &Inventory) -> impl Iterator<Item = String> {

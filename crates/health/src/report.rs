@@ -5,7 +5,7 @@ use gpukit_node::faults::State;
 use serde::{Deserialize, Serialize};
 
 use crate::ledger::Event;
-use crate::snapshot::{Device, Snapshot};
+use crate::snapshot::{Device, Snapshot, unwatched};
 
 /// The reply of `GET /health`, and the output of `gpukit health --json`.
 #[derive(Serialize, Deserialize)]
@@ -16,10 +16,14 @@ pub struct Report {
     pub devices: Vec<Device>,
     pub events: Vec<Event>,
     pub warnings: Vec<Problem>,
+    /// What this platform does not show of a GPU's health.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub unwatched: Option<String>,
 }
 
 impl From<Snapshot> for Report {
     fn from(snapshot: Snapshot) -> Self {
+        let unwatched = (snapshot.inventory.iter()).find_map(|found| unwatched(&found.driver));
         let version = snapshot.inventory.map(|found| found.driver.version);
         Self {
             driver_version: version.clone().ok(),
@@ -27,6 +31,7 @@ impl From<Snapshot> for Report {
             devices: snapshot.devices,
             events: snapshot.events,
             warnings: snapshot.warnings,
+            unwatched: unwatched.map(str::to_owned),
         }
     }
 }

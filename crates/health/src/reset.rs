@@ -38,6 +38,10 @@ impl Reset {
     }
 
     pub fn of(pci_bus_id: &str, driver: &Driver) -> Result<Self> {
+        driver
+            .platform
+            .require_ordinary("a reset of the GPU alone")
+            .map_err(|problem| problem.with_remedy("reboot the machine"))?;
         Ok(Self {
             pci_bus_id: pci_bus_id.to_owned(),
             smi: Smi::of(driver, "reboot the node")?,

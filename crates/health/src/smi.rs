@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use gpukit_linux::host::Host;
 use gpukit_linux::program;
-use gpukit_model::inventory::{Driver, DriverFile};
+use gpukit_model::inventory::Driver;
 use gpukit_model::{Problem, Remedy, Result};
 
 pub struct Smi {
@@ -18,13 +18,14 @@ pub struct Smi {
 impl Smi {
     /// `remedy` is for a driver that lacks the program.
     pub fn of(driver: &Driver, remedy: &str) -> Result<Self> {
-        let on_host = |file: Result<&DriverFile>| match file {
-            Ok(file) => Ok(driver.roots.file_on_host(&file.source)),
-            Err(problem) => Err(problem.with_remedy(remedy)),
-        };
+        let program =
+            (driver.program("nvidia-smi")).map_err(|problem| problem.with_remedy(remedy))?;
+        let nvml = driver
+            .require_nvml()
+            .map_err(|problem| problem.with_remedy(remedy))?;
         Ok(Self {
-            program: on_host(driver.program("nvidia-smi"))?,
-            nvml: on_host(driver.nvml())?,
+            program: driver.roots.file_on_host(&program.source),
+            nvml: driver.roots.file_on_host(nvml),
         })
     }
 

@@ -1,7 +1,8 @@
 //! What is known of the node's devices at one moment.
 
 use gpukit_model::Problem;
-use gpukit_model::inventory::Inventory;
+use gpukit_model::inventory::{Driver, Inventory};
+use gpukit_model::platform::Platform;
 use gpukit_node::faults::{Action, Cause, State, Time};
 use serde::{Deserialize, Serialize};
 
@@ -120,5 +121,16 @@ impl Device {
             || action.remedy(&self.pci_bus_id),
             |warning| warning.remedy.clone(),
         ))
+    }
+}
+
+/// What cannot be seen of a GPU's health with this driver, if that is more than on a server.
+pub fn unwatched(driver: &Driver) -> Option<&'static str> {
+    match (driver.platform, &driver.nvml) {
+        (_, None) => Some(
+            "this driver reports no sensors or faults, so healthy means only that the GPU is there",
+        ),
+        (Platform::Wsl2, _) => Some("Windows keeps the GPU's log, so XIDs are not seen here"),
+        _ => None,
     }
 }

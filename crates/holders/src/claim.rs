@@ -31,6 +31,8 @@ pub fn claim(mut claim: Claim) -> Result<Claimed> {
         .inventory
         .as_ref()
         .map_err(Problem::clone)?;
+    (inventory.driver.platform)
+        .require_ordinary("keeping a GPU for one container (`free` or exclusive-gpus)")?;
     observation.usage.as_ref().map_err(Problem::clone)?;
 
     let _lock =

@@ -28,7 +28,7 @@ pub(crate) struct Device {
 
 pub(crate) struct Devices<'a> {
     pub(crate) all: Vec<Device>,
-    inventory: &'a Inventory,
+    pub(crate) inventory: &'a Inventory,
 }
 
 impl<'a> Devices<'a> {
@@ -77,7 +77,10 @@ impl<'a> Devices<'a> {
                 || in_all().all(|device| nodes.includes(&device.nodes)));
         // Such a container has the nodes that the host had at its start, so perhaps not all for MIG.
         let has_hosts_nodes = || io::Result::Ok(has_gpus && is_privileged(proc, pid)?);
+        // Without processes to go by, a container with `all` cannot be called idle.
+        let holds_all = !self.inventory.driver.lists_processes();
         Ok(match container.record.scope {
+            Scope::All if holds_all => Some(nodes.clone()),
             Scope::All => None,
             Scope::NamedCdi if has_hosts_nodes()? => None,
             Scope::Unknown if has_all || has_hosts_nodes()? => {
@@ -100,6 +103,9 @@ impl<'a> Devices<'a> {
     pub(crate) fn by_kubelet_id(&self, id: &str) -> Option<&Device> {
         let id = id.split("::").next()?;
         let uuid = match id.strip_prefix("nvidia") {
+            None if Some(id) == self.inventory.driver.platform.joint_id() => {
+                return self.all.first();
+            }
             None => self
                 .inventory
                 .by_claim_name(id)

@@ -351,7 +351,17 @@ impl Search<'_> {
             .filter_map(|device| found.devices.get(&device.uuid))
             .filter(|held| !held.is_known())
             .count();
+        let driver = &self.devices.inventory.driver;
         let unlisted = (unlisted > 0).then(|| {
+            if !driver.lists_processes() {
+                return Problem::new(
+                    format!(
+                        "{} does not tell which processes use a GPU, so only containers are shown",
+                        driver.platform
+                    ),
+                    "see the GPU's load with Windows' Task Manager, or with `tegrastats` on Jetson",
+                );
+            }
             Problem::new(
                 format!("NVML does not list the processes of {unlisted} of the devices"),
                 "see `gpukit health`",

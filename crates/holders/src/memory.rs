@@ -12,6 +12,7 @@ pub fn limit_memory(asked: &Limiting) -> Result<()> {
     let inventory = cache::load(&asked.settings)
         .map_err(|why| why.problem)?
         .inventory;
+    (inventory.driver.platform).require_ordinary("such a limit")?;
     let by_minor = |minor: &u32| {
         let gpu = inventory.gpus.iter().find(|gpu| gpu.minor == *minor);
         let missing = || {

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use gpukit_config::location::{DEFAULT_INSTALL_DIRECTORY, SYSTEM_CONFIG};
 use gpukit_config::{Config, keys};
-use gpukit_discover::{Search, roots};
+use gpukit_discover::{Search, locate};
 use gpukit_linux::host::Host;
 use gpukit_linux::program;
 use gpukit_model::{ErrorKind, Problem, Result};
@@ -131,12 +131,8 @@ fn log_driver(config: &Config) {
         prepare: false,
         ..Search::new(config.driver.clone())
     };
-    match roots::locate(&search, &mut Fingerprint::default()).1 {
-        Ok(driver) => info!(
-            "Driver: {} in {}",
-            driver.version,
-            driver.roots.root.display()
-        ),
+    match locate(&search, &mut Fingerprint::default()).1 {
+        Ok(driver) => info!("Driver: {driver}"),
         Err(unavailable) => warn!("no GPU can be served yet: {}", unavailable.problem),
     }
 }

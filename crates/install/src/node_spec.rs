@@ -6,7 +6,7 @@ use std::time::Duration;
 use gpukit_cdi::specs::Specs;
 use gpukit_cdi::{Existing, Header, Owner, service_settings};
 use gpukit_config::Config;
-use gpukit_discover::{Search, roots};
+use gpukit_discover::{Search, locate};
 use gpukit_linux::{atomic, program};
 use gpukit_model::cdi::{GPU_KIND, NODE_SPEC};
 use gpukit_model::{Remedy, Result};
@@ -34,9 +34,7 @@ pub(crate) fn write(
         prepare: false,
         ..Search::new(config.driver.clone())
     };
-    let has_driver = roots::locate(&search, &mut Fingerprint::default())
-        .1
-        .is_ok();
+    let has_driver = locate(&search, &mut Fingerprint::default()).1.is_ok();
     if !has_driver || service_settings::exist()? {
         return Ok(false);
     }

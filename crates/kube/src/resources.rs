@@ -39,7 +39,7 @@ impl Device {
             gpu_index: gpu.index,
             is_mig: false,
             numa_node: gpu.numa_node,
-            nodes: vec![gpu.node.clone()],
+            nodes: gpu.nodes().cloned().collect(),
             peers: gpu.peers.clone(),
             replicas: None,
             mps: None,
@@ -122,7 +122,20 @@ pub fn resources(
     config: &Config,
     warnings: &mut Vec<String>,
 ) -> Result<Resources> {
-    let unshared = by_mig_strategy(inventory, config.mig_strategy, warnings)?;
+    let platform = inventory.driver.platform;
+    for (is_on, feature) in [
+        (!config.mps.shares.is_empty(), "sharing by MPS"),
+        (config.limit_memory, "limitMemory"),
+        (config.dra, "DRA"),
+    ] {
+        if is_on {
+            platform.require_ordinary(feature)?;
+        }
+    }
+    let unshared = match platform.joint_id() {
+        Some(id) => joint(inventory, id),
+        None => by_mig_strategy(inventory, config.mig_strategy, warnings)?,
+    };
     let mut resources = Resources::new();
     // By UUID, whether a shared device has MPS.
     let mut shared = HashMap::new();
@@ -264,6 +277,16 @@ fn select<'a>(
                 .collect()
         }
     }
+}
+
+/// One device for all GPUs, under the id that NVIDIA's plugin gives it.
+fn joint(inventory: &Inventory, id: &str) -> Resources {
+    let device = inventory.gpus.first().map(|gpu| Device {
+        uuid: id.to_owned(),
+        index: if inventory.gpus.len() > 1 { id } else { "0" }.to_owned(),
+        ..Device::whole(gpu)
+    });
+    Resources::from_iter(device.map(|device| (ResourceName::gpu(), vec![device])))
 }
 
 fn by_mig_strategy(

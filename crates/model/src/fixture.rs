@@ -16,6 +16,10 @@ pub(crate) fn inventory() -> Inventory {
     gpus[1].mig_enabled = true;
     gpus[1].mig_devices = vec![mig(0), mig(1)];
     let driver = Driver {
+        platform: crate::platform::Platform::Linux,
+        nvml: None,
+        loader_path: Vec::new(),
+        compat_directory: Some(crate::rootfs::CUDA_COMPAT_DIRECTORY.into()),
         version: "550.54.15".parse().unwrap(),
         cuda_version: "12.4".parse().ok(),
         roots: Roots {
@@ -94,6 +98,8 @@ pub(crate) fn gpu(index: u32) -> Gpu {
         compute_capability: "9.0".parse().ok(),
         memory_mib: Some(81_559),
         numa_node: None,
+        alias: None,
+        other_nodes: Vec::new(),
         addressing_mode: None,
         node: node(&format!("nvidia{minor}"), minor),
         drm_nodes: vec![Node {

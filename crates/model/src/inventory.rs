@@ -6,6 +6,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::capability::Capabilities;
+use crate::platform::Platform;
 use crate::rootfs::Link;
 use crate::{ErrorKind, Problem, Result, Version, beneath};
 
@@ -19,6 +20,19 @@ pub struct DriverSettings {
     pub driver_container: bool,
     pub load_modules: bool,
     pub timeout: Duration,
+    /// If set, the platform is not detected.
+    pub platform: Option<Platform>,
+    pub csv: CsvSettings,
+}
+
+/// For the CSV files in which JetPack lists its driver.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct CsvSettings {
+    pub directory: PathBuf,
+    /// Read every CSV file there, and not only those of the driver.
+    pub every_file: bool,
+    /// Where an image keeps the forward-compatible `libcuda` for Orin, if not in the usual place.
+    pub compat_directory: Option<PathBuf>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -35,11 +49,18 @@ pub struct Inventory {
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Driver {
+    pub platform: Platform,
     pub version: Version,
     pub cuda_version: Option<Version>,
     #[serde(flatten)]
     pub roots: Roots,
     pub files: Vec<DriverFile>,
+    /// Beneath the root. `None` where NVML is absent or reports nothing.
+    pub nvml: Option<PathBuf>,
+    /// The directories, beneath the root, of the libraries that NVML loads by name.
+    pub loader_path: Vec<PathBuf>,
+    /// Where an image may have a forward-compatible `libcuda` that suits this driver.
+    pub compat_directory: Option<PathBuf>,
     /// The nodes that every GPU container gets.
     pub control_nodes: Vec<Node>,
     pub mig_config_node: Option<Node>,
@@ -47,12 +68,24 @@ pub struct Driver {
 }
 
 impl Driver {
+    /// Whether NVML can tell which processes use a GPU. Under WSL2 it lacks those of Windows, and
+    /// gives pids that need not be those of this distribution.
+    pub fn lists_processes(&self) -> bool {
+        self.nvml.is_some() && self.platform != Platform::Wsl2
+    }
+
     pub fn program(&self, name: &str) -> Result<&DriverFile> {
         self.file(name, FileKind::Program)
     }
 
-    pub fn nvml(&self) -> Result<&DriverFile> {
-        self.library("libnvidia-ml")
+    pub fn require_nvml(&self) -> Result<&Path> {
+        self.nvml.as_deref().ok_or_else(|| {
+            let cause = format!(
+                "this needs NVML, which this {}'s driver lacks",
+                self.platform
+            );
+            Problem::new(cause, "do without it on this node").with_kind(ErrorKind::Unsupported)
+        })
     }
 
     /// For one such as `libcuda`.
@@ -126,6 +159,14 @@ pub struct DriverFile {
     pub links: Vec<Link>,
 }
 
+impl DriverFile {
+    /// The native `libcuda`, whatever its version.
+    pub fn is_libcuda(&self) -> bool {
+        let name = self.path.file_name().and_then(|name| name.to_str());
+        self.kind == FileKind::Library && name.is_some_and(|name| name.starts_with("libcuda.so."))
+    }
+}
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum FileKind {
@@ -139,10 +180,14 @@ pub enum FileKind {
     Program,
     Firmware,
     Config,
+    /// Mounted whole.
+    Directory,
+    /// Mounted whole, and searched by the container's loader.
+    LibraryDirectory,
 }
 
 /// A character device.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Node {
     /// In the container, and beneath the dev root.
     pub path: PathBuf,
@@ -152,13 +197,16 @@ pub struct Node {
     pub gid: u32,
 }
 
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Gpu {
     /// NVML's index, which need not be the minor number.
     pub index: u32,
     pub uuid: String,
+    /// A second name: the UUID that CUDA reports, where `uuid` is not that.
+    pub alias: Option<String>,
+    /// 0 for every GPU on a platform where they share their device nodes.
     pub minor: u32,
-    /// As in sysfs: `0000:3b:00.0`.
+    /// As in sysfs, such as `0000:3b:00.0`, or else [`INTEGRATED`](crate::platform::INTEGRATED).
     pub pci_bus_id: String,
     pub name: String,
     /// As `NVIDIA_REQUIRE_*` spells it.
@@ -168,7 +216,10 @@ pub struct Gpu {
     pub numa_node: Option<u32>,
     /// `HMM`, `ATS` or `None`: how it reaches memory that the CPU has allocated.
     pub addressing_mode: Option<String>,
+    /// A container that has this node has the GPU.
     pub node: Node,
+    /// The nodes that come with it, whatever the capabilities.
+    pub other_nodes: Vec<Node>,
     pub drm_nodes: Vec<Node>,
     pub drm_links: Vec<Link>,
     pub mig_capable: bool,
@@ -180,6 +231,11 @@ pub struct Gpu {
 }
 
 impl Gpu {
+    /// Without those for graphics and MIG.
+    pub fn nodes(&self) -> impl Iterator<Item = &Node> {
+        std::iter::once(&self.node).chain(&self.other_nodes)
+    }
+
     pub fn is_for_desktops(&self) -> bool {
         let brands = ["GeForce", "GeForceRTX", "TITAN", "TitanRTX", "NVS"];
         brands.contains(&self.brand.as_str()) || self.name.contains("GeForce")
@@ -204,7 +260,7 @@ impl Gpu {
             (8, ..9) => "Ampere",
             (8, _) => "Ada Lovelace",
             (9, _) => "Hopper",
-            (10 | 12, _) => "Blackwell",
+            (10..=12, _) => "Blackwell",
             (13, _) => "Rubin",
             _ => return None,
         })

@@ -11,6 +11,7 @@ pub mod inventory;
 pub mod memory;
 pub mod mig_name;
 pub mod plan;
+pub mod platform;
 pub mod problem;
 pub mod programs;
 pub mod request;

@@ -8,7 +8,7 @@ use crate::inventory::{DriverFile, FileKind, Inventory, Node, Roots};
 use crate::memory::MEMORY_HOOK;
 use crate::problem::closest;
 use crate::request::VISIBLE_DEVICES;
-use crate::rootfs::{CUDA_COMPAT_DIRECTORY, CudaCompat, RootfsEdits, own_hook};
+use crate::rootfs::{CudaCompat, RootfsEdits, own_hook};
 use crate::select::Device;
 use crate::{Problem, Result};
 
@@ -144,10 +144,7 @@ impl Plan {
         let mut libcuda_directories = Vec::new();
         for file in driver.files.iter().filter(|file| is_wanted(file, options)) {
             plan.add_file(&driver.roots, file, steps);
-            let is_libcuda = file
-                .path
-                .ends_with(format!("libcuda.so.{}", driver.version));
-            if is_libcuda && file.kind == FileKind::Library {
+            if file.is_libcuda() {
                 libcuda_directories.extend(file.path.parent().map(Path::to_string_lossy));
             }
         }
@@ -162,14 +159,18 @@ impl Plan {
             && devices
                 .iter()
                 .all(|device| device.gpu.supports_cuda_compat());
-        plan.rootfs.cuda_compat = compat.then(|| CudaCompat {
-            directory: CUDA_COMPAT_DIRECTORY.into(),
+        let compat_directory = driver.compat_directory.clone().filter(|_| compat);
+        plan.rootfs.cuda_compat = compat_directory.map(|directory| CudaCompat {
+            directory,
             host_cuda_version: driver.cuda_version.clone(),
         });
-        plan.rootfs.driver_version = Some(driver.version.clone());
-        plan.rootfs.freeze_device_nodes = steps.freeze_device_nodes;
-        plan.rootfs.application_profile =
-            steps.application_profile && options.capabilities.overlaps(Capabilities::RENDERING);
+        // These steps rely on the version in each library's name, and on a node for each GPU.
+        if driver.platform.is_ordinary() {
+            plan.rootfs.driver_version = Some(driver.version.clone());
+            plan.rootfs.freeze_device_nodes = steps.freeze_device_nodes;
+            plan.rootfs.application_profile =
+                steps.application_profile && options.capabilities.overlaps(Capabilities::RENDERING);
+        }
         if !libcuda_directories.is_empty() {
             plan.edits.env.push(format!(
                 "NVIDIA_CTK_LIBCUDA_DIR={}",
@@ -182,7 +183,7 @@ impl Plan {
     pub fn add_device(&mut self, roots: &Roots, device: Device<'_>, options: &PlanOptions) {
         let Device { gpu, mig } = device;
         self.bus_ids.push(gpu.pci_bus_id.clone());
-        self.add_nodes(roots, [&gpu.node], options);
+        self.add_nodes(roots, gpu.nodes(), options);
         self.add_nodes(roots, mig.iter().flat_map(|mig| &mig.nodes), options);
         let renders = mig.is_none_or(|mig| mig.profile.contains("gfx"));
         if renders && options.capabilities.overlaps(Capabilities::RENDERING) {
@@ -243,13 +244,15 @@ impl Plan {
         if steps.links {
             self.rootfs.links.extend(file.links.iter().cloned());
         }
-        let is_library = matches!(
-            file.kind,
-            FileKind::Library | FileKind::Library32 | FileKind::PlatformLibrary
-        );
+        let searched = match file.kind {
+            FileKind::Library | FileKind::Library32 | FileKind::PlatformLibrary => {
+                file.path.parent()
+            }
+            FileKind::LibraryDirectory => Some(&*file.path),
+            _ => None,
+        };
         let directories = &mut self.rootfs.library_directories;
-        if let Some(directory) = file.path.parent()
-            && is_library
+        if let Some(directory) = searched
             && steps.linker_cache
             && !directories.iter().any(|known| known == directory)
         {

@@ -177,6 +177,11 @@ impl Container {
         is_set("CUDA_VERSION") && !is_set("NVIDIA_REQUIRE_CUDA")
     }
 
+    /// Whether it wants what JetPack's further CSV files list, such as the host's CUDA toolkit.
+    pub fn wants_every_csv_file(&self) -> bool {
+        self.variable("NVIDIA_REQUIRE_JETPACK") == Some("csv-mounts=all")
+    }
+
     /// The expressions that must all hold.
     pub fn requirements(&self) -> Vec<String> {
         let disabled = self

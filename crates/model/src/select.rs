@@ -60,7 +60,11 @@ impl<'a> Device<'a> {
                     "MIG-{}/{}/{}",
                     gpu.uuid, mig.gpu_instance, mig.compute_instance
                 )),
-                None => normal_bus_id(name).is_some_and(|bus| bus == gpu.pci_bus_id),
+                None => {
+                    let bare = name.strip_prefix("GPU-").unwrap_or(name);
+                    normal_bus_id(name).is_some_and(|bus| bus == gpu.pci_bus_id)
+                        || (gpu.alias.as_ref()).is_some_and(|it| it.eq_ignore_ascii_case(bare))
+                }
             }
     }
 }
@@ -109,6 +113,7 @@ impl Inventory {
             let found = match name.as_str() {
                 "all" => self.usable_devices().collect(),
                 "none" => Vec::new(),
+                name if Some(name) == self.driver.platform.joint_id() => self.devices().collect(),
                 name => vec![self.find(name)?],
             };
             for device in found {
@@ -117,7 +122,27 @@ impl Inventory {
                 }
             }
         }
+        self.check_confinable(&chosen)?;
         Ok(chosen)
+    }
+
+    /// Whether a container can be given some GPUs and be kept from the others.
+    pub fn can_confine(&self) -> bool {
+        self.driver.platform.is_ordinary() || self.gpus.len() < 2
+    }
+
+    /// Refuses `devices` if a container that has them would reach other GPUs too.
+    pub fn check_confinable(&self, devices: &[Device<'_>]) -> Result<()> {
+        let (platform, count) = (self.driver.platform, self.gpus.len());
+        if self.can_confine() || devices.is_empty() || devices.len() == count {
+            return Ok(());
+        }
+        let cause = format!(
+            "{platform} cannot confine a container to {} of its {count} GPUs, which share their device nodes",
+            devices.len()
+        );
+        let remedy = "ask for all, and choose among them with CUDA_VISIBLE_DEVICES";
+        Err(Problem::new(cause, remedy).with_kind(ErrorKind::Unsupported))
     }
 
     /// Whether `name` may mean a lost GPU, whose UUID we cannot know.

@@ -10,6 +10,10 @@ use serde::{Deserialize, Serialize};
 /// decide which features exist, so it is the release of NVIDIA's toolkit that we match.
 pub const TOOLKIT_VERSION: &str = concat!("1.20.0+gpukit.", env!("CARGO_PKG_VERSION"));
 
+/// A lower number in a library's name is its own version and not the driver's, as in the
+/// `libcuda.so.1.1` of WSL2 and Jetson.
+pub const LOWEST_DRIVER_MAJOR: u32 = 100;
+
 /// Compares by number, so `12` equals `12.0`. It prints as it was written, because file names
 /// keep leading zeros (`libcuda.so.535.54.03`).
 #[derive(Debug, Clone, Serialize, Deserialize)]

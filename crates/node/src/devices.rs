@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use gpukit_linux::{Context, atomic};
 use gpukit_model::edits::DeviceNode;
 use gpukit_model::inventory::Node;
+use gpukit_model::platform::{TEGRA_NODE, WSL2_NODE};
 use gpukit_model::version::parse_number;
 use gpukit_model::{Problem, Remedy, Result, beneath};
 use rustix::fs::{CWD, FileType, Mode, major, makedev, minor, mknodat};
@@ -16,12 +17,24 @@ use crate::lookup;
 
 pub const CHAR_LINKS: &str = "/dev/char";
 
-/// Whether `path` is like `/dev/nvidia0`.
+/// Whether a container that has the node at `path` has a GPU.
 pub fn is_gpu_node(path: &Path) -> bool {
-    let minor = path
-        .to_str()
-        .and_then(|path| path.strip_prefix("/dev/nvidia"));
-    minor.and_then(parse_number).is_some()
+    gpu_minor(path).is_some()
+}
+
+/// The nodes that bring every GPU of their platform.
+pub const JOINT_NODES: [&str; 2] = [WSL2_NODE, TEGRA_NODE];
+
+pub fn is_joint_node(path: &Path) -> bool {
+    JOINT_NODES.iter().any(|node| path == Path::new(node))
+}
+
+/// The inventory's `minor` of the GPUs behind a node such as `/dev/nvidia0`.
+pub(crate) fn gpu_minor(path: &Path) -> Option<u32> {
+    match is_joint_node(path) {
+        true => Some(0),
+        false => parse_number(path.to_str()?.strip_prefix("/dev/nvidia")?),
+    }
 }
 
 /// The character device at `path` beneath `dev_root`, if there is one.

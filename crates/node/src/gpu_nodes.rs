@@ -11,9 +11,9 @@ use gpukit_model::version::parse_number;
 use rustix::fs::{FileType, minor};
 use serde::{Deserialize, Serialize};
 
+use crate::devices::{gpu_minor, is_joint_node};
 use crate::extras::CAPS_DIRECTORY;
 
-const GPU_PREFIX: &str = "/dev/nvidia";
 const CAPABILITY_PREFIX: &str = "/dev/nvidia-caps/nvidia-cap";
 
 /// By their minors, since a node opens whichever GPU has its number now.
@@ -53,11 +53,14 @@ impl GpuNodes {
             };
             for (name, _) in entry.list()? {
                 let path = Path::new(directory).join(name);
-                if let Some((set, _)) = nodes.set_for(&path)
+                if let Some((set, by_name)) = nodes.set_for(&path)
                     && let Some(node) = optional(root.find(&path))?
                     && node.file_type() == FileType::CharacterDevice
                 {
-                    set.insert(minor(node.stat.st_rdev));
+                    set.insert(match is_joint_node(&path) {
+                        true => by_name,
+                        false => minor(node.stat.st_rdev),
+                    });
                 }
             }
             if nodes.is_empty() {
@@ -69,7 +72,7 @@ impl GpuNodes {
 
     fn set_for(&mut self, path: &Path) -> Option<(&mut BTreeSet<u32>, u32)> {
         let number = |prefix| parse_number(path.to_str()?.strip_prefix(prefix)?);
-        match number(GPU_PREFIX) {
+        match gpu_minor(path) {
             Some(number) => Some((&mut self.gpus, number)),
             None => Some((&mut self.capabilities, number(CAPABILITY_PREFIX)?)),
         }

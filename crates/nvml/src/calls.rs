@@ -4,6 +4,7 @@
 use std::ffi::{CStr, c_char};
 use std::path::Path;
 
+use gpukit_model::inventory::normal_bus_id;
 use nvml_wrapper::bitmasks::device::ThrottleReasons;
 use nvml_wrapper::enum_wrappers::device::TemperatureSensor;
 use nvml_wrapper::error::{NvmlError, nvml_sym, nvml_try};
@@ -45,6 +46,19 @@ pub(crate) fn cuda_version(nvml: &Nvml) -> Result<i32> {
     // SAFETY: `nvml` keeps the library loaded. The function writes one `int` and keeps no pointer.
     nvml_try(unsafe { function(&mut version) })?;
     Ok(version)
+}
+
+/// Windows' driver lacks much of NVML, and is not known to have the lookup by address.
+pub(crate) fn gpu_at<'a>(nvml: &'a Nvml, address: &str) -> Result<Device<'a>> {
+    let is_there = |gpu: &Device<'_>| {
+        (gpu.pci_info()).is_ok_and(|pci| normal_bus_id(&pci.bus_id).is_some_and(|it| it == address))
+    };
+    match nvml.device_by_pci_bus_id(address) {
+        Err(NvmlError::NotSupported) => (0..nvml.device_count()?)
+            .find_map(|index| nvml.device_by_index(index).ok().filter(is_there))
+            .ok_or(NvmlError::NotFound),
+        found => found,
+    }
 }
 
 /// The ids of a MIG device's GPU instance and compute instance.

@@ -17,12 +17,17 @@ use serde_json::Value;
 
 use crate::errors::RAISE_LIMITS;
 use crate::protocol::{self, Request};
-use crate::requests::{counters, gpus, kernel, limits, mig, sensors, topology, usage, xids};
+use crate::requests::{
+    counters, cuda, dxcore, gpus, kernel, limits, mig, sensors, topology, usage, xids,
+};
 use crate::session::Session;
 
 const HANDLERS: &[Handler] = &[
     handle::<counters::ReadCounters>,
+    handle::<cuda::DescribeByCuda>,
+    handle::<dxcore::ListDriverStores>,
     handle::<gpus::ListGpus>,
+    handle::<gpus::ReadDriverVersion>,
     handle::<kernel::ListKernelGpus>,
     handle::<limits::LimitMemory>,
     handle::<limits::SwapComputeMode>,

@@ -3,7 +3,8 @@
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
-use gpukit_model::Result;
+use gpukit_model::{Remedy, Result};
+use libloading::Library;
 use nvml_wrapper::{Device, Nvml};
 
 use crate::errors;
@@ -32,6 +33,15 @@ impl Session {
     pub(crate) fn gpu(&self, uuid: &str) -> Result<Device<'_>> {
         let found = self.nvml()?.device_by_uuid(uuid);
         found.map_err(|error| errors::refusal(&format!("open {uuid}"), &error))
+    }
+
+    /// For a worker that was started on another library than NVML.
+    #[expect(unsafe_code, reason = "loading a library runs its code")]
+    pub(crate) fn load(&self, remedy: &str) -> Result<&'static Library> {
+        // SAFETY: this is the driver's own library, in a process that does nothing else. It may
+        // start threads, so it is never unloaded.
+        let library = unsafe { Library::new(&self.library) }.remedy(remedy)?;
+        Ok(Box::leak(Box::new(library)))
     }
 
     pub(crate) fn library(&self) -> &Path {

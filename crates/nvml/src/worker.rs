@@ -7,7 +7,7 @@ use std::net::Shutdown;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
@@ -27,6 +27,23 @@ pub const WORKER_COMMAND: &str = "nvml-worker";
 /// How long to wait for a killed worker. One that is stuck in the driver cannot end.
 const KILL_WAIT: Duration = Duration::from_millis(200);
 
+/// The library for a worker to load, by this process's paths.
+#[derive(Debug, Clone)]
+pub struct DriverLibrary {
+    pub path: PathBuf,
+    /// For the libraries that it loads in turn, which the loader does not find from inside a pod.
+    pub search_path: Vec<PathBuf>,
+}
+
+impl DriverLibrary {
+    pub fn beneath(root: &Path, path: &Path, search_path: &[PathBuf]) -> Self {
+        Self {
+            path: beneath(root, path),
+            search_path: search_path.iter().map(|it| beneath(root, it)).collect(),
+        }
+    }
+}
+
 /// A child process that loads NVML. It is killed when this is dropped, or when this process ends.
 pub struct Worker {
     process: Child,
@@ -36,8 +53,11 @@ pub struct Worker {
 impl Worker {
     /// The running executable must be `gpukit`, under any of its names. The worker loads `library`
     /// at the first request that needs it.
-    pub fn start(library: &Path) -> Result<Self> {
-        Self::start_with(|command| command.arg(WORKER_COMMAND).arg(library))
+    pub fn start(library: &DriverLibrary) -> Result<Self> {
+        let search_path = std::env::join_paths(&library.search_path)
+            .remedy("keep the driver in a directory without a colon in its name")?;
+        let variable = (!search_path.is_empty()).then_some(("LD_LIBRARY_PATH", search_path));
+        Self::start_with(|it| it.arg(WORKER_COMMAND).arg(&library.path).envs(variable))
             .map_err(|why| why.within("cannot start a process for NVML"))
     }
 
@@ -61,7 +81,12 @@ impl Worker {
 
     /// For the driver of an inventory.
     pub fn of(driver: &Driver) -> Result<Self> {
-        Self::start(&beneath(&driver.roots.root, &driver.nvml()?.source))
+        let nvml = driver.require_nvml()?;
+        Self::start(&DriverLibrary::beneath(
+            &driver.roots.root,
+            nvml,
+            &driver.loader_path,
+        ))
     }
 
     /// Without an answer by `deadline` the worker is killed, and every later request fails.

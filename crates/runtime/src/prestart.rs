@@ -190,13 +190,12 @@ fn remember(effective: &Effective, log: &Log) {
     }
 }
 
-/// An administrator who chose another mode, such as `cdi`, may rely on it to limit what is given.
 fn check_mode(container: &Container, effective: &Effective) -> Result<()> {
     let Ok(config) = effective.intact() else {
         return Ok(());
     };
     if config.skip_mode_detection
-        || matches!(config.mode, Mode::Auto | Mode::Legacy)
+        || config.mode.allows_hook()
         || !matches!(
             grant::asked(container, config, Mode::Legacy),
             Asked::Devices(_)

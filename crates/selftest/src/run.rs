@@ -40,6 +40,15 @@ pub fn run(config: &HealthConfig, options: &Options) -> Result<Report> {
     let inventory = &cache::load(&config.driver)
         .map_err(|why| why.problem)?
         .inventory;
+    if let Err(problem) = inventory.driver.platform.require_ordinary("`gpukit test`") {
+        // One setting serves all nodes of a cluster, and must not keep this one's GPU from its pods.
+        return match options.is_of_boot {
+            true => {
+                record_tests(config, &BTreeMap::new(), true).map(|()| Report { gpus: Vec::new() })
+            }
+            false => Err(problem),
+        };
+    }
     let before = measure(config, config.driver.timeout).snapshot;
     before.unprobed.clone().map_or(Ok(()), Err)?;
     let mut subjects = choose(&before, inventory, &options.devices)?;

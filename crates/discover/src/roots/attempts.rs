@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::fmt::{self, Display};
 use std::path::PathBuf;
 
+use gpukit_model::platform::Platform;
 use gpukit_model::{ErrorKind, Problem, Version};
 
 use super::candidates::Origin;
@@ -31,6 +32,22 @@ pub enum Verdict {
         libraries: BTreeSet<Version>,
         module: Option<Version>,
     },
+    /// It has the driver of a platform other than ordinary Linux.
+    Serves(Platform),
+    Unusable(Platform),
+}
+
+impl Verdict {
+    pub fn is_chosen(&self) -> bool {
+        matches!(self, Self::Matches(_) | Self::Serves(_))
+    }
+
+    pub fn platform(&self) -> Platform {
+        match self {
+            Self::Serves(platform) | Self::Unusable(platform) => *platform,
+            _ => Platform::Linux,
+        }
+    }
 }
 
 pub(super) fn explain(
@@ -86,6 +103,10 @@ impl Display for Verdict {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Matches(version) => write!(f, "has libraries that match the module {version}"),
+            Self::Serves(platform) => write!(f, "has the driver of {platform}"),
+            Self::Unusable(platform) => {
+                write!(f, "belongs to {platform}, and has no usable driver")
+            }
             Self::Missing => write!(f, "does not exist"),
             Self::NoLibraries => write!(f, "has no driver libraries"),
             Self::NoNvml(version) => write!(f, "has {CUDA}.{version} but no {NVML}.{version}"),

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 
 use gpukit_linux::host::Host;
 use gpukit_model::inventory::{DriverSettings, Roots};
+use gpukit_node::devices::JOINT_NODES;
 use gpukit_node::fingerprint::{Aspect, Fingerprint};
 use gpukit_node::{devices, lookup};
 use serde::Serialize;
@@ -26,16 +27,16 @@ pub enum Origin {
 }
 
 #[derive(Debug)]
-pub(super) struct Candidate {
-    pub(super) host: Host,
-    pub(super) origin: Origin,
-    pub(super) is_driver_container: bool,
+pub(crate) struct Candidate {
+    pub(crate) host: Host,
+    pub(crate) origin: Origin,
+    pub(crate) is_driver_container: bool,
     /// On the host.
     root: PathBuf,
     dev_root: Option<PathBuf>,
 }
 
-pub(super) fn list(
+pub(crate) fn list(
     settings: &DriverSettings,
     fingerprint: &mut Fingerprint,
 ) -> io::Result<Vec<Candidate>> {
@@ -90,13 +91,16 @@ pub(super) fn list(
 }
 
 impl Candidate {
-    pub(super) fn seen(&self) -> PathBuf {
+    pub(crate) fn seen(&self) -> PathBuf {
         self.host.seen(&self.root)
     }
 
-    pub(super) fn roots(&self) -> io::Result<Roots> {
-        let has_nodes =
-            |root: &Path| devices::existing(root, "/dev/nvidiactl").map(|node| node.is_some());
+    pub(crate) fn roots(&self) -> io::Result<Roots> {
+        let has_nodes = |root: &Path| {
+            let mut paths = ["/dev/nvidiactl"].into_iter().chain(JOINT_NODES);
+            let found = paths.find_map(|path| devices::existing(root, path).transpose());
+            found.transpose().map(|node| node.is_some())
+        };
         let dev_root_on_host = match &self.dev_root {
             Some(dev_root) => dev_root.clone(),
             None if has_nodes(&self.seen())? => self.root.clone(),

@@ -8,17 +8,17 @@ use gpukit_grant::cache::Unavailable;
 use gpukit_linux::Root;
 use gpukit_linux::host::Host;
 use gpukit_model::inventory::{FileKind, Roots};
-use gpukit_model::{Problem, Version, beneath};
+use gpukit_model::{Problem, Version};
 use gpukit_node::fingerprint::{Aspect, Fingerprint};
 use gpukit_node::{kernel, lookup};
+use gpukit_nvml::DriverLibrary;
 
-use crate::platform::Platform;
 use crate::search::Search;
 use crate::tree::{Directory, Tree, library_kind};
 use crate::{layout, modules};
 
 mod attempts;
-mod candidates;
+pub(crate) mod candidates;
 
 pub use attempts::{Attempt, Verdict};
 use attempts::{CUDA, NVML, explain};
@@ -39,25 +39,23 @@ pub struct Located {
     pub(crate) directories: Vec<Directory>,
     pub(crate) warnings: Vec<String>,
     /// Beneath the root.
-    nvml: PathBuf,
+    pub(crate) nvml: PathBuf,
 }
 
 impl Located {
-    /// As this process sees it.
-    pub fn nvml_path(&self) -> PathBuf {
-        beneath(&self.roots.root, &self.nvml)
+    pub fn nvml(&self) -> DriverLibrary {
+        DriverLibrary::beneath(&self.roots.root, &self.nvml, &[])
     }
 }
 
-/// Tries each root in turn, and never starts NVML.
-pub fn locate(
+/// Tries each root in turn for an ordinary driver.
+pub(crate) fn locate(
     search: &Search,
     fingerprint: &mut Fingerprint,
 ) -> (Vec<Attempt>, Result<Located, Unavailable>) {
     let mut attempts = Vec::new();
     let located = try_each(search, fingerprint, &mut attempts)
-        .unwrap_or_else(|error| Err(lookup::problem(error).into()))
-        .map_err(|unavailable| Platform::detect().refuse(unavailable));
+        .unwrap_or_else(|error| Err(lookup::problem(error).into()));
     (attempts, located)
 }
 

@@ -79,7 +79,8 @@ pub(super) fn specs(facts: &Facts) -> Findings {
             "there is none for NVIDIA GPUs, and the GPU runtime needs none",
         );
     }
-    if kernel::module_version().map_err(unreadable)?.is_none() {
+    let is_ordinary = facts.platform().is_ordinary();
+    if is_ordinary && kernel::module_version().map_err(unreadable)?.is_none() {
         faults.push(Finding::skip(
             "no driver is loaded to compare the specs with",
         ));
@@ -190,7 +191,7 @@ fn why_incomplete(facts: &Facts, file: &SpecFile) -> Option<String> {
     let paths = BTreeSet::from_iter(nodes.map(|node| &node.path));
     let missing = inventory.usable_devices().find(|device| {
         let of_instance = device.mig.iter().flat_map(|mig| &mig.nodes);
-        !(of_instance.chain([&device.gpu.node])).all(|node| paths.contains(&node.path))
+        !(of_instance.chain(device.gpu.nodes())).all(|node| paths.contains(&node.path))
     })?;
     Some(format!("it lacks GPU {}", missing.index()))
 }
@@ -203,8 +204,8 @@ fn as_seen(facts: &Facts, edits: &Edits) -> Edits {
     }
     // The host may be mounted without its /dev, and then ours stands in.
     let own_dev = facts
-        .located()
-        .is_ok_and(|located| located.roots.dev_root == Path::new("/"));
+        .installation()
+        .is_ok_and(|found| found.roots().dev_root == Path::new("/"));
     for node in edits.device_nodes.iter_mut().filter(|_| !own_dev) {
         node.host_path = Some(host.reach(node.source()));
     }

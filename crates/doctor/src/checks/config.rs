@@ -11,7 +11,7 @@ use gpukit_settings::transaction;
 use super::{Findings, or_ok};
 use crate::facts::Facts;
 use crate::report::{AS_ROOT, Finding, is_denial};
-use crate::setup::{Manager, set};
+use crate::setup::Manager;
 
 pub(super) fn file(facts: &Facts) -> Findings {
     let mut findings = config_toml(facts).unwrap_or_else(|finding| vec![finding]);
@@ -47,10 +47,6 @@ fn config_toml(facts: &Facts) -> Findings {
         }
     });
     let mut faults: Vec<_> = unknown.collect();
-    if config.mode == Mode::Csv {
-        let detail = format!("{path}: the mode csv is for Tegra, which gpukit does not support");
-        faults.push(Finding::fail(detail, set(keys::MODE, "auto")));
-    }
     // Some values are only judged when a request is served.
     let legacy = config.mode == Mode::Legacy;
     if let Err(Failure::Node(refusal)) =

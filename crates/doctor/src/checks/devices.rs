@@ -15,9 +15,12 @@ use crate::setup::Manager;
 
 /// Those that a GPU container is given.
 fn wanted(facts: &Facts) -> Result<Vec<Node>, Finding> {
-    let located = facts.located()?;
-    let mut driver = Nodes::new(&located.roots, &located.host, false).map_err(unreadable)?;
-    let mut nodes = driver.control().map_err(unreadable)?;
+    let mut nodes = match facts.located()? {
+        Some(located) => Nodes::new(&located.roots, &located.host, false)
+            .and_then(|mut driver| driver.control())
+            .map_err(unreadable)?,
+        None => facts.inventory().map(|_| Vec::new())?,
+    };
     nodes.extend(facts.inventory().into_iter().flat_map(gpu_nodes).cloned());
     nodes.sort_by(|one, other| one.path.cmp(&other.path));
     nodes.dedup();
@@ -25,9 +28,9 @@ fn wanted(facts: &Facts) -> Result<Vec<Node>, Finding> {
 }
 
 pub(super) fn nodes(facts: &Facts) -> Findings {
-    let roots = &facts.located()?.roots;
+    let roots = facts.installation()?.roots();
     let wanted = wanted(facts)?;
-    if !Params::read().map_err(unreadable)?.allow_making_nodes() {
+    if facts.platform().is_ordinary() && !Params::read().map_err(unreadable)?.allow_making_nodes() {
         return managed_nodes(facts, &wanted);
     }
     let (mut missing, mut faults) = (Vec::new(), Vec::new());
@@ -66,7 +69,7 @@ pub(super) fn nodes(facts: &Facts) -> Findings {
 
 /// With `ModifyDeviceFiles: 0` a GPU's node is missing on purpose, and nothing makes a control node.
 fn managed_nodes(facts: &Facts, given: &[Node]) -> Findings {
-    let roots = &facts.located()?.roots;
+    let roots = facts.installation()?.roots();
     let mut findings = Vec::new();
     for path in [CONTROL_NODE, "/dev/nvidia-uvm"].map(Path::new) {
         if given.iter().all(|node| node.path != path) {
@@ -95,7 +98,7 @@ fn managed_nodes(facts: &Facts, given: &[Node]) -> Findings {
 }
 
 pub(super) fn links(facts: &Facts) -> Findings {
-    let (host, roots) = (&facts.setup().host, &facts.located()?.roots);
+    let (host, roots) = (&facts.setup().host, facts.installation()?.roots());
     if !host.has_systemd() {
         return Err(Finding::skip(
             "only systemd needs them, and it is not running",

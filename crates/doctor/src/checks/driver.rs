@@ -7,6 +7,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::time::Duration;
 
+use gpukit_discover::Installation;
 use gpukit_discover::roots::{self, Verdict};
 use gpukit_linux::{elf, program};
 use gpukit_model::beneath;
@@ -21,7 +22,8 @@ use crate::report::{Finding, counted, listed};
 
 const MODPROBE_TIMEOUT: Duration = Duration::from_secs(5);
 
-pub(super) fn pci(_: &Facts) -> Findings {
+pub(super) fn pci(facts: &Facts) -> Findings {
+    facts.require_ordinary()?;
     let name = |path: &Path| {
         path.file_name()
             .unwrap_or_default()
@@ -87,6 +89,7 @@ pub(super) fn pci(_: &Facts) -> Findings {
 }
 
 pub(super) fn modules(facts: &Facts) -> Findings {
+    facts.require_ordinary()?;
     // Only displays need nvidia-modeset.
     let missing = if kernel::module_version().map_err(unreadable)?.is_none() {
         "nvidia"
@@ -141,10 +144,16 @@ pub(super) fn modules(facts: &Facts) -> Findings {
 pub(super) fn version(facts: &Facts) -> Findings {
     let driver = facts.driver();
     let problem = match &driver.located {
-        Ok(located) => {
+        Ok(Installation::Linux(located)) => {
             let (version, root) = (&located.version, located.roots.root.display());
             let detail = format!("the module and the libraries in {root} are both {version}");
             return Ok(vec![Finding::ok(detail)]);
+        }
+        Ok(other) => {
+            return Ok(vec![Finding::ok(format!(
+                "{} with {other}",
+                facts.platform()
+            ))]);
         }
         Err(problem) => problem,
     };
@@ -168,6 +177,7 @@ pub(super) fn version(facts: &Facts) -> Findings {
             "the libraries are {}, and no module is loaded",
             listed(libraries)
         )),
+        None if !facts.platform().is_ordinary() => Finding::skip("there is no usable driver"),
         None => Finding::skip("there are no libraries to compare the module with"),
     })
 }
@@ -175,15 +185,15 @@ pub(super) fn version(facts: &Facts) -> Findings {
 pub(super) fn libraries(facts: &Facts) -> Findings {
     let driver = facts.driver();
     let mut verdicts = driver.attempts.iter().map(|attempt| &attempt.verdict);
-    let located = match &driver.located {
+    let installation = match &driver.located {
         Err(problem) if !verdicts.any(|verdict| matches!(verdict, Verdict::Mismatch { .. })) => {
             return Err(Finding::of(true, problem));
         }
-        _ => facts.located()?,
+        _ => facts.installation()?,
     };
-    let nvml = located.nvml_path();
-    let directory = nvml.parent().unwrap_or(&nvml).display();
-    if !located.has_cuda {
+    let library = installation.library().path;
+    let directory = library.parent().unwrap_or(&library).display();
+    if let Some(located) = facts.located()?.filter(|it| !it.has_cuda) {
         let detail = format!(
             "{directory} has NVML, but there is no libcuda.so.{}",
             located.version
@@ -197,8 +207,18 @@ pub(super) fn libraries(facts: &Facts) -> Findings {
         .inventory()
         .into_iter()
         .map(|inventory| &inventory.driver);
-    let faults = drivers.flat_map(unusable_library).collect();
-    or_ok(faults, format!("libcuda and NVML are there ({directory})"))
+    let flaws = installation
+        .flaws()
+        .iter()
+        .map(|flaw| Finding::of(false, flaw));
+    let faults = flaws.chain(drivers.flat_map(unusable_library)).collect();
+    match installation {
+        Installation::Tegra(_) => or_ok(
+            faults,
+            format!("the CSV files lead to libcuda ({directory})"),
+        ),
+        _ => or_ok(faults, format!("libcuda and NVML are there ({directory})")),
+    }
 }
 
 /// The worst of the driver's libraries that is cut short, or that only root may read.
@@ -211,9 +231,12 @@ fn unusable_library(driver: &Driver) -> Option<Finding> {
         let file = File::open(beneath(&driver.roots.root, &library.source)).ok()?;
         let path = driver.roots.file_on_host(&library.source);
         if elf::Library::read(&file).is_err_and(|error| error.kind() == ErrorKind::InvalidData) {
-            let breaks = path.ends_with(format!("libcuda.so.{}", driver.version));
             let detail = format!("{} is damaged", path.display());
-            return Some(Finding::fault(breaks, detail, "install the driver again"));
+            return Some(Finding::fault(
+                library.is_libcuda(),
+                detail,
+                "install the driver again",
+            ));
         }
         (file.metadata().ok()?.mode() & 0o004 == 0).then(|| {
             let detail = format!(

@@ -17,7 +17,9 @@ const VERSION_TIMEOUT: Duration = Duration::from_secs(3);
 const START: &str = "`sudo systemctl enable --now nvidia-fabricmanager`";
 
 pub(super) fn manager(facts: &Facts) -> Findings {
-    let located = facts.located()?;
+    let located = facts
+        .located()?
+        .ok_or_else(|| Finding::skip("there is no NVSwitch"))?;
     let need = gpukit_health::needs_fabric_manager().map_err(|why| Finding::of(false, &why))?;
     need.map_err(Finding::skip)?;
     let inventory = facts.inventory()?;

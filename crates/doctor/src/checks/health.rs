@@ -13,6 +13,7 @@ use crate::report::{Finding, counted, listed};
 const ASK_THE_KERNEL: &str = "see `sudo dmesg | grep NVRM`, and reset the GPUs or reboot";
 
 pub(super) fn persistence(facts: &Facts) -> Findings {
+    facts.require_ordinary()?;
     let (inventory, readings) = (facts.inventory()?, &facts.gpus()?.readings);
     let mode = |address: &str| {
         readings
@@ -125,6 +126,7 @@ pub(super) fn gpus(facts: &Facts) -> Findings {
         )];
     }
     findings.extend(cordoned(snapshot));
+    findings.extend(gpukit_health::unwatched(&inventory.driver).map(Finding::skip));
     let unseen = snapshot.warnings.iter();
     findings.extend(unseen.map(|problem| Finding::skip(&problem.cause).remedy(&problem.remedy)));
     Ok(findings)
@@ -172,6 +174,7 @@ fn cordoned(snapshot: &Snapshot) -> Option<Finding> {
 
 /// NVML also fails on a working node, for a user or a container that may not reach the driver.
 fn kept_from_the_driver(facts: &Facts) -> Option<Finding> {
+    facts.require_ordinary().ok()?;
     let error = File::options()
         .read(true)
         .write(true)

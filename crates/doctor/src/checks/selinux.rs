@@ -32,8 +32,8 @@ pub(super) fn devices(facts: &Facts) -> Findings {
         ))]);
     }
     let node = facts
-        .located()
-        .map(|located| beneath(&located.roots.dev_root, CONTROL_NODE));
+        .installation()
+        .map(|found| beneath(&found.roots().dev_root, CONTROL_NODE));
     if node.is_ok_and(|node| is_labelled_for_containers(&node)) {
         return Ok(vec![Finding::ok(
             "it is enforcing, and the nodes are labelled for containers",

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use gpukit_config::{Config, Mode, keys};
+use gpukit_config::{Config, keys};
 use gpukit_install::engine::State;
 use gpukit_install::running::{Feature, RunningDocker, can_link, release_in};
 use gpukit_install::target::Target;
@@ -19,6 +19,7 @@ use crate::setup::{Setup, set};
 /// From this release on, `--gpus` is served from a CDI spec if `nvidia-cdi-hook` is in Docker's
 /// `PATH`, and by the prestart hook only where that fails.
 const GPUS_BY_CDI: (u32, u32) = (29, 2);
+const DESKTOP_FILES: &str = "/mnt/wsl/docker-desktop";
 
 struct Docker<'a> {
     setup: &'a Setup,
@@ -78,6 +79,20 @@ pub(super) fn routes(setup: &Setup, target: &Target, state: &State) -> Vec<Route
     });
     routes.extend(swarm);
     routes
+}
+
+/// Under WSL2, Docker Desktop links its own client into the distribution, and runs the engine elsewhere.
+pub(super) fn desktop(setup: &Setup) -> Option<Route> {
+    let client = setup.host.resolve(&setup.host.program("docker")?)?;
+    client.starts_with(DESKTOP_FILES).then(|| Route {
+        name: "docker".to_owned(),
+        client: Client::None,
+        way: Err(Gap::Closed(
+            "it is Docker Desktop's, which gives GPUs by a toolkit of its own that gpukit cannot \
+             replace; use `--gpus all` with it, or install Docker Engine in this distribution"
+                .to_owned(),
+        )),
+    })
 }
 
 impl Docker<'_> {
@@ -202,7 +217,7 @@ impl Docker<'_> {
         {
             return Ok(Way::Runtime { handler, program });
         }
-        if !config.skip_mode_detection && !matches!(config.mode, Mode::Auto | Mode::Legacy) {
+        if !config.skip_mode_detection && !config.mode.allows_hook() {
             return Err(Gap::Broken(Finding::fail(
                 format!("the hook refuses it in the mode that {file} sets"),
                 format!(

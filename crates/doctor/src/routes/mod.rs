@@ -76,6 +76,7 @@ pub(crate) fn find(setup: &Setup) -> Vec<Route> {
             (_, Err(_)) => {}
         }
     }
+    routes.extend(docker::desktop(setup));
     routes.extend(others::without_daemon(setup));
     routes
 }

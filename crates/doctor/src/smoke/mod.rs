@@ -141,7 +141,8 @@ impl<'a> Trial<'a> {
         let (device, name) = self.choose()?;
         let own = device.mig.iter().flat_map(|mig| &mig.nodes);
         let mut granted: Vec<_> = [&device.gpu.node].into_iter().chain(own).cloned().collect();
-        let others = gpu_nodes(self.inventory).filter(|node| !granted.contains(node));
+        let is_own = |node| granted.contains(node) || device.gpu.other_nodes.contains(node);
+        let others = gpu_nodes(self.inventory).filter(|node| !is_own(node));
         let withheld = others.cloned().collect();
         let control = self.inventory.driver.control_nodes.iter();
         granted.extend(
@@ -149,13 +150,23 @@ impl<'a> Trial<'a> {
                 .filter(|node| !node.path.ends_with("nvidia-modeset"))
                 .cloned(),
         );
-        let question = Question { granted, withheld };
+        let has_nvml = self.inventory.driver.nvml.is_some();
+        let question = Question {
+            granted,
+            withheld,
+            has_nvml,
+        };
+        let given = self.inventory.gpus.iter();
+        let given = given.filter(|gpu| *gpu == device.gpu || !self.inventory.can_confine());
 
-        let container = format!(
-            "a container that asked {} for GPU {}",
-            self.asked,
-            device.index()
-        );
+        let container = match self.inventory.can_confine() {
+            true => format!(
+                "a container that asked {} for GPU {}",
+                self.asked,
+                device.index()
+            ),
+            false => format!("a container that asked {} for all GPUs", self.asked),
+        };
         let answer = self.ask(&name, &question).map_err(|error| {
             // Our own programs' errors end in their remedy.
             let (error, general) = (
@@ -170,7 +181,7 @@ impl<'a> Trial<'a> {
             (question.granted.iter()).map(|node| probe::open(&beneath(dev_root, &node.path)));
         let expected = Expected {
             container,
-            uuid: &device.gpu.uuid,
+            uuids: given.map(|gpu| &*gpu.uuid).collect(),
             on_host: on_host.collect(),
             question: &question,
         };
@@ -207,6 +218,13 @@ impl<'a> Trial<'a> {
         let by_index =
             matches!(self.client, Client::Ctr { .. }) && !matches!(self.way, Way::Runtime { .. });
         devices.retain(|device| !by_index || device.mig.is_none());
+        if !self.inventory.can_confine() {
+            let is_whole = devices.len() == self.inventory.gpus.len() && !by_index;
+            let cannot = || Finding::skip(format!("all GPUs cannot be asked for {}", self.asked));
+            return is_whole
+                .then(|| (first, "all".to_owned()))
+                .ok_or_else(cannot);
+        }
         let kind = match self.way {
             Way::Cdi { .. } => Some(GPU_KIND),
             Way::Runtime { program, .. } => match program.extension() {

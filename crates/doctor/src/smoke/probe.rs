@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use gpukit_model::inventory::Node;
 use gpukit_model::{ErrorKind, Problem, Remedy, Result};
 use gpukit_node::devices;
-use gpukit_nvml::{ListGpus, Worker};
+use gpukit_nvml::{DriverLibrary, ListGpus, Worker};
 use libloading::Library;
 use serde::{Deserialize, Serialize};
 
@@ -27,6 +27,7 @@ pub(super) struct Question {
     pub(super) granted: Vec<Node>,
     /// The nodes of every other GPU and MIG device.
     pub(super) withheld: Vec<Node>,
+    pub(super) has_nvml: bool,
 }
 
 /// What came of opening a node: the error's number, if any.
@@ -48,8 +49,19 @@ pub(super) struct Answer {
 /// Takes a question and returns the answer, both as JSON.
 pub fn answer(question: &str) -> Result<String> {
     let remedy = "run `gpukit doctor --smoke`";
-    let Question { granted, withheld } = serde_json::from_str(question).remedy(remedy)?;
-    let (cuda, nvml) = (load(CUDA), nvml_uuids());
+    let Question {
+        granted,
+        withheld,
+        has_nvml,
+    } = serde_json::from_str(question).remedy(remedy)?;
+    let (cuda, nvml) = (
+        load(CUDA),
+        if has_nvml {
+            nvml_uuids()
+        } else {
+            Ok(Vec::new())
+        },
+    );
     let nvml_unloadable = (nvml.as_ref().err())
         .filter(|problem| problem.kind == ErrorKind::NotFound)
         .map(|problem| &problem.cause);
@@ -98,7 +110,11 @@ fn load(name: &str) -> Result<Library, String> {
 }
 
 fn nvml_uuids() -> Result<Vec<String>> {
-    let list = Worker::start(Path::new(NVML))?.ask(ListGpus, Instant::now() + NVML_TIMEOUT)?;
+    let by_name = DriverLibrary {
+        path: NVML.into(),
+        search_path: Vec::new(),
+    };
+    let list = Worker::start(&by_name)?.ask(ListGpus, Instant::now() + NVML_TIMEOUT)?;
     if let Some(lost) = list.lost.first() {
         let cause = format!("NVML cannot list the GPUs: {}", lost.reason);
         return Err(Problem::new(cause, "see `dmesg | grep NVRM`"));

@@ -10,7 +10,7 @@ use crate::report::{Finding, listed};
 pub(super) struct Expected<'a> {
     /// The subject of each sentence.
     pub(super) container: String,
-    pub(super) uuid: &'a str,
+    pub(super) uuids: Vec<&'a str>,
     pub(super) question: &'a Question,
     /// What came of opening the granted nodes outside the container.
     pub(super) on_host: Vec<Opened>,
@@ -25,7 +25,7 @@ fn is_barred(opened: Opened) -> bool {
 pub(super) fn judge(expected: &Expected<'_>, answer: &Answer) -> Finding {
     let Expected {
         container,
-        uuid,
+        uuids,
         question,
         on_host,
     } = expected;
@@ -56,25 +56,43 @@ pub(super) fn judge(expected: &Expected<'_>, answer: &Answer) -> Finding {
             others,
         );
     }
+    let (uuid, count) = (listed(uuids), uuids.len());
+    let (those, libraries, see) = (
+        if count == 1 {
+            "that GPU and no other"
+        } else {
+            "them"
+        },
+        if question.has_nvml {
+            "libcuda and NVML"
+        } else {
+            "libcuda"
+        },
+        if question.has_nvml {
+            "NVML and CUDA see"
+        } else {
+            "CUDA sees"
+        },
+    );
     // Where no driver answers even the host, NVML and CUDA can say nothing of the container.
     if let Some(Some(code)) = on_host.first() {
         return Finding::ok(format!(
-            "{container} may open that GPU and no other, and loads libcuda and NVML; \
+            "{container} may open {those}, and loads {libraries}; \
              they were not started, since the GPU does not answer the host either: {}",
             io::Error::from_raw_os_error(*code)
         ));
     }
     match (&answer.nvml, &answer.cuda) {
         (Err(cause), _) | (_, Err(cause)) => fail(format!("has the driver, but {cause}"), others),
-        (Ok(seen), _) if seen != &[*uuid] => fail(
+        (Ok(seen), _) if question.has_nvml && seen != uuids => fail(
             format!("should see {uuid} alone, but NVML lists [{}]", listed(seen)),
             others,
         ),
-        (_, Ok(1)) => Finding::ok(format!(
-            "{container} opens that GPU and no other; NVML and CUDA see {uuid} alone"
-        )),
-        (_, Ok(count)) => fail(
-            format!("should see one device, but CUDA counts {count}"),
+        (_, Ok(counted)) if usize::try_from(*counted) == Ok(count) => {
+            Finding::ok(format!("{container} opens {those}; {see} {uuid} alone"))
+        }
+        (_, Ok(counted)) => fail(
+            format!("should see {uuid} alone, but CUDA counts {counted}"),
             others,
         ),
     }
@@ -99,10 +117,11 @@ mod tests {
         };
         let expected = Expected {
             container: "it".into(),
-            uuid: "GPU-a",
+            uuids: vec!["GPU-a"],
             question: &Question {
                 granted: vec![node(1)],
                 withheld: vec![node(0)],
+                has_nvml: true,
             },
             on_host: vec![None],
         };

@@ -11,6 +11,7 @@ use gpukit_config::location::Location;
 use gpukit_discover::{Search, discover, roots};
 use gpukit_model::cdi::Spec;
 use gpukit_model::inventory::Inventory;
+use gpukit_model::platform::Platform;
 use gpukit_model::request::{Extra, simplify};
 use gpukit_model::{ErrorKind, Problem, Result, comma_list};
 use tracing::{info, warn};
@@ -128,24 +129,24 @@ pub(crate) struct Flags {
         env = "NVIDIA_CTK_CDI_GENERATE_LDCONFIG_PATH"
     )]
     ldconfig_path: Option<String>,
+    /// On Jetson, read these CSV files instead of JetPack's
     #[arg(
         long = "csv.file",
-        hide = true,
+        value_name = "FILE",
         env = "NVIDIA_CTK_CDI_GENERATE_CSV_FILES"
     )]
     csv_file: Vec<String>,
+    /// On Jetson, leave out the `sym` rows that match; a leading `**/` stands for any directory
     #[arg(
         long = "csv.ignore-pattern",
-        hide = true,
+        value_name = "PATTERN",
         env = "NVIDIA_CTK_CDI_GENERATE_CSV_IGNORE_PATTERNS"
     )]
     csv_ignore_pattern: Vec<String>,
-    #[arg(
-        long = "csv.compat-container-root",
-        hide = true,
-        env = "NVIDIA_CTK_CDI_GENERATE_CSV_CONTAINER_COMPAT_ROOT"
-    )]
-    csv_compat_root: Vec<String>,
+    /// On Jetson Orin, where images keep the forward-compatible libcuda [default: /usr/local/cuda/compat_orin]
+    #[arg(long = "csv.compat-container-root", value_name = "DIR", value_parser = any_path)]
+    #[arg(env = "NVIDIA_CTK_CDI_GENERATE_CSV_CONTAINER_COMPAT_ROOT")]
+    csv_compat_root: Option<PathBuf>,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -164,9 +165,7 @@ enum Mode {
     Mofed,
     Nvswitch,
     Gdrcopy,
-    #[value(hide = true)]
     Wsl,
-    #[value(hide = true)]
     Csv,
 }
 
@@ -184,14 +183,6 @@ fn items(lists: &[String]) -> impl Iterator<Item = &str> {
 
 impl Flags {
     pub(super) fn run(self, config: Location) -> Result<()> {
-        let csv_flags = [
-            &self.csv_file,
-            &self.csv_ignore_pattern,
-            &self.csv_compat_root,
-        ];
-        if csv_flags.iter().any(|lists| items(lists).next().is_some()) {
-            return Err(unsupported("the --csv.* flags are", "Tegra"));
-        }
         let loaded = config.load();
         let config = loaded.intact()?;
         let format = self.format.map(|name| match name {
@@ -209,7 +200,7 @@ impl Flags {
 
         let mut recipe = self.recipe();
         let generator = recipe.generator(config)?;
-        let search = self.search(config);
+        let search = self.search(config, &recipe);
         if recipe.mode.is_some() {
             let spec = self.spec(&generator, search)?;
             return file.emit(&spec, Some(&Origin::new(recipe, Owner::Administrator)));
@@ -234,12 +225,18 @@ impl Flags {
         Ok(())
     }
 
-    fn search(&self, config: &Config) -> Search {
+    fn search(&self, config: &Config, recipe: &Recipe) -> Search {
+        let mut settings = self.roots.over(config);
+        settings.platform = recipe.platform.or(settings.platform);
+        let compat = &mut settings.csv.compat_directory;
+        *compat = recipe.csv_compat_root.clone().or(compat.take());
         Search {
+            csv_files: recipe.csv_files.iter().map(PathBuf::from).collect(),
+            csv_ignored: recipe.csv_ignore_patterns.clone(),
             library_directories: directories(&self.library_search_path),
             program_directories: variable_directories("PATH"),
             config_directories: self.config_directories(),
-            ..Search::new(self.roots.over(config))
+            ..Search::new(settings)
         }
     }
 
@@ -255,7 +252,7 @@ impl Flags {
             })
         };
         match self.mode {
-            Mode::Auto | Mode::Nvml => generator.gpus(&inventory(&search)?),
+            Mode::Auto | Mode::Nvml | Mode::Wsl | Mode::Csv => generator.gpus(&inventory(&search)?),
             Mode::Management => generator.management(&inventory(&Search {
                 use_nvml: false,
                 ..search
@@ -265,8 +262,6 @@ impl Flags {
             Mode::Mofed => extra(Extra::Mofed),
             Mode::Nvswitch => extra(Extra::Nvswitch),
             Mode::Gdrcopy => extra(Extra::Gdrcopy),
-            Mode::Wsl => Err(unsupported("the mode wsl is", "WSL2")),
-            Mode::Csv => Err(unsupported("the mode csv is", "Tegra")),
         }
     }
 
@@ -290,7 +285,7 @@ impl Flags {
             });
         let owned = |lists| items(lists).map(str::to_owned).collect();
         let mode = match self.mode {
-            Mode::Auto | Mode::Nvml => None,
+            Mode::Auto | Mode::Nvml | Mode::Wsl | Mode::Csv => None,
             other => other.to_possible_value(),
         };
         let [driver_root, dev_root] = self.roots.absolute();
@@ -308,6 +303,14 @@ impl Flags {
             dev_root,
             library_search_paths: owned(&self.library_search_path),
             config_search_paths: owned(&self.config_search_path),
+            platform: match self.mode {
+                Mode::Wsl => Some(Platform::Wsl2),
+                Mode::Csv => Some(Platform::Tegra),
+                _ => None,
+            },
+            csv_files: items(&self.csv_file).map(absolute).collect(),
+            csv_ignore_patterns: owned(&self.csv_ignore_pattern),
+            csv_compat_root: (self.csv_compat_root.clone()).filter(|it| !it.as_os_str().is_empty()),
         }
     }
 
@@ -354,7 +357,7 @@ fn inventory(search: &Search) -> Result<Inventory> {
     Ok(inventory)
 }
 
-fn unsupported(what: &str, platform: &str) -> Problem {
-    let cause = format!("{what} for {platform}, which gpukit does not support yet");
-    Problem::new(cause, "use NVIDIA's Container Toolkit there").with_kind(ErrorKind::Unsupported)
+/// A spec's recipe must mean the same from any directory.
+fn absolute(path: &str) -> String {
+    std::path::absolute(path).map_or(path.to_owned(), |path| path.display().to_string())
 }

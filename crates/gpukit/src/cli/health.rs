@@ -209,6 +209,12 @@ fn as_text(report: &Report) -> String {
         sections.push(table(["GPU", "UUID", "STATE", "SINCE", "REASON"], rows));
     }
 
+    sections.extend(
+        report
+            .unwatched
+            .iter()
+            .map(|note| format!("Note: {note}.\n")),
+    );
     let remedies = report.remedies();
     let line = |(remedy, devices): &(String, Vec<&Device>)| {
         let devices: Vec<_> = devices.iter().copied().map(short).collect();

@@ -1,10 +1,11 @@
 //! `gpukit info`.
 
 use gpukit_config::location::Location;
-use gpukit_discover::roots::{Attempt, Origin, Verdict};
+use gpukit_discover::roots::{Attempt, Origin};
 use gpukit_discover::{Report, Search, discover};
 use gpukit_model::Result;
 use gpukit_model::inventory::{Gpu, Inventory};
+use gpukit_model::platform::Platform;
 use serde_json::{Value, json};
 
 use crate::driver::{self, RootArgs};
@@ -40,9 +41,9 @@ fn as_text(attempts: &[Attempt], inventory: Option<&Inventory>) -> String {
             Origin::DriverReady => "driver-ready",
             Origin::Operator => "GPU Operator",
         };
-        let outcome = match attempt.verdict {
-            Verdict::Matches(_) => "chosen",
-            _ => "skipped",
+        let outcome = match attempt.verdict.is_chosen() {
+            true => "chosen",
+            false => "skipped",
         };
         [
             attempt.root.display().to_string(),
@@ -61,10 +62,17 @@ fn as_text(attempts: &[Attempt], inventory: Option<&Inventory>) -> String {
         .map(|cuda| format!(" (CUDA {cuda})"))
         .unwrap_or_default();
     let (root, dev_root) = (driver.roots.root.display(), driver.roots.dev_root.display());
+    let platform = match driver.platform {
+        Platform::Linux => String::new(),
+        other => format!("Platform  {other}, where a container gets every GPU or none\n"),
+    };
+    let contents = match driver.platform {
+        Platform::Wsl2 => "from Windows".to_owned(),
+        _ => format!("{} files", driver.files.len()),
+    };
     format!(
-        "Driver    {}{cuda}, {} files\nRoot      {root}\nDev root  {dev_root}\n\n{roots}\n{}",
+        "{platform}Driver    {}{cuda}, {contents}\nRoot      {root}\nDev root  {dev_root}\n\n{roots}\n{}",
         driver.version,
-        driver.files.len(),
         gpu_table(inventory)
     )
 }
@@ -80,7 +88,7 @@ fn gpu_table(inventory: &Inventory) -> String {
             None => (gpu.name.clone(), gpu.memory_mib),
         };
         let (minor, bus, numa) = (
-            gpu.minor.to_string(),
+            text(own_minor(inventory, gpu).map(u64::from)),
             gpu.pci_bus_id.clone(),
             gpu.numa_node.map(u64::from),
         );
@@ -112,12 +120,13 @@ fn gpu_table(inventory: &Inventory) -> String {
 /// These fields are promised to scripts, so they are spelt out here and not taken from our types.
 fn as_json(attempts: &[Attempt], found: &Result<Inventory>) -> Value {
     let roots = attempts.iter().map(|Attempt { root, origin, verdict }| {
-        let chosen = matches!(verdict, Verdict::Matches(_));
+        let chosen = verdict.is_chosen();
         json!({"root": root.to_string_lossy(), "origin": origin, "chosen": chosen, "reason": verdict.to_string()})
     });
     let inventory = found.as_ref().ok();
     let driver = inventory.map(|Inventory { driver, .. }| {
         json!({
+            "platform": driver.platform,
             "version": driver.version,
             "cuda_version": driver.cuda_version,
             "root": driver.roots.root.to_string_lossy(),
@@ -130,13 +139,17 @@ fn as_json(attempts: &[Attempt], found: &Result<Inventory>) -> Value {
     json!({
         "driver": driver,
         "roots_tried": roots.collect::<Value>(),
-        "gpus": inventory.iter().flat_map(|inventory| &inventory.gpus).map(gpu_json).collect::<Value>(),
+        "gpus": inventory.iter().flat_map(|all| all.gpus.iter().map(|gpu| gpu_json(all, gpu))).collect::<Value>(),
         "lost_gpus": lost.map(|gpu| json!(gpu)).collect::<Value>(),
         "error": found.as_ref().err().map(|error| json!({"kind": error.kind, "cause": error.cause, "remedy": error.remedy})),
     })
 }
 
-fn gpu_json(gpu: &Gpu) -> Value {
+fn own_minor(inventory: &Inventory, gpu: &Gpu) -> Option<u32> {
+    (inventory.driver.platform.is_ordinary()).then_some(gpu.minor)
+}
+
+fn gpu_json(inventory: &Inventory, gpu: &Gpu) -> Value {
     let mig_devices = gpu.mig_devices.iter().map(|mig| {
         json!({
             "index": mig.index,
@@ -149,7 +162,7 @@ fn gpu_json(gpu: &Gpu) -> Value {
     json!({
         "index": gpu.index,
         "uuid": gpu.uuid,
-        "minor": gpu.minor,
+        "minor": own_minor(inventory, gpu),
         "pci_bus_id": gpu.pci_bus_id,
         "name": gpu.name,
         "brand": gpu.brand,

@@ -2,17 +2,16 @@
 //! Everything that can be slow is here, and no other thread waits for it.
 
 use std::fs::File;
-use std::path::{Path, PathBuf};
 use std::sync::mpsc::{Receiver, RecvTimeoutError, SyncSender};
 use std::time::{Duration, Instant};
 
-use gpukit_discover::{Search, roots};
+use gpukit_discover::{Search, locate};
 use gpukit_grant::cache::{self, Discovery};
 use gpukit_model::inventory::{DriverSettings, Gpu};
 use gpukit_model::{ErrorKind, Problem, Result};
 use gpukit_node::faults::Uptime;
 use gpukit_node::fingerprint::Fingerprint;
-use gpukit_nvml::{KernelGpu, ReadCounters, ReadUsage, Reading, WatchXids, Worker};
+use gpukit_nvml::{DriverLibrary, KernelGpu, ReadCounters, ReadUsage, Reading, WatchXids, Worker};
 use tokio::sync::watch;
 
 use super::input::{Input, spawn};
@@ -34,7 +33,7 @@ pub(super) enum Command {
 }
 
 struct Driver {
-    library: PathBuf,
+    library: DriverLibrary,
     discovery: Discovery,
     unlisted: Vec<KernelGpu>,
     /// The GPUs that did not answer when the inventory was last compared with a probe.
@@ -165,9 +164,9 @@ impl Prober {
         let mut search = Search::new(self.config.driver.clone());
         // Loading the host's modules is right at boot, but would undo an administrator's unload.
         search.prepare = std::mem::take(&mut self.is_first_probe) && !self.released;
-        let (_, located) = roots::locate(&search, &mut Fingerprint::default());
+        let (_, located) = locate(&search, &mut Fingerprint::default());
         self.backoff.take_if(|_| located.is_err());
-        let library = located.map_err(|why| why.problem)?.nvml_path();
+        let library = located.map_err(|why| why.problem)?.library();
         let discovery = cache::current(&search.settings).map_or_else(|| self.renew_cache(), Ok)?;
         self.backoff = None;
         let unlisted = self.with_worker(&library, |worker, deadline| {
@@ -203,6 +202,10 @@ impl Prober {
     }
 
     fn read_sensors(&mut self, driver: &mut Driver) -> Result<Vec<Reading>> {
+        if driver.discovery.inventory.driver.nvml.is_none() {
+            self.stop_worker();
+            return Ok(Vec::new());
+        }
         let inputs = self.inputs.clone();
         let readings = self.with_worker(&driver.library, |worker, deadline| {
             watch_xids(worker, inputs, deadline)?;
@@ -281,7 +284,7 @@ impl Prober {
     /// Starts a worker if there is none, and stops it if `ask` fails.
     fn with_worker<T>(
         &mut self,
-        library: &Path,
+        library: &DriverLibrary,
         ask: impl FnOnce(&mut Worker, Instant) -> Result<T>,
     ) -> Result<T> {
         if self.stuck.is_some() {

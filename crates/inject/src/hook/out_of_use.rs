@@ -6,7 +6,9 @@
 
 use std::path::{Path, PathBuf};
 
-use gpukit_grant::out_of_use::{Exemption, OutOfUse, is_everything_in_use, left_out, none_left};
+use gpukit_grant::out_of_use::{
+    Exemption, OutOfUse, is_everything_in_use, left_out, none_left, refuse_joint,
+};
 use gpukit_linux::Root;
 use gpukit_linux::cgroup::CharDevice;
 use gpukit_linux::confined::Writer;
@@ -14,7 +16,7 @@ use gpukit_linux::file::optional;
 use gpukit_linux::namespace::Namespaces;
 use gpukit_model::rootfs::FaultyGpus;
 use gpukit_model::{Problem, Remedy, Result};
-use gpukit_node::devices::is_gpu_node;
+use gpukit_node::devices::{JOINT_NODES, is_gpu_node, is_joint_node};
 use gpukit_node::gpu_nodes::GpuNodes;
 use gpukit_node::kernel;
 
@@ -35,10 +37,10 @@ pub(super) fn refuse_named(invocation: &Invocation<'_>) -> Result<()> {
         .and_then(|state| Bundle::read(&state.bundle));
     let held = match bundle {
         Ok(bundle) if bundle.has_hook(FaultyGpus::LeaveOut) => return Ok(()),
-        Ok(bundle) => held(&bundle)?,
+        Ok(bundle) => held(&bundle, invocation)?,
         // In a user namespace we may not be able to read the bundle. The device nodes in the root
         // then show which GPUs the container has.
-        Err(_) => with_nodes_in(&invocation.open_root()?)?,
+        Err(_) => with_nodes_in(&invocation.open_root()?, invocation)?,
     };
     let Some(OutOfUse { why, .. }) = held.into_iter().next() else {
         return Ok(());
@@ -48,8 +50,9 @@ pub(super) fn refuse_named(invocation: &Invocation<'_>) -> Result<()> {
     Err(why.with_remedy(remedy))
 }
 
-/// The devices out of use that the config gives to a container that may not have them.
-fn held(bundle: &Bundle) -> Result<Vec<OutOfUse>> {
+/// The devices out of use that the config gives to a container that may not have them. It is an
+/// error if they cannot be taken away alone.
+fn held(bundle: &Bundle, invocation: &Invocation<'_>) -> Result<Vec<OutOfUse>> {
     if bundle.has_hook(FaultyGpus::Keep) || !bundle.device_paths().any(is_gpu_node) {
         return Ok(Vec::new());
     }
@@ -60,6 +63,9 @@ fn held(bundle: &Bundle) -> Result<Vec<OutOfUse>> {
         }
         exemption => exemption,
     };
+    if bundle.device_paths().any(is_joint_node) {
+        refuse_joint(exemption, &invocation.effective().config.driver)?;
+    }
     let mut held = OutOfUse::all(exemption)?;
     held.retain(|device| bundle.device_paths().any(|path| path == device.node));
     Ok(held)
@@ -72,12 +78,19 @@ pub(super) fn has_hosts_nodes(bundle: &Bundle) -> bool {
         && kernel::list(kernel::PROC_GPUS).is_ok_and(|gpus| own >= gpus.len())
 }
 
-fn with_nodes_in(root: &Root) -> Result<Vec<OutOfUse>> {
+fn with_nodes_in(root: &Root, invocation: &Invocation<'_>) -> Result<Vec<OutOfUse>> {
+    let has = |path: &Path| {
+        let node = optional(root.find(path)).remedy("give the container a /dev of its own");
+        node.map(|node| node.is_some())
+    };
+    for node in JOINT_NODES {
+        if has(node.as_ref())? {
+            refuse_joint(Exemption::None, &invocation.effective().config.driver)?;
+        }
+    }
     let mut held = Vec::new();
     for device in OutOfUse::all(Exemption::None)? {
-        let node =
-            optional(root.find(&device.node)).remedy("give the container a /dev of its own")?;
-        held.extend(node.map(|_| device));
+        held.extend(has(&device.node)?.then_some(device));
     }
     Ok(held)
 }
@@ -89,7 +102,7 @@ pub(super) fn leave_out(invocation: &Invocation<'_>, log: &Log) -> Result<()> {
     }
     let state = invocation.state()?;
     let bundle = Bundle::read(&state.bundle)?;
-    let held = held(&bundle)?;
+    let held = held(&bundle, invocation)?;
     let Some(first) = held.first().map(|device| device.why.clone()) else {
         return Ok(());
     };

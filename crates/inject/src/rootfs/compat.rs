@@ -24,9 +24,11 @@ struct Note {
 }
 
 impl Note {
-    /// NVIDIA's hook ignores the case of the keys, so a release may spell them either way.
+    /// NVIDIA's hook ignores the case of the keys, so a release may spell them either way. The
+    /// note of CUDA 13.2 for Orin has a comma too many.
     fn parse(text: &[u8]) -> Option<Self> {
-        serde_json::from_slice(&text.to_ascii_lowercase()).ok()
+        let text = str::from_utf8(text).ok()?.to_ascii_lowercase();
+        serde_json::from_str(&text.replace(",}", "}")).ok()
     }
 }
 

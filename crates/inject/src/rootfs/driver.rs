@@ -7,12 +7,11 @@ use std::path::{Path, PathBuf};
 
 use gpukit_linux::ldcache::compare_names;
 use gpukit_model::Version;
+use gpukit_model::version::LOWEST_DRIVER_MAJOR;
 
 use super::links::Attempt;
 use super::listing::{Facts, Knowledge, Listing, Origin, contains};
 
-/// A smaller major number in a file name is the library's own version, not the driver's.
-const LEAST_DRIVER_MAJOR: u32 = 100;
 /// The most driver libraries in one directory. A real driver has about fifty.
 const MAX_LIBRARIES: usize = 1024;
 
@@ -35,6 +34,8 @@ pub(super) enum Role {
     Driver {
         suffix: Option<String>,
     },
+    /// The whole directory is the driver's, and is mounted as one.
+    DriverMount,
     Compat,
 }
 
@@ -65,6 +66,7 @@ pub(super) fn claim(listing: &mut Listing<'_>, role: &Role) {
         };
         let origin = match role {
             Role::Compat => Origin::Compat,
+            Role::DriverMount => Origin::Mounted,
             _ if role.has_suffix(name) => Origin::Driver,
             _ if directory.is_mounted_here(&file) => Origin::Mounted,
             _ => Origin::Image,
@@ -119,7 +121,7 @@ fn remove_leftovers(listing: &mut Listing<'_>, files: &[OsString]) {
 
 fn driver_version(name: &OsStr) -> Option<Version> {
     let version: Version = name.to_str()?.split_once(".so.")?.1.parse().ok()?;
-    (version.major() >= LEAST_DRIVER_MAJOR).then_some(version)
+    (version.major() >= LOWEST_DRIVER_MAJOR).then_some(version)
 }
 
 /// Narrow enough to leave out the CUDA toolkit's many `libnv*` and `libcu*`.

@@ -130,7 +130,7 @@ impl<'a> Search<'a> {
         let Some(directory) = self.open_new(path) else {
             return false;
         };
-        let (root, role) = (self.container.root, self.role(directory.path()));
+        let (root, role) = (self.container.root, self.role(&directory));
         let positions = self.unclaimed.get(directory.path()).into_iter().flatten();
         let cached: Vec<_> = positions.map(|at| self.old[*at]).collect();
         let listing = Listing::read(root, &directory, &cached, |name| role.may_be_drivers(name));
@@ -190,14 +190,21 @@ impl<'a> Search<'a> {
         (has_room && !is_known).then(|| self.container.writer.directory(resolved).ok())?
     }
 
-    fn role(&mut self, directory: &Path) -> Role {
-        let driver = self.driver;
-        let mut leads_here = |path: &Path| self.resolve(path).as_deref() == Some(directory);
+    fn role(&mut self, directory: &Directory) -> Role {
+        let (driver, root) = (self.driver, self.container.root);
+        let mut leads_here = |path: &Path| self.resolve(path).as_deref() == Some(directory.path());
+        let is_mount = || {
+            let parent = directory.path().parent().map(|path| root.find(path));
+            parent.is_some_and(|parent| parent.is_ok_and(|it| directory.is_mounted_here(it)))
+        };
         if driver.compat_directory.is_some_and(&mut leads_here) {
             Role::Compat
         } else if driver.directories.iter().any(|path| leads_here(path)) {
             let suffix = driver.version.map(|version| format!(".so.{version}"));
-            Role::Driver { suffix }
+            match suffix.is_none() && is_mount() {
+                true => Role::DriverMount,
+                false => Role::Driver { suffix },
+            }
         } else {
             Role::Image
         }

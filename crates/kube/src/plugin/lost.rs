@@ -1,12 +1,10 @@
 //! Keeps lost GPUs in the kubelet's list, so that a node's capacity stays while its allocatable
 //! count falls. Alerts compare the two.
 
-use std::path::PathBuf;
-
 use gpukit_health::cordons::{Cordons, Purpose};
 use gpukit_health::{Device, Snapshot};
 use gpukit_model::Result;
-use gpukit_model::inventory::{Gpu, Inventory, MigDevice, Node};
+use gpukit_model::inventory::{Gpu, Inventory, MigDevice};
 
 use super::sides::is_dras;
 use crate::resources::{Resources, resources};
@@ -19,6 +17,10 @@ pub(super) fn resources_with_lost(
     config: &Config,
     warnings: &mut Vec<String>,
 ) -> Result<Resources> {
+    // The one device of such a node stands for however many GPUs it has.
+    if inventory.driver.platform.joint_id().is_some() {
+        return resources(inventory, config, warnings);
+    }
     let mut all = inventory.clone();
     for device in snapshot
         .devices
@@ -77,27 +79,12 @@ fn stand_in(device: &Device, snapshot: &Snapshot) -> Gpu {
     Gpu {
         index: own_index(device),
         uuid: device.uuid.clone(),
-        minor: 0,
         pci_bus_id: device.pci_bus_id.clone(),
         name: device.name.clone(),
-        brand: String::new(),
-        compute_capability: None,
-        memory_mib: None,
-        numa_node: None,
-        addressing_mode: None,
-        node: Node {
-            path: PathBuf::new(),
-            major: 0,
-            minor: 0,
-            mode: 0,
-            gid: 0,
-        },
-        drm_nodes: Vec::new(),
-        drm_links: Vec::new(),
         mig_capable: !mig_devices.is_empty(),
         mig_enabled: !mig_devices.is_empty(),
         mig_devices,
-        peers: Vec::new(),
+        ..Gpu::default()
     }
 }
 

@@ -223,11 +223,14 @@ impl Planner {
         }
         let cordoned = cordoned(snapshot, warnings);
         let common = Arc::new(common);
+        let is_out = |uuid: &String| !snapshot.is_usable(uuid) || cordoned.contains(&uuid);
+        let is_unusable = |uuid: &String| match common.inventory.driver.platform.joint_id() {
+            Some(_) => common.inventory.gpus.iter().any(|gpu| is_out(&gpu.uuid)),
+            None => is_out(uuid),
+        };
         let offers = resources.into_iter().map(|(name, devices)| {
             let uuids = devices.iter().map(|device| device.uuid.clone());
-            let unusable = uuids
-                .filter(|uuid| !snapshot.is_usable(uuid) || cordoned.contains(&uuid))
-                .collect();
+            let unusable = uuids.filter(is_unusable).collect();
             let offer = Offer {
                 suspended: check_memory_limits(&common, &devices, has_memory_hook, host).err(),
                 common: common.clone(),

@@ -103,7 +103,7 @@ impl Request for ReadCounters {
         let nvml = session.nvml()?;
         Ok(PREVIOUS.with_borrow_mut(|previous| {
             let read = |(address, instances): (String, Vec<u32>)| {
-                let gpu = nvml.device_by_pci_bus_id(&*address).ok()?;
+                let gpu = calls::gpu_at(nvml, &address).ok()?;
                 let previous = previous.entry(address.clone()).or_default();
                 Some(Counters {
                     pci_bus_id: address,

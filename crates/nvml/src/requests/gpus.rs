@@ -32,7 +32,8 @@ pub struct GpuList {
 pub struct GpuInfo {
     pub index: u32,
     pub uuid: String,
-    pub minor: u32,
+    /// `None` where the GPU has no device node of its own.
+    pub minor: Option<u32>,
     pub pci_bus_id: String,
     pub name: String,
     pub brand: String,
@@ -56,8 +57,7 @@ impl Request for ListGpus {
         })?;
         let cuda_version = optional(calls::cuda_version(nvml))
             .map_err(cannot_describe)?
-            .and_then(|number| u32::try_from(number).ok())
-            .map(|number| Version::major_minor(number / 1000, number % 1000 / 10));
+            .and_then(cuda_version);
         let mut list = GpuList {
             cuda_version,
             ..GpuList::default()
@@ -77,6 +77,25 @@ impl Request for ListGpus {
         File::open("/").map_err(|error| lookup::problem(error).within("cannot open /"))?;
         Ok(list)
     }
+}
+
+/// For a driver whose version is in no file's name.
+#[derive(Serialize, Deserialize)]
+pub struct ReadDriverVersion;
+
+impl Request for ReadDriverVersion {
+    type Reply = Version;
+
+    fn answer(self, session: &Session) -> Result<Version> {
+        let version = session.nvml()?.sys_driver_version();
+        (version.map_err(cannot_describe)?.parse()).remedy("reinstall the driver")
+    }
+}
+
+/// CUDA writes 12.4 as 12040.
+pub(super) fn cuda_version(number: i32) -> Option<Version> {
+    let number = u32::try_from(number).ok()?;
+    Some(Version::major_minor(number / 1000, number % 1000 / 10))
 }
 
 fn describe(nvml: &Nvml, index: u32, warnings: &mut Vec<String>) -> Result<GpuInfo, NvmlError> {
@@ -105,7 +124,10 @@ fn describe(nvml: &Nvml, index: u32, warnings: &mut Vec<String>) -> Result<GpuIn
     Ok(GpuInfo {
         index,
         uuid: device.uuid()?,
-        minor: device.minor_number()?,
+        minor: match device.minor_number() {
+            Err(NvmlError::NotSupported) => None,
+            minor => Some(minor?),
+        },
         pci_bus_id: normal_bus_id(&device.pci_info()?.bus_id).ok_or(NvmlError::GetPciInfoFailed)?,
         name: optional(device.name())?.unwrap_or_default(),
         brand: optional(device.brand())?

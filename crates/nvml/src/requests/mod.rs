@@ -1,6 +1,8 @@
 //! The operations that a worker offers.
 
 pub(crate) mod counters;
+pub(crate) mod cuda;
+pub(crate) mod dxcore;
 pub(crate) mod gpus;
 pub(crate) mod kernel;
 pub(crate) mod limits;

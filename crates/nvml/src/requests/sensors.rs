@@ -130,7 +130,7 @@ impl Answers {
 
 fn read(nvml: &Nvml, pci_bus_id: String) -> Reading {
     let mut answers = Answers::default();
-    let found = nvml.device_by_pci_bus_id(&*pci_bus_id);
+    let found = calls::gpu_at(nvml, &pci_bus_id);
     // Only a refusal here concerns the whole GPU. Single sensors are refused too, as under MIG.
     let forbidden = found.as_ref().is_err_and(is_forbidden);
     let Some(gpu) = answers.take(found) else {

@@ -18,6 +18,7 @@ pub struct ReadUsage {
     devices: Vec<Wanted>,
     driver: Version,
     window: Duration,
+    lists_processes: bool,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -72,6 +73,7 @@ impl ReadUsage {
             devices: devices.collect(),
             driver: inventory.driver.version.clone(),
             window,
+            lists_processes: inventory.driver.lists_processes(),
         }
     }
 
@@ -84,7 +86,7 @@ impl ReadUsage {
             memory_activity_percent: rates.map(|rates| rates.memory),
             ..Usage::default()
         };
-        if wanted.is_divided {
+        if wanted.is_divided || !self.lists_processes {
             return usage;
         }
         usage.processes = self.processes(device).ok();
@@ -157,7 +159,7 @@ impl Request for ReadUsage {
     fn answer(self, session: &Session) -> gpukit_model::Result<Self::Reply> {
         let nvml = session.nvml()?;
         let read = |wanted: &Wanted| {
-            let gpu = nvml.device_by_pci_bus_id(&*wanted.pci_bus_id).ok()?;
+            let gpu = calls::gpu_at(nvml, &wanted.pci_bus_id).ok()?;
             let device = match wanted.mig_index {
                 None => gpu,
                 // The GPU may have been partitioned again since the inventory was made.

@@ -61,7 +61,12 @@ impl Command {
         paths.extend(files(self.binaries, &[FileKind::Program]));
         paths.extend(files(
             self.libraries,
-            &[FileKind::Library, FileKind::PlatformLibrary],
+            &[
+                FileKind::Library,
+                FileKind::PlatformLibrary,
+                FileKind::LibraryDirectory,
+                FileKind::Directory,
+            ],
         ));
         paths.extend(files(
             self.libraries && selection.compat32,
