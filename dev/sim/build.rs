@@ -46,6 +46,16 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
             "-lstatic:-bundle=gcc_eh",
         ],
     )?;
+    for (output, soname) in [("dxcore.so", "libdxcore.so"), ("loader.so", "libcuda.so.1")] {
+        let soname = format!("-Clink-arg=-Wl,-soname,{soname}");
+        let flags = [
+            "--crate-type=cdylib",
+            "-Copt-level=s",
+            &soname,
+            "-lstatic:-bundle=gcc_eh",
+        ];
+        compile("../sim-wsl/src", output, &flags)?;
+    }
     compile(
         "../sim-nvml/src",
         "nvml.so",

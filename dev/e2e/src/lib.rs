@@ -28,8 +28,9 @@ pub use first_use::install_from;
 pub use gpukit_dist::image::NAME as PRODUCT_IMAGE;
 pub use gpukit_dist::repository;
 pub use gpukit_sim::{
-    Brand, CudaFault, Driver, Fabric, Files, Gpu, GpuProcess, Layout, Library, Link, MigDevice,
-    Mishap, Module, Node, Nvml, ProcessList, Sensors, Simulation, TRIPLET, Work, in_sandbox,
+    Brand, CSV_DIRECTORY, CudaFault, Driver, Fabric, Files, Gpu, GpuProcess, Layout, Library, Link,
+    MigDevice, Mishap, Module, Node, Nvml, Platform, ProcessList, Sensors, Simulation, TRIPLET,
+    VIDEO_GROUP, Work, driver_store, in_sandbox,
 };
 pub use image::Image;
 pub use outcome::{Outcome, eventually, run, sh};

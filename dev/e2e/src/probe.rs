@@ -30,7 +30,7 @@ pub struct Loaded {
 
 #[derive(Debug, Default)]
 pub struct Report {
-    /// By path: `/dev/nvidia*`, `/dev/nvidia*/*` and `/dev/dri/*`.
+    /// By path: `/dev/nvidia*`, `/dev/nvidia*/*`, `/dev/dri/*`, and those of WSL2 and Jetson.
     pub nodes: BTreeMap<String, Access>,
     /// By `MAJOR:MINOR`, through nodes that the probe made. Empty where it may make none.
     pub devices: BTreeMap<String, Access>,

@@ -1,7 +1,8 @@
-//! What the kernel, the kubelet and the GPU Operator write.
+//! What the kernel, JetPack, the kubelet and the GPU Operator write.
 
 use gpukit_cdi::{Header, service_settings};
 use gpukit_discover::driver_ready::DriverReady;
+use gpukit_discover::tegra::csv;
 use gpukit_grant::kubelet::Checkpoint;
 use gpukit_health::kernel_log::{self, Message};
 use gpukit_linux::mount_table;
@@ -18,6 +19,15 @@ pub(crate) const TARGETS: &[Target] = &[
             texts(&[
                 "IS_HOST_DRIVER=false\nNVIDIA_DRIVER_ROOT=/run/nvidia/driver\nNVIDIA_DEV_ROOT=/\n",
                 "export NVIDIA_DRIVER_ROOT = '/a b' # one\nNVIDIA_DRIVER_ROOT=\"/c\"\nNVIDIA_DRIVER_ROOT=/d\t# x",
+            ])
+        },
+    },
+    Target {
+        name: "jetson_csv",
+        check: jetson_csv,
+        seeds: || {
+            texts(&[
+                "dev, nvmap\ndir, /dev/dri/by-path\n# a note\n\"lib\";\"/usr/lib/a*.so\";\nsym\t/b\nlbi, /c\n",
             ])
         },
     },
@@ -146,4 +156,21 @@ fn proc_file(input: &[u8]) -> bool {
     let version = kernel::version_in_banner(&text);
     assert!((version.iter()).all(|found| text.contains(found.as_str())));
     mount.is_some() || major.is_some() || first.is_some() || version.is_some()
+}
+
+fn jetson_csv(input: &[u8]) -> bool {
+    let (rows, flaws) = csv::parse(input);
+    assert!(
+        rows.iter()
+            .all(|row| !row.path.is_empty() && !row.path.contains(char::is_control))
+    );
+    assert!(
+        flaws
+            .iter()
+            .all(|flaw| flaw.cause.starts_with("line ") && !flaw.remedy.is_empty())
+    );
+    if let Some(text) = str::from_utf8(input).ok().and_then(with_bom_and_crlf) {
+        assert_eq!(csv::parse(text.as_bytes()), (rows.clone(), flaws));
+    }
+    !rows.is_empty()
 }

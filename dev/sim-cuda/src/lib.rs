@@ -1,4 +1,4 @@
-//! A stand-in for `libcuda.so.1`, with the calls that `gpukit test` makes.
+//! A stand-in for `libcuda.so.1`, with the calls that `gpukit test` and Jetson's discovery make.
 #![allow(unsafe_code, non_snake_case, reason = "this is a C interface")]
 #![allow(
     clippy::cast_possible_truncation,
@@ -62,6 +62,47 @@ extern "C" fn cuDeviceGet(device: &mut u32, place: u32) -> i32 {
         machine
             .value(place as usize, "uuid")
             .map(|_| *device = place)
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuDriverGetVersion(version: &mut u32) -> i32 {
+    let state = machine::state();
+    let found = (state.lines()).find_map(|line| line.strip_prefix("cuda=")?.parse().ok());
+    found.map_or(INVALID_VALUE, |found| put(version, found))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuDeviceGetCount(count: &mut u32) -> i32 {
+    put(count, machine().gpus.len() as u32)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuDeviceGetName(name: *mut u8, size: u32, device: u32) -> i32 {
+    call(|machine| {
+        let text = machine
+            .value(device as usize, "name")?
+            .replace(" (nvgpu)", "")
+            + "\0";
+        // SAFETY: the caller gives a buffer of that size.
+        let buffer = unsafe { slice::from_raw_parts_mut(name, size as usize) };
+        let start = buffer.get_mut(..text.len()).ok_or(INVALID_VALUE)?;
+        start.copy_from_slice(text.as_bytes());
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuDeviceGetUuid(uuid: &mut [u8; 16], device: u32) -> i32 {
+    call(|machine| {
+        let digits = machine
+            .value(device as usize, "uuid")?
+            .replace("GPU", "")
+            .replace('-', "");
+        *uuid = u128::from_str_radix(&digits, 16)
+            .or(Err(INVALID_VALUE))?
+            .to_be_bytes();
+        Ok(())
     })
 }
 

@@ -39,7 +39,7 @@ pub(crate) fn machine() -> MutexGuard<'static, Machine> {
 }
 
 /// The simulator's lines of `KEY=VALUE`, those that programs have changed first.
-fn state() -> String {
+pub(crate) fn state() -> String {
     let files = ["changes", "nvml"].map(|name| {
         let mut roots = ["", "/host"].into_iter();
         roots.find_map(|root| fs::read_to_string(format!("{root}/.testbed/sim/{name}")).ok())
@@ -49,10 +49,8 @@ fn state() -> String {
 
 impl Machine {
     pub(crate) fn start(&mut self) {
-        let (state, visible) = (
-            state(),
-            env::var("CUDA_VISIBLE_DEVICES").unwrap_or_default(),
-        );
+        let state = state();
+        let visible = env::var("CUDA_VISIBLE_DEVICES").unwrap_or("gpu0.uuid".into());
         let gpu = |uuid| {
             Some(
                 state

@@ -36,7 +36,8 @@ fn own_version() -> Result<&'static str> {
 }
 
 fn module_version() -> Result<String> {
-    fs::read_to_string(state::path("loaded/nvidia")).or(Err(DRIVER_NOT_LOADED))
+    let read = |name| fs::read_to_string(state::path(name));
+    (read("loaded/nvidia").or_else(|_| read("windows-driver"))).or(Err(DRIVER_NOT_LOADED))
 }
 
 fn start() -> Result {

@@ -153,6 +153,14 @@ pub unsafe extern "C" fn main(
     // Capability nodes are opened for reading only.
     report_nodes(c"/dev/nvidia*/*", O_RDONLY);
     report_nodes(c"/dev/dri/*", O_RDWR);
+    for pattern in [
+        c"/dev/dxg",
+        c"/dev/nvmap",
+        c"/dev/nvhost-*",
+        c"/dev/nvgpu/*/*",
+    ] {
+        report_nodes(pattern, O_RDWR);
+    }
     for minor in 0..32 {
         report_device(195, minor);
     }

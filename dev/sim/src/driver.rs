@@ -7,7 +7,7 @@ use crate::layout::GKE_FIRMWARE;
 use crate::tree::{Entry, Tree};
 use crate::{Layout, Library, TRIPLET, must, nvml, packaged, patched};
 
-const CUDA: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/cuda.so"));
+pub(crate) const CUDA: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/cuda.so"));
 const MPS_CONTROL: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/mps-control"));
 
 #[derive(Clone, Debug, PartialEq)]
@@ -203,6 +203,11 @@ fn generated(version: &str) -> Contents {
     contents
 }
 
+pub(crate) fn run_ldconfig() {
+    let output = must("ldconfig", Command::new("ldconfig").arg("-X").output());
+    assert!(output.status.success(), "ldconfig failed: {output:?}");
+}
+
 impl Driver {
     /// Writes files that belong to no simulated node, such as those that an old driver left.
     pub fn install(&self) {
@@ -232,6 +237,8 @@ impl Driver {
             (570, 12080),
             (560, 12060),
             (550, 12040),
+            // JetPack 6.2 is newer than its number says.
+            (540, 12060),
             (535, 12020),
             (525, 12000),
         ];
@@ -246,8 +253,7 @@ impl Driver {
         let by_cache =
             self.layout == Layout::UsrLib || self.layout.configured_directory().is_some();
         if by_cache && self.root == Path::new("/") {
-            let status = must("ldconfig", Command::new("ldconfig").arg("-X").status());
-            assert!(status.success(), "ldconfig failed");
+            run_ldconfig();
         }
     }
 

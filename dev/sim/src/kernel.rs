@@ -247,7 +247,12 @@ pub(crate) fn proc_devices(node: &Node) -> String {
 
 pub(crate) fn device_nodes(node: &Node) -> Tree {
     let mut tree = Tree::default();
-    let device = |major, minor, mode| Entry::Device { major, minor, mode };
+    let device = |major, minor, mode| Entry::Device {
+        major,
+        minor,
+        mode,
+        gid: 0,
+    };
     tree.add("/dev", Entry::Directory);
     for gpu in &node.gpus {
         for (name, kind, minor) in drm_nodes(gpu) {

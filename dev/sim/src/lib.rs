@@ -7,6 +7,7 @@ mod changes;
 mod cuda;
 mod driver;
 mod gpu;
+mod jetson;
 mod kernel;
 mod layout;
 mod library;
@@ -17,16 +18,19 @@ mod sensors;
 mod simulation;
 mod tree;
 mod usage;
+mod wsl2;
 
 pub use cuda::{Cuda, CudaFault};
 pub use driver::{Driver, Files};
 pub use gpu::{Brand, Gpu, Link, MigDevice};
+pub use jetson::{CSV_DIRECTORY, VIDEO_GROUP};
 pub use layout::Layout;
 pub use library::Library;
-pub use node::{Mishap, Module, Node, Nvml};
+pub use node::{Mishap, Module, Node, Nvml, Platform};
 pub use sensors::{Fabric, Sensors};
 pub use simulation::Simulation;
 pub use usage::{GpuProcess, ProcessList, Work};
+pub use wsl2::driver_store;
 
 /// The multiarch directory name, such as `x86_64-linux-gnu`.
 pub const TRIPLET: &str = if cfg!(target_arch = "aarch64") {

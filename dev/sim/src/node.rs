@@ -36,6 +36,18 @@ pub enum Nvml {
     WithoutDeprecated,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Platform {
+    Linux,
+    Wsl2,
+    /// Xavier under `nvgpu`, without NVML.
+    JetPack5,
+    /// Orin under `nvgpu`.
+    JetPack6,
+    /// Thor under the `nvidia` module.
+    JetPack7,
+}
+
 /// What becomes of a call that changes a GPU.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Mishap {
@@ -47,6 +59,7 @@ pub enum Mishap {
 /// The default is a sound node: eight GPUs, and a loaded driver installed on the host.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Node {
+    pub platform: Platform,
     pub driver: Driver,
     /// The loaded modules. The stand-in `modprobe` loads others, in the version of `driver`.
     pub modules: Vec<Module>,
@@ -72,6 +85,7 @@ impl Default for Node {
     fn default() -> Self {
         let driver = Driver::default();
         Self {
+            platform: Platform::Linux,
             module_version: driver.version.clone(),
             driver,
             modules: Module::ALL.into(),
@@ -89,6 +103,39 @@ impl Default for Node {
 }
 
 impl Node {
+    /// A sound node of that platform. Only an ordinary one has more than one GPU.
+    pub fn on(platform: Platform) -> Self {
+        let integrated = |name: &str, compute_capability| Gpu {
+            name: name.into(),
+            compute_capability,
+            minor: 0,
+            bus_id: "0000:01:00.0".into(),
+            mig_capable: false,
+            ..Gpu::new(0)
+        };
+        let (version, modules, gpu) = match platform {
+            Platform::Linux => return Self::default(),
+            Platform::Wsl2 => ("560.94", &[][..], Gpu::geforce(0)),
+            Platform::JetPack5 => ("35.4.1", &[][..], integrated("Xavier", (7, 2))),
+            Platform::JetPack6 => (
+                "540.4.0",
+                &[Module::Nvidia, Module::Modeset][..],
+                integrated("Orin (nvgpu)", (8, 7)),
+            ),
+            Platform::JetPack7 => (
+                "580.00",
+                &Module::ALL[..],
+                integrated("NVIDIA Thor", (11, 0)),
+            ),
+        };
+        Self {
+            platform,
+            modules: modules.into(),
+            gpus: vec![gpu],
+            ..Self::default().with_version(version)
+        }
+    }
+
     /// Makes the sandbox this node. It panics outside a sandbox, and if there is a node already.
     pub fn install(self) -> Simulation {
         Simulation::start(self)
@@ -116,11 +163,12 @@ impl Node {
         self.with(|node| node.driver.layout = layout)
     }
 
-    /// Sets the version of both the files and the modules.
+    /// See [`Driver::runs_kernels`].
     pub fn with_cuda(self) -> Self {
         self.with(|node| node.driver.runs_kernels = true)
     }
 
+    /// Sets the version of both the files and the modules.
     pub fn with_version(self, version: &str) -> Self {
         self.with(|node| node.upgrade(version))
     }

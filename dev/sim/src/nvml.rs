@@ -3,7 +3,7 @@
 use std::fmt::Display;
 
 use crate::kernel::{NVSWITCH_PCI_DEVICE, nvswitch_bus_id};
-use crate::{Gpu, GpuProcess, Link, MigDevice, Mishap, Node, Nvml, Sensors, patched};
+use crate::{Gpu, GpuProcess, Link, MigDevice, Mishap, Node, Nvml, Platform, Sensors, patched};
 
 /// HW_SLOWDOWN and HW_THERMAL_SLOWDOWN.
 const THERMAL_SLOWDOWN: u64 = 0x8 | 0x40;
@@ -218,5 +218,14 @@ pub(crate) fn state(node: &Node) -> String {
         state.add_usage(&owner, gpu);
         state.add_links(&owner, gpu, node);
     }
-    state.0
+    // The stand-in answers that a GPU does not support what the state lacks.
+    let lacking: &[&str] = match node.platform {
+        Platform::Wsl2 => &[".minor=", ".numa_node="],
+        Platform::JetPack6 => &[".minor=", ".bus_id=", ".memory_mib="],
+        _ => &[],
+    };
+    let lines = state.0.split_inclusive('\n');
+    lines
+        .filter(|line| !lacking.iter().any(|key| line.contains(key)))
+        .collect()
 }

@@ -8,8 +8,12 @@ use std::path::{Path, PathBuf};
 use rustix::mount::{MountFlags, mount, mount_bind};
 use rustix::time::{ClockId, clock_gettime};
 
+use crate::driver::run_ldconfig;
 use crate::tree::{Entry, Tree};
-use crate::{Files, MigDevice, Module, Node, STATE, changes, in_sandbox, kernel, must, nvml};
+use crate::{
+    Files, MigDevice, Module, Node, Platform, STATE, changes, in_sandbox, jetson, kernel, must,
+    nvml, wsl2,
+};
 
 const BOOT_ID: &str = "/proc/sys/kernel/random/boot_id";
 
@@ -150,22 +154,39 @@ impl Simulation {
             on_disk: Tree::default(),
         };
         simulation.apply();
-        simulation.driver.update_linker_cache();
+        simulation.update_linker_cache();
         simulation
     }
 
     fn apply(&mut self) {
         let node = &self.node;
-        let mut tree = node.driver.tree();
-        tree.graft("/", kernel::hardware(node));
-        tree.graft("/", loaded_modules(node));
-        tree.graft("/", staged_modules(node));
-        tree.graft(&node.dev_root, kernel::device_nodes(node));
+        let (mut tree, in_kernel) = match node.platform {
+            Platform::Linux => (node.driver.tree(), node.clone()),
+            Platform::Wsl2 => (wsl2::tree(node), node.clone().with_gpus(0)),
+            _ => (jetson::tree(node), jetson::for_kernel(node)),
+        };
+        tree.graft("/", kernel::hardware(&in_kernel));
+        tree.graft("/", loaded_modules(&in_kernel));
+        match node.platform {
+            Platform::Wsl2 => tree.file(state("windows-driver"), node.module_version.as_str()),
+            Platform::JetPack5 => {}
+            _ => {
+                tree.graft("/", staged_modules(&in_kernel));
+                tree.graft(&node.dev_root, kernel::device_nodes(&in_kernel));
+            }
+        }
         tree.add(state("loaded"), Entry::Directory);
         tree.file(state("nvml"), nvml::state(node));
         tree.replace(&self.on_disk);
         overwrite("devices", &kernel::proc_devices(node));
         self.on_disk = tree;
+    }
+
+    fn update_linker_cache(&self) {
+        match self.platform {
+            Platform::Linux => self.driver.update_linker_cache(),
+            _ => run_ldconfig(),
+        }
     }
 
     /// Brings the description up to date with what `modprobe` has done.
@@ -189,7 +210,7 @@ impl Simulation {
         change(&mut self.node);
         self.apply();
         if self.driver != driver {
-            self.driver.update_linker_cache();
+            self.update_linker_cache();
         }
     }
 

@@ -2,7 +2,7 @@
 //! that a change to the node leaves other files their inode and mtime, as on a real one.
 
 use std::collections::BTreeMap;
-use std::os::unix::fs::{PermissionsExt, symlink};
+use std::os::unix::fs::{PermissionsExt, chown, symlink};
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
@@ -23,6 +23,7 @@ pub(crate) enum Entry {
         major: u32,
         minor: u32,
         mode: u32,
+        gid: u32,
     },
     /// A file too large to copy for each test.
     Bound(PathBuf),
@@ -54,7 +55,12 @@ impl Entry {
                 fs::write(&aside, bytes).and_then(|()| set_mode(*mode))?
             }
             Self::Link(target) => symlink(target, &aside)?,
-            Self::Device { major, minor, mode } => {
+            Self::Device {
+                major,
+                minor,
+                mode,
+                gid,
+            } => {
                 mknodat(
                     CWD,
                     &aside,
@@ -62,6 +68,7 @@ impl Entry {
                     Mode::empty(),
                     makedev(*major, *minor),
                 )?;
+                chown(&aside, None, Some(*gid))?;
                 set_mode(*mode)?;
             }
             Self::Bound(_) => fs::write(&aside, "")?,

@@ -9,12 +9,13 @@ use crate::steps::step;
 use crate::{Result, cross};
 
 /// Their tests start containers or host programs, or are not of the product.
-const LEFT_OUT: [&str; 6] = [
+const LEFT_OUT: [&str; 7] = [
     "gpukit-dist",
     "gpukit-e2e",
     "gpukit-sim",
     "gpukit-sim-nvml",
     "gpukit-sim-probe",
+    "gpukit-sim-wsl",
     "xtask",
 ];
 

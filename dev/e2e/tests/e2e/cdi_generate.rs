@@ -163,8 +163,8 @@ fn flags_and_variables_shape_the_spec() {
                 "\"enable-coherent-annotations\" is not supported",
             ),
             ("--library-search-path=/usr/lib/nowhere", "were not found"),
-            ("--mode=wsl", "WSL2"),
-            ("--csv.file=a.csv", "Tegra"),
+            ("--mode=wsl", "/dev/dxg"),
+            ("--mode=csv --csv.file=a.csv", "a.csv does not exist"),
             ("--mode=gds", "no gds device"),
         ] {
             generate(&format!("--output=/etc/cdi/refused.yaml {flags}")).fails(&[word, "To fix:"]);

@@ -351,17 +351,3 @@ fn a_hosts_module_is_not_loaded_while_a_driver_container_is_in_charge() {
         assert_eq!(node.modprobe_calls(), [""; 0]);
     });
 }
-
-#[test]
-fn wsl2_and_tegra_are_named_as_unsupported() {
-    for (marker, platform) in [("/dev/dxg", "WSL2"), ("/etc/nv_tegra_release", "Tegra")] {
-        sandboxed(Sandbox::plain(), || {
-            write(marker, "");
-            starts_without_gpu(&asking(""));
-            asking("all")
-                .run(&[PROBE])
-                .fails(&[platform, "does not support yet"]);
-            run("nvidia-ctk", &["cdi", "generate"]).fails(&[platform, "does not support yet"]);
-        });
-    }
-}

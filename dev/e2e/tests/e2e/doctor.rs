@@ -231,7 +231,7 @@ fn each_fault_of_the_config_and_the_specs_is_named_with_its_remedy() {
         }
         transcript.note("The same, from a container", &from_a_container()(&[]));
         write(CONFIG, "[nvidia-container-runtime]\nmode = 'csv'\n");
-        transcript.see_and_follow("The mode is Tegra's");
+        transcript.see("The mode is Jetson's");
         remove(CONFIG);
 
         write(

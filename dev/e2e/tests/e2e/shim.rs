@@ -222,7 +222,7 @@ fn the_default_mode_gives_the_whole_driver_and_warns_while_legacy_filters_and_en
         );
 
         write(CONFIG, "nvidia-container-runtime.mode = 'csv'");
-        asking("0").run(&[PROBE]).fails(&["csv", "Tegra"]);
+        asking("0").run(&[PROBE]).fails(&["CSV", "the mode auto"]);
     });
 }
 

@@ -6,7 +6,7 @@ use crate::common::*;
 use crate::hook::run_hook;
 
 /// The system calls of the shim and its children, up to the hand-over.
-fn calls(bundle: &Bundle) -> Vec<String> {
+pub(crate) fn calls(bundle: &Bundle) -> Vec<String> {
     bundle.save(&[PROBE]);
     let directory = bundle.directory().display();
     sh(&format!(

@@ -1,0 +1,117 @@
+//! What is particular to WSL2.
+
+use gpukit_e2e::*;
+
+use crate::common::*;
+use crate::doctor_common::{doctor, no_alarm, without_engines};
+use crate::health_common::{Agent, FAST};
+use crate::platforms::{CUDA, assert_served, bare_routes};
+use crate::routes_fixture::NODE_SPEC;
+
+#[test]
+fn the_next_container_is_right_after_an_update_of_windows_driver() {
+    sandboxed(Sandbox::plain(), || {
+        // NVIDIA's packages for Linux are often installed in a distribution by mistake.
+        Driver::default().install();
+        let mut node = Node::on(Platform::Wsl2).install();
+        let routes = bare_routes(&Image::debian(), "all");
+        let (spec, agent) = (read(NODE_SPEC), Agent::start(FAST));
+        agent.reaches(&[]);
+        let needs_new = || hooked(asking("all")).env("NVIDIA_REQUIRE_CUDA", "cuda>=12.8");
+        needs_new().run(&[PROBE]).fails(&["cuda>=12.8", "560.94"]);
+
+        // Windows takes the GPU away while it installs the driver.
+        node.change(|node| node.gpus[0].lost = true);
+        eventually("the agent notices", || {
+            agent.report()["devices"][0]["state"] == "unhealthy"
+        });
+        node.change(|node| {
+            node.gpus[0].lost = false;
+            node.upgrade("572.16");
+        });
+        for (route, bundle) in routes {
+            let script = format!("{PROBE} {CUDA} libnvcuvid.so.1 libd3d12.so; nvidia-smi >&2");
+            let report = bundle.sh(&script).report();
+            assert_served(&report, &node, route);
+            assert!(report.loads("libnvcuvid.so.1") && report.loads("libd3d12.so"));
+            assert_has(&report.stderr, &["nvidia-smi 572.16"]);
+        }
+        needs_new().run(&[PROBE]).ok();
+        eventually("the agent follows", || {
+            agent.report()["driver_version"] == "572.16"
+        });
+        let report = agent.reaches(&[]);
+        assert!(!report["events"].to_string().contains("lost"), "{report:#}");
+        assert_eq!(read(NODE_SPEC), spec);
+        assert!(node.modprobe_calls().is_empty());
+        assert_has(&doctor().stdout, &[&driver_store("572.16")]);
+    });
+}
+
+#[test]
+fn a_request_for_some_of_the_gpus_is_refused() {
+    sandboxed(Sandbox::plain(), || {
+        let node = Node::on(Platform::Wsl2)
+            .with_models(2, Gpu::geforce)
+            .install();
+        let why = [
+            "WSL2 cannot confine a container to 1 of its 2 GPUs",
+            "CUDA_VISIBLE_DEVICES",
+        ];
+        for bundle in [
+            asking("1"),
+            hooked(asking(&node.gpus[0].uuid)),
+            asking("nvidia.com/gpu=0"),
+        ] {
+            bundle.run(&[PROBE]).fails(&why);
+        }
+        sh("nvidia-ctk cdi generate --device-id=0").fails(&why);
+        assert_served(&asking("1,0").probe(&[CUDA]), &node, "both");
+        let routes = bare_routes(&Image::debian(), "all");
+        assert_eq!(sh("nvidia-ctk cdi list").ok(), "nvidia.com/gpu=all");
+
+        // Nor can `all` leave one out.
+        sh("gpukit cordon 1").ok();
+        for (_, bundle) in routes {
+            bundle.run(&[PROBE]).fails(&["GPU 1", "cordoned"]);
+        }
+    });
+}
+
+#[test]
+fn a_distribution_without_the_gpu_is_told_why_and_still_runs_containers() {
+    without_engines(Sandbox::plain(), || {
+        let mut node = Node::on(Platform::Wsl2)
+            .with(|node| node.device_nodes = false)
+            .install();
+        let fails = |words: &[&str]| {
+            asking("all").run(&[PROBE]).fails(words);
+            starts_without_gpu(&asking(""));
+            let report = doctor();
+            assert_has(&report.stdout, words);
+            assert!(
+                !report.succeeded() && !report.stdout.contains("modprobe"),
+                "{report:?}"
+            );
+        };
+        fails(&["/dev/dxg", "not WSL 1"]);
+        node.change(|node| (node.device_nodes, node.driver.files) = (true, Files::Absent));
+        fails(&["Windows has no NVIDIA GPU", "none in the distribution"]);
+    });
+}
+
+#[test]
+fn doctor_knows_docker_desktop() {
+    without_engines(Sandbox::plain(), || {
+        Node::on(Platform::Wsl2).install();
+        assert!(!no_alarm(&doctor()).contains("Docker Desktop"));
+        let client = "/mnt/wsl/docker-desktop/cli-tools/usr/bin/docker";
+        sh("mount -t tmpfs tmpfs /mnt; rm -f /usr/bin/docker /usr/local/bin/docker").ok();
+        write_program(client, "#!/bin/sh\n");
+        symlink(client, "/usr/bin/docker");
+        assert_has(
+            &no_alarm(&doctor()),
+            &["Docker Desktop's", "cannot replace"],
+        );
+    });
+}
