@@ -140,10 +140,10 @@ table! {
             .setting("nvidia-container-runtime.log-level")
             .setting_kind(Choice(&["error", "warn", "warning", "info", "debug", "trace"])) => log_level: String;
         /// How GPUs are injected: from the driver as found (auto, jit-cdi), from CDI specs on disk
-        /// (cdi), or filtered by NVIDIA_DRIVER_CAPABILITIES (legacy).
+        /// (cdi), filtered by NVIDIA_DRIVER_CAPABILITIES (legacy), or by Jetson's CSV files even where
+        /// no Jetson is detected (csv).
         MODE = key("nvidia-container-runtime.mode", Choice(Mode::WORDS)).in_default_file()
-            .setting("nvidia-container-runtime.mode")
-            .setting_kind(Choice(&["auto", "jit-cdi", "cdi", "legacy"])) => mode: Mode;
+            .setting("nvidia-container-runtime.mode") => mode: Mode;
         /// The low-level runtimes. The first that is installed is used.
         RUNTIMES = key("nvidia-container-runtime.runtimes", List(&["runc", "crun"])).in_default_file()
             .rule(names_a_runtime, "name a runtime, as in [\"runc\"]")
@@ -248,7 +248,7 @@ table! {
         GDS = key("flags.gdsEnabled", Flag(false)) => gds: bool;
         /// Give containers the InfiniBand devices.
         MOFED = key("flags.mofedEnabled", Flag(false)) => mofed: bool;
-        /// Both values mean NVML.
+        /// No effect, since the platform is detected.
         DISCOVERY_STRATEGY = key("flags.deviceDiscoveryStrategy", Choice(DiscoveryStrategy::WORDS));
         /// The host's directory that the pods of nvidia-device-plugin and mps-control-daemon have at
         /// /mps. Unless it is set there, MPS uses /run/nvidia/mps.
