@@ -1,24 +1,18 @@
 //! `apply-cuda-memory-limits`.
 
 use gpukit_grant::memory;
-use gpukit_linux::namespace::we_are_in_a_user_namespace;
 use gpukit_model::memory::MEMORY_HOOK;
 use gpukit_model::rootfs::{GRANT_BY_CDI_NAME, GRANT_VARIABLE};
-use gpukit_model::{Problem, Result};
+use gpukit_model::{ErrorKind, Problem, Result};
 use gpukit_node::gpu_nodes::GpuNodes;
 
 use super::args::HookFlags;
 use super::state::Invocation;
-use crate::oci::Bundle;
 
 /// A `createRuntime` hook, since only the host's root may set the limits.
 pub(super) fn apply(invocation: &Invocation<'_>, flags: HookFlags) -> Result<()> {
     let state = invocation.state()?;
-    let bundle = match Bundle::read(&state.bundle) {
-        // A rootless engine may keep it from its hooks, and its containers must start.
-        Err(_) if we_are_in_a_user_namespace() => return Ok(()),
-        bundle => bundle?,
-    };
+    let bundle = invocation.bundle()?;
     let Some(limits) = bundle.memory_limits()? else {
         return Ok(());
     };
@@ -41,11 +35,10 @@ pub(super) fn refuse_without_hook(invocation: &Invocation<'_>) -> Result<()> {
     if std::env::var_os(GRANT_VARIABLE).is_some_and(|grant| grant != GRANT_BY_CDI_NAME) {
         return Ok(());
     }
-    let bundle = invocation
-        .state()
-        .and_then(|state| Bundle::read(&state.bundle));
-    let Some(bundle) = bundle.ok().filter(|bundle| !bundle.runs_hook(MEMORY_HOOK)) else {
-        return Ok(());
+    let bundle = match invocation.bundle() {
+        Ok(bundle) if !bundle.runs_hook(MEMORY_HOOK) => bundle,
+        Err(problem) if problem.kind == ErrorKind::Other => return Err(problem),
+        _ => return Ok(()),
     };
     bundle.memory_limits()?.map_or(Ok(()), |limits| {
         let cause = format!("the CDI spec of its GPUs lacks the hook {MEMORY_HOOK}");

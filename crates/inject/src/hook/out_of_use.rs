@@ -32,10 +32,7 @@ pub(super) fn refuse_named(invocation: &Invocation<'_>) -> Result<()> {
     if is_everything_in_use() {
         return Ok(());
     }
-    let bundle = invocation
-        .state()
-        .and_then(|state| Bundle::read(&state.bundle));
-    let held = match bundle {
+    let held = match invocation.bundle() {
         Ok(bundle) if bundle.has_hook(FaultyGpus::LeaveOut) => return Ok(()),
         Ok(bundle) => held(&bundle, invocation)?,
         // In a user namespace we may not be able to read the bundle. The device nodes in the root
@@ -101,7 +98,7 @@ pub(super) fn leave_out(invocation: &Invocation<'_>, log: &Log) -> Result<()> {
         return Ok(());
     }
     let state = invocation.state()?;
-    let bundle = Bundle::read(&state.bundle)?;
+    let bundle = invocation.bundle()?;
     let held = held(&bundle, invocation)?;
     let Some(first) = held.first().map(|device| device.why.clone()) else {
         return Ok(());

@@ -80,7 +80,7 @@ impl<'a> Recorder<'a> {
     /// For the `createRuntime` hooks of a spec's `all`.
     pub(super) fn record_all(&self) -> Result<()> {
         let found = self.invocation.state().and_then(|state| {
-            let nodes = GpuNodes::among(Bundle::read(&state.bundle)?.device_paths());
+            let nodes = GpuNodes::among(self.invocation.bundle()?.device_paths());
             Ok((
                 self.owner_on_host()?,
                 Record::new(Scope::All, nodes, state.id.clone()),
@@ -116,7 +116,7 @@ impl<'a> Recorder<'a> {
 
     /// A container that mounts the host's /dev has every node, but can open only those in its config.
     fn given(&self, in_root: GpuNodes) -> GpuNodes {
-        let read = || Bundle::read(&self.invocation.state().ok()?.bundle).ok();
+        let read = || self.invocation.bundle().ok();
         let bundle = (in_root.gpus.len() > 1)
             .then(read)
             .flatten()
@@ -151,8 +151,7 @@ impl<'a> Recorder<'a> {
             return self.hold(owner, record, false);
         }
         // In a user namespace we may not be able to read the bundle, and nothing exempts then.
-        let bundle = (self.invocation.state()).and_then(|state| Bundle::read(&state.bundle));
-        let is_exempt = bundle.is_ok_and(|bundle| {
+        let is_exempt = self.invocation.bundle().is_ok_and(|bundle| {
             let container = bundle.container();
             if has_hosts_nodes(&bundle) {
                 record.scope = Scope::All;

@@ -9,9 +9,12 @@ use gpukit_config::Effective;
 use gpukit_config::location::Location;
 use gpukit_linux::Root;
 use gpukit_linux::file::{self, MIB};
-use gpukit_model::{Problem, Remedy, Result};
+use gpukit_linux::process::Proc;
+use gpukit_model::{ErrorKind, Problem, Remedy, Result};
 use rustix::fs::{CWD, PROC_SUPER_MAGIC, fstatfs, readlinkat};
 use serde::Deserialize;
+
+use crate::oci::Bundle;
 
 /// For the state and for config.json. Both carry annotations, and so can be large.
 const MAX_SIZE: u64 = 64 * MIB;
@@ -86,6 +89,13 @@ impl<'a> Invocation<'a> {
         state.as_ref().map_err(Problem::clone)
     }
 
+    pub(super) fn bundle(&self) -> Result<Bundle> {
+        Bundle::read(&self.state()?.bundle).or_else(|problem| {
+            let named = (problem.kind == ErrorKind::NotFound).then(runtimes_bundle);
+            Bundle::read(&named.flatten().ok_or(problem)?)
+        })
+    }
+
     pub(super) fn open_root(&self) -> Result<Root> {
         // runc can take 10 ms to write the state, but it starts the hook in the container's root.
         // So the working directory is used where it is sure to be that root. One sign is that our
@@ -101,6 +111,15 @@ impl<'a> Invocation<'a> {
         }
         open(self.state()?).or_else(|problem| working_directory().ok_or(problem))
     }
+}
+
+/// The bundle on the command line of the runtime that has started this hook. crun gives its working
+/// directory as the bundle, which under rootless podman's `--userns nomap` is `/`.
+fn runtimes_bundle() -> Option<PathBuf> {
+    let proc = Proc::here();
+    let line = proc.read(proc.parent().ok()?.id.pid, "cmdline").ok()??;
+    let mut words = line.split('\0').skip_while(|word| *word != "--bundle");
+    words.nth(1).map(PathBuf::from)
 }
 
 fn open(state: &State) -> Result<Root> {

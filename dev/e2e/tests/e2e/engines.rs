@@ -182,6 +182,10 @@ fn podman_serves_cdi_devices_with_runc_and_crun_also_rootless() {
             ] {
                 let outcome = as_user(&format!("run --rm {flags} {image} {PROBE} {CUDA}"));
                 assert_served(&outcome.report(), &flags);
+                // A rootless engine cannot have a limit enforced, so none may be skipped in silence.
+                let limited =
+                    format!("run --rm {flags} -e NVIDIA_GPU_MEMORY_LIMIT=64 {image} true");
+                assert!(!as_user(&limited).succeeded(), "{flags}");
             }
         },
     );
