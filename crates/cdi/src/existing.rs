@@ -10,7 +10,7 @@ use gpukit_model::inventory::{Gpu, Inventory};
 use gpukit_model::programs::OUR_RUNTIME;
 use gpukit_model::request::VISIBLE_DEVICES;
 use gpukit_model::rootfs::HOOK_NAME;
-use gpukit_model::select::Device;
+use gpukit_model::select::{Device, is_uuid};
 use gpukit_model::{Remedy, Result};
 use gpukit_node::devices::is_gpu_node;
 use gpukit_node::{kernel, lookup};
@@ -95,8 +95,7 @@ impl Existing {
     /// Their UUIDs if the spec has those, and else their other names.
     fn device_ids(&self) -> Vec<String> {
         let names = self.named_devices().map(|device| device.name.clone());
-        let (uuids, others): (Vec<_>, Vec<_>) =
-            names.partition(|name| name.starts_with("GPU-") || name.starts_with("MIG-"));
+        let (uuids, others): (Vec<_>, Vec<_>) = names.partition(|name| is_uuid(name));
         if uuids.is_empty() { others } else { uuids }
     }
 

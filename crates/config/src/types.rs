@@ -3,6 +3,7 @@
 use std::fmt::{self, Display};
 use std::str::FromStr;
 
+use gpukit_model::select::is_uuid;
 use gpukit_model::{ErrorKind, Problem, Result};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -95,7 +96,6 @@ impl Selection {
 
     pub(crate) fn read(value: &Value) -> Option<Self> {
         let is_index = |text: &str| text.splitn(2, ':').all(|part| part.parse::<u32>().is_ok());
-        let is_uuid = |text: &str| text.starts_with("GPU-") || text.starts_with("MIG-");
         let id = |item: &Value| match item {
             Value::String(text) => (is_index(text) || is_uuid(text)).then(|| text.clone()),
             number => Some(whole_number(number)?.to_string()),

@@ -56,18 +56,10 @@ pub(crate) fn ask_nvml(
         let cause = format!("GPU {} does not answer: {}", lost.index, lost.reason);
         return Err(unavailable(cause, remedy));
     }
-    let gpus = list.gpus.into_iter().map(|gpu| Gpu {
-        index: gpu.index,
-        uuid: gpu.uuid,
-        pci_bus_id: gpu.pci_bus_id,
-        name: gpu.name,
-        brand: gpu.brand,
-        compute_capability: gpu.compute_capability,
-        memory_mib: gpu.memory_mib,
-        addressing_mode: gpu.addressing_mode,
-        ..Gpu::default()
-    });
-    Ok((list.cuda_version, gpus.collect()))
+    Ok((
+        list.cuda_version,
+        list.gpus.into_iter().map(|it| it.gpu).collect(),
+    ))
 }
 
 /// The nodes are the GPUs' and not control nodes, so that a container that asks for `none` has none.

@@ -99,15 +99,16 @@ pub(crate) fn describe(
 fn ask_nvml(worker: &mut Worker, deadline: Instant) -> Result<(GpuList, Vec<Vec<Peer>>)> {
     let list = worker.ask(ListGpus, deadline)?;
     let gpus = (list.gpus.iter())
-        .map(|gpu| (gpu.index, gpu.pci_bus_id.clone()))
+        .map(|GpuInfo { gpu, .. }| (gpu.index, gpu.pci_bus_id.clone()))
         .collect();
     Ok((list, worker.ask(ReadTopology { gpus }, deadline)?))
 }
 
 /// Adds what the kernel knows of a GPU. Returns `None` if the administrator withholds it.
-fn with_nodes(gpu: GpuInfo, peers: Vec<Peer>, nodes: &mut Nodes) -> io::Result<Option<Gpu>> {
+fn with_nodes(info: GpuInfo, peers: Vec<Peer>, nodes: &mut Nodes) -> io::Result<Option<Gpu>> {
+    let gpu = info.gpu;
     let unnumbered = || io::Error::other(format!("NVML gives GPU {} no minor", gpu.index));
-    let minor = gpu.minor.ok_or_else(unnumbered)?;
+    let minor = info.minor.ok_or_else(unnumbered)?;
     let Some(node) = nodes.gpu(minor)? else {
         return Ok(None);
     };
@@ -131,7 +132,7 @@ fn with_nodes(gpu: GpuInfo, peers: Vec<Peer>, nodes: &mut Nodes) -> io::Result<O
         }
     }
     let mut mig_devices = Vec::new();
-    for mig in gpu.mig_devices {
+    for mig in info.mig_devices {
         let outer = format!("gi{}", mig.gpu_instance);
         let inner = format!("{outer}/ci{}", mig.compute_instance);
         if let Some(outer) = nodes.mig_instance(minor, &outer)?
@@ -148,19 +149,10 @@ fn with_nodes(gpu: GpuInfo, peers: Vec<Peer>, nodes: &mut Nodes) -> io::Result<O
         numa_node: parse_number(lookup::text(sysfs.join("numa_node"))?.trim()),
         drm_nodes,
         drm_links,
-        index: gpu.index,
-        uuid: gpu.uuid,
-        alias: None,
-        other_nodes: Vec::new(),
         minor,
-        pci_bus_id: gpu.pci_bus_id,
-        name: gpu.name,
-        brand: gpu.brand,
-        compute_capability: gpu.compute_capability,
-        memory_mib: gpu.memory_mib,
-        addressing_mode: gpu.addressing_mode,
-        mig_capable: gpu.mig_capable,
-        mig_enabled: gpu.mig_enabled,
+        mig_capable: info.mig_capable,
+        mig_enabled: info.mig_enabled,
         peers,
+        ..gpu
     }))
 }

@@ -7,6 +7,7 @@ use gpukit_kube::claims::records::{self, Record, Uid};
 use gpukit_kube::claims::{ClaimOffer, DRIVER};
 use gpukit_kube::pod_resources;
 use gpukit_linux::host::Host;
+use gpukit_model::problem::REPORT_BUG;
 use gpukit_model::{ErrorKind, Problem, Remedy, Result};
 use tokio::sync::{Mutex, watch};
 
@@ -160,7 +161,5 @@ impl Driver {
 async fn blocking<T: Send + 'static>(
     work: impl FnOnce() -> Result<T> + Send + 'static,
 ) -> Result<T> {
-    tokio::task::spawn_blocking(work)
-        .await
-        .remedy("report this as a bug")?
+    tokio::task::spawn_blocking(work).await.remedy(REPORT_BUG)?
 }

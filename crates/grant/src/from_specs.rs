@@ -12,7 +12,7 @@ use gpukit_model::cdi::{
 use gpukit_model::inventory::Inventory;
 use gpukit_model::plan::Plan;
 use gpukit_model::request::Container;
-use gpukit_model::select::Device;
+use gpukit_model::select::{Device, is_uuid};
 use gpukit_model::{ErrorKind, Problem};
 use gpukit_node::devices::is_gpu_node;
 use gpukit_node::{devices, extras};
@@ -131,17 +131,13 @@ fn why_outdated(
     let own_edits = listed.iter().map(|device| &device.container_edits);
     let edits = std::iter::once(&file.spec.container_edits).chain(own_edits);
     let reason = stale::why(edits).map_err(Failure::node)?;
-    if reason.is_some() || !listed.iter().any(|device| has_uuid(device)) {
+    if reason.is_some() || !listed.iter().any(|device| is_uuid(&device.name)) {
         return Ok(reason);
     }
     // The driver assigns minors each time it loads, so the device node that a spec lists for a UUID
     // may by now be another tenant's GPU.
     let inventory = live::inventory(&[], &config.driver, warnings)?;
     Ok(why_moved(file, listed.iter().copied(), &inventory))
-}
-
-fn has_uuid(listed: &SpecDevice) -> bool {
-    listed.name.starts_with("GPU-") || listed.name.starts_with("MIG-")
 }
 
 /// Names the first of these devices whose UUID now belongs to other device nodes than the spec
@@ -153,7 +149,7 @@ pub fn why_moved<'a>(
 ) -> Option<String> {
     let moved = listed.into_iter().find(|listed| {
         let found = || inventory.find(&listed.name);
-        has_uuid(listed) && !found().is_ok_and(|device| covers(file, listed, &device))
+        is_uuid(&listed.name) && !found().is_ok_and(|device| covers(file, listed, &device))
     });
     moved.map(|device| format!("{} is not at the nodes that it lists", device.name))
 }

@@ -222,13 +222,7 @@ pub fn named<'a>(snapshot: &'a Snapshot, name: &str) -> Result<Vec<&'a Device>> 
 }
 
 fn find<'a>(snapshot: &'a Snapshot, name: &str) -> Option<Vec<&'a Device>> {
-    let address = normal_bus_id(name);
-    let is_named = |device: &&Device| {
-        let is_whole = device.parent.is_none();
-        device.uuid.eq_ignore_ascii_case(name)
-            || device.index.as_deref() == Some(name)
-            || (is_whole && (name == "all" || address.as_ref() == Some(&device.pci_bus_id)))
-    };
+    let is_named = |it: &&Device| it.answers_to(name) || (it.parent.is_none() && name == "all");
     Some(Vec::from_iter(snapshot.devices.iter().filter(is_named))).filter(|found| !found.is_empty())
 }
 

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use gpukit_discover::{Search, discover};
-use gpukit_model::inventory::{Driver, DriverSettings, normal_bus_id};
+use gpukit_model::inventory::{Driver, DriverSettings};
 use gpukit_model::{Problem, Result};
 
 use crate::smi::Smi;
@@ -19,12 +19,8 @@ impl Reset {
 
     /// Finds the GPU among `devices`, and the program. It changes nothing.
     pub fn prepare(devices: &[Device], name: &str, settings: DriverSettings) -> Result<Self> {
-        let is_named = |device: &&Device| {
-            [device.index.as_deref(), Some(&device.uuid)].contains(&Some(name))
-                || normal_bus_id(name).as_ref() == Some(&device.pci_bus_id)
-        };
         let mut gpus = devices.iter().filter(|device| device.parent.is_none());
-        let gpu = gpus.find(is_named).ok_or_else(|| {
+        let gpu = gpus.find(|gpu| gpu.answers_to(name)).ok_or_else(|| {
             let cause = format!("this node has no whole GPU {name:?}");
             Problem::invalid(cause, "name one that `gpukit health` lists")
         })?;

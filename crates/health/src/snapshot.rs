@@ -1,7 +1,7 @@
 //! What is known of the node's devices at one moment.
 
 use gpukit_model::Problem;
-use gpukit_model::inventory::{Driver, Inventory};
+use gpukit_model::inventory::{Driver, Inventory, normal_bus_id};
 use gpukit_model::platform::Platform;
 use gpukit_node::faults::{Action, Cause, State, Time};
 use serde::{Deserialize, Serialize};
@@ -80,6 +80,13 @@ pub struct Device {
 }
 
 impl Device {
+    /// By its index, its UUID or, for a whole GPU, its PCI address.
+    pub(crate) fn answers_to(&self, name: &str) -> bool {
+        self.uuid.eq_ignore_ascii_case(name)
+            || self.index.as_deref() == Some(name)
+            || (self.parent.is_none() && normal_bus_id(name).as_ref() == Some(&self.pci_bus_id))
+    }
+
     /// Whether its fault was seen in the device, and is not just a lack of knowledge about it.
     pub fn has_known_fault(&self) -> bool {
         let unknown = [NO_DRIVER, NO_ACCESS, NO_LEDGER];

@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 
 use gpukit_linux::lock::Lock;
 use gpukit_linux::{Context, atomic, file};
+use gpukit_model::problem::REPORT_BUG;
 use gpukit_model::{ErrorKind, Problem, Remedy, Result};
 use gpukit_node::faults::{LEDGER, Time, boot_id, format};
 
@@ -130,7 +131,7 @@ impl Store {
             return Ok(false);
         }
         let text = format::FORMAT.encode(&self.ledger);
-        let bytes = text.remedy("report this as a bug")?.into_bytes();
+        let bytes = text.remedy(REPORT_BUG)?.into_bytes();
         write_with_reserve(&self.path(), &bytes).remedy(MAKE_WRITABLE)?;
         (self.on_disk, self.failure) = (Some((bytes, self.ledger.clone())), None);
         Ok(true)

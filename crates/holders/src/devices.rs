@@ -4,6 +4,7 @@ use std::io;
 use std::path::Path;
 
 use gpukit_health::Snapshot;
+use gpukit_kube::resources::replicated;
 use gpukit_linux::process::Proc;
 use gpukit_model::comma_list;
 use gpukit_model::inventory::Inventory;
@@ -101,7 +102,7 @@ impl<'a> Devices<'a> {
     /// The device that the kubelet knows by this id. A share of a device ends in `::N`. GKE's plugin
     /// writes `nvidia0`, `nvidia0/gi1` for a MIG instance, and `/vgpuN` after either for a share.
     pub(crate) fn by_kubelet_id(&self, id: &str) -> Option<&Device> {
-        let id = id.split("::").next()?;
+        let id = replicated(id);
         let uuid = match id.strip_prefix("nvidia") {
             None if Some(id) == self.inventory.driver.platform.joint_id() => {
                 return self.all.first();

@@ -112,10 +112,6 @@ impl Log {
         }
     }
 
-    pub fn info(&self, message: impl Display) {
-        self.write(Level::Info, &message);
-    }
-
     pub fn debug(&self, message: impl Display) {
         self.write(Level::Debug, &message);
     }

@@ -14,6 +14,7 @@ use gpukit_model::{ErrorKind, Remedy, Result};
 
 use crate::pod_resources::{self, PodDevice};
 use crate::proto::device_plugin::DIRECTORY;
+use crate::resources::replicated;
 
 #[derive(Debug)]
 pub struct LiveDevice {
@@ -24,7 +25,7 @@ pub struct LiveDevice {
 
 impl LiveDevice {
     pub fn is_of(&self, uuid: &str) -> bool {
-        self.device.id.split("::").next() == Some(uuid)
+        replicated(&self.device.id) == uuid
     }
 }
 

@@ -17,7 +17,7 @@ pub mod device_plugin {
     tonic::include_proto!("v1beta1");
 
     pub const VERSION: &str = "v1beta1";
-    pub const DIRECTORY: &str = "/var/lib/kubelet/device-plugins";
+    pub use gpukit_grant::kubelet::DEVICE_PLUGINS as DIRECTORY;
     pub const KUBELET_SOCKET: &str = "/var/lib/kubelet/device-plugins/kubelet.sock";
 }
 

@@ -96,6 +96,11 @@ impl Device {
     }
 }
 
+/// The kubelet's id without a replica's number.
+pub fn replicated(id: &str) -> &str {
+    id.split("::").next().unwrap_or(id)
+}
+
 /// The position of the device that the kubelet's `id` stands for.
 pub(crate) fn find(devices: &[Device], id: &str) -> Result<usize> {
     let (uuid, replica) = id

@@ -6,6 +6,9 @@ use std::io;
 
 use serde::{Deserialize, Serialize};
 
+/// The remedy for a failure that no input should cause.
+pub const REPORT_BUG: &str = "report this as a bug";
+
 pub type Result<T, E = Problem> = std::result::Result<T, E>;
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]

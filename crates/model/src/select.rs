@@ -4,6 +4,11 @@ use crate::inventory::{Gpu, Inventory, LostGpu, MigDevice, MigPlacement, normal_
 use crate::version::parse_number;
 use crate::{ErrorKind, Problem, Result};
 
+/// Whether `name` is written as the UUID of a GPU or a MIG device.
+pub fn is_uuid(name: &str) -> bool {
+    name.starts_with("GPU-") || name.starts_with("MIG-")
+}
+
 /// A whole GPU, or one MIG device of it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Device<'a> {
@@ -153,7 +158,7 @@ impl Inventory {
         match parse_number(name.split(':').next().unwrap_or(name)) {
             Some(index) => self.lost_gpus.iter().any(|lost| lost.index == index),
             None if name == "all" => self.gpus.is_empty(),
-            None => name.starts_with("GPU-") || name.starts_with("MIG-"),
+            None => is_uuid(name),
         }
     }
 

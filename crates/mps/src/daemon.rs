@@ -17,6 +17,7 @@ use gpukit_linux::process::ProcessId;
 use gpukit_linux::socket;
 use gpukit_linux::store::{self, Format};
 use gpukit_model::edits::{Edits, Mount};
+use gpukit_model::select::is_uuid;
 use gpukit_model::{ErrorKind, Problem, Result, Version};
 use gpukit_node::faults::Uptime;
 use gpukit_node::storage;
@@ -65,7 +66,7 @@ impl Daemon {
 
     /// Whether it serves the shares of one device, and not a claim.
     pub fn is_for_shares(&self) -> bool {
-        self.name.starts_with("GPU-") || self.name.starts_with("MIG-")
+        is_uuid(&self.name)
     }
 
     /// What it was last started for, and with which driver.

@@ -11,6 +11,7 @@ use gpukit_linux::file::{self, optional};
 use gpukit_linux::process::{Proc, ProcessId};
 use gpukit_linux::{Context, atomic, detach, program};
 use gpukit_model::inventory::{Driver, FileKind};
+use gpukit_model::problem::REPORT_BUG;
 use gpukit_model::{Problem, Remedy, Result};
 use rustix::fs::{XattrFlags, setxattr};
 use serde::{Deserialize, Serialize};
@@ -23,7 +24,6 @@ use crate::spec::Spec;
 /// The subcommand of `gpukit` that calls [`launch`].
 pub const LAUNCH_COMMAND: &str = "become-mps-daemon";
 const CGROUP: &str = "gpukit-mps";
-const BUG: &str = "report this as a bug";
 
 /// All paths are as the daemon sees them.
 #[derive(Serialize, Deserialize)]
@@ -44,7 +44,7 @@ impl Daemon {
         driver: &Driver,
         record: impl FnOnce(ProcessId) -> Result<()>,
     ) -> Result<()> {
-        let launch = serde_json::to_vec(&self.describe(spec, driver)?).remedy(BUG)?;
+        let launch = serde_json::to_vec(&self.describe(spec, driver)?).remedy(REPORT_BUG)?;
         let log = self.make_directories(driver).remedy(AS_ROOT)?;
         let mut command = Command::new("/proc/self/exe");
         command
@@ -187,5 +187,5 @@ pub fn launch() -> Result<()> {
     // The keeper reports the log's last line.
     ended
         .or_else(|error| writeln!(io::stdout(), "{error}"))
-        .remedy(BUG)
+        .remedy(REPORT_BUG)
 }

@@ -13,5 +13,5 @@ mod spec;
 
 pub use daemon::{Daemon, PIPE_VARIABLE};
 pub use launch::{LAUNCH_COMMAND, launch};
-pub use root::{DEFAULT_ROOT, POD_ROOT, Root};
+pub use root::{POD_ROOT, Root};
 pub use spec::{Limited, Spec};

@@ -11,7 +11,7 @@ use gpukit_node::lookup;
 
 use crate::daemon::Daemon;
 
-pub const DEFAULT_ROOT: &str = "/run/nvidia/mps";
+const DEFAULT_ROOT: &str = "/run/nvidia/mps";
 /// Where NVIDIA's pods mount it.
 pub const POD_ROOT: &str = "/mps";
 pub(crate) const AS_ROOT: &str = "run this as root, and check the free space of /run";

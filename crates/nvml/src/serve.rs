@@ -8,6 +8,7 @@ use std::os::unix::net::UnixStream;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::Path;
 
+use gpukit_model::problem::REPORT_BUG;
 use gpukit_model::{ErrorKind, Problem, Remedy, Result};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::process::{Signal, getpid, kill_process};
@@ -39,8 +40,6 @@ const HANDLERS: &[Handler] = &[
     handle::<xids::WatchXids>,
 ];
 
-const BUG: &str = "report this as a bug";
-
 /// Returns `None` if the name is that of another request.
 type Handler = fn(&str, &Value, &'static Session) -> Option<Result<Value>>;
 
@@ -51,7 +50,7 @@ pub fn serve(library: &Path) -> Result<()> {
     answer_parent(c"gpukit-nvml", |(name, body): (String, Value)| {
         (HANDLERS.iter())
             .find_map(|handler| handler(&name, &body, session))
-            .unwrap_or_else(|| Err(Problem::new(format!("{name} has no handler"), BUG)))
+            .unwrap_or_else(|| Err(Problem::new(format!("{name} has no handler"), REPORT_BUG)))
     })
 }
 
@@ -67,7 +66,7 @@ pub fn answer_parent<M: DeserializeOwned, R: Serialize>(
     watcher.remedy(RAISE_LIMITS)?;
     let mut requests = BufReader::new(&socket);
     while let Ok(request) = protocol::receive(&mut requests) {
-        protocol::send(&socket, &answer(request)).remedy(BUG)?;
+        protocol::send(&socket, &answer(request)).remedy(REPORT_BUG)?;
     }
     Ok(())
 }
@@ -86,8 +85,8 @@ fn handle<R: Request>(
     session: &'static Session,
 ) -> Option<Result<Value>> {
     let answer = || {
-        let request = R::deserialize(body).remedy(BUG)?;
-        serde_json::to_value(request.answer(session)?).remedy(BUG)
+        let request = R::deserialize(body).remedy(REPORT_BUG)?;
+        serde_json::to_value(request.answer(session)?).remedy(REPORT_BUG)
     };
     // nvml-wrapper panics if the library lacks one of the oldest functions.
     let incomplete = |panic: Box<dyn Any + Send>| {

@@ -64,6 +64,9 @@ fn row(line: &str) -> Result<Option<Row>, Problem> {
     let Some((kind, path)) = line.split_once(SEPARATORS) else {
         return Err(Problem::invalid("it has no comma and path", form));
     };
+    let is_quoted =
+        path.trim().starts_with('"') && path.matches('"').count() == 2 && path.ends_with('"');
+    let has_more_columns = path.trim().contains(SEPARATORS) && !is_quoted;
     let (kind, path) = (unquoted(kind).to_lowercase(), unquoted(path));
     let Some((_, kind)) = KINDS.into_iter().find(|(name, _)| *name == kind) else {
         if kind == "type" {
@@ -78,6 +81,10 @@ fn row(line: &str) -> Result<Option<Row>, Problem> {
             remedy,
         ));
     };
+    if has_more_columns {
+        let remedy = "remove the others, or if this is one path, put it in double quotes";
+        return Err(Problem::invalid("it has more than two columns", remedy));
+    }
     if path.is_empty() || path.len() > MAX_PATH {
         return Err(Problem::invalid("its path is empty or too long", form));
     }
@@ -104,7 +111,7 @@ mod tests {
     #[test]
     fn a_line_that_is_no_row_is_named_and_costs_no_other() {
         let text =
-            b"type,path\n# a note\nlibb, /a\ndir\n\nlib, /a,b\nsym, /caf\xe9\n,\nDEV;nvmap;\n";
+            b"type,path\n# a note\nlibb, /a\ndir\n\nlib, \"/a,b\"\nsym, /caf\xe9\n,\nDEV;nvmap;\nlib,/c,note";
         let (rows, flaws) = parse(text);
         let rows = Vec::from_iter(rows.iter().map(|row| (row.kind, &*row.path)));
         assert_eq!(rows, [(Kind::File, "/a,b"), (Kind::Device, "nvmap")]);
@@ -114,6 +121,7 @@ mod tests {
                 "line 3 is skipped: \"libb\" is not a type",
                 "line 4 is skipped: it has no comma and path",
                 "line 7 is skipped: its path is not plain text",
+                "line 10 is skipped: it has more than two columns",
             ]
         );
         assert_eq!(flaws[0].remedy, "write lib");

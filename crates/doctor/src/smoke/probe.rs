@@ -119,7 +119,7 @@ fn nvml_uuids() -> Result<Vec<String>> {
         let cause = format!("NVML cannot list the GPUs: {}", lost.reason);
         return Err(Problem::new(cause, "see `dmesg | grep NVRM`"));
     }
-    Ok(list.gpus.into_iter().map(|gpu| gpu.uuid).collect())
+    Ok(list.gpus.into_iter().map(|it| it.gpu.uuid).collect())
 }
 
 /// This makes no context, so it takes no GPU from a program that has it exclusively.

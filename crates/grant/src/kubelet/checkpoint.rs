@@ -7,6 +7,7 @@ use std::path::Path;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use gpukit_linux::file::{self, MIB};
 use gpukit_model::edits::or_empty;
+use gpukit_model::select::is_uuid;
 use gpukit_model::{ErrorKind, Problem, Remedy, Result};
 use gpukit_node::lookup;
 use prost::Message;
@@ -122,7 +123,6 @@ fn damaged(cause: impl Display) -> Problem {
 /// A GPU resource can be renamed, and NVIDIA's network cards are under `nvidia.com` too, so the ids
 /// decide. A resource has none after a restart of the kubelet, or while all are unhealthy.
 fn is_nvidia_gpu(resource: &str, ids: &[impl AsRef<str>]) -> bool {
-    let is_uuid = |id: &str| id.starts_with("GPU-") || id.starts_with("MIG-");
     let by_name =
         |name: &str| ids.is_empty() || name.starts_with("gpu") || name.starts_with("mig-");
     resource.strip_prefix("nvidia.com/").is_some_and(by_name)

@@ -12,6 +12,7 @@ use gpukit_linux::Root;
 use gpukit_linux::host::Host;
 use gpukit_linux::process::Proc;
 use gpukit_model::edits::Hook;
+use gpukit_model::problem::REPORT_BUG;
 use gpukit_model::rootfs::{
     CLAIM_HOOK, FaultyGpus, GRANT_BY_CDI_NAME, GRANT_VARIABLE, HOOK_COMMAND, host_hook,
 };
@@ -30,7 +31,7 @@ pub fn record_by_hook(
     hooks: &mut Vec<Hook>,
     program: impl FnOnce() -> Result<PathBuf>,
 ) -> Result<()> {
-    let record = serde_json::to_string(&holding.record).remedy("report this as a bug")?;
+    let record = serde_json::to_string(&holding.record).remedy(REPORT_BUG)?;
     // A claim must not be lost, so it gets a hook of its own, which may write as the host's root.
     if holding.is_claimed {
         hooks.insert(0, host_hook(program()?, CLAIM_HOOK));

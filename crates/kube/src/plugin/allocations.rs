@@ -10,11 +10,13 @@ use std::path::Path;
 
 use gpukit_grant::kubelet::Checkpoint;
 use gpukit_linux::host::Host;
+use gpukit_model::problem::REPORT_BUG;
 use gpukit_model::{Problem, Remedy, Result};
 
 use crate::claims::{DRIVER, records};
 use crate::cri::Cri;
 use crate::proto::device_plugin::DIRECTORY;
+use crate::resources::replicated;
 use crate::stamp::Stamp;
 use crate::{pod_resources, sockets};
 
@@ -33,11 +35,6 @@ pub(super) struct Allocation {
     pub(super) given: Option<(u32, Vec<String>)>,
 }
 
-/// The kubelet's id without a replica's number.
-pub(super) fn replicated(id: &str) -> &str {
-    id.split("::").next().unwrap_or(id)
-}
-
 pub(super) struct Allocations {
     /// The socket of the pod-resources API and its answer, if it gave one.
     pub(super) listed: Option<(Option<Stamp>, Vec<Allocation>)>,
@@ -51,7 +48,7 @@ impl Allocations {
     pub(super) async fn read(host: Option<&Host>) -> Self {
         let mut listed = list(host).await;
         let read = tokio::task::spawn_blocking(|| (read_checkpoint(), read_claims())).await;
-        let (recorded, claims) = (read.remedy("report this as a bug"))
+        let (recorded, claims) = (read.remedy(REPORT_BUG))
             .unwrap_or_else(|problem| (Err(problem.clone()), (Vec::new(), Err(problem))));
         for held in listed.iter_mut().flat_map(|(_, listed)| listed) {
             if let Some(known) = claims.0.iter().find(|it| it.claimed == held.claimed) {

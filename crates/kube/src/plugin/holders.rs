@@ -11,10 +11,10 @@ use gpukit_linux::host::Host;
 use gpukit_model::memory::share_mount;
 use gpukit_model::{Problem, Result};
 
-use super::allocations::{Allocation, Allocations, REACH_THE_API, replicated};
+use super::allocations::{Allocation, Allocations, REACH_THE_API};
 use super::mig_history::MigHistory;
 use super::offer::Offers;
-use crate::resources::{Device, Resources, find};
+use crate::resources::{Device, Resources, find, replicated};
 use crate::stamp::Stamp;
 
 /// The kubelet's answer may miss a pod that is being admitted, so it is asked again this often.

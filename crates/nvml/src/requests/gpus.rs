@@ -2,7 +2,7 @@
 
 use std::fs::File;
 
-use gpukit_model::inventory::{LostGpu, MigAttributes, MigDevice, normal_bus_id};
+use gpukit_model::inventory::{Gpu, LostGpu, MigAttributes, MigDevice, normal_bus_id};
 use gpukit_model::{ErrorKind, Remedy, Result, Version};
 use gpukit_node::lookup;
 use nvml_wrapper::enum_wrappers::device::Brand;
@@ -27,19 +27,12 @@ pub struct GpuList {
     pub warnings: Vec<String>,
 }
 
-/// The part of an inventory's `Gpu` that NVML knows.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct GpuInfo {
-    pub index: u32,
-    pub uuid: String,
+    /// Without its minor, MIG, its peers and what only the kernel knows.
+    pub gpu: Gpu,
     /// `None` where the GPU has no device node of its own.
     pub minor: Option<u32>,
-    pub pci_bus_id: String,
-    pub name: String,
-    pub brand: String,
-    pub compute_capability: Option<Version>,
-    pub memory_mib: Option<u64>,
-    pub addressing_mode: Option<String>,
     pub mig_capable: bool,
     pub mig_enabled: bool,
     /// Without their device nodes.
@@ -121,13 +114,9 @@ fn describe(nvml: &Nvml, index: u32, warnings: &mut Vec<String>) -> Result<GpuIn
         }
     }
     let capability = optional(device.cuda_compute_capability())?;
-    Ok(GpuInfo {
+    let gpu = Gpu {
         index,
         uuid: device.uuid()?,
-        minor: match device.minor_number() {
-            Err(NvmlError::NotSupported) => None,
-            minor => Some(minor?),
-        },
         pci_bus_id: normal_bus_id(&device.pci_info()?.bus_id).ok_or(NvmlError::GetPciInfoFailed)?,
         name: optional(device.name())?.unwrap_or_default(),
         brand: optional(device.brand())?
@@ -138,6 +127,14 @@ fn describe(nvml: &Nvml, index: u32, warnings: &mut Vec<String>) -> Result<GpuIn
         }),
         memory_mib: optional(calls::memory(&device))?.map(|memory| memory.total >> 20),
         addressing_mode: optional(calls::addressing_mode(&device))?.map(Into::into),
+        ..Gpu::default()
+    };
+    Ok(GpuInfo {
+        gpu,
+        minor: match device.minor_number() {
+            Err(NvmlError::NotSupported) => None,
+            minor => Some(minor?),
+        },
         mig_capable: mig_mode.is_some(),
         mig_enabled,
         mig_devices,

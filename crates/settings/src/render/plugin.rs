@@ -11,6 +11,7 @@ use gpukit_config::plugin::{SHARINGS, parse_document};
 use gpukit_config::{File, Key, is_blank};
 use gpukit_edit::change;
 use gpukit_model::cdi::GPU_KIND;
+use gpukit_model::problem::REPORT_BUG;
 use gpukit_model::{ErrorKind, MAX_DEVICE_IDS, Problem, Remedy, Result};
 use serde_json::{Value, json};
 
@@ -78,8 +79,7 @@ impl Base {
         if !settings.drives_plugin() {
             return Ok(None);
         }
-        let text =
-            serde_saphyr::to_string(&self.document(settings)).remedy("report this as a bug")?;
+        let text = serde_saphyr::to_string(&self.document(settings)).remedy(REPORT_BUG)?;
         let marks = [
             (!self.original.is_null(), BUILT_ON_ORIGINAL),
             (settings.has(PARTITIONING, "mig"), PARTITIONED),

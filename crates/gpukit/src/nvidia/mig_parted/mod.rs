@@ -11,6 +11,7 @@ use gpukit_linux::atomic;
 use gpukit_mig::parted::checkpoint::Checkpoint;
 use gpukit_mig::parted::{self, Configs};
 use gpukit_mig::{Declared, Layout, Node, Obstacle, Origin, Resets};
+use gpukit_model::problem::REPORT_BUG;
 use gpukit_model::{Problem, Remedy, Result};
 
 use self::hooks::{Hooks, Stage};
@@ -114,8 +115,6 @@ enum Format {
     Yaml,
     Json,
 }
-
-const BUG: &str = "report this as a bug";
 
 pub(crate) fn main() -> Result<ExitCode> {
     // Scripts know only the statuses 0 and 1.
@@ -232,8 +231,8 @@ impl HooksFile {
 impl Format {
     fn text(self, value: &impl serde::Serialize) -> Result<String> {
         match self {
-            Self::Yaml => serde_saphyr::to_string(value).remedy(BUG),
-            Self::Json => Ok(serde_json::to_string_pretty(value).remedy(BUG)? + "\n"),
+            Self::Yaml => serde_saphyr::to_string(value).remedy(REPORT_BUG),
+            Self::Json => Ok(serde_json::to_string_pretty(value).remedy(REPORT_BUG)? + "\n"),
         }
     }
 }
