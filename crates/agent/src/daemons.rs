@@ -7,7 +7,6 @@ use std::time::Duration;
 
 use axum::routing::get;
 use gpukit_cluster::ReportOptions;
-use gpukit_discover::has_gpu_hardware;
 use gpukit_health::{HealthConfig, Monitor};
 use gpukit_install::pid_file::PidFile;
 use gpukit_install::reconcile::withdraw;
@@ -19,6 +18,7 @@ use gpukit_linux::host::Host;
 use gpukit_model::Result;
 use gpukit_model::inventory::DriverSettings;
 use gpukit_mps::Root;
+use gpukit_node::platform::has_gpu_hardware;
 use gpukit_settings::{PLUGIN_CONFIG, transaction};
 use tokio::sync::watch;
 

@@ -36,6 +36,7 @@ pub(crate) fn driver(platform: Platform, place: &Place, version: Version) -> Dri
         roots: place.roots.clone(),
         files: Vec::new(),
         nvml: None,
+        fault: None,
         loader_path: Vec::new(),
         compat_directory: None,
         control_nodes: Vec::new(),

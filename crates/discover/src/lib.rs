@@ -21,7 +21,7 @@ mod wsl2;
 use gpukit_grant::cache::Reply;
 use gpukit_node::fingerprint::Fingerprint;
 pub use installation::Installation;
-pub use platform::{has_gpu_hardware, locate};
+pub use platform::locate;
 pub use search::Search;
 
 #[derive(Debug)]

@@ -74,6 +74,7 @@ pub(crate) fn describe(
         platform: Platform::Linux,
         nvml: Some(located.nvml.clone()),
         loader_path: Vec::new(),
+        fault: None,
         compat_directory: Some(CUDA_COMPAT_DIRECTORY.into()),
         version: located.version.clone(),
         cuda_version: list.cuda_version,

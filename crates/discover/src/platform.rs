@@ -9,15 +9,14 @@ use gpukit_model::inventory::Roots;
 use gpukit_model::platform::{Platform, WSL2_NODE};
 use gpukit_model::version::LOWEST_DRIVER_MAJOR;
 use gpukit_node::fingerprint::Fingerprint;
-use gpukit_node::{lookup, pci};
+use gpukit_node::lookup;
+use gpukit_node::platform::{TEGRA_RELEASE, has_tegra_processor};
 
 use crate::installation::Installation;
 use crate::roots::{self, Attempt, Origin, Verdict, candidates};
 use crate::search::Search;
-use crate::tegra::{self, Board};
+use crate::tegra::Board;
 use crate::wsl2::{self, Store};
-
-const SOC_FAMILY: &str = "/sys/devices/soc0/family";
 
 /// The driver root of a platform other than ordinary Linux.
 #[derive(Debug)]
@@ -93,7 +92,7 @@ fn marked(search: &Search) -> io::Result<Option<(Platform, Place)>> {
         let platform = match search.settings.platform {
             Some(chosen) => Some(chosen),
             None if has(wsl2::DXCORE)? || has(WSL2_NODE)? => Some(Platform::Wsl2),
-            None if has(tegra::RELEASE_FILE)? => Some(Platform::Tegra),
+            None if has(TEGRA_RELEASE)? => Some(Platform::Tegra),
             None => by_processor.filter(|_| !candidate.is_driver_container),
         };
         if let Some(platform) = platform {
@@ -107,19 +106,4 @@ fn marked(search: &Search) -> io::Result<Option<(Platform, Place)>> {
         }
     }
     Ok(None)
-}
-
-fn has_tegra_processor() -> io::Result<bool> {
-    Ok(lookup::text(SOC_FAMILY)?
-        .to_lowercase()
-        .starts_with("tegra"))
-}
-
-/// Whether the node has an NVIDIA GPU, with or without a working driver.
-pub fn has_gpu_hardware() -> io::Result<bool> {
-    let host = Host::likeliest();
-    Ok(!pci::gpus()?.is_empty()
-        || has_tegra_processor()?
-        || lookup::exists(host.seen(tegra::RELEASE_FILE))?
-        || lookup::exists(host.seen(wsl2::CUDA_LOADER))?)
 }

@@ -9,13 +9,14 @@ use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use gpukit_grant::cache::Discovery;
-use gpukit_model::Result;
 use gpukit_model::inventory::{Driver, FileKind};
 use gpukit_model::platform::{Platform, WSL2_NODE};
 use gpukit_model::rootfs::Link;
+use gpukit_model::{Result, beneath};
 use gpukit_node::devices;
-use gpukit_node::fingerprint::Fingerprint;
+use gpukit_node::fingerprint::{Aspect, Fingerprint};
 use gpukit_node::lookup::problem;
+use gpukit_node::platform::WSL2_CUDA;
 use gpukit_nvml::{DriverLibrary, ListDriverStores, ReadDriverVersion, Worker};
 
 use crate::joint::{self, unavailable};
@@ -27,7 +28,6 @@ use crate::tree::Tree;
 const LIBRARIES: &str = "/usr/lib/wsl/lib";
 const STORES: &str = "/usr/lib/wsl/drivers";
 pub(crate) const DXCORE: &str = "/usr/lib/wsl/lib/libdxcore.so";
-pub(crate) const CUDA_LOADER: &str = "/usr/lib/wsl/lib/libcuda.so.1";
 const SMI: &str = "/usr/lib/wsl/lib/nvidia-smi";
 /// Only NVIDIA's stores have these.
 const CUDA: &str = "libcuda.so.1.1";
@@ -49,6 +49,11 @@ impl Store {
         place: Place,
         fingerprint: &mut Fingerprint,
     ) -> Result<Self> {
+        // A rollback returns to a store that is there already, and the times of these directories
+        // need not follow Windows. But each driver brings its own copies of these files.
+        for path in [WSL2_CUDA, SMI, &format!("{LIBRARIES}/{NVML}")] {
+            fingerprint.watch(Aspect::Identity, beneath(&place.roots.root, path));
+        }
         let mut tree = Tree {
             root: &place.root,
             fingerprint,
@@ -72,8 +77,8 @@ impl Store {
             if !has(&directory.join(CUDA))? {
                 continue;
             }
-            if !has(CUDA_LOADER.as_ref())? {
-                let cause = format!("Windows has an NVIDIA driver, but {CUDA_LOADER} is missing");
+            if !has(WSL2_CUDA.as_ref())? {
+                let cause = format!("Windows has an NVIDIA driver, but {WSL2_CUDA} is missing");
                 return Err(unavailable(cause, RESTART));
             }
             let has_smi = has(SMI.as_ref())?;

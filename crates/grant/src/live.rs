@@ -117,6 +117,7 @@ pub(crate) fn inventory(
         // A GPU reset does not change the fingerprint, so the GPU may be back. Asking NVML delays
         // only a request that would fail otherwise.
         Some(cached) if lost(&cached.inventory).is_some() => cache::refresh(settings),
+        Some(cached) if cached.inventory.driver.fault.is_some() => cache::refresh(settings),
         Some(cached) => Ok(cached),
         None => cache::load(settings),
     }

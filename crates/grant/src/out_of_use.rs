@@ -130,7 +130,7 @@ pub struct OutOfUse {
 
 impl OutOfUse {
     /// Asks the kernel for the nodes, since minors move when the module is loaded again.
-    pub fn all(exemption: Exemption) -> Result<Vec<Self>> {
+    fn all(exemption: Exemption) -> Result<Vec<Self>> {
         let mut found = Vec::new();
         for reason in Reason::all(exemption)? {
             let remedy = "check that /proc and /sys are mounted and can be read";
@@ -232,17 +232,22 @@ pub(crate) fn withhold(
     Ok(())
 }
 
-/// For a container with one of the [`JOINT_NODES`](gpukit_node::devices::JOINT_NODES), which has every GPU: refuses it if any is out of
-/// use. The kernel does not tell which GPUs those are, so the inventory is needed.
-pub fn refuse_joint(exemption: Exemption, settings: &DriverSettings) -> Result<()> {
-    if Reason::all(exemption)?.is_empty() {
-        return Ok(());
+/// What is out of use for a container that has the nodes at `paths`. On WSL2 and Jetson it has
+/// every GPU, so it is refused if any is out of use, and the kernel does not tell which those are.
+pub fn out_of_use_for<'a>(
+    mut paths: impl Iterator<Item = &'a Path>,
+    exemption: Exemption,
+    settings: &DriverSettings,
+) -> Result<Vec<OutOfUse>> {
+    if paths.any(is_joint_node) && !Reason::all(exemption)?.is_empty() {
+        let inventory = cache::load(settings).map_err(|why| why.problem)?.inventory;
+        if !inventory.driver.platform.is_ordinary() {
+            let (mut devices, mut warnings) = (inventory.devices().collect(), Warnings::default());
+            let withheld = withhold(&mut devices, true, exemption, &mut warnings);
+            return withheld.map(|()| Vec::new()).map_err(Failure::into_problem);
+        }
     }
-    let inventory = cache::load(settings).map_err(|why| why.problem)?.inventory;
-    let mut devices = Vec::from_iter(inventory.devices());
-    // On an ordinary node, such a node is another vendor's.
-    devices.retain(|_| !inventory.driver.platform.is_ordinary());
-    withhold(&mut devices, true, exemption, &mut Warnings::default()).map_err(Failure::into_problem)
+    OutOfUse::all(exemption)
 }
 
 /// Like [`withhold`], for the edits of one device of a CDI spec.
@@ -253,14 +258,11 @@ pub(crate) fn withhold_nodes(
     settings: &DriverSettings,
     warnings: &mut Warnings,
 ) -> Result<(), Failure> {
-    if edits.node_paths().any(is_joint_node) {
-        refuse_joint(exemption, settings).map_err(Failure::Request)?;
-    }
     let has_gpu = |edits: &Edits| edits.node_paths().any(is_gpu_node);
     if !has_gpu(edits) {
         return Ok(());
     }
-    for device in OutOfUse::all(exemption).map_err(Failure::node)? {
+    for device in out_of_use_for(edits.node_paths(), exemption, settings).map_err(Failure::node)? {
         if edits.node_paths().any(|path| path == device.node) {
             (edits.device_nodes).retain(|node| !device.has_node(&node.path));
             leave_out(device.why, is_named, !has_gpu(edits), warnings)?;

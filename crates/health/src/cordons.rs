@@ -222,7 +222,9 @@ pub fn named<'a>(snapshot: &'a Snapshot, name: &str) -> Result<Vec<&'a Device>> 
 }
 
 fn find<'a>(snapshot: &'a Snapshot, name: &str) -> Option<Vec<&'a Device>> {
-    let is_named = |it: &&Device| it.answers_to(name) || (it.parent.is_none() && name == "all");
+    let joint = (snapshot.inventory.iter()).find_map(|it| it.driver.platform.joint_id());
+    let means_all = name == "all" || Some(name) == joint;
+    let is_named = |it: &&Device| it.answers_to(name) || (it.parent.is_none() && means_all);
     Some(Vec::from_iter(snapshot.devices.iter().filter(is_named))).filter(|found| !found.is_empty())
 }
 

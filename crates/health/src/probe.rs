@@ -6,7 +6,7 @@ use std::thread::Builder;
 use std::time::{Duration, Instant};
 
 use gpukit_discover::{Search, locate};
-use gpukit_grant::cache;
+use gpukit_grant::cache::{self, Discovery};
 use gpukit_model::inventory::{Driver, DriverSettings, Inventory};
 use gpukit_model::platform::Platform;
 use gpukit_model::{ErrorKind, Problem, Remedy, Result, beneath};
@@ -83,7 +83,9 @@ impl Probe {
             .and_then(|located| Ok((Worker::start(&located.library())?, located)));
 
         // A cache with a lost GPU is not used, because its fingerprint does not show the GPU's return.
-        let cached = cache::current(settings).filter(|found| found.inventory.lost_gpus.is_empty());
+        let cached = cache::current(settings).filter(|Discovery { inventory, .. }| {
+            inventory.lost_gpus.is_empty() && inventory.driver.fault.is_none()
+        });
         let discover = || {
             let (worker, located) = started.as_mut().map_err(|problem| problem.clone())?;
             search.settings.timeout = deadline.saturating_duration_since(Instant::now());

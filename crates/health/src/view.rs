@@ -41,6 +41,7 @@ impl View<'_> {
             )
         });
         warnings.extend(released.clone());
+        warnings.extend((self.probe.inventory.iter()).find_map(|it| it.driver.fault.clone()));
         let mut gpus: Vec<_> = ledger.gpus.iter().filter(|gpu| gpu.present).collect();
         gpus.sort_by_key(|gpu| gpu.index.unwrap_or(u32::MAX));
         let name = |address: &String| {

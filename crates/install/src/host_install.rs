@@ -14,7 +14,7 @@ use tracing::{info, warn};
 use crate::choices::{Choices, Flags};
 use crate::desired::{ConfigSource, Desired, Route};
 use crate::journal::Journal;
-use crate::target::{Restart, Target};
+use crate::target::{Restart, Target, has_docker_desktop};
 use crate::toolkit::{Toolkit, config, place};
 use crate::uninstall::Restarts;
 
@@ -116,6 +116,9 @@ fn targets(choices: &Choices, given: &Flags) -> Result<Vec<Target>> {
             );
             chosen.push(target);
         }
+    }
+    if has_docker_desktop(&Host::here()) {
+        info!("Docker Desktop is left alone: it gives GPUs by a toolkit of its own");
     }
     if program::find("podman").is_some() {
         info!("Engine: podman (needs only the CDI spec)");

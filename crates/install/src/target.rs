@@ -124,6 +124,9 @@ impl Target {
 
     fn find(host: &Host, paths: &EnginePaths, config: Option<&str>) -> io::Result<Option<Self>> {
         let kind = paths.kind;
+        if kind == Kind::Docker && has_docker_desktop(host) {
+            return Ok(None);
+        }
         let config = match config {
             Some(config) => config,
             None if paths.name == kind.paths().name && is_installed(host, kind)? => {
@@ -268,6 +271,13 @@ impl Target {
         let paths = [&mut engine.config, &mut self.service.socket];
         sources.chain(paths).chain(&mut engine.drop_in)
     }
+}
+
+/// Under WSL2, Docker Desktop links its client into the distribution, and has a proxy serve Docker's
+/// socket. Its engine runs elsewhere, so nothing here may be edited or signalled for it.
+pub fn has_docker_desktop(host: &Host) -> bool {
+    let client = host.resolve(Path::new("/usr/bin/docker"));
+    client.is_some_and(|path| path.starts_with("/mnt/wsl/docker-desktop"))
 }
 
 /// Whether an engine that has no config is there all the same.

@@ -16,7 +16,7 @@ use crate::plan::Plan;
 pub struct Node {
     pub gpus: Vec<MigGpu>,
     pub lost: Vec<LostGpu>,
-    pub(crate) driver: Driver,
+    pub driver: Driver,
     pub(crate) settings: DriverSettings,
 }
 
@@ -27,10 +27,14 @@ impl Node {
             .map_err(|why| why.problem)?
             .inventory
             .driver;
-        let (mut worker, deadline) = (Worker::of(&driver)?, Instant::now() + settings.timeout);
-        let (gpus, lost) = worker.ask(ReadMig, deadline)?;
-        // A worker that lingers would be in the way of a change of the mode.
-        worker.stop(deadline);
+        // One layout may serve a whole fleet, and asks nothing of a node that has no MIG.
+        let (mut gpus, mut lost) = (Vec::new(), Vec::new());
+        if driver.platform.is_ordinary() {
+            let (mut worker, deadline) = (Worker::of(&driver)?, Instant::now() + settings.timeout);
+            (gpus, lost) = worker.ask(ReadMig, deadline)?;
+            // A worker that lingers would be in the way of a change of the mode.
+            worker.stop(deadline);
+        }
         Ok(Self {
             gpus,
             lost,

@@ -18,6 +18,7 @@ pub(crate) fn inventory() -> Inventory {
     let driver = Driver {
         platform: crate::platform::Platform::Linux,
         nvml: None,
+        fault: None,
         loader_path: Vec::new(),
         compat_directory: Some(crate::rootfs::CUDA_COMPAT_DIRECTORY.into()),
         version: "550.54.15".parse().unwrap(),

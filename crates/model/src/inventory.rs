@@ -61,6 +61,9 @@ pub struct Driver {
     pub loader_path: Vec<PathBuf>,
     /// Where an image may have a forward-compatible `libcuda` that suits this driver.
     pub compat_directory: Option<PathBuf>,
+    /// Why the driver could not describe a GPU that is served all the same. Such an inventory is
+    /// made again for each container, since the cause may lie with the process that asked.
+    pub fault: Option<Problem>,
     /// The nodes that every GPU container gets.
     pub control_nodes: Vec<Node>,
     pub mig_config_node: Option<Node>,
@@ -81,7 +84,7 @@ impl Driver {
     pub fn require_nvml(&self) -> Result<&Path> {
         self.nvml.as_deref().ok_or_else(|| {
             let cause = format!(
-                "this needs NVML, which this {}'s driver lacks",
+                "this needs NVML, which reports nothing on this {}",
                 self.platform
             );
             Problem::new(cause, "do without it on this node").with_kind(ErrorKind::Unsupported)

@@ -39,7 +39,7 @@ fn check_one(expression: &str, driver: &Driver, gpu: Option<&Gpu>) -> Result<()>
         facts.push_str(&format!(", cuda {cuda}"));
     }
     if let Some(gpu) = gpu {
-        facts.push_str(&format!(", brand {}", gpu.brand));
+        facts.extend((!gpu.brand.is_empty()).then(|| format!(", brand {}", gpu.brand)));
         facts.extend(
             gpu.compute_capability
                 .iter()
@@ -82,6 +82,7 @@ fn holds(term: &str, driver: &Driver, gpu: Option<&Gpu>) -> Option<bool> {
         "arch" => gpu.and_then(|gpu| gpu.compute_capability.as_ref()),
         "brand" if operator == "=" || operator == "!=" => {
             let wanted = operator == "=";
+            let gpu = gpu.filter(|gpu| !gpu.brand.is_empty());
             return Some(gpu.is_none_or(|gpu| gpu.brand.eq_ignore_ascii_case(value) == wanted));
         }
         _ => return None,

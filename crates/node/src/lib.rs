@@ -11,6 +11,7 @@ pub mod grants;
 pub mod kernel;
 pub mod lookup;
 pub mod pci;
+pub mod platform;
 pub mod rdma;
 pub mod recent;
 pub mod storage;

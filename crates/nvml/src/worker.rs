@@ -57,8 +57,14 @@ impl Worker {
         let search_path = std::env::join_paths(&library.search_path)
             .remedy("keep the driver in a directory without a colon in its name")?;
         let variable = (!search_path.is_empty()).then_some(("LD_LIBRARY_PATH", search_path));
-        Self::start_with(|it| it.arg(WORKER_COMMAND).arg(&library.path).envs(variable))
-            .map_err(|why| why.within("cannot start a process for NVML"))
+        // What the worker finds is cached for others, so the caller's choice of GPUs must not count.
+        Self::start_with(|it| {
+            it.arg(WORKER_COMMAND)
+                .arg(&library.path)
+                .envs(variable)
+                .env_remove("CUDA_VISIBLE_DEVICES")
+        })
+        .map_err(|why| why.within("cannot start a process for NVML"))
     }
 
     /// For another hidden subcommand, which calls [`crate::answer_parent`].

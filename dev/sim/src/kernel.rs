@@ -2,7 +2,7 @@
 
 use crate::layout::GKE_FIRMWARE;
 use crate::tree::{Entry, Tree};
-use crate::{Gpu, Layout, Module, Node};
+use crate::{Gpu, Layout, Module, Node, Platform};
 
 const GPU_MAJOR: u32 = 195;
 const DRM_MAJOR: u32 = 226;
@@ -161,6 +161,10 @@ pub(crate) fn hardware(node: &Node) -> Tree {
 /// The files that loading `module` brings.
 pub(crate) fn module_files(node: &Node, module: Module, version: &str) -> Tree {
     let mut tree = Tree::default();
+    let version = match node.platform {
+        Platform::JetPack7 => "TempVersion",
+        _ => version,
+    };
     tree.file(
         format!("/sys/module/{}/version", module.name()),
         format!("{version}\n"),

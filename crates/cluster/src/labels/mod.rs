@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use gpukit_config::plugin::Config;
 use gpukit_health::{Reading, Snapshot};
 use gpukit_model::inventory::{Driver, Inventory};
-use gpukit_node::kernel;
+use gpukit_node::{kernel, platform};
 
 use self::machine::Machine;
 
@@ -46,7 +46,8 @@ impl Labeller {
     /// What stays of the `written` labels while there is no inventory.
     ///
     /// With the kernel module loaded, pods may be at work on the GPUs, and a kubelet that restarts
-    /// ends those whose node selector no longer matches. So the hardware's labels stay.
+    /// ends those whose node selector no longer matches. So the hardware's labels stay. WSL2 and
+    /// Jetson need no such module, so there they always do.
     pub fn without_driver(&mut self, mut written: Labels, is_paused: bool) -> Labels {
         if self
             .failing_since
@@ -54,7 +55,9 @@ impl Labeller {
             .elapsed()
             > GRACE
         {
-            let is_removed = !is_paused && matches!(kernel::module_version(), Ok(None));
+            let is_removed = !is_paused
+                && matches!(kernel::module_version(), Ok(None))
+                && matches!(platform::is_wsl2_or_tegra(), Ok(false));
             written.retain(|name, _| !is_removed && !name.starts_with(DRIVER_PREFIX));
         }
         written

@@ -17,6 +17,7 @@ use gpukit_model::{Problem, Result, Version, beneath};
 use gpukit_node::fingerprint::Fingerprint;
 use gpukit_node::kernel;
 use gpukit_node::lookup::{self, problem};
+use gpukit_node::platform::TEGRA_RELEASE;
 use gpukit_nvml::{CudaGpu, DescribeByCuda, DriverLibrary, ListKernelGpus, Worker};
 
 use self::csv::{Kind, Row};
@@ -26,7 +27,6 @@ use crate::platform::Place;
 use crate::search::{self, Search};
 use crate::tree::Tree;
 
-pub(crate) const RELEASE_FILE: &str = "/etc/nv_tegra_release";
 /// One of these exists once `nvgpu` has found the GPU.
 const NVGPU_NODES: [&str; 2] = ["/dev/nvgpu", "/dev/nvhost-ctrl-gpu"];
 /// JetPack 7.2 has the libraries for both kernel drivers.
@@ -69,16 +69,15 @@ impl Board {
         let has_nvgpu = io::Result::<Vec<_>>::from_iter(has_nvgpu)
             .map_err(problem)?
             .contains(&true);
-        let module = kernel::module_version()
-            .map_err(problem)?
-            .filter(|_| !has_nvgpu);
+        // JetPack's module may give `TempVersion` as its version, so that says nothing.
+        let has_open_driver = !has_nvgpu && lookup::exists(kernel::SYS_MODULE).map_err(problem)?;
 
         // With these, a pod that is given the GPU can find the driver too, as a device plugin must.
         let own = lists
             .files
             .iter()
             .map(|path| path.to_string_lossy().into_owned());
-        let own = own.chain([RELEASE_FILE.to_owned()]);
+        let own = own.chain([TEGRA_RELEASE.to_owned()]);
         lists.rows.extend(own.map(|path| Row {
             kind: Kind::File,
             path,
@@ -96,9 +95,9 @@ impl Board {
                 _ => problem(error),
             }
         })?;
-        let unused = match module {
-            Some(_) => LIBRARIES_FOR_NVGPU,
-            None => LIBRARIES_FOR_OPEN_DRIVER,
+        let unused = match has_open_driver {
+            true => LIBRARIES_FOR_NVGPU,
+            false => LIBRARIES_FOR_OPEN_DRIVER,
         };
         files.retain(|file| !file.path.starts_with(unused));
 
@@ -118,7 +117,7 @@ impl Board {
             ));
         };
         let nvml = files.iter().find(|file| name_of(file).starts_with(NVML));
-        let kernel_driver = match nvml.filter(|_| module.is_some()) {
+        let kernel_driver = match nvml.filter(|_| has_open_driver) {
             Some(nvml) => KernelDriver::Open {
                 nvml: nvml.path.clone(),
             },
@@ -137,7 +136,7 @@ impl Board {
         let in_dev =
             |row: &Row| beneath("/dev", row.path.strip_prefix("/dev/").unwrap_or(&row.path));
         Ok(Self {
-            version: module.unwrap_or_else(|| version_of(&files)),
+            version: version_of(&files),
             loader_path: loader_path(&mut tree, &files).map_err(problem)?,
             node_patterns: devices.map(in_dev).collect(),
             flaws: lists.flaws,
@@ -182,10 +181,17 @@ impl Board {
                 // The GPU's identity does not depend on this answer, so containers start without it.
                 let gpu = worker
                     .ask(DescribeByCuda, deadline)
-                    .unwrap_or_else(|problem| {
-                        warnings.push(format!("CUDA does not describe the GPU: {}", problem.cause));
-                        CudaGpu::default()
+                    .unwrap_or_else(|problem| CudaGpu {
+                        failure: Some(problem.cause),
+                        ..CudaGpu::default()
                     });
+                driver.fault = (gpu.failure.as_ref()).map(|cause| {
+                    let remedy = format!(
+                        "run as root or in the group video; if that does not help, {ASK_THE_KERNEL}"
+                    );
+                    unavailable(format!("CUDA cannot describe the GPU: {cause}"), &remedy)
+                });
+                warnings.extend(driver.fault.iter().map(Problem::to_string));
                 let is_orin = gpu.name.as_ref().is_some_and(|name| name.contains("Orin"));
                 let for_orin = search.settings.csv.compat_directory.clone();
                 // JetPack has had forward compatibility for containers since it has had NVML.

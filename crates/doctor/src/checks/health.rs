@@ -127,7 +127,9 @@ pub(super) fn gpus(facts: &Facts) -> Findings {
     }
     findings.extend(cordoned(snapshot));
     findings.extend(gpukit_health::unwatched(&inventory.driver).map(Finding::skip));
-    let unseen = snapshot.warnings.iter();
+    let fault = inventory.driver.fault.as_ref();
+    findings.extend(fault.map(|problem| Finding::of(is_hosts_root(facts), problem)));
+    let unseen = snapshot.warnings.iter().filter(|it| Some(*it) != fault);
     findings.extend(unseen.map(|problem| Finding::skip(&problem.cause).remedy(&problem.remedy)));
     Ok(findings)
 }
@@ -180,10 +182,9 @@ fn kept_from_the_driver(facts: &Facts) -> Option<Finding> {
         .write(true)
         .open(CONTROL_NODE)
         .err()?;
-    let privileged = facts.setup().host.is_here() && rustix::process::geteuid().is_root();
     let kept = match error.kind() {
         ErrorKind::PermissionDenied => true,
-        ErrorKind::NotFound => !privileged,
+        ErrorKind::NotFound => !is_hosts_root(facts),
         _ => false,
     };
     kept.then(|| {
@@ -192,4 +193,8 @@ fn kept_from_the_driver(facts: &Facts) -> Option<Finding> {
         ))
         .remedy("run doctor as root, on the host or in a privileged container")
     })
+}
+
+fn is_hosts_root(facts: &Facts) -> bool {
+    facts.setup().host.is_here() && rustix::process::geteuid().is_root()
 }

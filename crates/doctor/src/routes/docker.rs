@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use gpukit_config::{Config, keys};
 use gpukit_install::engine::State;
 use gpukit_install::running::{Feature, RunningDocker, can_link, release_in};
-use gpukit_install::target::Target;
+use gpukit_install::target::{Target, has_docker_desktop};
 use gpukit_install::toolkit::HOOK;
 use gpukit_linux::program;
 use gpukit_model::programs::is_gpu_runtime;
@@ -19,7 +19,6 @@ use crate::setup::{Setup, set};
 /// From this release on, `--gpus` is served from a CDI spec if `nvidia-cdi-hook` is in Docker's
 /// `PATH`, and by the prestart hook only where that fails.
 const GPUS_BY_CDI: (u32, u32) = (29, 2);
-const DESKTOP_FILES: &str = "/mnt/wsl/docker-desktop";
 
 struct Docker<'a> {
     setup: &'a Setup,
@@ -81,10 +80,8 @@ pub(super) fn routes(setup: &Setup, target: &Target, state: &State) -> Vec<Route
     routes
 }
 
-/// Under WSL2, Docker Desktop links its own client into the distribution, and runs the engine elsewhere.
 pub(super) fn desktop(setup: &Setup) -> Option<Route> {
-    let client = setup.host.resolve(&setup.host.program("docker")?)?;
-    client.starts_with(DESKTOP_FILES).then(|| Route {
+    has_docker_desktop(&setup.host).then(|| Route {
         name: "docker".to_owned(),
         client: Client::None,
         way: Err(Gap::Closed(

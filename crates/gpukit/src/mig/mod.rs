@@ -131,6 +131,7 @@ impl Apply {
     fn run(&self) -> Result<()> {
         let (declared, settings) = (self.declared()?, driver_settings()?);
         let node = Node::read(&settings)?;
+        node.driver.platform.require_ordinary("MIG")?;
         if let Some(index) = self
             .gpus
             .iter()

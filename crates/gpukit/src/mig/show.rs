@@ -137,6 +137,7 @@ fn as_text(gpus: &[MigGpu]) -> String {
 
 pub(super) fn run(as_json: bool) -> Result<()> {
     let (node, declared) = (Node::read(&driver_settings()?)?, in_force()?);
+    node.driver.platform.require_ordinary("MIG")?;
     node.lost
         .iter()
         .for_each(|gpu| tracing::warn!("{}", gpu.warning()));

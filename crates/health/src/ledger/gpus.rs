@@ -32,7 +32,15 @@ impl Ledger {
                 .into_iter()
                 .for_each(|known| known.update(gpu));
         }
-        self.enter_failed_gpus(inventory, probe);
+        if inventory.driver.platform.is_ordinary() {
+            self.enter_failed_gpus(inventory, probe);
+        } else {
+            // On Jetson, the same driver logs the troubles of the display controller.
+            self.faults.retain(|fault| {
+                !matches!(fault.cause, Cause::NoAnswer | Cause::Xid(_))
+                    || self.gpus.iter().any(|gpu| gpu.address == fault.address)
+            });
+        }
         self.enter_missing_gpus(known_before, probe);
         self.gpus.sort_by(|a, b| a.address.cmp(&b.address));
 

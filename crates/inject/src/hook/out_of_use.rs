@@ -7,7 +7,7 @@
 use std::path::{Path, PathBuf};
 
 use gpukit_grant::out_of_use::{
-    Exemption, OutOfUse, is_everything_in_use, left_out, none_left, refuse_joint,
+    Exemption, OutOfUse, is_everything_in_use, left_out, none_left, out_of_use_for,
 };
 use gpukit_linux::Root;
 use gpukit_linux::cgroup::CharDevice;
@@ -16,7 +16,7 @@ use gpukit_linux::file::optional;
 use gpukit_linux::namespace::Namespaces;
 use gpukit_model::rootfs::FaultyGpus;
 use gpukit_model::{Problem, Remedy, Result};
-use gpukit_node::devices::{JOINT_NODES, is_gpu_node, is_joint_node};
+use gpukit_node::devices::{JOINT_NODES, is_gpu_node};
 use gpukit_node::gpu_nodes::GpuNodes;
 use gpukit_node::kernel;
 
@@ -60,10 +60,8 @@ fn held(bundle: &Bundle, invocation: &Invocation<'_>) -> Result<Vec<OutOfUse>> {
         }
         exemption => exemption,
     };
-    if bundle.device_paths().any(is_joint_node) {
-        refuse_joint(exemption, &invocation.effective().config.driver)?;
-    }
-    let mut held = OutOfUse::all(exemption)?;
+    let settings = &invocation.effective().config.driver;
+    let mut held = out_of_use_for(bundle.device_paths(), exemption, settings)?;
     held.retain(|device| bundle.device_paths().any(|path| path == device.node));
     Ok(held)
 }
@@ -80,13 +78,12 @@ fn with_nodes_in(root: &Root, invocation: &Invocation<'_>) -> Result<Vec<OutOfUs
         let node = optional(root.find(path)).remedy("give the container a /dev of its own");
         node.map(|node| node.is_some())
     };
-    for node in JOINT_NODES {
-        if has(node.as_ref())? {
-            refuse_joint(Exemption::None, &invocation.effective().config.driver)?;
-        }
+    let mut joint = Vec::new();
+    for node in JOINT_NODES.map(Path::new) {
+        joint.extend(has(node)?.then_some(node));
     }
-    let mut held = Vec::new();
-    for device in OutOfUse::all(Exemption::None)? {
+    let (mut held, settings) = (Vec::new(), &invocation.effective().config.driver);
+    for device in out_of_use_for(joint.into_iter(), Exemption::None, settings)? {
         held.extend(has(&device.node)?.then_some(device));
     }
     Ok(held)

@@ -24,16 +24,21 @@ pub struct CudaGpu {
     /// Without `GPU-`.
     pub uuid: Option<String>,
     pub compute_capability: Option<Version>,
+    /// Why CUDA has not opened the GPU.
+    pub failure: Option<String>,
 }
 
-/// Gives `None` if the function is missing or fails.
 macro_rules! call {
     ($library:expr, $name:ident($($value:expr => $type:ty),*)) => {{
         let name = stringify!($name).as_bytes();
         // SAFETY: the types are those of cuda.h. Each pointer is to a value or a buffer of the size
         // that the call writes, and no call keeps one.
         let function = unsafe { $library.get::<extern "C" fn($($type),*) -> c_int>(name) };
-        function.ok().filter(|function| function($($value),*) == 0).map(drop)
+        match function.map(|function| function($($value),*)) {
+            Ok(0) => Ok(()),
+            Ok(code) => Err(format!("{} fails with error {code}", stringify!($name))),
+            Err(error) => Err(error.to_string()),
+        }
     }};
 }
 
@@ -45,19 +50,22 @@ impl Request for DescribeByCuda {
         let (mut version, mut device) = (0, 0);
         let mut gpu = CudaGpu {
             cuda_version: call!(cuda, cuDriverGetVersion(&raw mut version => *mut c_int))
+                .ok()
                 .and_then(|()| cuda_version(version)),
             ..CudaGpu::default()
         };
         let opened = call!(cuda, cuInit(0 => c_uint))
             .and_then(|()| call!(cuda, cuDeviceGet(&raw mut device => *mut c_int, 0 => c_int)));
-        if opened.is_none() {
+        gpu.failure = opened.err();
+        if gpu.failure.is_some() {
             return Ok(gpu);
         }
         let (mut name, mut uuid) = ([0; 256], [0; 16]);
-        gpu.name = call!(cuda, cuDeviceGetName(name.as_mut_ptr() => *mut u8, 255 => c_int, device => c_int))
+        gpu.name = call!(cuda, cuDeviceGetName(name.as_mut_ptr() => *mut u8, 255 => c_int, device => c_int)).ok()
             .and_then(|()| Some(CStr::from_bytes_until_nul(&name).ok()?.to_string_lossy().into()));
-        gpu.uuid =
-            call!(cuda, cuDeviceGetUuid(uuid.as_mut_ptr() => *mut u8, device => c_int)).map(|()| {
+        gpu.uuid = call!(cuda, cuDeviceGetUuid(uuid.as_mut_ptr() => *mut u8, device => c_int))
+            .ok()
+            .map(|()| {
                 let digits = format!("{:032x}", u128::from_be_bytes(uuid));
                 [0..8, 8..12, 12..16, 16..20, 20..32]
                     .map(|part| &digits[part])
@@ -65,7 +73,7 @@ impl Request for DescribeByCuda {
             });
         let [major, minor] = COMPUTE_CAPABILITY.map(|attribute| {
             let mut value = 0;
-            call!(cuda, cuDeviceGetAttribute(&raw mut value => *mut c_int, attribute => c_int, device => c_int))?;
+            call!(cuda, cuDeviceGetAttribute(&raw mut value => *mut c_int, attribute => c_int, device => c_int)).ok()?;
             u32::try_from(value).ok()
         });
         gpu.compute_capability =

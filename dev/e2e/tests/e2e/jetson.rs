@@ -3,7 +3,7 @@
 use gpukit_e2e::*;
 
 use crate::common::*;
-use crate::doctor_common::{doctor, without_engines};
+use crate::doctor_common::{doctor, no_alarm, without_engines};
 use crate::health_common::{Agent, FAST};
 use crate::holders_fixture::GENERATE;
 use crate::platforms::{CUDA, assert_served, bare_routes};
@@ -196,6 +196,46 @@ fn a_fatal_xid_keeps_thors_gpu_from_containers() {
         for (_, bundle) in routes {
             bundle.run(&[PROBE]).fails(&["fatal fault"]);
         }
+    });
+}
+
+#[test]
+fn the_display_controllers_troubles_are_not_the_gpus() {
+    for platform in [Platform::JetPack6, Platform::JetPack7] {
+        without_engines(Sandbox::plain(), || {
+            let node = Node::on(platform).install();
+            node.log_kernel("NVRM: GPU 0000:00:00.0: RmInitAdapter failed! (0x22:0x56:762)");
+            let (routes, agent) = (bare_routes(&Image::debian(), "0"), Agent::start(FAST));
+            assert_eq!(agent.reaches(&[])["devices"].as_array().unwrap().len(), 1);
+            no_alarm(&doctor());
+            for (route, bundle) in routes {
+                assert_served(&bundle.probe(&[CUDA]), &node, route);
+            }
+        });
+    }
+}
+
+#[test]
+fn a_failure_of_cuda_is_reported_and_not_kept() {
+    without_engines(Sandbox::plain(), || {
+        let mut node = Node::on(Platform::JetPack6).install();
+        let on_another = || {
+            asking("all")
+                .env("NVIDIA_REQUIRE_ARCH", "brand=nvidia,arch=9.0")
+                .run(&[PROBE])
+        };
+        node.change(|node| node.gpus[0].cuda.fault = CudaFault::NoStart);
+        sh("gpukit refresh").ok();
+        let report = doctor();
+        assert!(
+            !report.succeeded() && report.stdout.contains("cuInit fails with error 802"),
+            "{report:?}"
+        );
+        on_another().ok();
+
+        node.change(|node| node.gpus[0].cuda.fault = CudaFault::None);
+        on_another().fails(&["this node has driver 540.4.0, cuda 12.6, arch 8.7"]);
+        assert_has(&sh("CUDA_VISIBLE_DEVICES= gpukit info").ok(), &["Orin"]);
     });
 }
 

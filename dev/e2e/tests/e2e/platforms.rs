@@ -236,6 +236,7 @@ fn the_tools_say_what_they_cannot_show_and_raise_no_alarm() {
             asking("free")
                 .run(&[PROBE])
                 .fails(&["`free`", "is not available on"]);
+            sh("gpukit mig").fails(&["is not available on"]);
             sh("gpukit test").fails(&["is not available on"]);
             sh("gpukit health reset 0").fails(&["is not available on"]);
         });

@@ -1,5 +1,7 @@
 //! What is particular to WSL2.
 
+use std::os::unix::net::UnixListener;
+
 use gpukit_e2e::*;
 
 use crate::common::*;
@@ -45,6 +47,27 @@ fn the_next_container_is_right_after_an_update_of_windows_driver() {
         assert_eq!(read(NODE_SPEC), spec);
         assert!(node.modprobe_calls().is_empty());
         assert_has(&doctor().stdout, &[&driver_store("572.16")]);
+    });
+}
+
+#[test]
+fn a_rollback_to_a_store_that_is_there_already_is_noticed() {
+    sandboxed(Sandbox::plain(), || {
+        Node::on(Platform::Wsl2).install();
+        let needs_new = || {
+            hooked(asking("all"))
+                .env("NVIDIA_REQUIRE_DRIVER", "driver>=560")
+                .run(&[PROBE])
+        };
+        needs_new().ok();
+        // Each file is written in place, so no directory shows the change.
+        let old = driver_store("516.94");
+        sh(&format!(
+            "echo 3100 {old} >/usr/lib/wsl/drivers/.adapters; printf 516.94 >/.testbed/sim/windows-driver
+            cat {old}/nvidia-smi >/usr/lib/wsl/lib/nvidia-smi"
+        ))
+        .ok();
+        needs_new().fails(&["this node has driver 516.94"]);
     });
 }
 
@@ -109,6 +132,14 @@ fn doctor_knows_docker_desktop() {
         sh("mount -t tmpfs tmpfs /mnt; rm -f /usr/bin/docker /usr/local/bin/docker").ok();
         write_program(client, "#!/bin/sh\n");
         symlink(client, "/usr/bin/docker");
+        // Desktop's proxy serves this socket, and must get no signal that is meant for Docker.
+        let _proxy = UnixListener::bind("/run/docker.sock").unwrap();
+        let planned = run("gpukit", &["install", "--dry-run"]);
+        let said = planned.ok() + &planned.stderr;
+        assert!(
+            said.contains("Docker Desktop is left alone") && !said.contains("daemon.json"),
+            "{said}"
+        );
         assert_has(
             &no_alarm(&doctor()),
             &["Docker Desktop's", "cannot replace"],

@@ -2,6 +2,7 @@
 
 use gpukit_grant::cache;
 use gpukit_model::inventory::Gpu;
+use gpukit_model::platform::INTEGRATED;
 use gpukit_model::{Result, Version};
 
 use super::Global;
@@ -62,7 +63,10 @@ fn facts(gpu: &Gpu) -> [String; 7] {
         gpu.brand.clone(),
         gpu.uuid.clone(),
         // With NVML's eight digits for the domain.
-        format!("{:0>16}", gpu.pci_bus_id),
+        match &*gpu.pci_bus_id {
+            INTEGRATED => INTEGRATED.to_owned(),
+            address => format!("{address:0>16}"),
+        },
         text(gpu.compute_capability.as_ref()),
     ]
 }
