@@ -220,15 +220,10 @@ impl Generator {
 }
 
 /// `additionalGids` needs CDI 0.7, and podman 4.9 and Docker 26 ignore a spec of that version.
-/// Giving others the group's permissions on the container's own device node has the same effect.
 fn open_instead_of_groups(edits: &mut Edits) {
     edits.tidy();
-    let groups = std::mem::take(&mut edits.additional_gids);
-    for node in &mut edits.device_nodes {
-        if node.gid.is_some_and(|gid| groups.contains(&gid)) {
-            node.file_mode = node.file_mode.map(|mode| mode | (mode & 0o060) >> 3);
-        }
-    }
+    edits.open_to_others();
+    edits.additional_gids.clear();
 }
 
 impl Naming {

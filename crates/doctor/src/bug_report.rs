@@ -6,7 +6,7 @@
 use std::fs::File;
 use std::io::{self, ErrorKind, Write};
 use std::os::unix::fs::OpenOptionsExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::{Duration, SystemTime};
 
@@ -18,6 +18,7 @@ use gpukit_grant::OUR_KINDS;
 use gpukit_linux::{Context, atomic, file, program};
 use gpukit_model::programs::is_gpu_runtime;
 use gpukit_model::{Problem, Remedy, Result};
+use gpukit_node::platform::TEGRA_RELEASE;
 use gpukit_node::{kernel, recent, storage};
 use serde_json::{Value, json};
 
@@ -75,7 +76,20 @@ fn collect() -> Vec<(String, String)> {
         ("driver-params.txt", or_why_not(params)),
     ];
     let files = files.map(|(name, text)| (name.to_owned(), text));
-    files.into_iter().chain(specs(&setup)).collect()
+    (files.into_iter().chain(specs(&setup)).chain(jetson(&setup))).collect()
+}
+
+/// JetPack's release, and the CSV files that list its driver.
+fn jetson(setup: &Setup) -> Vec<(String, String)> {
+    let directory = setup.host.reach(&setup.config.config.driver.csv.directory);
+    let mut paths = file::list(directory).unwrap_or_default();
+    paths.retain(|path| path.extension().is_some_and(|it| it == "csv"));
+    paths.extend(setup.host.find(TEGRA_RELEASE.as_ref()));
+    let entry = |path: &PathBuf| {
+        let name = format!("jetson/{}", path.file_name()?.display());
+        Some((name, or_why_not(file::read_text(path, file::MIB))))
+    };
+    paths.iter().filter_map(entry).collect()
 }
 
 fn or_why_not(text: Result<String, impl ToString>) -> String {

@@ -10,7 +10,7 @@ use gpukit_model::inventory::DriverSettings;
 use gpukit_model::memory::{MemoryLimits, check_driver};
 use gpukit_model::{ErrorKind, Problem, Remedy, Result};
 use gpukit_node::gpu_nodes::GpuNodes;
-use gpukit_node::kernel;
+use gpukit_node::{kernel, platform};
 use serde::{Deserialize, Serialize};
 
 use crate::helper;
@@ -50,6 +50,13 @@ pub fn check_cgroups(host: &Host) -> Result<()> {
 pub fn check_node(limits: &MemoryLimits) -> Result<()> {
     let check = || {
         let version = kernel::module_version().remedy("check that /sys is mounted")?;
+        let is_recent = version.as_ref().is_some_and(|it| check_driver(it).is_ok());
+        if !is_recent && platform::is_wsl2_or_tegra().remedy("check that /sys is mounted")? {
+            return Err(unsupported(
+                "it is not available on WSL2 or Jetson",
+                "use another node",
+            ));
+        }
         version.as_ref().map_or(Ok(()), check_driver)?;
         check_cgroups(&Host::here())?;
         match rustix::process::geteuid().is_root() && !we_are_in_a_user_namespace() {

@@ -84,7 +84,8 @@ impl Device {
     pub(crate) fn answers_to(&self, name: &str) -> bool {
         self.uuid.eq_ignore_ascii_case(name)
             || self.index.as_deref() == Some(name)
-            || (self.parent.is_none() && normal_bus_id(name).as_ref() == Some(&self.pci_bus_id))
+            || (self.parent.is_none()
+                && normal_bus_id(name).as_deref().unwrap_or(name) == self.pci_bus_id)
     }
 
     /// Whether its fault was seen in the device, and is not just a lack of knowledge about it.

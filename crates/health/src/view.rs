@@ -3,6 +3,7 @@
 use std::cmp::Reverse;
 
 use gpukit_model::Problem;
+use gpukit_model::platform::Platform;
 use gpukit_node::faults::{Action, Cause, Fault, KnownGpu, State, Time, XidFilter};
 
 use crate::catalogue;
@@ -42,6 +43,10 @@ impl View<'_> {
         });
         warnings.extend(released.clone());
         warnings.extend((self.probe.inventory.iter()).find_map(|it| it.driver.fault.clone()));
+        // There the usual remedy, which is in the `nvidia` module's log, would mislead.
+        let is_windows =
+            (self.probe.inventory.iter()).any(|it| it.driver.platform == Platform::Wsl2);
+        warnings.extend(self.probe.problem().filter(|_| is_windows).cloned());
         let mut gpus: Vec<_> = ledger.gpus.iter().filter(|gpu| gpu.present).collect();
         gpus.sort_by_key(|gpu| gpu.index.unwrap_or(u32::MAX));
         let name = |address: &String| {

@@ -31,8 +31,15 @@ pub fn claim(mut claim: Claim) -> Result<Claimed> {
         .inventory
         .as_ref()
         .map_err(Problem::clone)?;
-    (inventory.driver.platform)
-        .require_ordinary("keeping a GPU for one container (`free` or exclusive-gpus)")?;
+    let platform = inventory.driver.platform;
+    match claim.free {
+        Some(_) => {
+            (platform.require_ordinary("`free`")).map_err(|it| it.with_remedy("ask for all"))?
+        }
+        None => (platform.require_ordinary("exclusive-gpus")).map_err(|it| {
+            it.with_remedy("run `sudo gpukit set nvidia-container-runtime.exclusive-gpus=false`")
+        })?,
+    }
     observation.usage.as_ref().map_err(Problem::clone)?;
 
     let _lock =

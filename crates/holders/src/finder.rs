@@ -351,17 +351,8 @@ impl Search<'_> {
             .filter_map(|device| found.devices.get(&device.uuid))
             .filter(|held| !held.is_known())
             .count();
-        let driver = &self.devices.inventory.driver;
-        let unlisted = (unlisted > 0).then(|| {
-            if !driver.lists_processes() {
-                return Problem::new(
-                    format!(
-                        "{} does not tell which processes use a GPU, so only containers are shown",
-                        driver.platform
-                    ),
-                    "see the GPU's load with Windows' Task Manager, or with `tegrastats` on Jetson",
-                );
-            }
+        let lists_processes = self.devices.inventory.driver.lists_processes();
+        let unlisted = (unlisted > 0 && lists_processes).then(|| {
             Problem::new(
                 format!("NVML does not list the processes of {unlisted} of the devices"),
                 "see `gpukit health`",

@@ -24,6 +24,8 @@ pub struct Overview {
     pub idle_with_all: Vec<Holder>,
     pub(crate) opaque: usize,
     pub warnings: Vec<Problem>,
+    /// What this platform does not show.
+    pub note: Option<String>,
 }
 
 #[derive(Debug)]
@@ -100,7 +102,18 @@ impl Observation {
             cordon: cordons.of(device, snapshot).cloned(),
             holders: found.devices.remove(&device.uuid),
         });
+        let driver = snapshot
+            .inventory
+            .iter()
+            .map(|it| &it.driver)
+            .find(|it| !it.lists_processes());
         Ok(Overview {
+            note: driver.map(|it| {
+                format!(
+                    "{} does not tell which processes use a GPU, so only containers are shown",
+                    it.platform
+                )
+            }),
             devices: devices.collect(),
             idle_with_all: found.idle_with_all,
             opaque: found.opaque,

@@ -116,12 +116,18 @@ impl<'a> Mounter<'a> {
 
     /// Gives the container the character device `source`. A node of its own belongs to `owner`;
     /// where none can be made, as in a user namespace, the host's is mounted.
-    pub fn add_node(&self, source: &Source, path: &Path, owner: (u32, u32)) -> io::Result<()> {
+    pub fn add_node(
+        &self,
+        source: &Source,
+        path: &Path,
+        owner: (u32, u32),
+        mode: Option<u32>,
+    ) -> io::Result<()> {
         let is_it = |node: Entry| {
             node.file_type() == FileType::CharacterDevice
                 && node.stat.st_rdev == source.stat.st_rdev
         };
-        if self.make_node(source, path, owner).is_ok() || self.find(path).is_ok_and(is_it) {
+        if self.make_node(source, path, owner, mode).is_ok() || self.find(path).is_ok_and(is_it) {
             return Ok(());
         }
         self.mount_point(source, path)?.map_or(Ok(()), |point| {
@@ -129,7 +135,13 @@ impl<'a> Mounter<'a> {
         })
     }
 
-    fn make_node(&self, source: &Source, path: &Path, (uid, gid): (u32, u32)) -> io::Result<()> {
+    fn make_node(
+        &self,
+        source: &Source,
+        path: &Path,
+        (uid, gid): (u32, u32),
+        mode: Option<u32>,
+    ) -> io::Result<()> {
         let (directory, name) = split(path)?;
         let directory = self.writer.make_directory(directory)?;
         // On the root's own file system a node would outlive the container.
@@ -140,7 +152,7 @@ impl<'a> Mounter<'a> {
         {
             return Err(Errno::PERM.into());
         }
-        let mode = Mode::from_raw_mode(source.stat.st_mode & 0o777);
+        let mode = Mode::from_raw_mode(mode.unwrap_or(source.stat.st_mode) & 0o777);
         let umask = rustix::process::umask(Mode::empty());
         let made = mknodat(
             &directory,

@@ -132,6 +132,18 @@ impl Edits {
         self.device_nodes.iter().map(|node| &*node.path)
     }
 
+    /// On the container's own device nodes, gives every user what its additional groups give.
+    pub fn open_to_others(&mut self) {
+        for node in &mut self.device_nodes {
+            if node
+                .gid
+                .is_some_and(|gid| self.additional_gids.contains(&gid))
+            {
+                node.file_mode = node.file_mode.map(|mode| mode | (mode & 0o060) >> 3);
+            }
+        }
+    }
+
     pub fn append(&mut self, other: Self) {
         self.env.extend(other.env);
         self.device_nodes.extend(other.device_nodes);

@@ -367,3 +367,11 @@ pub fn normal_bus_id(text: &str) -> Option<String> {
         hex(function)?
     ))
 }
+
+/// The reverse of [`normal_bus_id`]. What is no address stays as it is.
+pub fn nvmls_bus_id(address: &str) -> String {
+    match normal_bus_id(address) {
+        Some(_) => format!("{address:0>16}"),
+        None => address.to_owned(),
+    }
+}

@@ -130,6 +130,10 @@ impl Plan {
         for device in devices {
             plan.add_device(&inventory.driver.roots, *device, options);
         }
+        // On Jetson even CUDA needs a group, which a process loses when it changes its user.
+        if !inventory.driver.platform.is_ordinary() {
+            plan.edits.open_to_others();
+        }
         plan
     }
 

@@ -3,7 +3,9 @@
 use std::collections::BTreeMap;
 
 use gpukit_health::LatestXid;
+use gpukit_health::unwatched;
 use gpukit_holders::Identity;
+use gpukit_model::inventory::nvmls_bus_id;
 use gpukit_model::inventory::{Gpu, MigDevice};
 
 use super::Scrape;
@@ -96,7 +98,9 @@ impl DcgmOptions {
                     let (value, mut labels) = ((field.value)(sample)?, labels.clone());
                     if field.name == XID_ERRORS {
                         let meaning = xid.map_or("No Error", |xid| xid.meaning);
-                        labels = labels.with("err_code", sample.xid).with("err_msg", meaning);
+                        labels = labels
+                            .with("err_code", sample.xid?)
+                            .with("err_msg", meaning);
                     }
                     Some((labels, value))
                 },
@@ -131,6 +135,8 @@ impl DcgmOptions {
                     .zip(instance)
                     .is_none_or(|(one, other)| one == other)
         });
+        let sees_xids =
+            (scrape.snapshot.inventory.iter()).all(|it| unwatched(&it.driver).is_none());
         let sample = Sample {
             reading: scrape
                 .measured
@@ -141,7 +147,7 @@ impl DcgmOptions {
             activity: counters
                 .and_then(|all| all.activity.iter().find(|one| one.instance == instance)),
             counters,
-            xid: xid.map_or(0, |xid| xid.code),
+            xid: sees_xids.then(|| xid.map_or(0, |xid| xid.code)),
         };
 
         let model = match self.joins_model_name {
@@ -151,11 +157,7 @@ impl DcgmOptions {
         let mut labels = (Labels::default()
             .with("gpu", gpu.index)
             .with("UUID", gpu.uuid))
-        // As NVML writes it, with eight digits for the domain.
-        .with(
-            "pci_bus_id",
-            format_args!("{:0>16}", address.to_uppercase()),
-        )
+        .with("pci_bus_id", nvmls_bus_id(&address.to_uppercase()))
         .with("device", format_args!("nvidia{}", gpu.index))
         .with("modelName", model);
         if let Some(mig) = parts.first() {

@@ -14,7 +14,7 @@ pub(super) struct Sample<'a> {
     pub(super) counters: Option<&'a Counters>,
     pub(super) usage: Option<&'a Usage>,
     pub(super) activity: Option<&'a Activity>,
-    pub(super) xid: u32,
+    pub(super) xid: Option<u32>,
 }
 
 #[derive(Debug)]
@@ -74,7 +74,7 @@ pub(super) const FIELDS: &[Field] = &[
     gauge("DCGM_FI_DEV_MEM_COPY_UTIL", "Percentage of time in which memory was read or written.", |s| Some(s.usage?.memory_activity_percent?.into())),
     gauge("DCGM_FI_DEV_ENC_UTIL", "Percentage of time in which the video encoder worked.", |s| Some(s.counters?.encoder_percent?.into())),
     gauge("DCGM_FI_DEV_DEC_UTIL", "Percentage of time in which the video decoder worked.", |s| Some(s.counters?.decoder_percent?.into())),
-    gauge(XID_ERRORS, "The latest XID that has not cleared, or 0.", |s| Some(s.xid.into())),
+    gauge(XID_ERRORS, "The latest XID that has not cleared, or 0.", |s| s.xid.map(Into::into)),
     gauge("DCGM_FI_DEV_FB_FREE", "Free memory, in MiB.", |s| Some(mib(s.usage?.memory?.free))),
     gauge("DCGM_FI_DEV_FB_USED", "Memory in use, in MiB.", |s| Some(mib(s.usage?.memory?.used))),
     gauge("DCGM_FI_DEV_FB_RESERVED", "Memory that the driver keeps for itself, in MiB.", |s| Some(mib(s.usage?.memory?.reserved?))),

@@ -28,6 +28,20 @@ pub(super) struct Lists {
     pub(super) flaws: Vec<Problem>,
 }
 
+impl Lists {
+    /// The paths of the `dev` rows, which may be relative to /dev.
+    pub(super) fn node_patterns(&self) -> Vec<PathBuf> {
+        let paths = self
+            .rows
+            .iter()
+            .filter(|row| row.kind == Kind::Device)
+            .map(|row| &*row.path);
+        paths
+            .map(|path| beneath("/dev", path.strip_prefix("/dev/").unwrap_or(path)))
+            .collect()
+    }
+}
+
 pub(super) fn read(search: &Search, place: &Place, fingerprint: &mut Fingerprint) -> Result<Lists> {
     let mut lists = Lists::default();
     let mut paths = search.csv_files.clone();

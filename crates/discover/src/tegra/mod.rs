@@ -14,6 +14,7 @@ use gpukit_model::inventory::{Driver, DriverFile, FileKind, Gpu, Node};
 use gpukit_model::platform::{INTEGRATED, Platform, TEGRA_ID, TEGRA_NODE};
 use gpukit_model::rootfs::CUDA_COMPAT_DIRECTORY;
 use gpukit_model::{Problem, Result, Version, beneath};
+use gpukit_node::devices::{is_gpu_node, is_joint_node};
 use gpukit_node::fingerprint::Fingerprint;
 use gpukit_node::kernel;
 use gpukit_node::lookup::{self, problem};
@@ -42,6 +43,15 @@ enum KernelDriver {
     Nvgpu { cuda: PathBuf, has_nvml: bool },
     /// Thor's, which is the `nvidia` module of servers.
     Open { nvml: PathBuf },
+}
+
+impl KernelDriver {
+    fn has_gpu_at(&self, node: &Path) -> bool {
+        match self {
+            Self::Nvgpu { .. } => NVGPU_NODES.iter().any(|own| node.starts_with(own)),
+            Self::Open { .. } => is_gpu_node(node) && !is_joint_node(node),
+        }
+    }
 }
 
 #[derive(Debug)]
@@ -100,6 +110,21 @@ impl Board {
             false => LIBRARIES_FOR_OPEN_DRIVER,
         };
         files.retain(|file| !file.path.starts_with(unused));
+        let node_patterns = lists.node_patterns();
+        let hides_nodes =
+            |file: &mut DriverFile| node_patterns.iter().any(|it| it.starts_with(&file.path));
+        lists
+            .flaws
+            .extend(files.extract_if(.., hides_nodes).map(|directory| {
+            let cause = format!(
+                "{origin}: {} is left out, since no device node in a mounted directory would open",
+                directory.path.display()
+            );
+            Problem::invalid(
+                cause,
+                "remove that `dir` row, and name the nodes in `dev` rows",
+            )
+        }));
 
         let Some(cuda) = files.iter().find(|file| file.is_libcuda()) else {
             let why = lists.flaws.first().map(|flaw| format!(" ({})", flaw.cause));
@@ -132,13 +157,10 @@ impl Board {
                 ));
             }
         };
-        let devices = lists.rows.iter().filter(|row| row.kind == Kind::Device);
-        let in_dev =
-            |row: &Row| beneath("/dev", row.path.strip_prefix("/dev/").unwrap_or(&row.path));
         Ok(Self {
             version: version_of(&files),
             loader_path: loader_path(&mut tree, &files).map_err(problem)?,
-            node_patterns: devices.map(in_dev).collect(),
+            node_patterns,
             flaws: lists.flaws,
             kernel_driver,
             files,
@@ -232,10 +254,13 @@ impl Board {
         let at = given
             .iter()
             .position(|node| node.path == Path::new(TEGRA_NODE));
-        let node = given.remove(at.ok_or_else(|| {
+        let has_gpu = given
+            .iter()
+            .any(|node| self.kernel_driver.has_gpu_at(&node.path));
+        let node = given.remove(at.filter(|_| has_gpu).ok_or_else(|| {
             unavailable(
-                format!("{TEGRA_NODE} is missing, or no CSV file lists it"),
-                "run `modprobe nvmap`, and restore the line `dev, /dev/nvmap` in devices.csv",
+                format!("{TEGRA_NODE} or the GPU's own device nodes are missing, or in no CSV file"),
+                "restore the `dev` rows by reinstalling the package nvidia-l4t-init; if they are there, see `dmesg`",
             )
         })?);
         warnings.extend(nodes.finish(&mut fingerprint));

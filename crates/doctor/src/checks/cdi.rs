@@ -1,7 +1,7 @@
 //! CDI specs on disk.
 
 use std::collections::BTreeSet;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use gpukit_cdi::specs::{SpecFile, Specs};
 use gpukit_cdi::stale;
@@ -10,6 +10,7 @@ use gpukit_grant::{OUR_KINDS, why_moved};
 use gpukit_linux::program;
 use gpukit_model::cdi::{DEVICE_PLUGIN_KIND, GPU_KIND, MANAGEMENT_KIND, NODE_SPEC};
 use gpukit_model::edits::Edits;
+use gpukit_model::platform::Platform;
 use gpukit_model::text::quoted;
 use gpukit_node::kernel;
 
@@ -187,6 +188,18 @@ fn out_of_date(facts: &Facts, file: &SpecFile, in_use: bool) -> Option<Finding> 
 /// A spec that was made for every GPU lacks one that has come since.
 fn why_incomplete(facts: &Facts, file: &SpecFile) -> Option<String> {
     let inventory = (facts.inventory().ok()).filter(|_| is_narrow(facts, file) == Some(false))?;
+    // JetPack's lists are edited by hand. NVIDIA's specs do not mount the lists themselves.
+    if inventory.driver.platform == Platform::Tegra {
+        let mounts = &file.spec.container_edits.mounts;
+        let mut listed = inventory.driver.files.iter().map(|it| &it.path);
+        let lacks = |path: &&PathBuf| {
+            path.extension().is_none_or(|it| it != "csv")
+                && mounts.iter().all(|it| it.container_path != **path)
+        };
+        if let Some(path) = listed.find(lacks) {
+            return Some(format!("it lacks {}", path.display()));
+        }
+    }
     let nodes = file.spec.all_edits().flat_map(|edits| &edits.device_nodes);
     let paths = BTreeSet::from_iter(nodes.map(|node| &node.path));
     let missing = inventory.usable_devices().find(|device| {

@@ -11,7 +11,7 @@ use gpukit_settings::transaction;
 use super::{Findings, or_ok};
 use crate::facts::Facts;
 use crate::report::{AS_ROOT, Finding, is_denial};
-use crate::setup::Manager;
+use crate::setup::{Manager, set};
 
 pub(super) fn file(facts: &Facts) -> Findings {
     let mut findings = config_toml(facts).unwrap_or_else(|finding| vec![finding]);
@@ -47,6 +47,14 @@ fn config_toml(facts: &Facts) -> Findings {
         }
     });
     let mut faults: Vec<_> = unknown.collect();
+    if config.exclusive_gpus && !facts.platform().is_ordinary() {
+        let (key, platform) = (keys::EXCLUSIVE_GPUS, facts.platform());
+        let detail = format!(
+            "{path}: {} refuses every GPU container on {platform}",
+            key.name
+        );
+        faults.push(Finding::fail(detail, set(key, "false")));
+    }
     // Some values are only judged when a request is served.
     let legacy = config.mode == Mode::Legacy;
     if let Err(Failure::Node(refusal)) =

@@ -65,7 +65,10 @@ pub(super) fn gpus(facts: &Facts) -> Findings {
     troubled.retain(|device| device.state != State::Healthy && !shares_trouble(device));
     let remedy = |device: &Device| match device.action {
         // Its usual remedy is to run doctor.
-        Some(Action::CheckDriver) => Some(ASK_THE_KERNEL.to_owned()),
+        Some(Action::CheckDriver) => match &snapshot.unprobed {
+            Some(problem) if !facts.platform().is_ordinary() => Some(problem.remedy.clone()),
+            _ => Some(ASK_THE_KERNEL.to_owned()),
+        },
         _ => device.remedy(&snapshot.warnings),
     };
     while let Some(&first) = troubled.first() {
@@ -156,7 +159,8 @@ fn cordoned(snapshot: &Snapshot) -> Option<Finding> {
         .flat_map(|inventory| inventory.usable_devices());
     (!names.is_empty()).then(|| {
         Finding::fault(
-            usable.all(|device| is_cordoned(device.uuid())),
+            usable.all(|device| is_cordoned(device.uuid()))
+                || snapshot.inventory.iter().any(|it| !it.can_confine()),
             format!("GPU {} is cordoned", listed(&names)),
             match cordons
                 .0

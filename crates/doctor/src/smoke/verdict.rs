@@ -78,7 +78,7 @@ pub(super) fn judge(expected: &Expected<'_>, answer: &Answer) -> Finding {
     if let Some(Some(code)) = on_host.first() {
         return Finding::ok(format!(
             "{container} may open {those}, and loads {libraries}; \
-             they were not started, since the GPU does not answer the host either: {}",
+             the driver was not called, since the GPU does not answer the host either: {}",
             io::Error::from_raw_os_error(*code)
         ));
     }

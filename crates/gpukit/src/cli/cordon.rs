@@ -35,6 +35,9 @@ pub(super) fn cordon(args: &CordonArgs) -> Result<()> {
         let index = device.index.as_ref().unwrap_or(&device.pci_bus_id);
         output::print(format_args!("GPU {index} ({}) is cordoned.\n", device.uuid))?;
     }
+    if snapshot.inventory.is_ok_and(|it| !it.can_confine()) {
+        output::print("No new container gets any GPU now, since here it would reach them all.\n")?;
+    }
     output::print(
         "Any running work goes on, and `gpukit ps` shows it. A container that restarts counts as new.\n",
     )

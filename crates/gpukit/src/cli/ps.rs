@@ -143,6 +143,7 @@ fn as_text(overview: &Overview) -> String {
             abridged(&overview.idle_with_all, 10)
         );
     }
+    notes.extend(overview.note.iter().map(|note| format!("Note: {note}.\n")));
     let header = [
         "GPU", "STATE", "HOLDER", "ID", "IMAGE", "USER", "SINCE", "MEMORY", "UTIL",
     ];
@@ -226,6 +227,7 @@ fn as_json(overview: &Overview) -> Value {
         "gpus": gpus.collect::<Value>(),
         "idle_with_all": overview.idle_with_all.iter().map(holder_json).collect::<Value>(),
         "warnings": overview.warnings,
+        "note": overview.note,
     })
 }
 

@@ -1,6 +1,7 @@
 //! Remembers the GPUs, so that one that is lost keeps its name.
 
 use gpukit_model::inventory::Inventory;
+use gpukit_model::platform::Platform;
 use gpukit_node::faults::{Action, Cause, Ends, Fault, KnownGpu, State};
 
 use super::state::Ledger;
@@ -39,6 +40,15 @@ impl Ledger {
             self.faults.retain(|fault| {
                 !matches!(fault.cause, Cause::NoAnswer | Cause::Xid(_))
                     || self.gpus.iter().any(|gpu| gpu.address == fault.address)
+            });
+        }
+        // Under WSL2 it is Windows that takes a GPU away, as when it is unplugged or switched off.
+        if inventory.driver.platform == Platform::Wsl2 {
+            (self.gpus).retain(|known| {
+                inventory
+                    .gpus
+                    .iter()
+                    .any(|it| it.pci_bus_id == known.address)
             });
         }
         self.enter_missing_gpus(known_before, probe);

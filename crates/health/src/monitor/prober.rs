@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use gpukit_discover::{Search, locate};
 use gpukit_grant::cache::{self, Discovery};
 use gpukit_model::inventory::{DriverSettings, Gpu};
+use gpukit_model::platform::Platform;
 use gpukit_model::{ErrorKind, Problem, Result};
 use gpukit_node::faults::Uptime;
 use gpukit_node::fingerprint::Fingerprint;
@@ -148,6 +149,11 @@ impl Prober {
                 }
             }
         };
+        // Windows can change its driver or its GPUs with no sign in the fingerprint.
+        let is_windows = (probe.inventory.iter()).any(|it| it.driver.platform == Platform::Wsl2);
+        if is_windows && probe.problem().is_some() && cache::refresh(&self.config.driver).is_ok() {
+            self.driver = None;
+        }
         if self.released {
             self.stop_worker();
         }

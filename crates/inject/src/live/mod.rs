@@ -64,7 +64,7 @@ pub fn apply(mut plan: Plan, target: &Target, log: &Log) -> Result<()> {
     files::mount_all(&mut plan, &sources, &mounter, log)?;
     for node in (plan.edits.device_nodes.iter()).filter(|_| target.device_nodes) {
         let owner = (target.user.0, node.gid.unwrap_or(target.user.1));
-        (mounter.add_node(&sources[node.source()], &node.path, owner))
+        (mounter.add_node(&sources[node.source()], &node.path, owner, node.file_mode))
             .remedy("give the container a writable /dev of its own")?;
     }
     let is_chosen = |name: &_| plan.bus_ids.iter().any(|id| name == id.as_str());

@@ -79,7 +79,32 @@ fn an_edited_list_counts_at_once_and_its_mistakes_are_named() {
         assert_has(&doctor().stdout, &[&line, "\"lbi\" is not a type"]);
         assert_has(&run("gpukit", &["info"]).stderr, &[&line]);
 
+        sh("gpukit bug-report --output /srv/report.tar.gz").ok();
+        assert_has(
+            &sh("tar -xzOf /srv/report.tar.gz").ok(),
+            &["# R36", "lbi, /x"],
+        );
+
+        write(drivers_csv(), &clean);
+        sh(GENERATE).ok();
+        write(
+            drivers_csv(),
+            clean.clone() + "dir, /dev/dri\ndir, /usr/lib/extra\n",
+        );
+        assert!(asking("all").probe(&[]).opens("/dev/dri/card0"));
+        assert_has(
+            &doctor().stdout,
+            &["/dev/dri is left out", "is stale: it lacks /usr/lib/extra"],
+        );
         write(drivers_csv(), clean);
+        let devices_csv = format!("{CSV_DIRECTORY}/devices.csv");
+        let devices = read(&devices_csv);
+        write(&devices_csv, "dev, /dev/nvmap\n");
+        asking("all")
+            .run(&[PROBE])
+            .fails(&["the GPU's own device nodes"]);
+        write(devices_csv, devices);
+
         sh(&format!("mv {CSV_DIRECTORY} /etc/lists")).ok();
         asking("all")
             .run(&[PROBE])

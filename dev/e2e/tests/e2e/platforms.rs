@@ -126,7 +126,13 @@ fn none_gives_no_gpu_and_a_cordon_holds_on_every_route() {
                 .library(&format!("/usr/lib/{TRIPLET}"), own)
                 .run_ldconfig();
             for (route, bundle) in bare_routes(&image, "all") {
-                assert_served(&bundle.user(1234, 1234).probe(&[CUDA]), &node, route);
+                let bundle = bundle.user(1234, 1234);
+                assert_served(&bundle.probe(&[CUDA]), &node, route);
+                // So may a user that the container changes to, who has none of the first one's groups.
+                let modes = bundle
+                    .sh(&format!("stat -c %a {}", nodes_of(platform).join(" ")))
+                    .ok();
+                assert!(modes.lines().all(|mode| mode == "666"), "{route}: {modes}");
             }
             let number = if platform == Platform::Wsl2 {
                 "511:125"
@@ -228,10 +234,12 @@ fn the_tools_say_what_they_cannot_show_and_raise_no_alarm() {
                 &device(&listed, "0")["holders"]
             };
             assert_has(&place.to_string(), &[&id_of(&bundle)]);
-            let says_why = listed["warnings"]
-                .to_string()
-                .contains("only containers are shown");
-            assert_eq!(says_why, !sees_all, "{listed:#}");
+            assert_eq!(listed["note"].is_null(), sees_all, "{listed:#}");
+            assert_eq!(listed["warnings"], json!([]));
+            assert_eq!(
+                agent.get("/metrics").contains("DCGM_FI_DEV_XID_ERRORS{"),
+                sees_all
+            );
 
             asking("free")
                 .run(&[PROBE])
@@ -239,6 +247,13 @@ fn the_tools_say_what_they_cannot_show_and_raise_no_alarm() {
             sh("gpukit mig").fails(&["is not available on"]);
             sh("gpukit test").fails(&["is not available on"]);
             sh("gpukit health reset 0").fails(&["is not available on"]);
+            let limited = asking("all").env("NVIDIA_GPU_MEMORY_LIMIT", "64");
+            limited.run(&[PROBE]).fails(&["is not available on"]);
+            write(CONFIG, "gpukit.exclusive-gpus = true");
+            assert_has(
+                &doctor().stdout,
+                &["refuses every GPU container", "exclusive-gpus=false"],
+            );
         });
     }
 }

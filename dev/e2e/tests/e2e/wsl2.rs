@@ -74,7 +74,7 @@ fn a_rollback_to_a_store_that_is_there_already_is_noticed() {
 #[test]
 fn a_request_for_some_of_the_gpus_is_refused() {
     sandboxed(Sandbox::plain(), || {
-        let node = Node::on(Platform::Wsl2)
+        let mut node = Node::on(Platform::Wsl2)
             .with_models(2, Gpu::geforce)
             .install();
         let why = [
@@ -94,10 +94,24 @@ fn a_request_for_some_of_the_gpus_is_refused() {
         assert_eq!(sh("nvidia-ctk cdi list").ok(), "nvidia.com/gpu=all");
 
         // Nor can `all` leave one out.
-        sh("gpukit cordon 1").ok();
+        assert_has(
+            &sh("gpukit cordon 1").ok(),
+            &["No new container gets any GPU"],
+        );
+        assert_has(&doctor().stdout, &["fail  gpu-health"]);
         for (_, bundle) in routes {
             bundle.run(&[PROBE]).fails(&["GPU 1", "cordoned"]);
         }
+
+        // A GPU that is unplugged is no fault, and its cordon no longer holds the other back.
+        let agent = Agent::start(FAST);
+        agent.reaches(&[]);
+        node.change(|node| node.gpus.truncate(1));
+        eventually("one GPU is left", || {
+            agent.report()["devices"].as_array().unwrap().len() == 1
+        });
+        agent.reaches(&[]);
+        assert_served(&asking("0").probe(&[CUDA]), &node, "the one that is left");
     });
 }
 

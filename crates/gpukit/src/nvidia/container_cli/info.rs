@@ -2,7 +2,7 @@
 
 use gpukit_grant::cache;
 use gpukit_model::inventory::Gpu;
-use gpukit_model::platform::INTEGRATED;
+use gpukit_model::inventory::nvmls_bus_id;
 use gpukit_model::{Result, Version};
 
 use super::Global;
@@ -62,11 +62,7 @@ fn facts(gpu: &Gpu) -> [String; 7] {
         gpu.name.clone(),
         gpu.brand.clone(),
         gpu.uuid.clone(),
-        // With NVML's eight digits for the domain.
-        match &*gpu.pci_bus_id {
-            INTEGRATED => INTEGRATED.to_owned(),
-            address => format!("{address:0>16}"),
-        },
+        nvmls_bus_id(&gpu.pci_bus_id),
         text(gpu.compute_capability.as_ref()),
     ]
 }
