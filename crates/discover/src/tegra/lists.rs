@@ -8,6 +8,7 @@ use gpukit_linux::file::{self, MIB, optional};
 use gpukit_model::{Problem, Remedy, Result, beneath};
 use gpukit_node::fingerprint::{Aspect, Fingerprint};
 use gpukit_node::lookup;
+use gpukit_node::platform::TEGRA_RELEASE;
 
 use super::csv::{self, Kind, Row};
 use crate::platform::Place;
@@ -22,8 +23,6 @@ const MAX_SIZE: u64 = MIB;
 pub(super) struct Lists {
     /// Where the files were looked for, for messages.
     pub(super) origin: String,
-    /// The files that were read, if they are beneath the driver root, by their paths there.
-    pub(super) files: Vec<PathBuf>,
     pub(super) rows: Vec<Row>,
     pub(super) flaws: Vec<Problem>,
 }
@@ -85,12 +84,20 @@ pub(super) fn read(search: &Search, place: &Place, fingerprint: &mut Fingerprint
             .extend(flaws.into_iter().map(|flaw| flaw.within(path.display())));
         if search.csv_files.is_empty() {
             let inside = path.strip_prefix(&place.roots.root);
-            lists
-                .files
-                .extend(inside.map(|path| Path::new("/").join(path)));
+            lists.rows.extend(inside.map(own_file));
         }
     }
+    lists.rows.push(own_file(TEGRA_RELEASE.as_ref()));
     Ok(lists)
+}
+
+/// With the lists and the release file, a pod that is given the GPU can find the driver too, as a
+/// device plugin must.
+fn own_file(path: &Path) -> Row {
+    Row {
+        kind: Kind::File,
+        path: path.to_string_lossy().into_owned(),
+    }
 }
 
 /// A driver root may bring its own lists.

@@ -31,7 +31,8 @@ fn generation_fails_or_gives_the_whole_spec_whichever_read_fails() {
         // Only the loader's config and cache tell where the codecs are.
         sh(
             "mkdir -p /opt/codecs /etc/ld.so.conf.d; mv /usr/lib64/libnvcuvid* /opt/codecs
-            echo /opt/codecs >/etc/ld.so.conf.d/codecs.conf; ldconfig; mkdir /tmp/nvidia-mps -p",
+            echo /opt/codecs >/etc/ld.so.conf.d/codecs.conf; ldconfig
+            mount -t tmpfs tmpfs /tmp; mkdir /tmp/nvidia-mps",
         )
         .ok();
         let generate = || run("nvidia-ctk", &["cdi", "generate"]);
@@ -49,6 +50,41 @@ fn generation_fails_or_gives_the_whole_spec_whichever_read_fails() {
         );
         assert!(runs > 200, "{runs}");
     });
+}
+
+#[test]
+fn a_failed_read_on_wsl2_or_jetson_is_an_error_or_changes_no_node_or_mount() {
+    for platform in [Platform::Wsl2, Platform::JetPack6] {
+        sandboxed(Sandbox::plain(), || {
+            let _node = Node::on(platform).install();
+            let generate = || run("nvidia-ctk", &["cdi", "generate", "--format=json"]);
+            let given = |spec: Value| {
+                let all = spec["devices"]
+                    .as_array()
+                    .unwrap()
+                    .iter()
+                    .find(|it| it["name"] == "all");
+                [
+                    all.unwrap().clone(),
+                    spec["containerEdits"]["mounts"].clone(),
+                ]
+            };
+            let (whole, first) = (given(generate().json()), FirstOnEachPath::default());
+            let (runs, _) = at_each_read(
+                |read| first.accepts(read),
+                || first.reset(),
+                generate,
+                |failure, outcome| match outcome.succeeded() {
+                    true => assert!(
+                        given(outcome.json()) == whole,
+                        "another spec after {failure}"
+                    ),
+                    false => _ = outcome.fails(&["To fix:"]),
+                },
+            );
+            assert!(runs > 50, "{runs}");
+        });
+    }
 }
 
 #[test]

@@ -3,7 +3,7 @@
 use gpukit_e2e::*;
 
 use crate::common::*;
-use crate::doctor_common::{doctor, no_alarm, without_engines};
+use crate::doctor_common::{doctor, from_a_container, no_alarm, without_engines};
 use crate::health_common::{Agent, FAST, health};
 use crate::holders_fixture::{GENERATE, device, id_of, ps};
 use crate::plugin::{QUARTERS, container, start};
@@ -253,6 +253,25 @@ fn the_tools_say_what_they_cannot_show_and_raise_no_alarm() {
             assert_has(
                 &doctor().stdout,
                 &["refuses every GPU container", "exclusive-gpus=false"],
+            );
+        });
+    }
+}
+
+#[test]
+fn a_pod_finds_the_driver_beneath_the_hosts_root() {
+    for platform in PLATFORMS {
+        without_engines(Sandbox::plain(), || {
+            Node::on(platform).install();
+            let report = from_a_container()(&[]).stdout;
+            assert_has(
+                &report,
+                &[
+                    "ok    libraries",
+                    "/host/usr/lib",
+                    "1 of 1 GPU healthy",
+                    " 0 fail",
+                ],
             );
         });
     }
