@@ -18,7 +18,7 @@ use std::time::Duration;
 use gpukit_model::capability::Capabilities;
 use gpukit_model::cdi::{DYNAMIC_DIRECTORY, GPU_KIND};
 use gpukit_model::comma_list;
-use gpukit_model::inventory::{CsvSettings, DriverSettings};
+use gpukit_model::inventory::{CSV_DIRECTORY, CsvSettings, DriverSettings};
 use gpukit_model::mig_name::ProfileName;
 use gpukit_model::platform::Platform;
 use gpukit_model::request::{RequestRules, UnprivilegedEnv};
@@ -33,8 +33,6 @@ use crate::types::{
     DiscoveryStrategy, IdStrategy, ListStrategy, MigStrategy, Mode, OnGpuFailure, Policy,
     ResourceName, Selection,
 };
-
-const CSV_DIRECTORY: &str = "/etc/nvidia-container-runtime/host-files-for-container.d";
 
 pub const DEFAULT_ANNOTATION_PREFIX: &str = "cdi.k8s.io/";
 

@@ -22,8 +22,12 @@ pub struct DriverSettings {
     pub timeout: Duration,
     /// If set, the platform is not detected.
     pub platform: Option<Platform>,
+    /// During an upgrade, the shim that sends these may be of a release that has no such field.
+    #[serde(default)]
     pub csv: CsvSettings,
 }
+
+pub const CSV_DIRECTORY: &str = "/etc/nvidia-container-runtime/host-files-for-container.d";
 
 /// For the CSV files in which JetPack lists its driver.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -33,6 +37,16 @@ pub struct CsvSettings {
     pub every_file: bool,
     /// Where an image keeps the forward-compatible `libcuda` for Orin, if not in the usual place.
     pub compat_directory: Option<PathBuf>,
+}
+
+impl Default for CsvSettings {
+    fn default() -> Self {
+        Self {
+            directory: CSV_DIRECTORY.into(),
+            every_file: false,
+            compat_directory: None,
+        }
+    }
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
