@@ -6,10 +6,12 @@ use std::path::Path;
 use std::time::Duration;
 
 pub use axum::http::Method;
-use axum::http::Uri;
+use axum::http::{StatusCode, Uri};
 use gpukit_linux::Context;
 use gpukit_linux::file::{self, MIB};
 use gpukit_model::{Problem, Remedy, Result};
+
+use super::readiness::NOT_SERVING;
 
 const REPLY_LIMIT: u64 = 64 * MIB;
 
@@ -26,10 +28,33 @@ pub struct Reply {
     pub body: String,
 }
 
+impl Reply {
+    fn problem(&self) -> Problem {
+        // axum's own errors, and those of earlier releases, are plain text.
+        serde_json::from_str(&self.body).unwrap_or_else(|_| {
+            let remedy = "check the request against the API's routes";
+            let text = self.body.trim_end();
+            let (cause, remedy) = text.split_once(". To fix: ").unwrap_or((text, remedy));
+            Problem::new(cause, remedy)
+        })
+    }
+}
+
 impl Request<'_> {
     /// Gives `None` if no agent is listening. A status other than 2xx is an error.
     pub fn send(&self, socket: &Path) -> Result<Option<Reply>> {
         let Self { method, uri, .. } = self;
+        match self.deliver(socket)? {
+            Some(reply) if !(200..300).contains(&reply.status) => {
+                let context = format!("Status {} when {method}ing {uri}", reply.status);
+                Err(reply.problem().within(context))
+            }
+            reply => Ok(reply),
+        }
+    }
+
+    fn deliver(&self, socket: &Path) -> Result<Option<Reply>> {
+        let uri = self.uri;
         if !uri.starts_with('/') || uri.parse::<Uri>().is_err() {
             return Err(Problem::invalid(
                 format!("{uri:?} is not a URI"),
@@ -41,21 +66,9 @@ impl Request<'_> {
             Err(error) if nobody.contains(&error.kind()) => return Ok(None),
             stream => stream.remedy("run as root, or as a member of the socket's group")?,
         };
-        let reply = (self.exchange(stream).cannot("get a reply from", socket))
-            .remedy("read the agent's log: journalctl -u gpukit-agent")?;
-        match reply.status {
-            200..300 => Ok(Some(reply)),
-            status => {
-                // axum's own errors, and those of earlier releases, are plain text.
-                let problem = serde_json::from_str(&reply.body).unwrap_or_else(|_| {
-                    let remedy = "check the request against the API's routes";
-                    let text = reply.body.trim_end();
-                    let (cause, remedy) = text.split_once(". To fix: ").unwrap_or((text, remedy));
-                    Problem::new(cause, remedy)
-                });
-                Err(problem.within(format!("Status {status} when {method}ing {uri}")))
-            }
-        }
+        (self.exchange(stream).cannot("get a reply from", socket))
+            .remedy("read the agent's log: journalctl -u gpukit-agent")
+            .map(Some)
     }
 
     /// An HTTP/1.0 reply is never chunked, and ends when the connection does.
@@ -86,6 +99,35 @@ fn parse(reply: &str) -> Option<Reply> {
         status: head.split_whitespace().nth(1)?.parse().ok()?,
         body: body.to_owned(),
     })
+}
+
+pub enum Readiness {
+    NoAgent,
+    /// Each service serves, is starting or is switched off.
+    Sound,
+    /// Names the services that should serve and do not.
+    NotServing(Problem),
+}
+
+pub fn readiness(socket: &Path, timeout: Duration) -> Result<Readiness> {
+    let request = Request {
+        method: Method::GET,
+        uri: "/readyz",
+        body: "",
+        timeout,
+    };
+    let Some(reply) = request.deliver(socket)? else {
+        return Ok(Readiness::NoAgent);
+    };
+    let problem = reply.problem();
+    let lines = problem.cause.lines();
+    let down = Vec::from_iter(lines.filter(|line| line.contains(NOT_SERVING)));
+    Ok(
+        match reply.status == StatusCode::SERVICE_UNAVAILABLE && !down.is_empty() {
+            true => Readiness::NotServing(Problem::new(down.join("; "), &problem.remedy)),
+            false => Readiness::Sound,
+        },
+    )
 }
 
 /// For a command that cannot do without the agent.

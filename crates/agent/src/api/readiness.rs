@@ -9,6 +9,8 @@ use tokio::sync::watch;
 use super::reply::ApiError;
 use crate::supervisor::{State, Status, Statuses};
 
+pub(super) const NOT_SERVING: &str = "is not serving";
+
 pub(crate) fn routes(statuses: watch::Receiver<Statuses>) -> Router {
     Router::new().route("/readyz", get(async move || describe(&statuses.borrow())))
 }
@@ -23,10 +25,10 @@ fn describe(statuses: &Statuses) -> Result<String, ApiError> {
             State::Starting => format!("{name} is starting"),
             State::Ready(summary) => format!("{name} is serving: {summary}"),
             State::Off => format!("{name} is switched off"),
-            State::Interrupted(problem) => format!("{name} is not serving: {}", problem.cause),
+            State::Interrupted(problem) => format!("{name} {NOT_SERVING}: {}", problem.cause),
             State::Failed(problem) => {
                 problems.push(problem);
-                format!("{name} is not serving: {}", problem.cause)
+                format!("{name} {NOT_SERVING}: {}", problem.cause)
             }
         });
         if status.is_ready() {

@@ -161,7 +161,10 @@ fn cordoned(snapshot: &Snapshot) -> Option<Finding> {
         Finding::fault(
             usable.all(|device| is_cordoned(device.uuid()))
                 || snapshot.inventory.iter().any(|it| !it.can_confine()),
-            format!("GPU {} is cordoned", listed(&names)),
+            match names.as_slice() {
+                [name] => format!("GPU {name} is cordoned"),
+                _ => format!("GPUs {} are cordoned", listed(&names)),
+            },
             match cordons
                 .0
                 .iter()

@@ -12,8 +12,12 @@ use crate::facts::Facts;
 use crate::report::Finding;
 use crate::setup::set;
 
-/// Device plugins' sockets are beneath it, even where the kubelet's own root is elsewhere.
-const KUBELET_DIRECTORY: &str = "/var/lib/kubelet";
+/// Only a kubelet makes these, whereas the agent makes their directory too. The socket is there
+/// even where the kubelet's own root is elsewhere.
+const SIGNS_OF_A_KUBELET: [&str; 2] = [
+    "/var/lib/kubelet/pods",
+    "/var/lib/kubelet/device-plugins/kubelet.sock",
+];
 const USE_CDI: &str = "give the device plugin the list strategy cdi-cri";
 
 pub(super) fn device_plugin(facts: &Facts) -> Findings {
@@ -54,7 +58,9 @@ pub(super) fn device_plugin(facts: &Facts) -> Findings {
 
 pub(super) fn isolation(facts: &Facts) -> Findings {
     let setup = facts.setup();
-    if !setup.host.reach(KUBELET_DIRECTORY).is_dir() {
+    let checkpoint = Checkpoint::of_gpus(&setup.host.reach(DEVICE_PLUGINS));
+    let is_absent = |path| matches!(setup.host.reach(path).try_exists(), Ok(false));
+    if matches!(checkpoint, Ok(None)) && SIGNS_OF_A_KUBELET.into_iter().all(is_absent) {
         return Err(Finding::skip("there is no kubelet"));
     }
     let config = setup
@@ -82,7 +88,6 @@ pub(super) fn isolation(facts: &Facts) -> Findings {
             format!("remove {key} from {file}"),
         )]);
     }
-    let checkpoint = Checkpoint::of_gpus(&setup.host.reach(DEVICE_PLUGINS));
     Ok(vec![match checkpoint {
         Ok(Some(_)) => {
             Finding::ok("unprivileged pods get only the GPUs that the kubelet allocates")

@@ -1,5 +1,6 @@
 //! The checks, in the order in which one fault leads to the next.
 
+mod agent;
 pub(crate) mod cdi;
 mod config;
 mod devices;
@@ -47,6 +48,7 @@ checks! {
     "engines" => engines::handlers,
     "cdi-specs" => cdi::specs,
     "routes" => engines::routes,
+    "agent" => agent::services,
     "device-plugin" => kubernetes::device_plugin,
     "pod-isolation" => kubernetes::isolation,
     "selinux" => selinux::devices,

@@ -7,6 +7,7 @@ use gpukit_e2e::*;
 
 use crate::common::*;
 use crate::doctor_common::*;
+use crate::plugin_kubelet::Daemon;
 
 const SPEC: &str = "/etc/cdi/nvidia.yaml";
 
@@ -84,6 +85,27 @@ fn doctor_changes_nothing_and_says_what_a_user_cannot_see() {
                 json!({"name": "modules", "status": "warn", "detail": detail, "remedy": "run `sudo gpukit refresh`"}),
             ]
         );
+    });
+}
+
+#[test]
+fn a_service_of_the_agent_that_does_not_serve_is_a_warning() {
+    without_engines(Sandbox::plain(), || {
+        Node::default().with_gpus(2).install();
+        generate("/var/run/cdi/nvidia.json");
+        // The agent makes this directory whether or not there is a kubelet.
+        fs::create_dir_all("/var/lib/kubelet/device-plugins/gpukit").unwrap();
+        let _agent = Daemon::start("gpukit agent");
+        eventually("doctor finds the agent", || {
+            doctor().stdout.contains("no service has failed")
+        });
+        assert_has(&no_alarm(&doctor()), &["there is no kubelet"]);
+
+        sh("gpukit set kubelet-device-plugins.nvidia.enabled=true").ok();
+        eventually("doctor names the service", || {
+            let found = doctor().stdout;
+            (found.lines()).any(|line| line.starts_with("warn  agent") && line.contains("plugin"))
+        });
     });
 }
 
@@ -306,7 +328,7 @@ fn each_fault_of_the_toolkit_the_engines_and_kubernetes_is_named_with_its_remedy
             &["asked /usr/local/nvidia/toolkit/nvidia-container-runtime for GPU 1"],
         );
 
-        fs::create_dir_all("/var/lib/kubelet").unwrap();
+        fs::create_dir_all("/var/lib/kubelet/pods").unwrap();
         transcript.see_and_follow("Any pod can take GPUs");
         let plugin = "/etc/nvidia-k8s-device-plugin/settings.yaml";
         let listing = |strategy: &str| {
