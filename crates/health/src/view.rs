@@ -38,7 +38,7 @@ impl View<'_> {
         let released = self.probe.released.then(|| {
             Problem::new(
                 "the driver is released, so only the kernel log is watched",
-                "run `gpukit health resume`",
+                "unless a MIG change or a reset is under way, run `gpukit health resume`",
             )
         });
         warnings.extend(released.clone());

@@ -113,7 +113,14 @@ fn check_room(devices: usize) -> Result<()> {
             format!(
                 "the test needs about {needed} MiB of memory, and this process's cgroup may have {mib}"
             ),
-            "name fewer GPUs or raise that limit; in the chart, raise resources.limits.memory or set health.testAtBoot",
+            format!(
+                "{}raise that limit; in the chart, raise resources.limits.memory or set health.testAtBoot",
+                if mib < MIB_EACH {
+                    ""
+                } else {
+                    "name fewer GPUs or "
+                }
+            ),
         )),
         _ => Ok(()),
     }

@@ -9,20 +9,31 @@ use gpukit_config::{Config, Key};
 use gpukit_edit::change::FileChange;
 use serde_json::Value;
 
-use crate::names::{self, full};
+use crate::names::{self, PLUGIN_GROUP, full};
 use crate::plan::Plan;
 use crate::render::config::{self, ACCEPT_KEYS};
 use crate::{Edit, Settings};
 
 impl Plan {
-    /// A line for each value that changes.
+    /// A line for each value that changes, and one if a default closes Docker's usual routes.
     pub(crate) fn notes(&self) -> Vec<String> {
         let note = |key| {
             let (before, after) = (shown(&self.before, key), shown(&self.after, key));
             (before != after && (self.lacking_for(key).is_none() || self.changes(key)))
                 .then(|| format!("{}: {before} -> {after}", full(key)))
         };
-        names::all().filter_map(note).collect()
+        let key = ACCEPT_UNPRIVILEGED_ENV;
+        let closes = self.after.get(key).is_none()
+            && self.after.has(key, false)
+            && !self.before.has(key, false);
+        let consequence = closes.then(|| {
+            format!(
+                "`docker run --gpus` and NVIDIA_VISIBLE_DEVICES now give GPUs only to privileged \
+                 containers. Outside Kubernetes, ask for a CDI device; to go back: gpukit unset {}",
+                PLUGIN_GROUP.trim_end_matches('.')
+            )
+        });
+        names::all().filter_map(note).chain(consequence).collect()
     }
 
     pub(crate) fn warnings(&self, edit: &Edit) -> Vec<String> {

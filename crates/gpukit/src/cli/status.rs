@@ -28,7 +28,8 @@ pub(super) fn run(args: &Args) -> Result<ExitCode> {
     output::print(if args.json {
         format!("{:#}\n", json!({ "toolkits": reports }))
     } else if reports.is_empty() {
-        "No toolkit is installed. `sudo gpukit install` installs one.\n".to_owned()
+        "No toolkit is installed. `sudo gpukit install` installs one; the Helm chart needs none.\n"
+            .to_owned()
     } else {
         reports.iter().map(describe).collect::<Vec<_>>().join("\n")
     })?;

@@ -78,6 +78,7 @@ fn containers_obey_each_step_of_bottlerockets_sequence() {
         assert!(!Path::new(DROP_IN).exists(), "there is no unit");
         for words in [
             "unprivileged: unset -> false (default)",
+            "only to privileged containers",
             CONFIG,
             YAML,
             "Not restarted",
