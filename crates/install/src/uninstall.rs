@@ -14,7 +14,7 @@ use crate::journal::{Entry, Journal};
 use crate::search::{specs, text_of};
 use crate::service::docker_users::{self, Container};
 use crate::service::pending;
-use crate::target::{Caller, Restart, Target};
+use crate::target::{Caller, Restart, Target, has_docker_desktop};
 use crate::toolkit::{HOOK, RUNTIME, Toolkit};
 use crate::{LINK_DIRECTORY, NOT_WRITABLE, Run, in_use, node_spec, units, unregister};
 
@@ -245,6 +245,10 @@ pub(crate) fn targets(
             target.engine.kind == Kind::Docker || target.service.restart == Restart::Signal;
         target.service.restart = match restarts {
             Restarts::None => Restart::Later,
+            // Docker Desktop may have taken the socket over since the install.
+            _ if target.engine.kind == Kind::Docker && has_docker_desktop(&Host::here()) => {
+                Restart::Later
+            }
             _ if takes_a_signal && target.instance().is_ok() => Restart::Signal,
             _ => Restart::Auto,
         };
