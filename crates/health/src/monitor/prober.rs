@@ -48,6 +48,8 @@ pub(super) struct Prober {
     driver: Option<Driver>,
     /// A discovery that failed although the driver is there.
     backoff: Option<Backoff>,
+    /// When a doubtful inventory was last made again, and the pause before the next time.
+    renewal: Option<(Instant, Duration)>,
     /// For the usage and for the counters. `None` until telemetry is asked for.
     pauses: Option<[Option<Backoff>; 2]>,
     worker: Option<Worker>,
@@ -71,6 +73,7 @@ impl Prober {
             telemetry,
             driver: None,
             backoff: None,
+            renewal: None,
             pauses: None,
             worker: None,
             stuck: None,
@@ -107,7 +110,9 @@ impl Prober {
             }
             let wait = due.saturating_duration_since(Instant::now());
             match commands.recv_timeout(wait.min(POLL_INTERVAL)) {
-                Ok(Command::ProbeNow) => (due, self.backoff) = (Instant::now(), None),
+                Ok(Command::ProbeNow) => {
+                    (due, self.backoff, self.renewal) = (Instant::now(), None, None);
+                }
                 Ok(Command::StartTelemetry) if self.pauses.is_none() => {
                     (due, self.pauses) = (Instant::now(), Some(Default::default()));
                 }
@@ -134,7 +139,9 @@ impl Prober {
         self.released = release::is_released(directory).unwrap_or(self.released);
         self.stuck.take_if(Worker::has_ended);
 
-        let driver = self.driver.take().filter(Driver::is_current);
+        // Another process may have replaced an inventory that has a fault.
+        let is_whole = |it: &Driver| it.discovery.inventory.driver.fault.is_none();
+        let driver = (self.driver.take()).filter(|it| it.is_current() && is_whole(it));
         let probe = match driver.map_or_else(|| self.discover(), Ok) {
             Err(problem) => Probe::new(Err(problem)),
             Ok(mut driver) => {
@@ -149,11 +156,7 @@ impl Prober {
                 }
             }
         };
-        // Windows can change its driver or its GPUs with no sign in the fingerprint.
-        let is_windows = (probe.inventory.iter()).any(|it| it.driver.platform == Platform::Wsl2);
-        if is_windows && probe.problem().is_some() && cache::refresh(&self.config.driver).is_ok() {
-            self.driver = None;
-        }
+        self.renew_if_doubtful(&probe);
         if self.released {
             self.stop_worker();
         }
@@ -162,6 +165,29 @@ impl Prober {
         }
         let released = self.released;
         Probe { released, ..probe }
+    }
+
+    /// The fingerprint does not show that Windows has changed its driver or its GPUs, nor that CUDA
+    /// can describe Jetson's GPU again.
+    fn renew_if_doubtful(&mut self, probe: &Probe) {
+        let has_failed = probe.problem().is_some();
+        let is_doubtful = probe.inventory.iter().any(|it| {
+            it.driver.fault.is_some() || (has_failed && it.driver.platform == Platform::Wsl2)
+        });
+        if !is_doubtful {
+            self.renewal.take_if(|_| !has_failed);
+            return;
+        }
+        let period = match self.renewal {
+            _ if self.released || self.stuck.is_some() => return,
+            Some((since, period)) if since.elapsed() < period => return,
+            Some((_, period)) => MAX_BACKOFF.min(period * 2),
+            None => POLL_INTERVAL.min(self.config.probe_interval),
+        };
+        if cache::refresh(&self.config.driver).is_ok() {
+            self.driver = None;
+        }
+        self.renewal = Some((Instant::now(), period));
     }
 
     fn discover(&mut self) -> Result<Driver> {

@@ -257,7 +257,15 @@ fn a_failure_of_cuda_is_reported_and_not_kept() {
             "{report:?}"
         );
         on_another().ok();
+        let agent = Agent::start(FAST);
+        let agent_reports_it = || agent.report().to_string().contains("cuInit fails");
+        eventually("the agent reports it", agent_reports_it);
 
+        node.change(|node| node.gpus[0].cuda.fault = CudaFault::None);
+        eventually("the agent asks CUDA again", || !agent_reports_it());
+        drop(agent);
+        node.change(|node| node.gpus[0].cuda.fault = CudaFault::NoStart);
+        sh("gpukit refresh").ok();
         node.change(|node| node.gpus[0].cuda.fault = CudaFault::None);
         on_another().fails(&["this node has driver 540.4.0, cuda 12.6, arch 8.7"]);
         assert_has(&sh("CUDA_VISIBLE_DEVICES= gpukit info").ok(), &["Orin"]);

@@ -1,5 +1,6 @@
 //! What is particular to WSL2.
 
+use std::collections::BTreeSet;
 use std::os::unix::net::UnixListener;
 
 use gpukit_e2e::*;
@@ -158,5 +159,24 @@ fn doctor_knows_docker_desktop() {
             &no_alarm(&doctor()),
             &["Docker Desktop's", "cannot replace"],
         );
+    });
+}
+
+#[test]
+fn a_gpu_that_stays_away_is_looked_for_ever_more_rarely() {
+    sandboxed(Sandbox::plain(), || {
+        let mut node = Node::on(Platform::Wsl2).install();
+        let agent = Agent::start(FAST);
+        agent.reaches(&[]);
+        node.change(|node| node.gpus[0].lost = true);
+        // Each discovery that fails leaves its answer in this file.
+        let last_failure = || sh("cat /run/gpukit/inventory-*.failure").stdout;
+        eventually("a discovery fails", || !last_failure().is_empty());
+        let (before, mut failures) = (node.nvml_starts(), BTreeSet::new());
+        eventually("NVML has started 20 times", || {
+            failures.insert(last_failure());
+            node.nvml_starts() >= before + 20
+        });
+        assert!(failures.len() <= 7, "{} discoveries", failures.len());
     });
 }
