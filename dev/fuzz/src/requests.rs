@@ -46,13 +46,13 @@ static INVENTORY: LazyLock<Inventory> = LazyLock::new(|| {
             "compute_instance": 0, "nodes": []});
         json!({"index": index, "uuid": format!("GPU-a{index}"), "minor": 1 - index,
             "pci_bus_id": format!("0000:{:02x}:00.0", 0x1a + index), "name": "H100",
-            "brand": "Nvidia", "compute_capability": "9.0", "drm_nodes": [], "drm_links": [],
+            "brand": "Nvidia", "compute_capability": "9.0", "other_nodes": [], "drm_nodes": [], "drm_links": [],
             "node": {"path": "", "major": 195, "minor": 1 - index, "mode": 0, "gid": 0},
             "mig_capable": true, "mig_enabled": index == 1, "mig_devices": Vec::from_iter((index == 1).then_some(mig))})
     };
     let driver = json!({"version": "550.54.15", "cuda_version": "12.4", "root": "/",
         "dev_root": "/", "root_on_host": "/", "dev_root_on_host": "/", "files": [],
-        "control_nodes": []});
+        "platform": "linux", "loader_path": [], "control_nodes": []});
     let inventory = json!({"driver": driver, "gpus": [gpu(0), gpu(1)], "lost_gpus": []});
     serde_json::from_value(inventory).unwrap()
 });

@@ -70,7 +70,7 @@ fn a_cordoned_gpu_goes_to_no_new_container_on_any_route() {
         sh("gpukit cordon 7").ok();
         assert_has(
             &sh("gpukit doctor --smoke").stdout,
-            &["GPU 3, 7 is cordoned", "for GPU 6 may open"],
+            &["GPUs 3, 7 are cordoned", "for GPU 6 may open"],
         );
 
         sh("gpukit uncordon 3 7").ok();
