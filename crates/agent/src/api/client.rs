@@ -119,15 +119,19 @@ pub fn readiness(socket: &Path, timeout: Duration) -> Result<Readiness> {
     let Some(reply) = request.deliver(socket)? else {
         return Ok(Readiness::NoAgent);
     };
+    if reply.status == StatusCode::OK {
+        return Ok(Readiness::Sound);
+    }
     let problem = reply.problem();
+    if reply.status != StatusCode::SERVICE_UNAVAILABLE {
+        return Err(problem.within("the agent does not say whether it is ready"));
+    }
     let lines = problem.cause.lines();
     let down = Vec::from_iter(lines.filter(|line| line.contains(NOT_SERVING)));
-    Ok(
-        match reply.status == StatusCode::SERVICE_UNAVAILABLE && !down.is_empty() {
-            true => Readiness::NotServing(Problem::new(down.join("; "), &problem.remedy)),
-            false => Readiness::Sound,
-        },
-    )
+    Ok(match down.is_empty() {
+        true => Readiness::Sound,
+        false => Readiness::NotServing(Problem::new(down.join("; "), &problem.remedy)),
+    })
 }
 
 /// For a command that cannot do without the agent.

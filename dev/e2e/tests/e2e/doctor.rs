@@ -1,6 +1,7 @@
 //! `gpukit doctor`: no alarm on a sound node, and one planted fault per check.
 
 use std::fs;
+use std::io::{BufRead, BufReader, Write};
 use std::process::Command;
 
 use gpukit_e2e::*;
@@ -95,6 +96,23 @@ fn a_service_of_the_agent_that_does_not_serve_is_a_warning() {
         generate("/var/run/cdi/nvidia.json");
         // The agent makes this directory whether or not there is a kubelet.
         fs::create_dir_all("/var/lib/kubelet/device-plugins/gpukit").unwrap();
+        fs::create_dir_all("/run/gpukit").unwrap();
+        let broken = std::os::unix::net::UnixListener::bind("/run/gpukit/api.sock").unwrap();
+        let answering = std::thread::spawn(move || {
+            let (mut stream, _) = broken.accept().unwrap();
+            let lines = BufReader::new(&stream).lines().map(Result::unwrap);
+            lines.take_while(|line| !line.is_empty()).for_each(drop);
+            stream
+                .write_all(b"HTTP/1.0 500 Error\r\n\r\nbroken")
+                .unwrap();
+        });
+        assert_has(
+            &doctor().stdout,
+            &["warn  agent", "whether it is ready: broken"],
+        );
+        answering.join().unwrap();
+        remove("/run/gpukit/api.sock");
+
         let _agent = Daemon::start("gpukit agent");
         eventually("doctor finds the agent", || {
             doctor().stdout.contains("no service has failed")
