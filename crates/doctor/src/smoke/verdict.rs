@@ -57,23 +57,14 @@ pub(super) fn judge(expected: &Expected<'_>, answer: &Answer) -> Finding {
         );
     }
     let (uuid, count) = (listed(uuids), uuids.len());
-    let (those, libraries, see) = (
-        if count == 1 {
-            "that GPU and no other"
-        } else {
-            "them"
-        },
-        if question.has_nvml {
-            "libcuda and NVML"
-        } else {
-            "libcuda"
-        },
-        if question.has_nvml {
-            "NVML and CUDA see"
-        } else {
-            "CUDA sees"
-        },
-    );
+    let those = match count {
+        1 => "that GPU and no other",
+        _ => "them",
+    };
+    let (libraries, see) = match question.has_nvml {
+        true => ("libcuda and NVML", "NVML and CUDA see"),
+        false => ("libcuda", "CUDA sees"),
+    };
     // Where no driver answers even the host, NVML and CUDA can say nothing of the container.
     if let Some(Some(code)) = on_host.first() {
         return Finding::ok(format!(

@@ -178,16 +178,25 @@ impl Prober {
             self.renewal.take_if(|_| !has_failed);
             return;
         }
-        let period = match self.renewal {
-            _ if self.released || self.stuck.is_some() => return,
-            Some((since, period)) if since.elapsed() < period => return,
-            Some((_, period)) => MAX_BACKOFF.min(period * 2),
-            None => POLL_INTERVAL.min(self.config.probe_interval),
-        };
+        let is_paused = self
+            .renewal
+            .is_some_and(|(since, pause)| since.elapsed() < pause);
+        if is_paused || self.released || self.stuck.is_some() {
+            return;
+        }
         if cache::refresh(&self.config.driver).is_ok() {
             self.driver = None;
         }
-        self.renewal = Some((Instant::now(), period));
+        let pause = self.next_pause(self.renewal.map(|(_, pause)| pause));
+        self.renewal = Some((Instant::now(), pause));
+    }
+
+    /// How long to wait before the next discovery, given the last such pause.
+    fn next_pause(&self, last: Option<Duration>) -> Duration {
+        match last {
+            Some(pause) => MAX_BACKOFF.min(pause * 2),
+            None => POLL_INTERVAL.min(self.config.probe_interval),
+        }
     }
 
     fn discover(&mut self) -> Result<Driver> {
@@ -220,8 +229,7 @@ impl Prober {
         }
         let period = match &self.backoff {
             Some(last) if last.since.elapsed() < last.period => return Err(last.problem.clone()),
-            Some(last) => MAX_BACKOFF.min(last.period * 2),
-            None => POLL_INTERVAL.min(self.config.probe_interval),
+            last => self.next_pause(last.as_ref().map(|last| last.period)),
         };
         cache::load(&self.config.driver).map_err(|unavailable| {
             self.backoff = Some(Backoff {
